@@ -1,0 +1,20 @@
+"""Train and run open video-diffusion models on Ascend NPUs. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` and the loader processes never load MindSpore.
+_HOMES = {
+    "UserError": "base.errors",
+    "load_model": "recipes.loading",
+    "read_clip": "media.video",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Errors, files and random numbers: what every other package needs."""

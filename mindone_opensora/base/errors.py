@@ -1,0 +1,28 @@
+"""Errors that the user can put right."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in the input or the environment. The command line prints it without a traceback and exits with 2."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message, remedy)
+        self.message = message
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}".rstrip()
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or an empty string if none is near."""
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def listing(items: Sequence[str], limit: int = 10) -> str:
+    """The first `limit` items, and how many more there are."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,1 @@
+"""Building blocks whose parameters carry PyTorch's names."""

@@ -1,0 +1,1 @@
+"""Weight files and their names, without MindSpore."""
