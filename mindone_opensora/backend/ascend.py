@@ -1,0 +1,61 @@
+"""The Ascend kernels. Fused attention is in flash_attention.py."""
+
+import mindspore as ms
+from mindspore import Tensor, mint, nn, ops
+
+_gelu = ops.GeLU()  # the tanh form
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return mint.nn.functional.linear(x, weight, bias)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return _gelu(x)
+
+
+def spread(row: Tensor, like: Tensor) -> Tensor:
+    """Broadcasting is fused into the operation that follows, so nothing needs repeating."""
+    return row
+
+
+def layer_norm(x: Tensor, eps: float) -> Tensor:
+    """The kernel takes and gives half precision, and keeps its mean and deviation in fp32."""
+    shape = (x.shape[-1],)
+    return mint.nn.functional.layer_norm(x, shape, ops.ones(shape, x.dtype), ops.zeros(shape, x.dtype), eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return ops.rms_norm(x, weight, eps)[0]
+
+
+def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """This kernel's statistics have the type of its input, hence the casts."""
+    return mint.nn.functional.group_norm(x.astype(ms.float32), groups, weight, bias, eps).astype(x.dtype)
+
+
+def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
+    return mint.nn.functional.pad(x, widths)
+
+
+def upsample(x: Tensor) -> Tensor:
+    return mint.nn.functional.interpolate(x, scale_factor=2.0, mode="nearest")
+
+
+class Convolution(nn.Cell):
+    """The kernels pad both sides alike, so the rest of an uneven padding is added beforehand."""
+
+    def __init__(
+        self, channels: int, kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[tuple[int, int], ...]
+    ) -> None:
+        super().__init__()
+        self.convolve = mint.nn.functional.conv2d if len(kernel) == 2 else mint.nn.functional.conv3d
+        self.stride = stride
+        self.even = tuple(min(pair) for pair in padding)
+        self.uneven = tuple(side - min(pair) for pair in reversed(padding) for side in pair)
+        self.pads_first = any(self.uneven)
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.pads_first:
+            x = pad(x, self.uneven)
+        return self.convolve(x, weight, bias, self.stride, self.even)

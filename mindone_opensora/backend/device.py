@@ -1,0 +1,73 @@
+"""Chooses the device and applies the process-wide settings."""
+
+import logging
+import os
+from functools import cache
+from pathlib import Path
+
+import mindspore as ms
+
+from mindone_opensora.backend import standins
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.schema import RuntimeConfig
+
+log = logging.getLogger(__name__)
+
+# With any of these MindSpore compiles but computes nothing, and every tensor reads as zeros.
+_NO_VALUES = ("MS_SIMULATION_LEVEL", "MS_DEV_PRECOMPILE_ONLY")
+
+
+def refuse_simulation() -> None:
+    for name in _NO_VALUES:
+        if os.environ.get(name):
+            raise UserError(f"{name} is set, so MindSpore would compute no values.", "Unset it and run again.")
+    if folder := standins.on_library_path():
+        raise UserError(f"{folder} holds the dry run's empty CANN libraries.", "Remove it from LD_LIBRARY_PATH.")
+
+
+def detect() -> str:
+    """Goes by the hardware, so that a card which MindSpore cannot use is an error and not a run on the CPU."""
+    return "Ascend" if any(Path("/dev").glob("davinci[0-9]*")) else "CPU"
+
+
+def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
+    """Call before any tensor exists. Only the dry run passes `simulated`."""
+    if not simulated:
+        refuse_simulation()
+    target = detect() if runtime.device_target == "auto" else runtime.device_target
+    _claim(target, runtime.max_device_memory)
+    ms.set_context(mode=runtime.mode, jit_config={"jit_level": runtime.jit_level})
+
+
+@cache  # MindSpore accepts these calls once in a process
+def _claim(target: str, max_memory: str | None) -> None:
+    if target == "Ascend":
+        os.environ.setdefault("MS_ASCEND_CHECK_OVERFLOW_MODE", "INFNAN_MODE")  # overflow must show in the gradients
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "6000")  # ranks wait for each other through long compiles
+    try:
+        if target != current() or target == "Ascend":
+            ms.set_device(target)
+    except (RuntimeError, ValueError) as error:
+        cause = next((line.strip() for line in str(error).splitlines() if line.strip(" -")), "")
+        raise UserError(
+            f"MindSpore {ms.__version__} cannot use the device {target}: {cause}",
+            "Source CANN's set_env.sh and check that its version suits MindSpore's, or pass --device_target CPU.",
+        ) from error
+    if max_memory and target == "Ascend":
+        ms.runtime.set_memory(max_size=max_memory)
+    cap = f", memory cap {max_memory}" + ("" if target == "Ascend" else " (applies to cards only)") if max_memory else ""
+    log.info("Device: %s%s", target, cap)
+
+
+def current() -> str:
+    return str(ms.get_current_device().device_target)
+
+
+def has_native_collectives() -> bool:
+    """The CPU back end has only AllReduce in subgroups, and no ReduceScatter or AlltoAll at all."""
+    return current() == "Ascend"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("memory not enough", "memory isn't enough", "out of memory", "alloc failed", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

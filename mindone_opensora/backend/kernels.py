@@ -1,0 +1,87 @@
+"""Picks one form of each operation. Layers store what they need in `__init__`, so a network is written once."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import mindspore as ms
+from mindspore import Tensor, nn
+
+from mindone_opensora.backend import ascend, device, reference
+from mindone_opensora.backend.flash_attention import MAX_LENGTH, FlashAttention
+from mindone_opensora.base.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": ms.float32, "bf16": ms.bfloat16, "fp16": ms.float16}
+
+
+class Bounds(NamedTuple):
+    """The most that any batch holds. A graph with dynamic shapes cannot find these out while it compiles."""
+
+    frames: int = 0  # samples x frames
+    sites: int = 0  # samples x tokens of one frame
+    tokens: int = 0  # frames x tokens of one sample
+
+
+# `lazy_inline` shares a graph among cells whose arguments print alike, so every field must show in the repr.
+@dataclass(frozen=True)
+class Kernels:
+    precision: str
+    fused_attention: bool
+    linear: Callable[..., Tensor]
+    gelu: Callable[..., Tensor]
+    spread: Callable[..., Tensor]
+    layer_norm: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    group_norm: Callable[..., Tensor]
+    pad: Callable[..., Tensor]
+    upsample: Callable[..., Tensor]
+    convolution: Callable[..., nn.Cell]
+    bounds: Bounds = Bounds()  # noqa: RUF009
+
+    @property
+    def dtype(self) -> Any:
+        return _DTYPES[self.precision]
+
+    def attention(self, head_size: int, largest: int) -> nn.Cell:
+        """`largest` is the greatest batch x heads under dynamic shapes."""
+        return FlashAttention(head_size, largest) if self.fused_attention else reference.Attention(head_size)
+
+    def within(self, bounds: Bounds) -> "Kernels":
+        if self.fused_attention and bounds.tokens > MAX_LENGTH:
+            raise UserError(
+                f"A sample has {bounds.tokens} tokens on one rank, and fused attention takes at most {MAX_LENGTH}.",
+                "Raise sequence_parallel_shards, or use shorter or smaller clips.",
+            )
+        return replace(self, bounds=bounds)
+
+
+def _kernel_set(module: Any, precision: str, fused_attention: bool) -> Kernels:
+    names = ("linear", "gelu", "spread", "layer_norm", "rms_norm", "group_norm", "pad", "upsample")
+    functions = {name: getattr(module, name) for name in names}
+    return Kernels(precision, fused_attention, convolution=module.Convolution, **functions)
+
+
+PORTABLE = _kernel_set(reference, "fp32", fused_attention=False)
+
+
+def select(network: str, precision: str = "auto", fused_attention: bool | None = None) -> Kernels:
+    """Asking for what the device lacks is an error; `auto` and None take the best that it has."""
+    on_card = device.current() == "Ascend"
+    if precision == "auto":
+        precision = "bf16" if on_card else "fp32"
+    if precision != "fp32" and not on_card:
+        raise UserError(f"The {network} is set to {precision}, and the CPU computes in fp32 only.", "Use fp32 or auto.")
+    possible = precision != "fp32"
+    if fused_attention and not possible:
+        raise UserError(
+            "Fused attention needs an Ascend card and bf16 or fp16.",
+            "Leave enable_flash_attention unset, or change the device or dtype.",
+        )
+    if not on_card:
+        return PORTABLE
+    fused = possible if fused_attention is None else fused_attention
+    log.info("The %s computes in %s with %s attention", network, precision, "fused" if fused else "plain")
+    return _kernel_set(ascend, precision, fused)

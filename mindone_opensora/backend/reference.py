@@ -1,0 +1,106 @@
+"""The portable kernels: operators that every device has, in the forms that are fastest on a CPU.
+
+MindSpore's CPU broadcasts and reductions are several times slower than its matrix products, above all in the
+backward pass, so means and repeats are written as products with a vector of ones.
+"""
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+_matmul = ops.MatMul()
+_matmul_transposed = ops.MatMul(transpose_b=True)
+_batch_matmul = ops.BatchMatMul()
+_batch_matmul_transposed = ops.BatchMatMul(transpose_b=True)
+_bias_add = ops.BiasAdd()
+_softmax = ops.Softmax(-1)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = _matmul_transposed(x.reshape(-1, weight.shape[1]), weight)
+    if bias is not None:
+        y = _bias_add(y, bias)
+    return y.reshape(x.shape[:-1] + (weight.shape[0],))
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The tanh form, through the identity (1 + tanh(a)) / 2 = sigmoid(2a)."""
+    return x * ops.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+def spread(row: Tensor, like: Tensor) -> Tensor:
+    """Make [..., 1, D] usable in element-wise operations with [..., S, D]."""
+    return _batch_matmul(ops.ones(like.shape[:-1] + (1,), row.dtype), row)
+
+
+def _inverse_rms(rows: Tensor, eps: float) -> Tensor:
+    width = rows.shape[1]
+    return ops.rsqrt(_matmul(rows * rows, ops.ones((width, 1), rows.dtype)) / width + eps)
+
+
+def layer_norm(x: Tensor, eps: float) -> Tensor:
+    """Over the last axis, without parameters."""
+    width = x.shape[-1]
+    rows, ones = x.reshape(-1, width), ops.ones((1, width), x.dtype)
+    centred = rows - _matmul(_matmul_transposed(rows, ones) / width, ones)
+    return (centred * _matmul(_inverse_rms(centred, eps), ones)).reshape(x.shape)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows = x.reshape(-1, weight.shape[0])
+    return (rows * _matmul(_inverse_rms(rows, eps), weight.reshape(1, -1))).reshape(x.shape)
+
+
+def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return ops.group_norm(x, groups, weight, bias, eps)
+
+
+def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
+    """Zeros; `widths` holds (before, after) pairs from the last axis backwards."""
+    return ops.pad(x, widths)
+
+
+def upsample(x: Tensor) -> Tensor:
+    """Double the height and width of [N, C, H, W] by repeating pixels."""
+    batch, channels, height, width = x.shape
+    wide = _matmul(x.reshape(-1, 1), ops.ones((1, 2), x.dtype)).reshape(-1, 2 * width)
+    return ops.cat((wide, wide), 1).reshape(batch, channels, 2 * height, 2 * width)
+
+
+class Convolution(nn.Cell):
+    """2D or 3D; `padding` holds a (before, after) pair for each axis of the kernel."""
+
+    def __init__(
+        self, channels: int, kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[tuple[int, int], ...]
+    ) -> None:
+        super().__init__()
+        operator = ops.Conv2D if len(kernel) == 2 else ops.Conv3D
+        self.convolve = operator(channels, kernel, pad_mode="pad", pad=sum(padding, ()), stride=stride)
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = self.convolve(x, weight)
+        return y if bias is None else _bias_add(y, bias)
+
+
+def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    """softmax(query · key + bias) · value on [batch, length, heads, size], with the softmax in fp32."""
+    query, key, value = query.transpose(0, 2, 1, 3), key.transpose(0, 2, 1, 3), value.transpose(0, 2, 1, 3)
+    scores = _batch_matmul_transposed(query, key).astype(ms.float32)
+    if bias is not None:
+        scores = scores + bias
+    return _batch_matmul(_softmax(scores).astype(value.dtype), value).transpose(0, 2, 1, 3)
+
+
+def key_bias(keep: Tensor) -> Tensor:
+    """What to add to the scores so that only the keys marked in [batch, length] count."""
+    return ((keep.astype(ms.float32) - 1.0) * 1e9).reshape(keep.shape[0], 1, 1, -1)
+
+
+class Attention(nn.Cell):
+    """Scaled attention on [batch, length, heads, size]. `keep` is 1 on the keys that count, or None for all."""
+
+    def __init__(self, head_size: int) -> None:
+        super().__init__()
+        self.scale = head_size**-0.5
+
+    def construct(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None) -> Tensor:
+        return biased_attention(query * self.scale, key, value, None if keep is None else key_bias(keep))

@@ -1,0 +1,97 @@
+"""Sections that every model family shares."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.section import Section, option
+
+CONFIG_VERSION = 1
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class RuntimeConfig(Section):
+    device_target: Literal["auto", "Ascend", "CPU"] = option("auto", "Where to compute; auto takes a card if present.")
+    mode: int = option(0, "0 compiles graphs; 1 runs operator by operator, for debugging.", ge=0, le=1)
+    jit_level: Literal["O0", "O1"] = option("O1", "O0 launches kernels one by one; O1 also fuses them.")
+    max_device_memory: str | None = option(None, "Cap on the card's memory pool, as in 55GB.", pattern=r"^\d+(\.\d+)?GB$")
+    dtype: Precision = option("auto", "Compute type of the main network; auto is bf16 on Ascend and fp32 on CPU.")
+    enable_flash_attention: bool | None = option(None, "Fused attention; by default wherever the device has it.")
+    dynamic_shapes: bool | None = option(None, "One graph for all shapes; by default when training on several.")
+
+
+class ParallelConfig(Section):
+    use_parallel: bool | None = option(None, "True insists on a launcher; by default msrun or mpirun is detected.")
+    sequence_parallel_shards: int = option(1, "Ranks that share each sample.", ge=1)
+
+
+class ShardingConfig(ParallelConfig):
+    zero_stage: int = option(0, "Split the optimizer (1), also the gradients (2), also the weights (3).", ge=0, le=3)
+    offload_optimizer: bool = option(False, "Keep master weights and moments in host memory, and update them there.")
+    offload_parameters: bool = option(False, "At stage 3, keep each rank's share of the weights in host memory.")
+
+    @model_validator(mode="after")
+    def _parameters_need_stage_3(self) -> "ShardingConfig":
+        if self.offload_parameters and self.zero_stage != 3:
+            raise ValueError("offload_parameters needs zero_stage 3")
+        return self
+
+
+class OptimizerConfig(Section):
+    start_learning_rate: float = option(1e-4, "Learning rate after the warm-up.", gt=0)
+    end_learning_rate: float = option(0.0, "Learning rate at the end of a decay.", ge=0)
+    scheduler: Literal["constant", "cosine_decay", "polynomial_decay"] = option("constant", "Rate after the warm-up.")
+    warmup_steps: int = option(0, "Updates over which the rate rises linearly.", ge=0)
+    decay_steps: int | None = option(None, "Length of the decay; by default all updates after the warm-up.", ge=1)
+    betas: tuple[Fraction, Fraction] = option((0.9, 0.999), "AdamW's moment decays.")
+    optim_eps: float = option(1e-8, "AdamW's epsilon.", ge=1e-30)
+    weight_decay: float = option(0.0, "Decoupled weight decay; biases and norm gains are exempt.", ge=0)
+    max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this; None does not clip.", gt=0)
+    gradient_accumulation_steps: int = option(1, "Batches per rank in one update.", ge=1)
+    loss_scaler_type: Literal["auto", "static", "dynamic"] = option("auto", "auto is dynamic for fp16, else static.")
+    init_loss_scale: float | None = option(None, "First loss scale; by default 65536 if dynamic, else 1.", gt=0)
+    loss_scale_factor: float = option(2.0, "Factor by which a dynamic scale grows and shrinks.", gt=1)
+    scale_window: int = option(2000, "Finite updates in a row after which a dynamic scale grows.", ge=1)
+    max_skipped_updates: int = option(20, "Stop after this many non-finite updates in a row.", ge=1)
+    use_ema: bool = option(True, "Keep a moving average of the weights, in host memory.")
+    ema_decay: Fraction = option(0.99, "Share of the average that each update keeps.")
+
+
+class RunConfig(Section):
+    output_path: str | None = option(None, "Folder for checkpoints, metrics and previews.")
+    seed: int = option(42, "Decides the initial weights, the data order and all noise.", ge=0)
+    train_steps: int | None = option(None, "Stop after this many updates in all.", ge=1)
+    epochs: int | None = option(None, "Stop after this many passes over the data, unless train_steps is set.", ge=1)
+    use_recompute: bool = option(False, "Recompute each block in the backward pass, to save memory.")
+    log_interval: int = option(1, "Updates between lines of metrics.jsonl.", ge=1)
+    ckpt_save_steps: int | None = option(500, "Updates between checkpoints; the last update is always saved.", ge=1)
+    ckpt_save_minutes: float | None = option(None, "Also save when this many minutes have passed.", gt=0)
+    ckpt_max_keep: int = option(3, "Checkpoints to keep.", ge=1)
+    resume: str | None = option(None, "auto continues the run in output_path, if any; or a run or checkpoint folder.")
+    accept_changes: bool = option(False, "Resume although the data, or settings that steer the run, have changed.")
+
+
+class ValidationConfig(Section):
+    val_csv_path: str | None = option(None, "Table of held-out clips for the validation loss.")
+    val_video_folder: str | None = option(None, "Folder that its paths start from; by default the table's own.")
+    val_steps: int = option(500, "Updates between validations and previews.", ge=1)
+    val_batches: int = option(8, "The most held-out batches to use.", ge=1)
+    num_eval_timesteps: int = option(5, "Evenly spaced noise levels in the validation loss.", ge=1)
+
+
+class CommandConfig(Section):
+    config_version: int = option(CONFIG_VERSION, "Version of the config format.", ge=1, le=CONFIG_VERSION)
+    runtime: RuntimeConfig = RuntimeConfig()
+
+
+class TrainConfig(CommandConfig):
+    """What the training loop reads. Each family adds the sections that its recipe reads."""
+
+    family: str = option("opensora-v1-2", "What to train: opensora-v1-2 or opensora-vae.")
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ShardingConfig = ShardingConfig()
+    validation: ValidationConfig = ValidationConfig()

@@ -1,0 +1,50 @@
+"""Linear layers, embeddings and the feed-forward block."""
+
+from mindspore import Tensor, nn, ops
+
+from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.layers.parameter import ZEROS, Draw, normal, parameter, xavier
+
+
+class Whole(nn.Cell):
+    """The `fetch` of a layer whose weight is not sharded. ZeRO-3 swaps it for a gather."""
+
+    def construct(self, weight: Tensor) -> Tensor:
+        return weight
+
+
+class SiLU(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.silu(x)
+
+
+class Linear(nn.Cell):
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels, bias: bool = True, draw: Draw = xavier) -> None:
+        super().__init__()
+        self.weight = parameter((outputs, inputs), kernels.dtype, draw)
+        self.bias = parameter((outputs,), kernels.dtype, ZEROS) if bias else None
+        self.fetch = Whole()
+        self.linear = kernels.linear
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.linear(x, self.fetch(self.weight), self.bias)
+
+
+class Embedding(nn.Cell):
+    def __init__(self, count: int, width: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight = parameter((count, width), kernels.dtype, normal(1))
+
+    def construct(self, ids: Tensor) -> Tensor:
+        return ops.gather(self.weight, ids, 0)
+
+
+class FeedForward(nn.Cell):
+    def __init__(self, inputs: int, hidden: int, outputs: int, kernels: Kernels, output_draw: Draw = xavier) -> None:
+        super().__init__()
+        self.fc1 = Linear(inputs, hidden, kernels)
+        self.fc2 = Linear(hidden, outputs, kernels, draw=output_draw)
+        self.gelu = kernels.gelu
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.fc2(self.gelu(self.fc1(x)))

@@ -1,0 +1,26 @@
+"""What the autoencoders share: the posterior and the residual unit."""
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+
+LOG_VARIANCE_RANGE = (-30.0, 20.0)
+_halves = ops.Split(1, 2)
+
+
+def posterior(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """An encoder's output to the mean and deviation, in fp32."""
+    mean, log_variance = _halves(moments.astype(ms.float32))
+    return mean, ops.exp(0.5 * ops.clamp(log_variance, LOG_VARIANCE_RANGE[0], LOG_VARIANCE_RANGE[1]))
+
+
+def kl_divergence(mean: Tensor, deviation: Tensor) -> Tensor:
+    """From the standard normal, summed over each sample."""
+    terms = mean * mean + deviation * deviation - 1 - 2 * ops.log(deviation)
+    return 0.5 * terms.reshape(mean.shape[0], -1).sum(1)
+
+
+class ResidualUnit(nn.Cell):
+    """Subclasses supply the two norms and convolutions, and a shortcut under the name their checkpoints use."""
+
+    def branch(self, x: Tensor) -> Tensor:
+        return self.conv2(ops.silu(self.norm2(self.conv1(ops.silu(self.norm1(x))))))

@@ -1,0 +1,57 @@
+"""Small messages between the ranks' host code, so that all take the same decisions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from mindspore import Tensor
+
+from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.parallel.collectives import all_gather
+from mindone_opensora.parallel.topology import Group
+
+_WIDTH = 256  # every message has this length, so that one graph serves all
+
+
+class Exchange:
+    """Every rank of the group must make the same calls in the same order."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._gather = all_gather(group)
+        self._gather_any = Graph(all_gather(group), [Field("x", "float32", ("N",))])
+
+    def numbers(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        """[ranks, len(values)] in fp32."""
+        if self.group.size == 1:
+            return np.array([values], np.float32)
+        message = np.zeros((1, _WIDTH), np.float32)
+        message[0, : len(values)] = values
+        return to_array(self._gather(Tensor(message)))[:, : len(values)]
+
+    def texts(self, text: str) -> list[str]:
+        data = np.frombuffer(text.encode(errors="replace"), np.uint8)
+        lengths = self.numbers([len(data)])[:, 0].astype(int)
+        padded = np.pad(data, (0, lengths.max() - len(data)))
+        rounds = [self.numbers(padded[start : start + _WIDTH]) for start in range(0, len(padded), _WIDTH)]
+        rows = np.concatenate(rounds, 1).astype(np.uint8) if rounds else np.zeros((len(lengths), 0), np.uint8)
+        return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
+
+    def arrays(self, array: np.ndarray) -> np.ndarray:
+        """[ranks, *shape], of fp32 arrays that have one shape."""
+        if self.group.size == 1:
+            return array[None]
+        return to_array(self._gather_any({"x": array.reshape(-1)})).reshape(self.group.size, *array.shape)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises a UserError on any rank, it is raised on all. The block must hold no collective."""
+        try:
+            yield
+        except UserError as error:
+            self.texts(str(error))
+            raise
+        for rank, failure in enumerate(self.texts("")):
+            if failure:
+                raise UserError(f"Rank {rank} failed: {failure}")

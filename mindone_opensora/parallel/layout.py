@@ -1,0 +1,99 @@
+"""How tensors are packed into flat buckets and cut among ranks. Pure arithmetic."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+ROW = 1024  # a rank's part is whole rows, so that sums can be taken in two accurate stages
+BUCKET_ELEMENTS = 64 * 2**20
+Reader = Callable[[str, int, int], np.ndarray]  # elements start to stop of a flattened tensor
+
+
+class Member(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scattered: bool = False  # the network itself holds only this rank's share (ZeRO-3)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def decays(self) -> bool:
+        return len(self.shape) > 1
+
+
+class Piece(NamedTuple):
+    """Elements start to stop of a flattened tensor, found at `offset` in a rank's part of the bucket."""
+
+    name: str
+    start: int
+    stop: int
+    offset: int
+
+    @property
+    def place(self) -> slice:
+        return slice(self.offset, self.offset + self.stop - self.start)
+
+
+class Bucket(NamedTuple):
+    """Tensors that travel and are updated as one vector.
+
+    Whole members are joined and the result is cut evenly. Scattered members are each cut first, and a rank's part
+    joins its shares.
+    """
+
+    members: tuple[Member, ...]
+    ranks: int
+
+    @property
+    def scattered(self) -> bool:
+        return self.members[0].scattered
+
+    @property
+    def local_sizes(self) -> list[int]:
+        """The elements that each member has in one rank's network."""
+        return [member.size // self.ranks if self.scattered else member.size for member in self.members]
+
+    @property
+    def part_length(self) -> int:
+        total = sum(member.size for member in self.members)
+        return -(-total // (self.ranks * ROW)) * ROW
+
+    @property
+    def padding(self) -> int:
+        return self.part_length * (1 if self.scattered else self.ranks) - sum(self.local_sizes)
+
+    def pieces(self, rank: int) -> Iterator[Piece]:
+        position = 0
+        first = 0 if self.scattered else rank * self.part_length
+        for member, size in zip(self.members, self.local_sizes, strict=True):
+            low, high = max(position, first), min(position + size, first + self.part_length)
+            if low < high:
+                base = (rank * size if self.scattered else 0) - position
+                yield Piece(member.name, base + low, base + high, low - first)
+            position += size
+
+    def fill(self, read: Reader, ranks: Iterable[int]) -> np.ndarray:
+        """The parts of the given ranks, joined, in fp32."""
+        wanted = list(ranks)
+        parts = np.zeros((len(wanted), self.part_length), np.float32)
+        for part, rank in zip(parts, wanted, strict=True):
+            for piece in self.pieces(rank):
+                part[piece.place] = read(piece.name, piece.start, piece.stop)
+        return parts.reshape(-1)
+
+
+def make_buckets(members: Iterable[Member], ranks: int, limit: int = BUCKET_ELEMENTS) -> list[Bucket]:
+    """A bucket's members agree in type, weight decay and scattering."""
+    kinds: dict[tuple[str, bool, bool], list[list[Member]]] = defaultdict(lambda: [[]])
+    for member in members:
+        buckets = kinds[member.dtype, member.decays, member.scattered]
+        if buckets[-1] and sum(other.size for other in buckets[-1]) + member.size > limit:
+            buckets.append([])
+        buckets[-1].append(member)
+    return [Bucket(tuple(bucket), ranks) for buckets in kinds.values() for bucket in buckets]

@@ -1,0 +1,140 @@
+"""Data parallelism and ZeRO: how gradients reach the rank that updates them, and new weights reach the network.
+
+| Stage | After each batch | Once per update | New weights |
+| 0     |                  | all-reduce      | assigned    |
+| 1     |                  | reduce-scatter  | all-gathered |
+| 2     | reduce-scatter   |                 | all-gathered |
+| 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
+"""
+
+import mindspore as ms
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore.common.initializer import initializer
+
+from mindone_opensora.backend.graph import from_array
+from mindone_opensora.parallel.collectives import all_gather, all_reduce, reduce_scatter
+from mindone_opensora.parallel.layout import ROW, Bucket, Member, Reader, make_buckets
+from mindone_opensora.parallel.topology import ALONE, Group
+
+# A smaller weight saves too little to be worth a collective of its own.
+SMALLEST_SCATTERED = 4096
+
+
+class _GatherWeight(nn.Cell):
+    """It runs inside the recomputed block, so a whole weight exists only while its layer does."""
+
+    def __init__(self, group: Group, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.gather = all_gather(group)
+        self.whole_shape = shape
+
+    def construct(self, share: Tensor) -> Tensor:
+        return self.gather(share).reshape(self.whole_shape)
+
+
+class _Pack(nn.Cell):
+    """One gradient for each parameter to one fp32 vector for each bucket."""
+
+    def __init__(self, buckets: list[Bucket], group: Group) -> None:
+        super().__init__()
+        self.counts = tuple(len(bucket.members) for bucket in buckets)
+        self.paddings = tuple(bucket.padding for bucket in buckets)
+        self.scattered = tuple(bucket.scattered for bucket in buckets)
+        self.scatter = reduce_scatter(group)
+
+    def construct(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        vectors: tuple[Tensor, ...] = ()
+        first = 0
+        for index in range(len(self.counts)):
+            parts = [gradient.reshape(-1) for gradient in gradients[first : first + self.counts[index]]]
+            if self.paddings[index]:
+                parts.append(ops.zeros((self.paddings[index],), parts[0].dtype))
+            vector = ops.cat(parts).astype(ms.float32)
+            vectors += (vector if self.scattered[index] else self.scatter(vector),)
+            first += self.counts[index]
+        return vectors
+
+
+class _Reduce(nn.Cell):
+    """Finishes the sum over ranks, and gives the squared norm of the whole gradient."""
+
+    def __init__(self, stage: int, world: Group) -> None:
+        super().__init__()
+        self.reduce = all_reduce(world) if stage == 0 else reduce_scatter(world if stage == 1 else ALONE)
+        self.total = all_reduce(ALONE if stage == 0 else world)
+        self.changes_vectors = stage < 2 and world.size > 1
+
+    def construct(self, *vectors: Tensor) -> tuple[Tensor, ...]:
+        reduced = [self.reduce(vector) for vector in vectors]
+        rows = ops.cat([(vector * vector).reshape(-1, ROW).sum(1) for vector in reduced])
+        squares = self.total(ops.cat((rows, ops.zeros((ROW - rows.shape[0] % ROW,), ms.float32))).reshape(-1, ROW).sum(1))
+        return (squares,) + (tuple(reduced) if self.changes_vectors else ())
+
+
+class _Publish(nn.Cell):
+    def __init__(self, buckets: list[Bucket], parameters: list[Parameter], group: Group) -> None:
+        super().__init__(auto_prefix=False)
+        self.weights = ParameterTuple(parameters)
+        self.sizes = tuple((*b.local_sizes, b.padding) if b.padding else tuple(b.local_sizes) for b in buckets)
+        self.counts = tuple(len(bucket.members) for bucket in buckets)
+        self.scattered = tuple(bucket.scattered for bucket in buckets)
+        self.gather = all_gather(group)
+
+    def construct(self, *parts: Tensor) -> Tensor:
+        first = 0
+        for index in range(len(self.counts)):
+            vector = parts[index] if self.scattered[index] else self.gather(parts[index])
+            values = ms.mint.split(vector, self.sizes[index])
+            for member in range(self.counts[index]):
+                weight = self.weights[first + member]
+                ops.assign(weight, values[member].reshape(weight.shape))
+            first += self.counts[index]
+        return parts[0][:1]
+
+
+class Sharding:
+    """Applies a ZeRO stage to a network whose parameters are not loaded yet."""
+
+    def __init__(self, network: nn.Cell, stage: int, world: Group) -> None:
+        self.world = world
+        self.owners = ALONE if stage == 0 else world  # the group among which the optimizer is split
+        whole_shapes = {name: tuple(value.shape) for name, value in network.parameters_and_names()}
+        scattered = self._scatter(network) if stage == 3 and world.size > 1 else set()
+        self.parameters: dict[str, Parameter] = dict(network.parameters_and_names())
+        self.members = {
+            name: Member(name, whole_shapes[name], str(value.dtype), name in scattered)
+            for name, value in self.parameters.items()
+        }
+        learns = [member for name, member in self.members.items() if self.parameters[name].requires_grad]
+        self.buckets = make_buckets(learns, world.size)
+        frozen = [member for name, member in self.members.items() if not self.parameters[name].requires_grad]
+        self.frozen_buckets = make_buckets(frozen, world.size)
+        self.trainable = [self.parameters[member.name] for bucket in self.buckets for member in bucket.members]
+        self.pack = _Pack(self.buckets, world if stage >= 2 else ALONE)
+        self.reduce = _Reduce(stage, world)
+        self.publish = _Publish(self.buckets, self.trainable, self.owners)
+
+    @property
+    def owned_parts(self) -> range:
+        """The parts of each bucket that this rank updates: all at stage 0, otherwise its own."""
+        return range(self.world.size) if self.owners.size == 1 else range(self.world.rank, self.world.rank + 1)
+
+    def _scatter(self, network: nn.Cell) -> set[str]:
+        names = set()
+        for path, layer in list(network.cells_and_names()):
+            whole = layer.weight if hasattr(layer, "fetch") else None
+            if whole is None or whole.size < SMALLEST_SCATTERED or whole.size % self.world.size:
+                continue
+            with nn.no_init_parameters():
+                share = Parameter(initializer("zeros", (whole.size // self.world.size,), whole.dtype))
+            share.requires_grad = whole.requires_grad
+            layer.weight, layer.fetch = share, _GatherWeight(self.world, tuple(whole.shape))
+            share.name = whole.name
+            names.add(f"{path}.weight")
+        return names
+
+    def load(self, name: str, read: Reader) -> None:
+        parameter = self.parameters[name]
+        start = self.world.rank * parameter.size if self.members[name].scattered else 0
+        values = read(name, start, start + parameter.size).reshape(parameter.shape)
+        parameter.set_data(from_array(values, parameter.dtype))

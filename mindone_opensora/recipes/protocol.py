@@ -1,0 +1,49 @@
+"""All that the training loop knows of a model family."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from mindspore import nn
+
+from mindone_opensora.backend.graph import Batch, Field
+from mindone_opensora.data.cache import Cache
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.weights.store import Weights
+
+
+class BatchShape(NamedTuple):
+    samples: int
+    frames: int
+    height: int
+    width: int
+
+
+class Objective(NamedTuple):
+    loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
+    inputs: tuple[Field, ...]
+    trains: nn.Cell  # its parameters are not loaded yet; `blocks()` lists its units of recomputation
+    start: Weights  # the initial values of those parameters, and the config.json that describes them
+    details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
+
+
+class Recipe(Protocol):
+    needs_captions: bool
+    cache: Cache | None
+
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+        """Each objective has an optimizer of its own. The first one's network is what the run produces."""
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        """Encode a batch and make every random draw, since graphs make none."""
+
+    def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
+        """Inputs of the first objective whose mean loss is comparable from one validation to the next."""
+
+    def write_previews(self, folder: Path, write: bool) -> None:
+        """Every rank calls this, since sharded weights need them all; one is told to write."""
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint must remember, besides the weights, to be sampled from."""

@@ -1,0 +1,130 @@
+"""Saves, prunes and finds checkpoints. Their format is described in weights/run.py."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import flush_to_disk, write_json
+from mindone_opensora.base.tensorfile import write_tensors
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.training.step import TrainStep
+from mindone_opensora.weights import run
+from mindone_opensora.weights.run import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_UNFINISHED = ".unfinished-"  # being written or being deleted
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {folder}: {error.strerror or error}.",
+            "Earlier checkpoints are intact. Make room, then continue with --resume auto.",
+        ) from error
+
+
+def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.ndarray:
+    values = readers[key]()
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"The run's state is no longer finite ({key}), so it was not saved.",
+            "Earlier checkpoints are intact. Resume with a lower learning rate.",
+        )
+    return values
+
+
+def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dict[str, str]:
+    """This rank's files, with their checksums."""
+    checksums = {}
+    for kind in dict.fromkeys(run.FILE_OF_SLOT.values()):
+        specs, readers = {}, {}
+        for objective, step in steps.items():
+            for slot in (slot for slot in step.slots if run.FILE_OF_SLOT[slot] == kind):
+                for piece, read in step.pieces(slot):
+                    key = run.piece_key(objective, slot, piece.name, piece.start)
+                    specs[key], readers[key] = ((piece.stop - piece.start,), np.dtype(np.float32)), read
+        if specs:
+            name = f"{kind}-{rank:05d}.safetensors"
+            checksums[name] = write_tensors(folder / name, specs, partial(_finite, readers=readers))
+    return checksums
+
+
+def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], exchange: Exchange, keep: int) -> Path:
+    """The folder gets its name only when every rank's files and the record are on the disk."""
+    target, leads = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
+    staging = target.with_name(_UNFINISHED + target.name)
+    try:
+        with exchange.together(), _writing(target):
+            own = _write_share(staging, steps, exchange.group.rank)
+        files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
+        with exchange.together(), _writing(target):
+            if leads:
+                _commit(staging, target, {**record, "objectives": {k: s.record() for k, s in steps.items()}}, files)
+    except UserError:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+    if leads:
+        for old in run.list_checkpoints(output)[:-keep]:
+            old.rename(old.with_name(_UNFINISHED + old.name))
+        remove_unfinished(output)
+    return target
+
+
+def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str, str]) -> None:
+    # Listing the folder, unlike a look-up by name, refreshes a network file system's view of it.
+    if missing := sorted(files.keys() - {path.name for path in staging.iterdir()}):
+        raise UserError(f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share.")
+    write_json(staging / run.RECORD, {"format_version": run.FORMAT_VERSION, **record, "files": files})
+    flush_to_disk(staging)
+    staging.rename(target)
+    flush_to_disk(target.parent)
+
+
+def remove_unfinished(output: Path) -> None:
+    for path in (output / run.FOLDER).glob(_UNFINISHED + "*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def open_verified(path: Path, exchange: Exchange) -> Checkpoint:
+    """The ranks share the reading."""
+    with exchange.together():
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(checkpoint.files()[exchange.group.rank :: exchange.group.size])
+    return checkpoint
+
+
+def newest_whole(folder: Path, exchange: Exchange) -> tuple[Checkpoint, list[Path]]:
+    """Also gives the newer checkpoints that were passed over as damaged."""
+    damaged: list[Path] = []
+    for path in reversed(run.list_checkpoints(folder)):
+        try:
+            return open_verified(path, exchange), damaged
+        except run.NewerFormatError:
+            raise
+        except UserError as error:
+            log.warning("Passing over %s: %s", path.name, getattr(error, "message", error))
+            damaged.append(path)
+    raise UserError(f"No checkpoint in {folder} is whole.", "Restore one, or train into another output_path.")
+
+
+def load(checkpoint: Checkpoint, steps: Mapping[str, TrainStep]) -> None:
+    for objective, step in steps.items():
+        entry = checkpoint.record["objectives"].get(objective, {})
+        shapes = {name: tuple(shape) for name, shape in entry.get("shapes", {}).items()}
+        if shapes != step.objective.start.shapes:
+            raise UserError(f"{checkpoint.path} holds another model.", "Resume with the config that the run began with.")
+        slots = [slot for slot in run.FILE_OF_SLOT if slot != "ema" or entry["has_ema"]]
+        step.load({slot: partial(checkpoint.read, objective, slot) for slot in slots})
+        step.restore(entry)

@@ -1,0 +1,188 @@
+"""The one training loop."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.rng import generator
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.loader import LoadedBatch, Loader
+from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import Topology
+from mindone_opensora.recipes.protocol import Recipe
+from mindone_opensora.training import checkpoint
+from mindone_opensora.training.metrics import VALIDATION_FILE, Metrics
+from mindone_opensora.training.schedule import learning_rates
+from mindone_opensora.training.step import Outcome, TrainStep
+from mindone_opensora.training.validation import Validation
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collects SIGTERM and Ctrl-C, so that the update in progress can finish and be saved. A second Ctrl-C aborts."""
+    received: list[int] = []
+
+    def note(number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        yield received
+
+
+@contextmanager
+def _naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not device.is_out_of_memory(error):
+            raise
+        frames, height, width = batch.micro.bucket
+        raise UserError(
+            f"Out of memory on a batch of {len(batch.clips)} in the bucket {frames}x{height}x{width}.",
+            "Lower that bucket's batch size, or set use_recompute, a higher zero_stage, offload_optimizer, "
+            "more sequence_parallel_shards, a lower vae_micro_batch_size or a higher max_device_memory.",
+        ) from error
+
+
+@dataclass
+class Trainer:
+    config: TrainConfig
+    output: Path
+    recipe: Recipe
+    steps: dict[str, TrainStep]
+    dataset: Dataset
+    planner: Planner
+    validation: Validation | None
+    topology: Topology
+    exchange: Exchange
+    last_step: int
+    step: int = 0  # updates so far, skipped ones included
+    cursor: Cursor = Cursor()  # noqa: RUF009
+    skipped_in_a_row: int = 0
+
+    def run(self) -> int:
+        """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
+        settings, topology = self.config.run, self.topology
+        rate_of = learning_rates(self.config.optimizer, self.last_step)
+        updates, ahead = tee(islice(self.planner.updates(self.cursor), self.last_step - self.step))
+        own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
+        with ExitStack() as stack:
+            loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, self.recipe.cache))
+            metrics = None
+            if topology.leads:
+                metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
+            stop_requests = stack.enter_context(_stop_requests())
+            batches, saved_at = iter(loader.load(own)), time.monotonic()
+            for update in updates:
+                entry = self.train_once(batches, rate_of(self.step))
+                self.step, self.cursor = self.step + 1, update.next
+                overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
+                stop, overdue = self.exchange.numbers([max(stop_requests, default=0), overdue]).max(0)
+                if metrics:
+                    metrics.advance(entry["loss"], entry["samples_per_s"])
+                    if self.is_due(settings.log_interval):
+                        metrics.log({"step": self.step, **entry})
+                if self.is_due(self.config.validation.val_steps) and not stop:
+                    self.validate(metrics)
+                if stop or overdue or self.is_due(settings.ckpt_save_steps):
+                    self.save()
+                    saved_at = time.monotonic()
+                if stop and self.step < self.last_step:
+                    log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, signal.Signals(int(stop)).name)
+                    return int(stop)
+        return 0
+
+    def is_due(self, interval: int | None) -> bool:
+        return self.step == self.last_step or (interval is not None and self.step % interval == 0)
+
+    def train_once(self, batches: Iterator[LoadedBatch], rate: float) -> dict[str, Any]:
+        started, waited = time.perf_counter(), 0.0
+        names: list[list[str]] = []
+        for _ in range(self.config.optimizer.gradient_accumulation_steps):
+            asked = time.perf_counter()
+            batch = next(batches)
+            waited += time.perf_counter() - asked
+            names.append(list(batch.names))
+            with _naming_the_bucket(batch):
+                rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
+                inputs = self.recipe.prepare(batch, rng)
+                for step in self.steps.values():
+                    step.accumulate(inputs)
+        with _naming_the_bucket(batch):
+            outcomes = {name: step.update(rate) for name, step in self.steps.items()}
+        entry = self.averaged(outcomes, sum(map(len, names)))
+        seconds = time.perf_counter() - started
+        entry.update(lr=rate, epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
+        entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
+        if all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
+            self.skipped_in_a_row = 0
+        else:
+            entry.update(skipped=True, clips=self.note_skip(outcomes, names))
+        return entry
+
+    def averaged(self, outcomes: dict[str, Outcome], samples: int) -> dict[str, Any]:
+        """Over all ranks. The first objective's values have plain names, and the others' carry theirs."""
+        local, norms = {}, {}
+        for index, (name, outcome) in enumerate(outcomes.items()):
+            prefix = f"{name}_" if index else ""
+            local[f"{prefix}loss"] = float(np.mean(outcome.losses))
+            local.update(zip((prefix + key for key in self.steps[name].objective.details), outcome.details, strict=True))
+            norms[f"{prefix}grad_norm"] = outcome.grad_norm
+        *means, mean_samples = self.exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()
+        return {**dict(zip(local, means, strict=True)), **norms, "samples": round(mean_samples * self.topology.replicas)}
+
+    def note_skip(self, outcomes: dict[str, Outcome], names: list[list[str]]) -> list[str]:
+        """Name the batches whose loss is not finite; all of them, if only the gradient overflowed."""
+        finite = np.isfinite([outcome.losses for outcome in outcomes.values()]).all(0)
+        blameless = self.exchange.numbers([finite.all()]).all()
+        own = [name for batch, fine in zip(names, finite, strict=True) if blameless or not fine for name in batch]
+        clips = list(dict.fromkeys(filter(None, "\0".join(self.exchange.texts("\0".join(own))).split("\0"))))
+        self.skipped_in_a_row += 1
+        if self.topology.leads:
+            log.warning("Skipped step %d, whose gradient is not finite. Clips: %s", self.step + 1, listing(clips))
+        if self.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
+            raise UserError(
+                f"{self.skipped_in_a_row} updates in a row had a gradient that is not finite; last on {listing(clips)}.",
+                "Check those clips, lower the learning rate, or try --dtype bf16 or --enable_flash_attention False.",
+            )
+        return clips
+
+    def validate(self, metrics: Metrics | None) -> None:
+        if self.validation:
+            loss = self.validation.run(self.recipe, next(iter(self.steps.values())), self.topology, self.exchange)
+            if metrics:
+                metrics.log({"step": self.step, "val_loss": loss}, VALIDATION_FILE)
+        self.recipe.write_previews(self.output / "previews" / f"step-{self.step:08d}", self.topology.leads)
+
+    def save(self) -> None:
+        record = {
+            "step": self.step,
+            "cursor": self.cursor._asdict(),
+            "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
+            "dataset_digest": self.dataset.digest,
+            "config": self.config.model_dump(mode="json"),
+            "recipe": self.recipe.record(),
+        }
+        path = checkpoint.save(self.output, record, self.steps, self.exchange, self.config.run.ckpt_max_keep)
+        log.info("Saved %s", path)

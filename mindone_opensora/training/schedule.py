@@ -1,0 +1,43 @@
+"""The learning rate and the loss scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mindone_opensora.config.schema import OptimizerConfig
+
+
+def learning_rates(config: OptimizerConfig, total_steps: int) -> Callable[[int], float]:
+    """The rate of each update, counted from 0. The warm-up is upstream's, which never starts at 0."""
+    peak, warmup = config.start_learning_rate, config.warmup_steps
+    decay = [peak]
+    if config.scheduler != "constant":
+        from mindone.trainers import create_scheduler  # slow to import
+
+        length = config.decay_steps or max(total_steps - warmup, 1)
+        decay = create_scheduler(
+            1, config.scheduler, peak, config.end_learning_rate, decay_steps=length, total_steps=length + 1
+        )
+    return lambda step: peak * (step + 1) / (warmup + 1) if step < warmup else decay[min(step - warmup, len(decay) - 1)]
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients above underflow. A dynamic scale backs off at each overflow, and grows when calm."""
+
+    value: float
+    factor: float  # 1 for a static scale
+    window: int
+    calm_updates: int = 0
+
+    @classmethod
+    def from_config(cls, config: OptimizerConfig, fp16: bool) -> "LossScale":
+        dynamic = config.loss_scaler_type == "dynamic" or (config.loss_scaler_type == "auto" and fp16)
+        first = config.init_loss_scale or (65536.0 if dynamic else 1.0)
+        return cls(first, config.loss_scale_factor if dynamic else 1.0, config.scale_window)
+
+    def observe(self, finite: bool) -> None:
+        self.calm_updates = self.calm_updates + 1 if finite else 0
+        if not finite:
+            self.value = max(self.value / self.factor, min(self.value, 1.0))
+        elif self.calm_updates >= self.window:
+            self.value, self.calm_updates = self.value * self.factor, 0

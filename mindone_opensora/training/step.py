@@ -1,0 +1,160 @@
+"""One objective's graphs and state: gradients, accumulation, clipping, the update and the moving average.
+
+Only the gradient graph sees a batch. The others are static, so a new bucket compiles nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import mindspore as ms
+import numpy as np
+from mindspore import ParameterTuple, Tensor, nn, ops
+
+from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.parallel.layout import Bucket, Piece, Reader
+from mindone_opensora.parallel.sharding import Sharding
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.recipes.protocol import Objective
+from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
+from mindone_opensora.training.schedule import LossScale
+from mindone_opensora.weights.store import Weights
+
+
+class _Gradients(nn.Cell):
+    def __init__(self, loss: nn.Cell, sharding: Sharding) -> None:
+        super().__init__(auto_prefix=False)
+        self.loss = loss
+        self.pack = sharding.pack
+        self.differentiate = ops.value_and_grad(self.scaled, None, ParameterTuple(sharding.trainable), has_aux=True)
+
+    def scaled(self, scale: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        loss, details = self.loss(*inputs)
+        return loss * scale, loss, details
+
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        (_, loss, details), gradients = self.differentiate(*inputs)
+        return (loss, details) + self.pack(gradients)
+
+
+class _Add(nn.Cell):
+    def construct(self, *both: Tensor) -> list[Tensor]:
+        half = len(both) // 2
+        return [both[index] + both[half + index] for index in range(half)]
+
+
+class Outcome(NamedTuple):
+    losses: list[float]  # of this rank's batches
+    details: np.ndarray  # the mean of the objective's named details
+    grad_norm: float  # before clipping; if it is not finite, nothing was changed
+
+
+def whole_reader(weights: Weights) -> Reader:
+    read = lru_cache(1)(weights.read)
+    return lambda name, start, stop: read(name).reshape(-1)[start:stop]
+
+
+class TrainStep:
+    def __init__(self, objective: Objective, config: TrainConfig, world: Group, dynamic: bool) -> None:
+        self.objective, self.config, self.world = objective, config.optimizer, world
+        self.sharding = Sharding(objective.trains, config.parallel.zero_stage, world)
+        if config.run.use_recompute:
+            for block in objective.trains.blocks():
+                block.recompute()
+        fields = (Field("loss_scale", "float32", ()), *objective.inputs)
+        self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic)
+        self._loss_only = Graph(objective.loss, objective.inputs)
+        self._add = _Add()
+        self.optimizer = HostAdamW() if config.parallel.offload_optimizer else DeviceAdamW()
+        fp16 = any(parameter.dtype == ms.float16 for parameter in self.sharding.trainable)
+        self.loss_scale = LossScale.from_config(self.config, fp16)
+        self.updates = 0  # those that were applied
+        self._average: list[np.ndarray] = []  # on the host; this rank's part of each bucket, at every stage
+        self._frozen: list[np.ndarray] = []  # likewise, so that checkpoints keep them unrounded
+        self._sum: Sequence[Tensor] = ()
+        self._results: list[tuple[Tensor, Tensor]] = []
+
+    def load(self, readers: dict[str, Reader]) -> None:
+        """Fill the network and the optimizer. Slots that have no reader start as in a new run."""
+        weights, own = readers["weights"], [self.world.rank]
+        for name in self.sharding.parameters:
+            self.sharding.load(name, weights)
+        self._frozen = [bucket.fill(weights, own) for bucket in self.sharding.frozen_buckets]
+        for bucket in self.sharding.buckets:
+            values = [bucket.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
+            first = bucket.members[0]
+            self.optimizer.add(Part(tuple(values), self.sharding.parameters[first.name].dtype, first.decays))  # type: ignore[arg-type]
+            if self.config.use_ema:
+                self._average.append(bucket.fill(readers.get("ema", weights), own))
+
+    def accumulate(self, batch: Batch) -> None:
+        loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
+        self._sum = self._add(*self._sum, *vectors) if self._sum else vectors
+        self._results.append((loss, details))
+
+    def update(self, rate: float) -> Outcome:
+        """All ranks get the same norm, so all skip the same updates."""
+        squares, *reduced = self.sharding.reduce(*self._sum)
+        gradients, results = reduced or self._sum, self._results
+        self._sum, self._results = (), []
+        scale = 1 / (self.world.size * len(results) * self.loss_scale.value)
+        norm = math.sqrt(to_array(squares).sum(dtype=np.float64)) * scale
+        self.loss_scale.observe(math.isfinite(norm))
+        if math.isfinite(norm):
+            if self.config.max_grad_norm is not None:
+                scale *= min(1.0, self.config.max_grad_norm / (norm + 1e-6))
+            self.updates += 1
+            weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
+            del gradients, reduced
+            self.sharding.publish(*weights)
+            for index, average in enumerate(self._average):
+                average += np.float32(1 - self.config.ema_decay) * (self._own_part("weights", index) - average)
+        named = len(self.objective.details)
+        details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
+        return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
+
+    def evaluate(self, batch: Batch) -> float:
+        return float(to_array(self._loss_only(batch)[0]))
+
+    def _own_part(self, slot: str, index: int) -> np.ndarray:
+        if slot == "ema":
+            return self._average[index]
+        parts = self.optimizer.state(slot, index).reshape(len(self.sharding.owned_parts), -1)
+        return parts[self.sharding.owned_parts.index(self.world.rank)]  # type: ignore[no-any-return]
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (*SLOTS, "ema") if self._average else SLOTS
+
+    def pieces(self, slot: str) -> Iterator[tuple[Piece, Callable[[], np.ndarray]]]:
+        """This rank's share of a checkpoint. Each bucket leaves the device when its first piece is read."""
+        fetch = lru_cache(1)(partial(self._own_part, slot))
+        sources: list[tuple[Bucket, Callable[[], np.ndarray]]] = [
+            (bucket, partial(fetch, index)) for index, bucket in enumerate(self.sharding.buckets)
+        ]
+        if slot in ("weights", "ema"):
+            sources += [(b, partial(self._frozen.__getitem__, i)) for i, b in enumerate(self.sharding.frozen_buckets)]
+        for bucket, part in sources:
+            for piece in bucket.pieces(self.world.rank):
+                yield piece, partial(_cut, part, piece)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "config": self.objective.start.config,
+            "shapes": self.objective.start.shapes,
+            "has_ema": bool(self._average),
+            "updates": self.updates,
+            "loss_scale": self.loss_scale.value,
+            "calm_updates": self.loss_scale.calm_updates,
+        }
+
+    def restore(self, record: dict[str, Any]) -> None:
+        self.updates = record["updates"]
+        if self.loss_scale.factor != 1:
+            self.loss_scale.value, self.loss_scale.calm_updates = record["loss_scale"], record["calm_updates"]
+
+
+def _cut(part: Callable[[], np.ndarray], piece: Piece) -> np.ndarray:
+    return part()[piece.place]

@@ -1,0 +1,132 @@
+"""Reads the checkpoints of a training run, whatever rank count and ZeRO stage wrote them.
+
+A checkpoint is a folder with one file per rank and kind of state, and a record that is written last. The files hold
+flat fp32 pieces of tensors under the keys `<objective>/<slot>/<tensor name>@<offset of the first element>`.
+"""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import file_digest, read_json
+from mindone_opensora.base.tensorfile import TensorFile
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD = "checkpoint.json"
+FOLDER = "checkpoints"
+# Sampling reads, and so verifies, only the files of the weights that it uses.
+FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}
+
+
+def piece_key(objective: str, slot: str, name: str, start: int) -> str:
+    return f"{objective}/{slot}/{name}@{start}"
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:08d}"
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first. A save in progress has another name."""
+    found = [path for path in (run / FOLDER).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=checkpoint_step)
+
+
+def is_run(path: Path) -> bool:
+    return (path / RECORD).is_file() or bool(list_checkpoints(path)) or (path / "metrics.jsonl").is_file()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = read_json(path / RECORD)
+        if self.record.get("format_version") != FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{path} has checkpoint format {self.record.get('format_version')}; this release reads {FORMAT_VERSION}.",
+                "Upgrade mindone-opensora.",
+            )
+        files = self.record.get("files")
+        if not isinstance(files, dict) or not all(re.fullmatch(r"[a-z]+-\d+\.safetensors", name) for name in files):
+            raise UserError(f"{path / RECORD} is damaged: its list of files is not valid.", "Use another checkpoint.")
+        self._pieces: dict[str, dict[str, list[tuple[int, int, TensorFile, str]]]] = {}
+
+    def files(self, slot: str | None = None) -> list[str]:
+        return sorted(name for name in self.record["files"] if slot is None or name.startswith(FILE_OF_SLOT[slot]))
+
+    def verify(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not (self.path / name).is_file():
+                raise UserError(f"{self.path / name} is missing.", "All ranks must save to one shared folder.")
+            if file_digest(self.path / name) != self.record["files"][name]:
+                raise UserError(f"{self.path / name} is damaged: its checksum differs.", "Use another checkpoint.")
+
+    def _index(self, slot: str) -> dict[str, list[tuple[int, int, TensorFile, str]]]:
+        kind = FILE_OF_SLOT[slot]
+        if kind not in self._pieces:
+            self._pieces[kind] = defaultdict(list)
+            for file in (TensorFile(self.path / name) for name in self.files(slot)):
+                for key, (length,) in file.shapes.items():
+                    tensor, _, start = key.rpartition("@")
+                    self._pieces[kind][tensor].append((int(start), int(start) + length, file, key))
+        return self._pieces[kind]
+
+    def read(self, objective: str, slot: str, name: str, start: int, stop: int) -> np.ndarray:
+        """Elements start to stop of a flattened tensor."""
+        values, filled = np.empty(stop - start, np.float32), 0
+        for first, last, file, key in self._index(slot)[f"{objective}/{slot}/{name}"]:
+            low, high = max(first, start), min(last, stop)
+            if low < high:
+                values[low - start : high - start] = file.read_range(key, low - first, high - first)
+                filled += high - low
+        if filled != stop - start:
+            raise UserError(f"{self.path} lacks the {slot} of {name}.", "Use a checkpoint of the same model.")
+        return values
+
+    @cached_property
+    def main_objective(self) -> str:
+        return str(next(iter(self.record["objectives"])))
+
+    def weights(self, ema: bool) -> Weights:
+        entry: dict[str, Any] = self.record["objectives"][self.main_objective]
+        shapes = {name: tuple(shape) for name, shape in entry["shapes"].items()}
+        averaged = ema and entry["has_ema"]
+        slot = "ema" if averaged else "weights"
+        self.verify(self.files(slot))
+        read = partial(self._read_whole, slot, shapes)
+        files = tuple(self.path / name for name in self.files(slot))
+        return Weights(str(self.path), shapes, read, entry["config"], files, self.path, averaged)
+
+    def _read_whole(self, slot: str, shapes: dict[str, tuple[int, ...]], name: str) -> np.ndarray:
+        return self.read(self.main_objective, slot, name, 0, math.prod(shapes[name])).reshape(shapes[name])
+
+
+class NewerFormatError(UserError):
+    """The checkpoint is not damaged, so an older one must not be taken in its place."""
+
+
+def newest_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a checkpoint or a run's folder."""
+    if (path / RECORD).is_file():
+        return Checkpoint(path)
+    if not (found := list_checkpoints(path)):
+        raise UserError(f"{path} holds no checkpoint yet.", "Let the run reach its first save.")
+    return Checkpoint(found[-1])
+
+
+def open_run(path: Path, ema: bool = True) -> Weights:
+    return newest_checkpoint(path).weights(ema)

@@ -1,0 +1,111 @@
+from functools import cache
+
+import numpy as np
+import pytest
+from mindspore import Tensor, nn
+
+from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.models.vae.blocks import kl_divergence, posterior
+from mindone_opensora.models.vae.codec import VideoCodec, draw_latents
+from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights
+from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE, PRESETS, OpenSoraVAE, OpenSoraVAEConfig
+from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
+from mindone_opensora.models.vae.temporal import TemporalConfig, TemporalVAE
+from tests.parity.networks import network_of
+from tests.reference_cases import assert_close, each_case, find_cases
+
+pytestmark = pytest.mark.usefixtures("graph_mode")
+
+
+class BothWays(nn.Cell):
+    def __init__(self, vae):
+        super().__init__(auto_prefix=False)
+        self.vae = vae
+
+    def construct(self, x, z):
+        moments = self.vae.encode(x)
+        mean, deviation = posterior(moments)
+        return moments, mean, deviation, kl_divergence(mean, deviation), self.vae.decode(z)
+
+
+def temporal_graph(vae):
+    if not hasattr(vae, "shared_graph"):
+        x = Field("x", "float32", ("B", vae.config.in_out_channels, "T", "H", "W"))
+        z = Field("z", "float32", ("B", vae.config.embed_dim, "t", "H", "W"))
+        vae.shared_graph = Graph(BothWays(vae), [x, z])
+    return vae.shared_graph
+
+
+@each_case("vae", "vae_temporal")
+def test_temporal(case):
+    graph, data = temporal_graph(network_of(case, TemporalConfig, TemporalVAE)), case.tensors
+    moments, mean, _, kl, decoded = map(to_array, graph({"x": data["in.x"], "z": data["in.z"]}))
+    assert_close(moments, data["out.moments"])
+    assert_close(kl, data["out.kl"])
+    assert_close(decoded[:, :, -case["num_frames"] :], data["out.decoded"])
+    reconstruction = to_array(graph({"x": data["in.x"], "z": mean})[-1])
+    assert_close(reconstruction[:, :, -case["num_frames"] :], data["out.reconstruction"])
+
+
+def frames_of(video):
+    return np.ascontiguousarray(video.swapaxes(1, 2)).reshape(-1, video.shape[1], *video.shape[3:])
+
+
+@each_case("vae", "vae_2d")
+def test_per_frame(case):
+    data = {name: frames_of(video) for name, video in case.tensors.items()}
+    assert case["scaling_factor"] == FRAME_LATENT_SCALE
+    both_ways = BothWays(network_of(case, SpatialConfig, SpatialVAE))
+    results = both_ways(Tensor(data["in.x"]), Tensor(data["out.z"] / np.float32(FRAME_LATENT_SCALE)))
+    moments, mean, deviation, _, decoded = map(to_array, results)
+    assert_close(moments, data["out.moments"])
+    assert_close((mean + deviation * data["in.noise"]) * FRAME_LATENT_SCALE, data["out.z"])
+    assert_close(decoded, data["out.decoded"])
+
+
+shared_codec = cache(VideoCodec)
+
+
+@each_case("vae", "vae_pipeline", "vae_pipeline_mean")
+def test_pipeline(case):
+    vae, data = network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case.tensors
+    codec = (VideoCodec if case.full_size else shared_codec)(vae, case["config"]["micro_batch_size"] or 64)
+    assert_close(codec.encode(data["in.x"]), data["out.z_mean"])
+    if "out.z" in data:
+        frame_means = draw_latents(codec.frame_moments(data["in.x"]), None)
+        assert_close(frame_means * FRAME_LATENT_SCALE, data["mid.spatial_mean"])
+        assert_close(codec.encode(data["in.x"], data["in.noise_spatial"], data["in.noise_temporal"]), data["out.z"])
+    assert_close(codec.decode(data.get("out.z", data["out.z_mean"]), case["num_frames"]), data["out.decoded"])
+
+
+def test_bytes_encode_like_floats():
+    case = next(case for case in find_cases("vae", lambda meta: meta.get("kind") == "vae_pipeline") if not case.full_size)
+    codec = shared_codec(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["config"]["micro_batch_size"] or 64)
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 16, 24, 3), np.uint8)
+    floats = (pixels.transpose(0, 4, 1, 2, 3) / 127.5 - 1).astype(np.float32)
+    assert_close(codec.encode(pixels), codec.encode(floats))
+
+
+def test_latent_sizes():
+    for case in find_cases("vae", lambda meta: "kind" not in meta and "cases" in meta):
+        for entry in case["cases"]:
+            assert list(PRESETS["full"].latent_size(*entry["input"])) == entry["latent"]
+
+
+@cache
+def loss_graph(vae, kl_weight):
+    loss = AutoencoderLoss(vae, LossWeights(pixel=1, feature=1, identity=1, kl=kl_weight))
+    return Graph(loss, loss.fields())
+
+
+@each_case("vae", "vae_losses")
+def test_training_terms(case):
+    graph, data = loss_graph(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["kl_loss_weight"]), case.tensors
+    is_image = np.array(data["in.x"].shape[2] == 1)
+    noises = {"frame_noise": data["in.noise_spatial"], "noise": data["in.noise_temporal"]}
+    total, terms = map(to_array, graph({"video": data["in.x"], "is_image": is_image, **noises}))
+    terms = dict(zip(TERMS, terms, strict=True))
+    expected = {"pixel": "pixel_loss", "feature": "feature_loss", "identity": "identity_loss", "kl": "weighted_kl"}
+    expected = {term: float(data.get(f"out.{key}", [0])[0]) for term, key in expected.items()}
+    assert {term: terms[term] for term in expected} == pytest.approx(expected, rel=1e-4)
+    assert total == pytest.approx(sum(expected.values()), rel=1e-4)
