@@ -1,0 +1,49 @@
+"""Compares the tensors of some weights with those that a model needs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.weights.measure import Shapes, recognise
+from mindone_opensora.weights.released import PIXART
+from mindone_opensora.weights.store import Weights
+
+_LISTED = 20
+
+
+def check_tensors(weights: Weights, expected: Mapping[str, Sequence[int]], optional: Collection[str] = ()) -> None:
+    """Raise one error that lists every kind of difference. An `optional` tensor may be absent from either side."""
+    found = weights.shapes
+    differences = {
+        "Missing": [name for name in expected if name not in found and name not in optional],
+        "Extra": [name for name in found if name not in expected and name not in optional],
+        "Misshapen": [
+            f"{name} is {tuple(found[name])} instead of {tuple(shape)}"
+            for name, shape in expected.items()
+            if name in found and tuple(found[name]) != tuple(shape)
+        ],
+    }
+    lines = [f"{label} ({len(names)}): {listing(names, _LISTED)}." for label, names in differences.items() if names]
+    if not lines:
+        return
+    if recognise(found) == PIXART:
+        remedy = "These are PixArt's weights, which have no temporal layers: they can only be a start for training."
+    elif len(lines) == 1 and differences["Missing"]:
+        remedy = "The file may be truncated, or its config may describe a larger model."
+    else:
+        remedy = prefix_advice(found, lambda shapes: any(name in expected for name in shapes))
+    raise UserError(
+        "\n  ".join([f"The tensors of {weights.origin} do not match the model.", *lines]),
+        remedy or "Check that the weights and the config belong together.",
+    )
+
+
+def prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:
+    """A sentence about a prefix on every name, if the names are known without it."""
+    prefix = ""
+    for part in next(iter(shapes), "").split(".")[:-1][:4]:
+        prefix += f"{part}."
+        if not all(name.startswith(prefix) for name in shapes):
+            break
+        if is_known({name.removeprefix(prefix): shape for name, shape in shapes.items()}):
+            return f"Every name starts with '{prefix}': save the weights without that prefix."
+    return ""

@@ -1,0 +1,97 @@
+"""One file, or the shards of an index, to tensors under the names that they are stored with."""
+
+from functools import partial
+from pathlib import Path
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.files import read_json
+from mindone_opensora.base.tensorfile import TensorFile, damaged, unreadable
+from mindone_opensora.weights.ckpt import read_ckpt
+from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
+from mindone_opensora.weights.names import unused_t5_names
+from mindone_opensora.weights.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
+
+INDEX_SUFFIX = ".index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", INDEX_SUFFIX)
+# What a model folder calls its weights, in order of preference.
+STANDARD_NAMES = (
+    *(
+        name + index
+        for name in (
+            "model.safetensors",
+            "diffusion_pytorch_model.safetensors",
+            "pytorch_model.bin",
+            "diffusion_pytorch_model.bin",
+        )
+        for index in ("", INDEX_SUFFIX)
+    ),
+    "model.ckpt",
+)
+
+
+def read_container(path: Path, ema: bool = True) -> Contents:
+    return _read_shards(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path, ema)
+
+
+def read_file(path: Path, ema: bool = True) -> Contents:
+    """The first bytes decide the format: `.ckpt` and `.bin` are each used for more than one."""
+    try:
+        if not path.is_file():  # reading a pipe or a device might never end
+            raise UserError(f"{path} is missing or is not a regular file.", "Download or copy it again.")
+        with path.open("rb") as file:
+            start = file.read(32)
+        if not start:
+            raise damaged(path, "it is empty")
+        if start.startswith(b"version https://git-lfs"):
+            raise UserError(f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its repository.")
+        if start.startswith(ZIP_MAGIC) or (start.startswith(b"\x80") and LEGACY_MAGIC in start):
+            return read_pth(path, ema)
+        if start[4:9] == b"\0\0\0\0{" or path.suffix == ".safetensors":
+            return _read_safetensors(path)
+        if path.suffix == ".ckpt":
+            return read_ckpt(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    raise UserError(
+        f"{path} is not a safetensors, PyTorch or MindSpore (.ckpt) file.",
+        "If it should be one, it is damaged: download or copy it again.",
+    )
+
+
+def _read_safetensors(path: Path) -> Contents:
+    file = TensorFile(path)
+    tensors = {
+        name: LazyTensor(shape, file.dtypes[name], partial(file.read, name)) for name, shape in file.shapes.items()
+    }
+    note = read_note(file.metadata[NOTE_KEY], path) if NOTE_KEY in file.metadata else None
+    return Contents(tensors, (path,), note, from_mindspore=file.metadata.get("format") == "ms")
+
+
+def needed_shards(index: Path) -> dict[str, list[str]]:
+    """Each shard's file name, with the tensors wanted from it. Shards of T5's decoder alone are left out."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise damaged(index, "it has no weight_map")
+    unused = unused_t5_names(weight_map)
+    shards: dict[str, list[str]] = {}
+    for name, shard in weight_map.items():
+        # The name is checked, not its target: in the hub's cache every file is a link into another folder.
+        if not isinstance(shard, str) or shard in ("", ".", "..") or not shard.isprintable() or set(shard) & set("/\\"):
+            raise UserError(
+                f"{index} puts {name} in {shard!r}, which is not a file name in its own folder.",
+                "Keep the shards beside the index, and name them without a path.",
+            )
+        if name not in unused:
+            shards.setdefault(shard, []).append(name)
+    return shards
+
+
+def _read_shards(index: Path) -> Contents:
+    shards = needed_shards(index)
+    tensors: Tensors = {}
+    for shard, names in shards.items():
+        held = read_file(index.parent / shard).tensors
+        if absent := [name for name in names if name not in held]:
+            raise damaged(index.parent / shard, f"it lacks {listing(absent)}, which {index.name} places in it")
+        tensors.update({name: held[name] for name in names})
+    return Contents(tensors, tuple(index.parent / shard for shard in shards))

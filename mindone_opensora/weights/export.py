@@ -1,0 +1,121 @@
+"""Writes weights as a model folder or as one file."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import atomic_path, write_json
+from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
+from mindone_opensora.weights.ckpt import write_ckpt
+from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.lazy import FORMAT_VERSION, NOTE_KEY, LazyTensor, Tensors, tensors_of, write_note
+from mindone_opensora.weights.names import to_port, with_tied_names
+from mindone_opensora.weights.pth import write_pth
+from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T5
+from mindone_opensora.weights.store import Weights
+
+FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_FLOAT_TYPES: dict[str, np.dtype] = {
+    **dict.fromkeys(("fp32", "float32"), np.dtype("float32")),
+    **dict.fromkeys(("fp16", "float16"), np.dtype("float16")),
+    **dict.fromkeys(("bf16", "bfloat16"), BFLOAT16),
+}
+# Upstream builds the two halves from its registry, and accepts no architecture fields beside these.
+_UPSTREAM_HALVES = {
+    "vae_2d": {
+        "type": "VideoAutoencoderKL",
+        "from_pretrained": "PixArt-alpha/pixart_sigma_sdxlvae_T5_diffusers",
+        "subfolder": "vae",
+    },
+    "vae_temporal": {"type": "VAE_Temporal_SD", "from_pretrained": None},
+}
+
+
+def float_type(name: str) -> np.dtype:
+    if name not in _FLOAT_TYPES:
+        raise UserError(f"'{name}' is not a type that weights can be written in.", "Choose fp32, bf16 or fp16.")
+    return _FLOAT_TYPES[name]
+
+
+def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtype: str | None = None) -> None:
+    """A folder as transformers or diffusers would save it. `config` names its class under `architectures`."""
+    kind = named_class(config)
+    name, other_name = FOLDER_WEIGHTS[::-1] if kind == SPATIAL_VAE else FOLDER_WEIGHTS
+    tensors = _cast_all(weights, dtype)
+    config = _for_pytorch(config, tensors)
+    is_new = not folder.exists()
+    try:
+        # config.json is the only copy of the settings, so that editing it has the expected effect.
+        _write_safetensors(folder / name, tensors, write_note({}, weights.ema))
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    (folder / other_name).unlink(missing_ok=True)  # of a model of another kind that was written here before
+    if kind == T5 and weights.folder:
+        for source in filter(Path.is_file, (weights.folder / file for file in _TOKENIZER_FILES)):
+            with atomic_path(folder / source.name) as temporary:
+                shutil.copyfile(source, temporary)
+    write_json(folder / "config.json", config)
+
+
+def write_file(weights: Weights, config: Mapping[str, Any], path: Path, to: str, dtype: str | None = None) -> None:
+    """One `safetensors`, `pth` or `ckpt` file, with the config inside. A `ckpt` gets the old port's names."""
+    tensors, note = _cast_all(weights, dtype), write_note(config, weights.ema)
+    if to == "ckpt":
+        write_ckpt(path, to_port(tensors), note)
+    elif to == "pth":
+        write_pth(path, with_tied_names(tensors), note)
+    else:
+        _write_safetensors(path, tensors, note)
+
+
+def _write_safetensors(path: Path, tensors: Tensors, note: str) -> None:
+    widest_first = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
+    specs = {name: (tensors[name].shape, tensors[name].dtype) for name in widest_first}
+    write_tensors(path, specs, lambda name: tensors[name].read(), {"format": "pt", NOTE_KEY: note})
+
+
+def _cast_all(weights: Weights, dtype: str | None) -> Tensors:
+    tensors = tensors_of(weights)
+    return tensors if dtype is None else {name: _cast(name, t, float_type(dtype)) for name, t in tensors.items()}
+
+
+def _cast(name: str, tensor: LazyTensor, dtype: np.dtype) -> LazyTensor:
+    if tensor.dtype == dtype or not (tensor.dtype.kind == "f" or tensor.dtype == BFLOAT16):
+        return tensor
+
+    def read() -> np.ndarray:
+        stored = tensor.read()
+        with np.errstate(over="ignore"):
+            cast = stored.astype(dtype)
+        if np.isfinite(stored[np.isinf(cast)]).any():
+            raise UserError(f"{name} has values too large for {dtype}.", "Choose a type with a wider range.")
+        return cast
+
+    return LazyTensor(tensor.shape, dtype, read)
+
+
+def _for_pytorch(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """With the fields by which transformers and diffusers choose a class and a dtype."""
+    kind = named_class(config)
+    written = {field: value for field, value in config.items() if field not in ("dtype", "torch_dtype")}
+    if kind == SPATIAL_VAE:
+        written["_class_name"] = kind
+    elif kind:
+        written["model_type"] = "t5" if kind == T5 else kind
+    if len(dtypes := {tensor.dtype.name for tensor in tensors.values()}) == 1:
+        written["torch_dtype"] = dtypes.pop()
+    if kind == PIPELINE:
+        for half, upstream in _UPSTREAM_HALVES.items():
+            released, settings = RELEASED[kind][half], config[half]
+            if all(settings.get(field, value) == value for field, value in released.items()):
+                written[half] = upstream | {field: v for field, v in settings.items() if field not in released}
+    return written | {f"{NOTE_KEY}_format": FORMAT_VERSION}

@@ -1,0 +1,98 @@
+"""Any source of weights, opened under PyTorch's names and layouts."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.files import read_json
+from mindone_opensora.base.tensorfile import unreadable
+from mindone_opensora.weights import names
+from mindone_opensora.weights.containers import STANDARD_NAMES, WEIGHT_SUFFIXES, read_container
+from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.lazy import as_weights
+from mindone_opensora.weights.run import is_run, open_run
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+_UPSTREAM_EMA = "ema.pt"
+_PORT_PLAIN = "_nonema"
+
+
+def open_weights(source: str | Path, *, ema: bool = True) -> Weights:
+    """Open a file, a folder, a training run or a hub name. Tensors are read later, one at a time.
+
+    `ema` chooses between averaged and plain weights where the source has both; `Weights.ema` says what was taken.
+    """
+    try:
+        path = locate(str(source))
+        if is_run(path):
+            return open_run(path, ema)
+        return _open_file(_file_in(path, ema) if path.is_dir() else path, str(source), ema, path.is_dir())
+    except OSError as error:
+        raise unreadable(Path(source), error) from error
+
+
+def _standard_file(folder: Path) -> Path | None:
+    # A broken link counts, so that it is reported rather than passed over.
+    return next((path for name in STANDARD_NAMES if (path := folder / name).exists() or path.is_symlink()), None)
+
+
+def _file_in(folder: Path, ema: bool) -> Path:
+    if file := _standard_file(folder):
+        return file
+    plain, averaged = _standard_file(folder / "model"), folder / _UPSTREAM_EMA  # upstream's training folder
+    if averaged.exists() and (ema or not plain):
+        return averaged
+    if plain:
+        return plain
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    files = [path for path in visible if path.name.endswith(WEIGHT_SUFFIXES)]
+    if len(files) == 1:
+        return files[0]
+    inner = [path for path in visible if path.is_dir() and (_standard_file(path) or _standard_file(path / "model"))]
+    if choices := [str(path.relative_to(folder)) for path in (*files, *inner, *sorted(folder.glob("ckpt/*.ckpt")))]:
+        raise UserError(f"{folder} is not the folder of one model.", f"Name one of these in it: {listing(choices)}.")
+    raise UserError(f"{folder} holds no weights.", "Expected model.safetensors, an index of shards, .pth or .ckpt.")
+
+
+def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights:
+    contents = read_container(path, ema)
+    tensors, averaged = contents.tensors, contents.ema
+    if contents.from_mindspore or names.has_port_leaves(tensors):
+        tensors, port_averaged = names.unwrap_port(tensors, ema, origin)
+        tensors = names.from_port(tensors, origin)
+        averaged = averaged if port_averaged is None else port_averaged
+    tensors = names.to_current_layout(tensors, origin)
+    if not tensors:
+        raise UserError(f"{path} holds no weights.", "Check that it is the right file.")
+
+    config = _config_beside(path, from_folder)
+    if contents.note:
+        config, averaged = contents.note["config"] | config, contents.note["ema"]
+    elif averaged is None:
+        averaged = _averaged_by_name(path)
+    if averaged and not ema:
+        log.warning("Plain weights were asked for, but %s holds only the averaged (EMA) ones; using those.", path)
+    if "vae_temporal" not in config and all(name.startswith(names.SPATIAL_PREFIX) for name in tensors):
+        # The per-frame half alone, as the port's converter writes it with --from_vae2d.
+        tensors = {name.removeprefix(names.SPATIAL_PREFIX): tensor for name, tensor in tensors.items()}
+    return as_weights(origin, tensors, config=config, files=contents.files, folder=path.parent, ema=averaged)
+
+
+def _config_beside(path: Path, from_folder: bool) -> dict[str, Any]:
+    """A config.json next to a file of any other name may describe something else."""
+    if path.name == _UPSTREAM_EMA and (path.parent / "model/config.json").exists():
+        return read_json(path.parent / "model/config.json")
+    config = path.with_name("config.json")
+    return read_json(config) if (from_folder or path.name in STANDARD_NAMES) and config.exists() else {}
+
+
+def _averaged_by_name(path: Path) -> bool | None:
+    if path.name == _UPSTREAM_EMA or path.with_name(path.stem + _PORT_PLAIN + path.suffix).exists():
+        return True
+    in_training_folder = path.parent.name == "model" and any(
+        (path.parent.parent / name).exists() for name in ("running_states.json", _UPSTREAM_EMA)
+    )
+    return False if in_training_folder or path.stem.endswith(_PORT_PLAIN) else None
