@@ -1,20 +1,54 @@
 """The `data` section: the table, its buckets and the loader."""
 
-from typing import Any, Literal
+from typing import Literal
 
+from pydantic import field_validator
+
+from mindone_opensora.config.buckets import MAX_BATCH_SIZE, MAX_BUCKET_FRAMES, BucketConfig, Side
 from mindone_opensora.config.section import Section, option
 
 
 class DataConfig(Section):
-    csv_path: str | None = option(None, "Table of clips and captions.")
+    csv_path: str | None = option(None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.")
     video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
-    bucket_config: dict[str, dict[int, Any]] | None = option(None, "resolution: {frames: [probability, batch size]}.")
-    image_size: tuple[int, int] | None = option(None, "Height and width of one fixed bucket, instead of bucket_config.")
-    num_frames: int = option(51, "Frames of the fixed bucket.", ge=1)
-    batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1)
-    frame_stride: int = option(1, "Take every Nth frame.", ge=1)
+    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
+    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.")
+    table_encoding: str | None = option(None, "Encoding of the table, as in shift_jis; by default it is detected.")
+    filter_data: bool = option(False, "Also probe the files whose sizes the table gives, and leave out the bad ones.")
+
+    bucket_config: BucketConfig | None = option(None, "resolution: {frames: [probability, batch size]}.")
+    image_size: tuple[Side, Side] | None = option(
+        None, "Height and width of one fixed bucket; overrides bucket_config."
+    )
+    num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
+    batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
+    frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
+    transform_name: Literal["resize_crop", "center"] = option("resize_crop", "How frames are fitted to a bucket.")
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
     short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
-    views_per_clip: int | None = option(None, "Choose each window among this many fixed ones.", ge=1)
+    views_per_clip: int | None = option(
+        None, "Choose each window among this many fixed ones; by default any, or one if latents are cached.", ge=1
+    )
+
     cache_folder: str | None = option(None, "Train from the embeddings and latents that `cache` stored here.")
-    num_parallel_workers: int = option(2, "Decoding processes per rank.", ge=1)
+    text_embed_folder: str | None = option(None, "Read embeddings from the old port's .npz files in this folder.")
+    vae_latent_folder: str | None = option(
+        None, "Read per-frame latents from the old port's .npz files in this folder."
+    )
+
+    video_backend: Literal["av", "decord"] = option("av", "Video decoder; decord needs the `decord` extra.")
+    num_parallel_workers: int = option(2, "Decoding processes per rank.", ge=1, le=256)
+    prefetch_size: int = option(4, "Batches that each rank loads ahead.", ge=1, le=256)
+    decode_timeout: float = option(60.0, "Seconds without progress after which a decoder is killed.", gt=0, le=86_400)
+    max_bad_clips: int | None = option(
+        None, "Stop when more clips than this fail on one rank; by default 1% of the table, and at least 10.", ge=0
+    )
+
+    @field_validator("table_encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"{name!r} is not a text encoding; try utf-8, gbk, cp1252 or shift_jis") from None
+        return name

@@ -1,0 +1,70 @@
+"""The resolutions that a bucket may have, and the type of `bucket_config`."""
+
+import json
+import math
+from functools import cache
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, Field
+
+from mindone_opensora.base.errors import suggest
+
+MAX_SIDE = 8192
+MAX_BUCKET_FRAMES = 10_000
+MAX_BATCH_SIZE = 100_000
+_DERIVED_RATIOS = (9 / 16, 3 / 4, 1, 4 / 3, 16 / 9)
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Frames = Annotated[int, Field(ge=1, le=MAX_BUCKET_FRAMES)]
+BatchSize = Annotated[int, Field(ge=0, le=MAX_BATCH_SIZE)]
+Entry = tuple[Probability | tuple[Probability, Probability], BatchSize | None]
+
+
+class Resolution(NamedTuple):
+    pixels: int
+    sizes: dict[str, tuple[int, int]]  # by height / width
+
+
+@cache
+def named_resolutions() -> dict[str, Resolution]:
+    """The sizes that the released models were trained on. No formula gives all of them."""
+    tables = json.loads(Path(__file__).with_name("resolutions.json").read_text(encoding="utf-8"))
+    return {
+        name: Resolution(table["pixels"], {key: (h, w) for key, (h, w) in table["sizes"].items()})
+        for name, table in tables.items()
+    }
+
+
+def resolution(name: str) -> Resolution:
+    """A named table, or one derived from the side of a square."""
+    if name in named_resolutions():
+        return named_resolutions()[name]
+    side = int(name) if name.isdecimal() and len(name) < 6 else 0
+    if side % 8 or not 8 <= side <= MAX_SIDE // 2:
+        raise ValueError(
+            f"{name!r} is not a resolution. Use one of {', '.join(named_resolutions())}, or the side of a square as a "
+            f"multiple of 8 up to {MAX_SIDE // 2}. {suggest(name, named_resolutions())}".rstrip()
+        )
+    sizes = [(round(side * math.sqrt(r) / 8) * 8, round(side / math.sqrt(r) / 8) * 8) for r in _DERIVED_RATIOS]
+    return Resolution(side * side, {f"{h / w:.2f}": (h, w) for h, w in sizes})
+
+
+def _check(config: dict[str, dict[int, Entry]]) -> dict[str, dict[int, Entry]]:
+    usable = False
+    for name, entries in config.items():
+        resolution(name)
+        for frames, (odds, batch_size) in entries.items():
+            if frames == 1 and isinstance(odds, tuple):
+                raise ValueError(f"the one-frame entry of {name} takes one probability, not a pair")
+            can_be_drawn = (min(odds) if isinstance(odds, tuple) else odds) > 0
+            if can_be_drawn and not batch_size:
+                raise ValueError(f"the {frames}-frame entry of {name} can be drawn, so it needs a batch size above 0")
+            usable |= can_be_drawn
+    if not usable:
+        raise ValueError("no entry has a probability above 0")
+    return config
+
+
+BucketConfig = Annotated[dict[str, dict[Frames, Entry]], AfterValidator(_check)]

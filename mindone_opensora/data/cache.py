@@ -1,0 +1,274 @@
+"""The cache of prompt embeddings and VAE posteriors: what a data set needs from it, and filling it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.files import file_digest, read_json, write_json
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.buckets import Buckets
+from mindone_opensora.data.cache_store import CACHE_VERSION, CacheKey, Entry, has_entry, read_entry, write_entry
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.memo import FileMemo, stamp
+from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.windows import Shape, View, Window, fixed_starts, read_window
+from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.source import BadClip
+
+logger = logging.getLogger(__name__)
+
+_CAPTIONS_PER_CALL = 8
+_REFILL = "Run `cache` with this config and table; it redoes only what is needed."
+
+
+class Encoder(NamedTuple):
+    digest: str  # of everything on the encoder's side that changes its output
+    info: dict
+    encode: Callable
+
+
+class CachedView(NamedTuple):
+    name: str
+    caption: str
+    bucket: Shape
+    fps: float
+    moments: np.ndarray  # [2C, t, h, w]
+    start: int
+
+
+@dataclass
+class FillSummary:
+    """This rank's share."""
+
+    texts_written: int = 0
+    texts_kept: int = 0
+    latents_written: int = 0
+    latents_kept: int = 0
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return (
+            f"Embeddings: {self.texts_written} written, {self.texts_kept} up to date. "
+            f"Latents: {self.latents_written} written, {self.latents_kept} up to date. "
+            f"Clips that could not be read: {len(self.failures)}."
+        )
+
+
+def _content_digest(path: Path) -> str | None:
+    try:
+        return file_digest(path) if os.path.isfile(path) else None
+    except OSError:
+        return None
+
+
+class Cache:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder).expanduser()
+
+    def encoder_record(self, kind: str) -> tuple[str, dict] | None:
+        """The digest and info of the encoder that last filled the "text" or "latent" entries."""
+        path = self.folder / f"{kind}.json"
+        if not path.exists():
+            return None
+        record = read_json(path)
+        if record.get("version") != CACHE_VERSION or not {"digest", "info"} <= record.keys():
+            raise UserError(f"{path} is not a cache record of version {CACHE_VERSION}.", _REFILL)
+        return record["digest"], record["info"]
+
+    def record_encoder(self, kind: str, encoder: Encoder) -> None:
+        record = {"version": CACHE_VERSION, "digest": encoder.digest, "info": encoder.info}
+        try:
+            write_json(self.folder / f"{kind}.json", record)
+        except OSError as error:
+            raise UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.", "Check its path.") from error
+
+    def clip_digests(self, dataset: Dataset, clips: list[int], threads: int) -> dict[int, str | None]:
+        """The digest of each clip's file, or None where it cannot be read."""
+        digests, unknown = {}, []
+        with FileMemo(self.folder / f"digests-v{CACHE_VERSION}.jsonl") as memo, ThreadPoolExecutor(threads) as pool:
+            for clip in clips:
+                path = dataset.path(clip)
+                when = stamp(path)
+                digests[clip] = memo.get(path, when)
+                if digests[clip] is None:
+                    unknown.append((clip, path, when))
+            results = in_order(unknown, lambda file: pool.submit(_content_digest, file[1]), 4 * threads)
+            for (clip, path, when), digest in tqdm(results, "Hashing clips", len(unknown), disable=None, delay=1):
+                digests[clip] = digest
+                memo.put(path, when, digest)
+        return digests
+
+    def check(self, dataset: Dataset, config: DataConfig) -> None:
+        """Stop unless everything that any epoch can ask for is there and up to date."""
+        contents = Contents(self, dataset, config)
+        missing = {
+            "embeddings": [c for c in contents.captioned() if not has_entry(self.folder, contents.text_key(c))],
+            "latents": [c for c, _, key in contents.views() if key and not has_entry(self.folder, key)],
+        }
+        for kind, clips in missing.items():
+            if clips:
+                raise contents.stale(kind, list(dict.fromkeys(clips)))
+
+    def entries(self, dataset: Dataset, config: DataConfig) -> Iterator[CachedView]:
+        """Every cached view that training can be fed, in table order."""
+        contents = Contents(self, dataset, config)
+        if not contents.latent_encoder:
+            raise UserError(f"The cache {self.folder} holds no latents.", _REFILL)
+        for clip, view, _ in contents.views():
+            window = contents.window(clip, view)
+            if not isinstance(window, BadClip):
+                yield CachedView(
+                    dataset.name(clip), dataset.caption(clip), view.shape, window.fps, window.values, view.start
+                )
+
+
+class Contents:
+    """The entries that one data set and config call for, under the cache's present encoders."""
+
+    def __init__(
+        self, cache: Cache, dataset: Dataset, config: DataConfig, encoders: tuple[str, str] | None = None
+    ) -> None:
+        self.folder, self.dataset, self.config = cache.folder, dataset, config
+        self.text_encoder, self.latent_encoder = encoders or (
+            (cache.encoder_record(kind) or [""])[0] for kind in ("text", "latent")
+        )
+        if not (self.text_encoder or self.latent_encoder):
+            raise UserError(f"{self.folder} holds no cache.", _REFILL)
+        for encoder, option in ((self.text_encoder, "text_embed_folder"), (self.latent_encoder, "vae_latent_folder")):
+            if encoder and getattr(config, option):
+                raise UserError(f"Both {option} and the cache {self.folder} would supply the same data.", "Unset one.")
+        self.buckets = Buckets(dataset.sizes, config)
+        self.clips = self.buckets.drawable().tolist()
+        self._digests = (
+            cache.clip_digests(dataset, self.clips, config.num_parallel_workers) if self.latent_encoder else {}
+        )
+
+    def text_key(self, clip: int) -> CacheKey:
+        return CacheKey("text", self.dataset.caption(clip), self.text_encoder)
+
+    def latent_key(self, clip: int, view: View) -> CacheKey | None:
+        digest = self._digests.get(clip)
+        return CacheKey("latent", digest, self.latent_encoder, view) if digest else None
+
+    def captioned(self) -> list[int]:
+        """One clip for each distinct caption."""
+        return list({self.dataset.caption(clip): clip for clip in self.clips}.values()) if self.text_encoder else []
+
+    def views(self) -> Iterator[tuple[int, View, CacheKey | None]]:
+        config = self.config
+        for clip in self.clips if self.latent_encoder else []:
+            total = int(self.dataset.sizes[clip, 0])
+            for shape in dict.fromkeys(bucket.shape for bucket in self.buckets.odds(clip)):
+                for start in fixed_starts(total, shape[0], config.frame_stride, config.views_per_clip or 1):
+                    view = View(shape, start, config.frame_stride, config.transform_name, config.video_backend)
+                    yield clip, view, self.latent_key(clip, view)
+
+    def stale(self, kind: str, clips: list[int]) -> UserError:
+        names = listing([repr(self.dataset.name(clip)) for clip in clips], 5)
+        return UserError(f"In the cache {self.folder}, the {kind} of {names} are missing, stale or damaged.", _REFILL)
+
+    def text(self, clip: int) -> np.ndarray:
+        entry = read_entry(self.folder, self.text_key(clip))
+        if entry is None:
+            raise self.stale("embeddings", [clip])
+        return entry.values
+
+    def window(self, clip: int, view: View) -> Window | BadClip:
+        key = self.latent_key(clip, view)
+        if key is None:
+            return BadClip(self.dataset.name(clip), "the file does not exist, or cannot be read")
+        entry = read_entry(self.folder, key)
+        if entry is None:
+            raise self.stale("latents", [clip])
+        if "failure" in entry.facts:
+            return BadClip(self.dataset.name(clip), entry.facts["failure"])
+        return Window(entry.values, **entry.facts)
+
+
+def _finite(values: Any, name: str) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"Encoding {name!r} gave values that are not finite.", "Check the weights, or use a wider dtype."
+        )
+    return values
+
+
+def _fill_texts(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
+    clips = [clip for clip in contents.captioned() if mine(contents.text_key(clip))]
+    due = [clip for clip in clips if read_entry(contents.folder, contents.text_key(clip)) is None]
+    summary.texts_kept, summary.texts_written = len(clips) - len(due), len(due)
+    for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", disable=None, delay=1):
+        batch = due[start : start + _CAPTIONS_PER_CALL]
+        for clip, values in zip(batch, encoder.encode([contents.dataset.caption(c) for c in batch]), strict=True):
+            entry = Entry(_finite(values, contents.dataset.name(clip)), {})
+            write_entry(contents.folder, contents.text_key(clip), entry)
+
+
+def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
+    dataset, config = contents.dataset, contents.config
+    needed = {}
+    for clip, view, key in contents.views():
+        if key is None:
+            summary.failures[dataset.name(clip)] = "the file does not exist, or cannot be read"
+        elif mine(key):
+            needed[key] = (clip, view)
+    due = [key for key in needed if (entry := read_entry(contents.folder, key)) is None or "failure" in entry.facts]
+    summary.latents_kept = len(needed) - len(due)
+    with WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
+
+        def start(key: CacheKey) -> Any:
+            clip, view = needed[key]
+            return pool.submit(dataset.name(clip), read_window, dataset.path(clip), view)
+
+        for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), disable=None, delay=1):
+            name = dataset.name(needed[key][0])
+            if isinstance(window, BadClip):
+                # Recorded, so that cached training replaces the clip just as uncached training would.
+                summary.failures[name] = window.reason
+                write_entry(contents.folder, key, Entry(np.zeros(1), {"failure": window.reason}))
+                continue
+            moments = _finite(encoder.encode(window.values[None])[0], name)
+            write_entry(
+                contents.folder, key, Entry(moments, {"fps": window.fps, "source_frames": window.source_frames})
+            )
+            summary.latents_written += 1
+
+
+def fill_cache(
+    dataset: Dataset,
+    config: DataConfig,
+    cache: Cache,
+    *,
+    text: Encoder | None,
+    video: Encoder | None,
+    rank: int = 0,
+    ranks: int = 1,
+) -> FillSummary:
+    """Write this rank's share of the entries that are missing or damaged. An encoder with none to do is not called."""
+    if not (text or video):
+        raise UserError("There is nothing to cache.", "Ask for embeddings, latents or both.")
+
+    def mine(key: CacheKey) -> bool:
+        return int(key.digest[:8], 16) % ranks == rank
+
+    contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
+    summary = FillSummary()
+    # Both records come first: an interrupted run then fails `check`, instead of passing with the previous encoder's.
+    for kind, encoder in (("text", text), ("latent", video)):
+        if encoder:
+            cache.record_encoder(kind, encoder)
+    if text:
+        _fill_texts(contents, text, mine, summary)
+    if video:
+        _fill_latents(contents, video, mine, summary)
+    for name, reason in summary.failures.items():
+        logger.warning("No latents for %s: %s.", printable(name), printable(reason))
+    return summary

@@ -1,0 +1,74 @@
+"""Cache entries on disk: one safetensors file each, named after everything that it was made from."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import atomic_path, value_digest
+
+CACHE_VERSION = 1  # raise it whenever the layout, or the pixels of a view, change
+
+
+class CacheKey(NamedTuple):
+    kind: str  # "text" or "latent"
+    source: str  # the caption, or the digest of the clip's file
+    encoder: str
+    view: tuple = ()
+    version: int = CACHE_VERSION
+
+    @property
+    def digest(self) -> str:
+        return value_digest(self)
+
+    def path(self, folder: Path) -> Path:
+        digest = self.digest
+        return folder / self.kind / digest[:2] / f"{digest}.safetensors"
+
+
+class Entry(NamedTuple):
+    values: np.ndarray
+    facts: dict[str, Any]
+
+
+def _checksum(key: CacheKey, values: np.ndarray, facts: str) -> str:
+    """Covers the key too, so that a file under the wrong name counts as damaged."""
+    return str(zlib.crc32(values.tobytes(), zlib.crc32(f"{key.digest}{values.dtype}{values.shape}{facts}".encode())))
+
+
+def write_entry(folder: Path, key: CacheKey, entry: Entry) -> None:
+    values, facts = np.ascontiguousarray(entry.values, np.float32), json.dumps(entry.facts)
+    metadata = {"version": str(key.version), "facts": facts, "crc32": _checksum(key, values, facts)}
+    try:
+        with atomic_path(key.path(folder), durable=False) as temporary:
+            temporary.write_bytes(save({"values": values}, metadata))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache {folder}: {error.strerror}.", "Make room, and run `cache` again to continue."
+        ) from error
+
+
+def read_entry(folder: Path, key: CacheKey) -> Entry | None:
+    """None if the entry is missing or damaged."""
+    try:
+        with safe_open(key.path(folder), "numpy") as file:
+            values, metadata = file.get_tensor("values"), file.metadata() or {}
+    except (OSError, SafetensorError, TypeError):
+        return None
+    facts = metadata.get("facts", "")
+    return Entry(values, json.loads(facts)) if metadata.get("crc32") == _checksum(key, values, facts) else None
+
+
+def has_entry(folder: Path, key: CacheKey) -> bool:
+    """Reads only the header, which tells a cut file but not a changed value."""
+    try:
+        with safe_open(os.fspath(key.path(folder)), "numpy"):
+            return True
+    except (OSError, SafetensorError):
+        return False

@@ -1,0 +1,147 @@
+"""The usable clips of a table, each with its caption and its true size."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import value_digest
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.memo import FileMemo, stamp, user_cache_folder
+from mindone_opensora.data.old_caches import OldLatents
+from mindone_opensora.data.table import Table, locate, read_table
+from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.source import MAX_FRAMES, MAX_PIXELS, BadClip
+from mindone_opensora.media.video import probe_clip
+
+logger = logging.getLogger(__name__)
+
+PROBE_VERSION = 1
+_DIGEST_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    names: list[str]
+    captions: list[str]
+    sizes: np.ndarray  # int32 [clips, 3]: frames, height, width
+    rejected: list[tuple[str, str]] = field(default_factory=list)  # the name and reason of each row left out
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, clip: int) -> str:
+        return self.names[clip]
+
+    def caption(self, clip: int) -> str:
+        return self.captions[clip]
+
+    def path(self, clip: int) -> Path:
+        return locate(self.root, self.names[clip])
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.sizes.astype("<i4").tobytes())
+        for start in range(0, len(self), _DIGEST_ROWS):
+            rows = slice(start, start + _DIGEST_ROWS)
+            digest.update(json.dumps([self.names[rows], self.captions[rows]]).encode())
+        return digest.hexdigest()
+
+
+def _probe_files(
+    table: Table, rows: list[int], config: DataConfig, state_folder: Path | None, every_frame: bool
+) -> Iterator[tuple[int, list[int] | str]]:
+    """The size of each row's file, or the reason why it has none."""
+    # Training plans from what PyAV finds; only a scan also tries the chosen decoder.
+    backend = config.video_backend if every_frame else "av"
+    subject = value_digest([str(table.root), every_frame, backend])[:16]
+    journal = (state_folder or user_cache_folder()) / f"probes-v{PROBE_VERSION}-{subject}.jsonl"
+    with FileMemo(journal) as memo, WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
+        unknown: dict[tuple[Path, str | None], list[int]] = {}
+        for row in rows:
+            path = locate(table.root, table.names[row])
+            when = stamp(path)
+            if remembered := memo.get(path, when):
+                yield row, remembered
+            else:
+                unknown.setdefault((path, when), []).append(row)
+        results = in_order(
+            unknown,
+            lambda file: pool.submit(table.names[unknown[file][0]], probe_clip, file[0], every_frame, backend),
+            ahead=16 * pool.size,
+        )
+        for file, result in tqdm(results, "Checking files", len(unknown), unit="file", disable=None, delay=1):
+            fact = result.reason if isinstance(result, BadClip) else list(result)
+            if not isinstance(result, BadClip) or result.lasting:
+                memo.put(*file, fact)
+            yield from ((row, fact) for row in unknown[file])
+
+
+def _probe_old_latents(table: Table, rows: list[int], config: DataConfig) -> Iterator[tuple[int, list[int] | str]]:
+    latents = OldLatents(config)
+    for row in rows:
+        try:
+            yield row, latents.size(table.names[row])
+        except BadClip as error:
+            yield row, error.reason
+
+
+def inspect_table(
+    table: Table, config: DataConfig, need_captions: bool, state_folder: Path | None = None, every_frame: bool = False
+) -> tuple[np.ndarray, dict[int, str]]:
+    """The size of every row, and the reason against each row that cannot be used."""
+    sizes = table.sizes.copy()
+    reasons = {row: "the row has no path" for row, name in enumerate(table.names) if not name}
+    pixels = sizes[:, 1].astype(np.int64) * sizes[:, 2]
+    doubtful = (sizes == 0).any(axis=1) | (pixels > MAX_PIXELS) | (sizes[:, 0] > MAX_FRAMES)
+    if every_frame or config.filter_data or config.vae_latent_folder:
+        doubtful[:] = True
+    rows = [row for row in np.flatnonzero(doubtful).tolist() if row not in reasons]
+    if rows:
+        if config.vae_latent_folder:
+            facts = _probe_old_latents(table, rows, config)
+        else:
+            facts = _probe_files(table, rows, config, state_folder, every_frame)
+        for row, fact in facts:
+            if isinstance(fact, str):
+                reasons[row], sizes[row] = fact, 0
+            else:
+                sizes[row] = fact
+    if need_captions:
+        reasons = {row: "it has no caption" for row, text in enumerate(table.captions) if not text} | reasons
+    return sizes, dict(sorted(reasons.items()))
+
+
+def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Dataset:
+    names, captions = table.names, table.captions
+    if reasons:
+        names, captions = ([cell for row, cell in enumerate(c) if row not in reasons] for c in (names, captions))
+        sizes = np.delete(sizes, list(reasons), axis=0)
+    return Dataset(table.root, names, captions, sizes, [(table.names[row], why) for row, why in reasons.items()])
+
+
+def load_dataset(config: DataConfig, *, state_folder: Path | None = None, need_captions: bool = True) -> Dataset:
+    """Read the table and probe the sizes that it lacks. They are remembered in `state_folder` or the user's cache."""
+    need_captions = need_captions and not config.text_embed_folder
+    table = read_table(config, need_captions)
+    if not table.names:
+        raise UserError(f"{config.csv_path} lists no clips.", "Add a row for each clip.")
+    dataset = usable_clips(table, *inspect_table(table, config, need_captions, state_folder))
+    if not len(dataset):
+        name, reason = dataset.rejected[0]
+        raise UserError(
+            f"None of the {len(table.names)} clips in {config.csv_path} can be used; the first is {name!r}: {reason}.",
+            f"Paths start from {table.root}, which video_folder changes. `scan` gives the reason for every row.",
+        )
+    for name, reason in dict.fromkeys(dataset.rejected):
+        logger.warning("Leaving out %s: %s.", printable(name) or "a row", printable(reason))
+    return dataset

@@ -1,0 +1,190 @@
+"""Turns planned micro-batches into arrays, ahead of their use. A batch depends only on the seed and its plan."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.rng import generator
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.buckets import Buckets
+from mindone_opensora.data.cache import Cache, Contents
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.old_caches import OldLatents, OldTexts
+from mindone_opensora.data.plan import MicroBatch
+from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.windows import View, Window, fixed_starts, last_start, read_window
+from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.decord_movie import require_decord
+from mindone_opensora.media.source import BadClip
+
+logger = logging.getLogger(__name__)
+
+Failures = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    """Exactly one of `pixels`, `moments` and `frame_moments` is set. Moments are the mean, then the deviation."""
+
+    micro: MicroBatch  # as planned, unless no clip of its bucket could be read
+    clips: tuple[int, ...]  # those really used
+    names: list[str]
+    captions: list[str]
+    fps: np.ndarray  # float32 [B]
+    pixels: np.ndarray | None  # uint8 [B, T, H, W, 3]
+    moments: np.ndarray | None  # float32 [B, 2C, t, h, w]
+    frame_moments: np.ndarray | None  # float32 [B, 8, T, h, w], of the per-frame VAE
+    text: list[np.ndarray] | None  # float32 [tokens, channels] each
+    failures: Failures
+
+
+class _Sample(NamedTuple):
+    clip: int
+    window: Window
+    text: np.ndarray | None
+
+
+class Loader:
+    def __init__(self, dataset: Dataset, config: DataConfig, seed: int, cache: Cache | None = None) -> None:
+        self.dataset, self.config, self.seed = dataset, config, seed
+        self.bad_clips: dict[str, str] = {}
+        self._limit = max(10, len(dataset) // 100) if config.max_bad_clips is None else config.max_bad_clips
+        contents = Contents(cache, dataset, config) if cache else None
+        self._texts = contents if contents and contents.text_encoder else None
+        self._latents = contents if contents and contents.latent_encoder else None
+        self._old_texts = OldTexts(config) if config.text_embed_folder else None
+        self._old_latents = OldLatents(config) if config.vae_latent_folder else None
+        if self._old_texts:
+            self._old_texts.check(dataset.names, dataset.captions)
+        if self._old_latents:
+            self._old_latents.check(dataset.names, dataset.names)
+        if config.video_backend == "decord" and not (self._latents or self._old_latents):
+            require_decord()
+        self._assigned = lru_cache(2)(lambda epoch: self._buckets.draw(seed, epoch))
+        self.pool = WorkerPool(config.num_parallel_workers, config.decode_timeout)
+        self._assemblers = ThreadPoolExecutor(config.prefetch_size + 1, "assemble")
+        self._readers = ThreadPoolExecutor(config.num_parallel_workers, "read")
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.pool.close()
+        self._readers.shutdown(cancel_futures=True)
+        self._assemblers.shutdown(cancel_futures=True)
+
+    def load(self, micro_batches: Iterable[MicroBatch]) -> Iterator[LoadedBatch]:
+        """The batches in order. No more than `prefetch_size` are taken from the iterable ahead of their use."""
+
+        def start(micro: MicroBatch) -> "Future[LoadedBatch]":
+            # Clips are queued from here, not from the assembling thread, so that the next batch is decoded first.
+            reads = [self._start(micro, slot, clip) for slot, clip in enumerate(micro.clips)]
+            return self._assemblers.submit(self._assemble, micro, reads)
+
+        for _, batch in in_order(micro_batches, start, self.config.prefetch_size):
+            for name, reason in batch.failures:
+                if name not in self.bad_clips:
+                    logger.warning("Replacing %s: %s.", printable(name), printable(reason))
+                    self.bad_clips[name] = reason
+            self._check_limit(self.bad_clips)
+            yield batch
+
+    def _check_limit(self, bad_clips: dict[str, str]) -> None:
+        if len(bad_clips) > self._limit:
+            raise self._too_many(f"{len(bad_clips)} clips have failed, and max_bad_clips is {self._limit}", bad_clips)
+
+    @staticmethod
+    def _too_many(problem: str, bad_clips: dict[str, str]) -> UserError:
+        examples = listing([f"{name!r} ({printable(reason)})" for name, reason in bad_clips.items()], 3)
+        return UserError(f"{problem}: {examples}.", "`scan` finds bad files, and filter_data leaves them out.")
+
+    @cached_property
+    def _buckets(self) -> Buckets:
+        return Buckets(self.dataset.sizes, self.config)
+
+    def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
+        config, name = self.config, self.dataset.name(clip)
+        rng = generator(self.seed, "window", micro.epoch, micro.index, slot)
+        extent = int(self.dataset.sizes[clip, 0]), micro.bucket[0], config.frame_stride
+        if config.views_per_clip or self._latents:
+            start = rng.choice(fixed_starts(*extent, config.views_per_clip or 1))
+        else:
+            start = rng.integers(last_start(*extent) + 1)
+        view = View(micro.bucket, int(start), config.frame_stride, config.transform_name, config.video_backend)
+        if self._latents:
+            return self._readers.submit(self._latents.window, clip, view)
+        if self._old_latents:
+            return self._readers.submit(self._old_latents.read, name, view)
+        return self.pool.submit(name, read_window, self.dataset.path(clip), view)
+
+    def _finish(self, micro: MicroBatch, clip: int, read: Future, failures: Failures) -> _Sample | None:
+        name, frames = self.dataset.name(clip), micro.bucket[0]
+        try:
+            window = read.result()
+            if isinstance(window, BadClip):
+                raise window
+            needed = frames * self.config.frame_stride if frames > 1 else 1
+            if window.source_frames < needed and self.config.short_clips == "drop":
+                raise BadClip(
+                    name, f"it has {window.source_frames} frames, not the table's {self.dataset.sizes[clip, 0]}"
+                )
+            if self._old_texts:
+                return _Sample(clip, window, self._old_texts.read(name))
+            return _Sample(clip, window, self._texts.text(clip) if self._texts else None)
+        except BadClip as error:
+            failures.append((name, error.reason))
+        self._check_limit(dict(failures))
+        return None
+
+    def _stand_ins(self, micro: MicroBatch, slot: int, same_bucket: bool) -> Iterator[tuple[int, MicroBatch]]:
+        """This epoch's clips of the batch's own bucket, or of all others, in a seeded order."""
+        assigned = self._assigned(micro.epoch)
+        numbers = [n for n, bucket in enumerate(self._buckets.all) if (bucket.shape == micro.bucket) == same_bucket]
+        rng = generator(self.seed, "replacement", micro.epoch, micro.index, slot)
+        candidates = rng.permutation(np.flatnonzero(np.isin(assigned, numbers)))
+        # A clip that the batch has already is the last resort.
+        for clip in candidates[np.argsort(np.isin(candidates, micro.clips), kind="stable")]:
+            yield int(clip), micro._replace(bucket=self._buckets.all[assigned[clip]].shape)
+
+    def _replace(
+        self, micro: MicroBatch, slot: int, failures: Failures, same_bucket: bool
+    ) -> tuple[_Sample, MicroBatch] | None:
+        for clip, moved in self._stand_ins(micro, slot, same_bucket):
+            if self.dataset.name(clip) in dict(failures):
+                continue
+            if sample := self._finish(moved, clip, self._start(moved, slot, clip), failures):
+                return sample, moved
+        return None
+
+    def _assemble(self, micro: MicroBatch, reads: list[Future]) -> LoadedBatch:
+        failures: Failures = []
+        found = [self._finish(micro, clip, read, failures) for clip, read in zip(micro.clips, reads, strict=True)]
+        for slot in range(len(found)):
+            if found[slot] is None and (replacement := self._replace(micro, slot, failures, same_bucket=True)):
+                found[slot] = replacement[0]
+        samples = [sample for sample in found if sample]
+        if not samples:
+            # The other ranks are waiting for this step, so even a bucket of only bad clips has to yield a batch.
+            replacement = self._replace(micro, 0, failures, same_bucket=False)
+            if replacement is None:
+                raise self._too_many("No clip of this epoch can be read", dict(failures))
+            samples, micro = [replacement[0]], replacement[1]
+        values = np.stack([sample.window.values for sample in samples])
+        return LoadedBatch(
+            micro=micro,
+            clips=tuple(sample.clip for sample in samples),
+            names=[self.dataset.name(sample.clip) for sample in samples],
+            captions=[self.dataset.caption(sample.clip) for sample in samples],
+            fps=np.array([sample.window.fps for sample in samples], np.float32),
+            pixels=None if self._latents or self._old_latents else values,
+            moments=values if self._latents else None,
+            frame_moments=values if self._old_latents else None,
+            text=[sample.text for sample in samples if sample.text is not None] or None,
+            failures=failures,
+        )

@@ -1,0 +1,87 @@
+"""Remembers a fact about each file until the file changes."""
+
+import fcntl
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+logger = logging.getLogger(__name__)
+
+
+def user_cache_folder() -> Path:
+    configured = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (configured if configured.is_absolute() else Path.home() / ".cache") / "mindone_opensora"
+
+
+def stamp(path: Path) -> str | None:
+    """Changes with the file, even if a copy keeps its size and modification time. None if there is no file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+class FileMemo:
+    """A journal with one JSON line per file, so that an interrupted pass loses nothing and a torn line only itself.
+
+    It is locked while open: of several ranks, one does the work and the others then find it done.
+    """
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._file: BinaryIO | None = None
+        self._facts: dict[str, tuple[str, Any]] = {}
+
+    def __enter__(self) -> "FileMemo":
+        try:
+            self._journal.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._journal.open("ab", buffering=0)
+        except OSError as error:
+            self._give_up(error)
+        self._lock()
+        if os.access(self._journal, os.R_OK):
+            with self._journal.open("rb") as lines:
+                for line in lines:
+                    try:
+                        name, when, fact = json.loads(line)
+                        self._facts[name] = (when, fact)
+                    except (ValueError, TypeError):
+                        continue
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.close()
+
+    def _lock(self) -> None:
+        if not self._file:
+            return
+        try:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.info("Waiting for another process that is looking at the same files.")
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+        except OSError as error:
+            logger.info("Cannot lock %s (%s), so ranks may repeat each other's work.", self._journal, error.strerror)
+
+    def _give_up(self, error: OSError) -> None:
+        logger.warning("Cannot write %s (%s), so the next run repeats this work.", self._journal, error.strerror)
+        self.__exit__()
+        self._file = None
+
+    def get(self, path: Path, when: str | None) -> Any:
+        remembered, fact = self._facts.get(str(path), (None, None))
+        return fact if remembered == when else None
+
+    def put(self, path: Path, when: str | None, fact: Any) -> None:
+        """`when` is the stamp from before the file was read."""
+        if when is None or not self._file:
+            return
+        try:
+            self._file.write(b"\n" + json.dumps([str(path), when, fact]).encode())
+        except OSError as error:
+            self._give_up(error)

@@ -1,0 +1,110 @@
+"""The old port's `.npz` caches. They record nothing about their sources, so staleness cannot be noticed."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.table import locate
+from mindone_opensora.data.windows import View, Window, conditioning_rate, frame_indices
+from mindone_opensora.media.source import BadClip
+
+_SPATIAL_FACTOR = 8
+
+
+class _OldCache:
+    def __init__(self, folder: str | None, option: str) -> None:
+        self.folder = Path(folder or "").expanduser()
+        self.option = option
+        if not self.folder.is_dir():
+            raise UserError(f"{option} {self.folder} is not a folder.", "Check its path.")
+
+    def path(self, name: str) -> Path:
+        return locate(self.folder, os.path.splitext(name)[0] + ".npz")
+
+    def check(self, names: Sequence[str], contents: Sequence[str]) -> None:
+        """Every row needs a file, and rows with different contents cannot share one."""
+        owners: dict[Path, tuple[str, str]] = {}
+        for name, content in zip(names, contents, strict=True):
+            path = self.path(name)
+            if not os.path.isfile(path):
+                raise UserError(f"{self.option} has no {str(path)!r} for {name!r}.", "Add it, or remove the row.")
+            other, other_content = owners.setdefault(path, (name, content))
+            if other_content != content:
+                raise UserError(
+                    f"The rows of {other!r} and {name!r} differ, but share {str(path)!r} in {self.option}.",
+                    "Remove one of them, or build a new cache with `cache`.",
+                )
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        path = self.path(name)
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                yield arrays
+        except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise BadClip(name, f"{path.name} in {self.option} cannot be used ({error})") from error
+
+
+class OldTexts(_OldCache):
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__(config.text_embed_folder, "text_embed_folder")
+
+    def read(self, name: str) -> np.ndarray:
+        """float32 [real tokens, channels]."""
+        with self._opened(name) as arrays:
+            embedding, mask = arrays["text_emb"], arrays["mask"]
+            if (
+                embedding.ndim < 2
+                or embedding.shape[:-1] != mask.shape
+                or mask.size != mask.shape[-1]
+                or not mask.any()
+            ):
+                raise ValueError(f"text_emb {embedding.shape} and mask {mask.shape} are not one caption")
+            return embedding[mask != 0].astype(np.float32)
+
+
+class OldLatents(_OldCache):
+    """Posteriors of the per-frame VAE for whole clips, at one size."""
+
+    def __init__(self, config: DataConfig) -> None:
+        super().__init__(config.vae_latent_folder, "vae_latent_folder")
+        if not config.image_size:
+            raise UserError("vae_latent_folder holds latents of one size.", "Set image_size to that size.")
+        self.image_size = config.image_size
+        sized = self.folder / "latent_{}x{}".format(*self.image_size)
+        self.folder = sized if sized.is_dir() else self.folder
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 4 or not shape[0] or shape[2:] != tuple(side // _SPATIAL_FACTOR for side in self.image_size):
+            raise ValueError(f"latents of shape {shape} were not made at image_size {list(self.image_size)}")
+
+    def size(self, name: str) -> list[int]:
+        """Frames, height and width, from the array's header alone."""
+        with self._opened(name) as arrays, arrays.zip.open("latent_mean.npy") as file:
+            if np.lib.format.read_magic(file) != (1, 0):
+                raise ValueError("latent_mean is not a plain array")
+            shape = np.lib.format.read_array_header_1_0(file)[0]
+            self._check_shape(shape)
+            if missing := {"latent_std", "fps"} - set(arrays.files):
+                raise ValueError(f"it lacks {' and '.join(sorted(missing))}")
+            return [shape[0], *self.image_size]
+
+    def read(self, name: str, view: View) -> Window:
+        """Mean and deviation, float32 [2C, T, h, w]."""
+        with self._opened(name) as arrays:
+            mean, deviation = arrays["latent_mean"], arrays["latent_std"]
+            self._check_shape(mean.shape)
+            if deviation.shape != mean.shape:
+                raise ValueError("latent_mean and latent_std differ in shape")
+            total, frames = len(mean), view.shape[0]
+            indices = frame_indices(total, frames, view.stride, view.start)
+            moments = np.concatenate([mean[indices], deviation[indices]], axis=1).swapaxes(0, 1).astype(np.float32)
+            return Window(moments, conditioning_rate(float(arrays["fps"].item()), total, frames, view.stride), total)

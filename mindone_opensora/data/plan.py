@@ -1,0 +1,181 @@
+"""The order of an epoch: one plan for all ranks, a pure function of the sizes, the seed and the epoch."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.rng import generator
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.buckets import DROP_REASONS, Buckets, group_rows
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.windows import Shape
+
+_COST_JITTER = 0.015  # buckets whose costs are closer than this get mixed
+_BUCKET, _START, _SIZE = range(3)
+
+
+class Cursor(NamedTuple):
+    """Where a run continues. `group` is the update size that the epoch was ordered for; 0 before it begins."""
+
+    epoch: int = 0
+    index: int = 0  # type: ignore[assignment]
+    group: int = 0
+
+
+class MicroBatch(NamedTuple):
+    """(epoch, index) is unique in a run and seeds every draw."""
+
+    epoch: int
+    index: int  # type: ignore[assignment]
+    bucket: Shape
+    clips: tuple[int, ...]
+
+
+class Update(NamedTuple):
+    micro_batches: tuple[MicroBatch, ...]
+    next: Cursor
+
+
+class _Epoch(NamedTuple):
+    assigned: np.ndarray  # what Buckets.draw gave
+    clips: np.ndarray  # shuffled, and then gathered by bucket
+    batches: np.ndarray  # [batches, 3]: a bucket, and a start and a size in `clips`
+
+
+def sample_cost(shape: Shape) -> float:
+    """Proportional to the arithmetic of STDiT3-XL/2 on one sample. Only the order of costs matters."""
+    frames, height, width = shape
+    channels, text_tokens = 1152, 300
+    length = frames // 17 * 5 + math.ceil(frames % 17 / 4)
+    area = math.ceil(height / 16) * math.ceil(width / 16)
+    return length * area * (14 * channels + area + length + 2 * text_tokens) + 2 * channels * text_tokens
+
+
+class Planner:
+    """`group` is the number of micro-batches in an update: data-parallel ranks times accumulation steps."""
+
+    def __init__(self, dataset: Dataset, config: DataConfig, seed: int, group: int) -> None:
+        self.dataset, self.config, self.seed, self.group = dataset, config, seed, group
+        self.buckets = Buckets(dataset.sizes, config)
+        self._costs = np.array([sample_cost(bucket.shape) for bucket in self.buckets.all])
+        self._latest: dict[tuple[int, int], _Epoch] = {}
+        self._epoch(0, group)  # an empty plan stops here, before any model loads
+
+    def updates(self, cursor: Cursor) -> Iterator[Update]:
+        """Every update from the cursor on, without end."""
+        epoch, index, ordered_for = cursor
+        while True:
+            ordered_for = ordered_for or self.group
+            plan = self._epoch(epoch, ordered_for)
+            for start in range(index, len(plan.batches), self.group):
+                end = start + self.group
+                # Only an epoch that was ordered for another group can end in a part of an update.
+                batches = self._fill_up(plan.batches[start:end], self.group).tolist()
+                micro_batches = tuple(
+                    MicroBatch(epoch, place, self.buckets.all[bucket].shape, tuple(plan.clips[at : at + size].tolist()))
+                    for place, (bucket, at, size) in enumerate(batches, start)
+                )
+                after = Cursor(epoch, end, ordered_for) if end < len(plan.batches) else Cursor(epoch + 1)
+                yield Update(micro_batches, after)
+            epoch, index, ordered_for = Cursor(epoch + 1)
+
+    def updates_in_epoch(self, epoch: int) -> int:
+        return len(self._epoch(epoch, self.group).batches) // self.group
+
+    def _epoch(self, epoch: int, group: int) -> _Epoch:
+        plan = self._latest.get((epoch, group))
+        if plan is None:
+            plan = self._make_epoch(epoch, group)
+            self._latest = {(epoch, group): plan}
+        return plan
+
+    def _make_epoch(self, epoch: int, group: int) -> _Epoch:
+        rng = generator(self.seed, "order", epoch)
+        assigned = self.buckets.draw(self.seed, epoch)
+        clips, batches, offset = [], [], 0
+        for bucket, members in group_rows(assigned):
+            if bucket < 0:
+                continue
+            size = self.buckets.all[bucket].batch_size
+            count = len(members) - (len(members) % size if self.config.drop_remainder else 0)
+            starts = np.arange(0, count, size)
+            batches.append(
+                np.stack([np.full_like(starts, bucket), offset + starts, np.minimum(size, count - starts)], 1)
+            )
+            clips.append(rng.permutation(members)[:count])
+            offset += count
+        if not offset:
+            reasons = "; ".join(f"{count} {reason}" for reason, count in self._dropped(assigned, 0).items())
+            raise UserError(
+                f"There is nothing to train on. Of {len(self.dataset)} usable clips: {reasons or 'none is left'}.",
+                "`scan TABLE -c CONFIG` shows the clips and their buckets.",
+            )
+        filled = self._fill_up(rng.permutation(np.concatenate(batches)), group)
+        # An update lasts as long as its costliest batch, so neighbours in cost share one.
+        jittered = self._costs[filled[:, _BUCKET]] * filled[:, _SIZE] * (1 + _COST_JITTER * rng.random(len(filled)))
+        updates = np.argsort(jittered, kind="stable").reshape(-1, group)
+        order = rng.permuted(rng.permutation(updates), axis=1).ravel()
+        return _Epoch(assigned, np.concatenate(clips), filled[order])
+
+    def _fill_up(self, batches: np.ndarray, group: int) -> np.ndarray:
+        """Reach a multiple of `group` by halving the costliest batches or, where none may be halved, by repeating."""
+        total = len(batches) + -len(batches) % group
+        if total == len(batches):
+            return batches
+        if not self.config.drop_remainder:
+            costs = self._costs[batches[:, _BUCKET]] * batches[:, _SIZE] * (batches[:, _SIZE] > 1)
+            costliest = np.argsort(-costs, kind="stable")[:group]
+
+            def ranked(bucket: int, start: int, size: int) -> tuple[float, int, int, int]:
+                return -self._costs[bucket] * size * (size > 1), bucket, start, size
+
+            heap = sorted(ranked(*batch) for batch in batches[costliest].tolist())
+            for _ in range(total - len(batches)):
+                _, bucket, start, size = heap[0]
+                if size > 1:
+                    heapq.heapreplace(heap, ranked(bucket, start, size // 2))
+                    heapq.heappush(heap, ranked(bucket, start + size // 2, size - size // 2))
+            batches = np.concatenate([np.delete(batches, costliest, axis=0), [batch[1:] for batch in heap]])
+        return batches[np.arange(total) % len(batches)]
+
+    def _dropped(self, assigned: np.ndarray, used: int) -> dict[str, int]:
+        counts = {reason: int((assigned == code).sum()) for code, reason in DROP_REASONS.items()}
+        counts["in no full batch (lower the batch size, or turn drop_remainder off)"] = (
+            int((assigned >= 0).sum()) - used
+        )
+        return {reason: count for reason, count in counts.items() if count}
+
+    def summary(self, epoch: int = 0) -> dict:
+        """What `describe` says, as JSON."""
+        plan = self._epoch(epoch, self.group)
+        buckets = []
+        for number, rows in group_rows(plan.batches[:, _BUCKET]):
+            name, (frames, height, width), batch_size = self.buckets.all[number]
+            buckets.append(
+                {"resolution": name, "num_frames": frames, "height": height, "width": width, "batch_size": batch_size}
+                | {"samples": int(plan.batches[rows, _SIZE].sum()), "batches": len(rows)}
+            )
+        return {
+            "buckets": buckets,
+            "samples": len(plan.clips),
+            "repeated": int(plan.batches[:, _SIZE].sum()) - len(plan.clips),
+            "updates": self.updates_in_epoch(epoch),
+            "dropped": self._dropped(plan.assigned, len(plan.clips)),
+            "unusable": len(self.dataset.rejected),
+        }
+
+    def describe(self, epoch: int = 0) -> str:
+        summary = self.summary(epoch)
+        line = "{:>10}  {:>6}  {:>6}  {:>6}  {:>10}  {:>9}  {:>9}".format
+        lines = [line("resolution", "frames", "height", "width", "batch size", "samples", "batches")]
+        lines += [line(*bucket.values()) for bucket in summary["buckets"]]
+        lines.append(
+            f"Epoch {epoch}: {summary['samples']} samples in {summary['updates']} updates of {self.group} "
+            f"batch{'es' * (self.group > 1)}; {summary['repeated']} repeated to fill the last update."
+        )
+        dropped = summary["dropped"] | {"unusable": summary["unusable"]}
+        return "\n".join(lines + [f"Dropped {count}: {reason}." for reason, count in dropped.items() if count])

@@ -1,0 +1,93 @@
+"""Prompts for sampling: files of them, trailing JSON, a text per loop, and score suffixes."""
+
+import json
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.data.captions import clean_caption
+from mindone_opensora.data.columns import Wanted
+from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.text_files import filled_lines
+
+_JSON_KEYS = ("reference_path", "mask_strategy")
+
+
+class Prompt(NamedTuple):
+    text: str
+    reference_path: str = ""
+    mask_strategy: str = ""
+
+
+def read_prompts(path: Path | str) -> list[str]:
+    """The lines of a text file, or the caption column of a CSV file. Blank ones are passed over."""
+    path = Path(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        prompts = [row[1] for _, row in delimited_rows(path, Wanted(paths=False), None) if row[1]]
+    else:
+        prompts = filled_lines(path, None)
+    if not prompts:
+        raise UserError(f"{path} holds no prompt.", "Write one on each line.")
+    return prompts
+
+
+def split_json(prompt: str) -> Prompt:
+    """Separate the text from a JSON object at its end."""
+    text, brace, rest = prompt.partition("{")
+    if not brace:
+        return Prompt(text)
+    example = 'Braces only start settings, as in: A lake.{"reference_path": "lake.png", "mask_strategy": "0"}'
+    try:
+        settings = json.loads(brace + rest)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The prompt {prompt[:200]!r} does not end in one JSON object ({error}).", example) from None
+    for key, value in settings.items():
+        if key not in _JSON_KEYS:
+            raise UserError(f"The prompt {prompt[:200]!r} sets {key!r}.", suggest(key, _JSON_KEYS) or example)
+        if not isinstance(value, str):
+            raise UserError(f"In the prompt {prompt[:200]!r}, {key} is not a string.", example)
+    return Prompt(text, **settings)
+
+
+def split_segments(text: str) -> list[tuple[int, str]]:
+    """The first loop and the text of each segment of `|0|sunrise|2|noon`."""
+    if not text.startswith("|0|"):
+        return [(0, text)]
+    fields = [field.strip() for field in text.split("|")[1:]]
+    starts = [int(field) if field.isdecimal() and len(field) < 10 else -1 for field in fields[::2]]
+    if len(fields) % 2 or any(later <= earlier for earlier, later in pairwise(starts)):
+        raise UserError(
+            f"The segments of the prompt {text[:200]!r} cannot be read.",
+            "Alternate rising loop numbers with texts, as in |0|sunrise|2|noon.",
+        )
+    return list(zip(starts, fields[1::2], strict=True))
+
+
+def add_suffixes(
+    text: str, aes: float | None = None, flow: float | None = None, camera_motion: str | None = None
+) -> str:
+    for label, value, form in (
+        ("aesthetic score:", aes, ".1f"),
+        ("motion score:", flow, ".1f"),
+        ("camera motion:", camera_motion, ""),
+    ):
+        if value is not None and label not in text:
+            text = f"{text} {label} {value:{form}}."
+    return text
+
+
+def loop_texts(
+    prompt: str,
+    loops: int,
+    aes: float | None = None,
+    flow: float | None = None,
+    camera_motion: str | None = None,
+    clean: bool = True,
+) -> list[str]:
+    """What the tokenizer is given in each loop."""
+    texts = {
+        start: clean_caption(add_suffixes(text, aes, flow, camera_motion), clean)
+        for start, text in split_segments(split_json(prompt).text)
+    }
+    return [texts[max(start for start in texts if start <= loop)] for loop in range(loops)]

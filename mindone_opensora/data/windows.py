@@ -1,0 +1,66 @@
+"""Which frames of a clip are used, and reading them at a bucket's size."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mindone_opensora.media.transforms import fit_frames
+from mindone_opensora.media.video import open_clip
+
+STILL_RATE = 120.0
+
+Shape = tuple[int, int, int]  # frames, height, width
+
+
+class View(NamedTuple):
+    """With the file itself, this is all that decides a sample's pixels."""
+
+    shape: Shape
+    start: int
+    stride: int
+    transform: str
+    backend: str
+
+
+class Window(NamedTuple):
+    values: np.ndarray  # pixels, or latents made from them
+    fps: float
+    source_frames: int  # the file's true length, whatever the table says
+
+
+def last_start(total: int, frames: int, stride: int) -> int:
+    return max(0, total - frames * stride - 1)
+
+
+def fixed_starts(total: int, frames: int, stride: int, views: int) -> list[int]:
+    """The middles of `views` equal stretches of the possible starts."""
+    choices = last_start(total, frames, stride) + 1
+    views = min(views, choices)
+    return [(2 * view + 1) * choices // (2 * views) for view in range(views)]
+
+
+def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarray:
+    """Evenly spread over `frames * stride` frames, or over a shorter clip. A still shorter one repeats its last."""
+    if total < frames:
+        return np.minimum(np.arange(frames), total - 1)
+    start = min(start, last_start(total, frames, stride))  # a table may overstate the length
+    return np.linspace(start, min(start + frames * stride, total) - 1, frames).astype(np.int64)
+
+
+def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) -> float:
+    """The rate of the frames used, rounded down as in Open-Sora 1.2, where 29.97 counts as 29."""
+    if min(frames, total) == 1:
+        return STILL_RATE
+    return float(max(1, math.floor(source_rate / min(stride, max(1, total / frames)) + 1e-6)))
+
+
+def read_window(path: Path, view: View) -> Window:
+    source = open_clip(path, view.backend)
+    frames, height, width = view.shape
+    distinct, order = np.unique(frame_indices(source.num_frames, frames, view.stride, view.start), return_inverse=True)
+    indices = distinct.tolist()
+    pixels = fit_frames(source.frames(indices), len(indices), (height, width), view.transform, source.is_still)
+    fps = conditioning_rate(source.rate(indices[0], indices[-1]), source.num_frames, frames, view.stride)
+    return Window(pixels if len(indices) == frames else pixels[order], fps, source.num_frames)

@@ -1,0 +1,50 @@
+"""A decoding process: runs the calls that arrive on its socket, one at a time."""
+
+import contextlib
+import ctypes
+import signal
+import socket
+import sys
+import time
+import traceback
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(channel: socket.socket, pulse_seconds: float) -> None:
+    from mindone_opensora.base.errors import UserError
+    from mindone_opensora.data.wire import receive, send
+    from mindone_opensora.media.source import progress_listeners
+    from mindone_opensora.media.transforms import cv2
+
+    last_pulse = time.monotonic()
+
+    def pulse() -> None:
+        nonlocal last_pulse
+        if time.monotonic() - last_pulse > pulse_seconds:
+            send(channel, ("alive", None))
+            last_pulse = time.monotonic()
+
+    cv2.setNumThreads(1)
+    progress_listeners.append(pulse)
+    send(channel, ("ready", None))
+    while True:
+        function, arguments = receive(channel)
+        try:
+            reply = ("result", function(*arguments))
+        except UserError as error:
+            reply = ("error", error)
+        except Exception:
+            reply = ("error", RuntimeError(f"A decoding process failed:\n{traceback.format_exc()}"))
+        send(channel, reply)
+        del reply
+
+
+if __name__ == "__main__":
+    # A scheduler signals every process of a job. The trainer then still needs batches until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":  # an idle worker sees its socket close, but one stuck in native code would not
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv[1])), float(sys.argv[2]))

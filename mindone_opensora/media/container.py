@@ -1,0 +1,76 @@
+"""Opens a local video file in FFmpeg and lists its frames from its packets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from mindone_opensora.media.source import MAX_PIXELS, BadClip, check_limits, report_progress
+
+# Playlists and scripts (hls, dash, concat, sdp) would make FFmpeg open other files and addresses.
+_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,rm,dv,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe"
+_OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _DEMUXERS}
+# These store when each frame is shown. For the others FFmpeg guesses, and guesses differently after a seek.
+_TIMED_DEMUXERS = {"mov", "matroska", "mpegts", "flv", "nut", "ivf"}
+_DECODER_THREADS = 2
+
+
+class PacketIndex(NamedTuple):
+    times: np.ndarray  # of the frames shown, rising, in the stream's time base
+    key_times: np.ndarray  # when each keyframe is shown
+    key_decode_times: np.ndarray
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """Any FFmpeg error inside the block becomes a `BadClip`."""
+    problem = "it is not a video or an image, or it is incomplete"
+    try:
+        with av.open(
+            f"file:{path.absolute()}", "r", container_options=_OPTIONS, metadata_errors="replace"
+        ) as container:
+            problem = "the video is damaged"
+            streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+            if not streams:
+                raise BadClip(path, "it has no video stream")
+            stream = streams[0]
+            if stream.codec_context is None:
+                raise BadClip(path, "FFmpeg has no decoder for its codec")
+            check_limits(path, stream.codec_context.height, stream.codec_context.width)
+            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+            stream.codec_context.thread_type = "AUTO"
+            stream.codec_context.thread_count = _DECODER_THREADS
+            yield container, stream
+    except av.FFmpegError as error:
+        if isinstance(error, OSError | MemoryError):
+            raise BadClip(path, f"it cannot be read ({error.strerror})", lasting=False) from error
+        raise BadClip(path, f"{problem} ({error.strerror})") from error
+
+
+def index_packets(path: Path, container: InputContainer, stream: VideoStream) -> PacketIndex | None:
+    """Read the file without decoding it. None if its packets are not known to be one frame each, with its time."""
+    codec = stream.codec_context
+    if container.format.name.split(",")[0] not in _TIMED_DEMUXERS:
+        return None
+    times, keys = [], []
+    for count, packet in enumerate(p for p in container.demux(stream) if p.size):
+        report_progress()
+        check_limits(path, frames=count + 1)
+        if packet.pts is None or packet.is_corrupt or not (keys or packet.is_keyframe):
+            return None
+        if packet.is_keyframe:
+            keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
+        is_hidden = codec.name == "vp8" and not memoryview(packet)[0] & 0x10  # the show_frame bit of RFC 6386
+        if not (packet.is_discard or is_hidden):  # an edit list marks what it cuts as discarded
+            times.append(packet.pts)
+    shown = np.unique(times)
+    clock_restarts = any(later <= earlier for earlier, later in pairwise(keys))
+    if not times or len(shown) < len(times) or shown[0] < keys[0][0] or clock_restarts:
+        return None
+    return PacketIndex(shown, *np.array(keys).T)

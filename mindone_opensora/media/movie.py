@@ -1,0 +1,146 @@
+"""Videos through PyAV: counted from their packets, and read from the keyframe before the wanted frames."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+
+from mindone_opensora.media.container import PacketIndex, index_packets, open_video
+from mindone_opensora.media.source import BadClip, check_limits, measured_rate, report_progress
+
+
+def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
+    started = False
+    for packet in container.demux(stream):
+        report_progress()
+        started = started or packet.is_keyframe
+        try:
+            yield from packet.decode()  # type: ignore[misc]
+        except av.InvalidDataError:
+            if started:  # a recording may well begin between two keyframes
+                raise
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
+    """Whether to transpose, and then the direction of rows and of columns."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, 1, 1
+    # The stored point (x, y) is shown at (a x + c y, b x + d y); see libavutil/display.h.
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    transposed = abs(b) > abs(a)
+    down, across = (b, c) if transposed else (d, a)
+    return transposed, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
+class Movie:
+    is_still = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_video(path) as (container, stream):
+            self._index = index_packets(path, container, stream)
+        with open_video(path) as (container, stream):
+            stream.codec_context.thread_type = "SLICE"  # frame threads would decode ahead of the one frame needed
+            first = next(_decode(container, stream), None)
+            if first is None:
+                raise BadClip(path, "none of its frames can be decoded")
+            pixel_shape = stream.sample_aspect_ratio or 1
+            self._stored_size = (first.height, max(1, round(first.width * pixel_shape)))
+            self._transposed, self._down, self._across = _orientation(first)
+            self._tick = float(stream.time_base or 0)
+            self._declared_rates = [float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
+        self.height, self.width = self._stored_size[::-1] if self._transposed else self._stored_size
+        check_limits(path, self.height, self.width)
+        if self._index is None or first.pts != self._index.times[0] or first.interlaced_frame:
+            self._index = None  # interlaced video may have a packet for each field
+            self._times = self._decoded_times()
+        else:
+            self._times = self._index.times
+        self.num_frames = len(self._times)
+
+    def _decoded_times(self) -> np.ndarray:
+        times = []
+        with open_video(self.path) as (container, stream):
+            for frame in _decode(container, stream):
+                times.append(frame.pts)
+                check_limits(self.path, frames=len(times))
+        # Missing times, or a clock that restarts, say nothing about the rate; the declared one is then used.
+        usable = None not in times and len(set(times)) == len(times)
+        return np.sort(np.array(times)) if usable else np.zeros(len(times))
+
+    def rate(self, first: int, last: int) -> float:
+        seconds = float(self._times[last] - self._times[first]) * self._tick
+        return measured_rate(last - first, seconds, self._tick, self._declared_rates)
+
+    def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        converter = VideoReformatter()  # a frame's own would set up the conversion anew each time
+        height, width = self._stored_size
+        count = 0
+        with open_video(self.path) as (container, stream):
+            if self._index is None:
+                found = self._from_start(container, stream, indices)
+            else:
+                found = self._by_time(container, stream, self._index, indices)
+            for count, frame in enumerate(found, 1):  # noqa: B007
+                pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
+                yield (pixels.transpose(1, 0, 2) if self._transposed else pixels)[:: self._down, :: self._across]
+        if count < len(indices):
+            raise BadClip(self.path, f"frame {indices[count]} of {self.num_frames} cannot be decoded")
+
+    def _check_intact(self, frame: av.VideoFrame) -> None:
+        if frame.is_corrupt:
+            raise BadClip(self.path, f"the video is damaged at {frame.time or 0:.2f} s")
+
+    def _from_start(
+        self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
+    ) -> Iterator[av.VideoFrame]:
+        wanted = set(indices)
+        for position, frame in zip(range(indices[-1] + 1), _decode(container, stream), strict=False):
+            if position in wanted:
+                self._check_intact(frame)
+                yield frame
+
+    def _by_time(
+        self, container: InputContainer, stream: VideoStream, index: PacketIndex, indices: Sequence[int]
+    ) -> Iterator[av.VideoFrame]:
+        times = index.times[list(indices)].tolist()
+        wanted, position = set(times), 0
+        # Only H.264 is known to mark exactly the frames that nothing depends on.
+        can_skip = stream.codec_context.name == "h264"
+        for packet in self._packets_from_keyframe(container, stream, index, times[0]):
+            if can_skip:
+                stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            for frame in stream.codec_context.decode(packet):
+                self._check_intact(frame)
+                if frame.pts == times[position]:
+                    yield frame
+                    position += 1
+                if position == len(times) or (frame.pts or 0) > times[position]:
+                    return
+
+    def _packets_from_keyframe(
+        self, container: InputContainer, stream: VideoStream, index: PacketIndex, time: int
+    ) -> Iterator[av.Packet]:
+        key = int(np.searchsorted(index.key_times, time, side="right")) - 1
+        # Demuxers seek by showing or by decoding time, and some only roughly: aim earlier until the keyframe turns up.
+        aims = [index.key_times[key], index.key_decode_times[max(key - 1, 0)], index.key_decode_times[0]]
+        for aim in [None] if key == 0 else aims:
+            if aim is not None:
+                container.seek(int(aim), stream=stream)
+            reached = False
+            for packet in container.demux(stream):
+                report_progress()
+                if not reached and packet.is_keyframe and packet.pts is not None:
+                    if packet.pts > index.key_times[key]:
+                        break
+                    reached = packet.pts == index.key_times[key]
+                if reached:
+                    yield packet
+            if reached:
+                return

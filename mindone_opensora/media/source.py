@@ -1,0 +1,62 @@
+"""What every decoder offers, and the limits that all of them apply."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+
+MAX_PIXELS = 80_000_000
+MAX_FRAMES = 2_000_000
+DEFAULT_RATE = 24.0
+
+# Called whenever a decoder gets further, so that a watcher can tell a long file from a hung one.
+progress_listeners: list[Callable[[], None]] = []
+
+
+class BadClip(UserError):
+    """A file that cannot be used. `lasting` is False where a second try could succeed on the same bytes."""
+
+    def __init__(self, path: Path | str, reason: str, lasting: bool = True) -> None:
+        super().__init__(f"Cannot use {str(path)!r}: {reason}.", "Check the path, or replace the file.")
+        self.args = (path, reason, lasting)
+        self.reason = reason
+        self.lasting = lasting
+
+
+class Source(Protocol):
+    """A clip as it is displayed: upright, with square pixels."""
+
+    num_frames: int
+    height: int
+    width: int
+    is_still: bool
+
+    def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        """uint8 [H, W, 3] for each of the strictly rising indices."""
+
+    def rate(self, first: int, last: int) -> float:
+        """Frames per second between two frames."""
+
+
+def report_progress() -> None:
+    for listener in progress_listeners:
+        listener()
+
+
+def check_limits(path: Path, height: int = 0, width: int = 0, frames: int = 0) -> None:
+    if height * width > MAX_PIXELS:
+        raise BadClip(path, f"{height}x{width} is above the limit of {MAX_PIXELS:,} pixels")
+    if frames > MAX_FRAMES:
+        raise BadClip(path, f"it is longer than the limit of {MAX_FRAMES:,} frames")
+
+
+def measured_rate(intervals: int, seconds: float, tick: float, declared: Sequence[float]) -> float:
+    """Timestamps are rounded to a tick, so a declared or whole rate wins wherever it explains them."""
+    if intervals < 1 or seconds <= 0:
+        return declared[0] if declared else DEFAULT_RATE
+    rate = intervals / seconds
+    slack = min(tick, 0.5 / rate) * 1.001
+    return next((r for r in (*declared, round(rate)) if r > 0 and abs(intervals / r - seconds) <= slack), rate)

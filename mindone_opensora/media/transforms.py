@@ -1,0 +1,80 @@
+"""Fits frames to a size the way the released models saw them. Videos and stills differ, as they did in training."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from PIL import Image
+
+from mindone_opensora.base.errors import UserError
+
+try:
+    import cv2
+except ImportError as error:
+    raise UserError(
+        f"OpenCV cannot be loaded ({error}).",
+        "Install its system libraries: `apt install libgl1 libglib2.0-0` or `yum install mesa-libGL`.",
+    ) from error
+
+Size = tuple[int, int]
+
+
+def _covering_size(source: Size, target: Size) -> Size:
+    (h, w), (height, width) = source, target
+    return (height, round(w * (height / h))) if height / h > width / w else (round(h * (width / w)), width)
+
+
+def _crop(frame: np.ndarray, top: int, left: int, size: Size) -> np.ndarray:
+    return frame[top : top + size[0], left : left + size[1]]
+
+
+def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
+    """Bilinear, without antialiasing."""
+    h, w = frame.shape[:2]
+    if transform == "center":
+        scale = max(size[0] / h, size[1] / w)
+        spare = [max(0, math.floor(side * scale) - wanted) for side, wanted in zip((h, w), size, strict=True)]
+        resized = cv2.resize(frame, None, fx=scale, fy=scale, interpolation=cv2.INTER_LINEAR)
+        return _crop(resized, round(spare[0] / 2), round(spare[1] / 2), size)
+    height, width = _covering_size((h, w), size)
+    resized = cv2.resize(frame, (width, height), interpolation=cv2.INTER_LINEAR)
+    return _crop(resized, (height - size[0]) // 2, (width - size[1]) // 2, size)
+
+
+def _fit_still(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
+    """Bicubic, antialiased."""
+    image = Image.fromarray(frame)
+    while transform == "center" and image.height >= 2 * size[0] and image.width >= 2 * size[1]:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    height, width = _covering_size((image.height, image.width), size)
+    resized = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+    offset = math.floor if transform == "center" else round
+    return _crop(resized, offset((height - size[0]) / 2), offset((width - size[1]) / 2), size)
+
+
+def fit_frame(frame: np.ndarray, size: Size, transform: str = "resize_crop", still: bool = False) -> np.ndarray:
+    """Scale [H, W, 3] until it covers `size`, and keep the middle. Video frames may also be float32."""
+    if frame.shape[:2] == size:
+        return frame
+    return (_fit_still if still else _fit_video_frame)(frame, size, transform)
+
+
+def fit_frames(frames: Iterable[np.ndarray], count: int, size: Size, transform: str, still: bool) -> np.ndarray:
+    """Shrink each frame as it arrives, so that only one is ever held at full size."""
+    clip = np.empty((count, *size, 3), np.uint8)
+    for position, frame in zip(range(count), frames, strict=True):
+        clip[position] = fit_frame(frame, size, transform, still)
+    return clip
+
+
+def resize_crop(frames: np.ndarray, size: Size, still: bool = False) -> np.ndarray:
+    """uint8 [T, H, W, 3] to uint8 [T, *size, 3]."""
+    return fit_frames(frames, len(frames), size, "resize_crop", still)
+
+
+def normalise(frames: np.ndarray) -> np.ndarray:
+    """uint8 [..., T, H, W, 3] to float32 [..., 3, T, H, W] in -1..1."""
+    values = np.moveaxis(frames, -1, -4).astype(np.float32, order="C")
+    values /= 127.5
+    values -= 1
+    return values
