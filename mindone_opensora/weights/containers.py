@@ -93,5 +93,5 @@ def _read_shards(index: Path) -> Contents:
         held = read_file(index.parent / shard).tensors
         if absent := [name for name in names if name not in held]:
             raise damaged(index.parent / shard, f"it lacks {listing(absent)}, which {index.name} places in it")
-        tensors.update({name: held[name] for name in names})
+        tensors = held | tensors | {name: held[name] for name in names}  # the index decides between copies
     return Contents(tensors, tuple(index.parent / shard for shard in shards))

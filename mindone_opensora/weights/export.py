@@ -20,7 +20,7 @@ from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T
 from mindone_opensora.weights.store import Weights
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
-_TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _FLOAT_TYPES: dict[str, np.dtype] = {
     **dict.fromkeys(("fp32", "float32"), np.dtype("float32")),
     **dict.fromkeys(("fp16", "float16"), np.dtype("float16")),
@@ -60,7 +60,7 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
         raise
     (folder / other_name).unlink(missing_ok=True)  # of a model of another kind that was written here before
     if kind == T5 and weights.folder:
-        for source in filter(Path.is_file, (weights.folder / file for file in _TOKENIZER_FILES)):
+        for source in filter(Path.is_file, (weights.folder / file for file in TOKENIZER_FILES)):
             with atomic_path(folder / source.name) as temporary:
                 shutil.copyfile(source, temporary)
     write_json(folder / "config.json", config)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,7 +135,7 @@ def _validate(config: dict[str, Any], released: dict[str, Any], origin: str, pre
             valid = value in ("silu", "swish")  # two names of the one activation that the networks have
         if not valid and not (value is None and field in _MAY_BE_NONE):
             raise UserError(
-                f"{prefix}{field} of {origin} is {value!r}, which is not supported.",
+                f"{prefix}{field} of {origin} is {reprlib.repr(value)}, which is not supported.",
                 f"Correct the config or the weights; the released model has {example!r}.",
             )
 

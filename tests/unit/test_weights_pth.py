@@ -1,0 +1,187 @@
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.tensorfile import BFLOAT16
+from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.lazy import write_note
+from mindone_opensora.weights.pth import LEGACY_MAGIC, write_pth
+from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same, lazy, memory_below, mutations
+
+ARRAYS = {
+    "matrix": np.arange(6, dtype=np.float32).reshape(2, 3),
+    "bf16": np.arange(3).astype(BFLOAT16),
+    "scalar": np.array(5, np.int64),
+    "empty": np.zeros((2, 0), np.float16),
+    "mask": np.array([True, False]),
+}
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def ours(tmp_path):
+    write_pth(tmp_path / "ours.pth", lazy(ARRAYS), write_note({}, None))
+    return tmp_path / "ours.pth"
+
+
+def from_torch(state):
+    plain = {name: tensor.detach() for name, tensor in state.items()}
+    return {n: t.float().numpy().astype(BFLOAT16) if "bfloat" in str(t.dtype) else t.numpy() for n, t in plain.items()}
+
+
+def with_pickle(source, target, data):
+    """A copy with another data.pkl, and checksums that are right."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, data if name.endswith("data.pkl") else old.read(name))
+    return target
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_pytorch_opens_our_file(torch, ours, mmap):
+    state = torch.load(ours, weights_only=True, mmap=mmap)
+    assert_same(from_torch(state), ARRAYS)
+    assert state["matrix"].data_ptr() % 64 == 0
+
+
+def test_files_too_large_for_plain_zip(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 16)
+    write_pth(tmp_path / "f.pth", lazy(ARRAYS), write_note({}, None))
+    assert_same(from_torch(torch.load(tmp_path / "f.pth", weights_only=True)), ARRAYS)
+    assert_same(arrays_of(open_weights(tmp_path / "f.pth")), ARRAYS)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_what_pytorch_saves(torch, tmp_path, zipped, protocol):
+    base = torch.arange(24.0).reshape(2, 3, 4)
+    state = torch.nn.BatchNorm1d(2).state_dict() | {
+        "permuted": base.permute(2, 0, 1),
+        "strided": base[1, 1:, ::2],
+        "expanded": base[0, 0].expand(3, 4),
+        "parameter": torch.nn.Parameter(base.bfloat16()),
+        "empty": base[:0],
+    }
+    saved = {"state_dict": state, "optimizer": {"state": {0: {"lr": 0.1}}, "betas": [(0.9, None)]}, "size": base.shape}
+    torch.save(saved, tmp_path / "f.ckpt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert_same(arrays_of(open_weights(tmp_path / "f.ckpt")), from_torch(state))
+
+
+def test_a_file_saved_without_checksums(torch, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"x": torch.ones(2)}, tmp_path / "f.pth")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert open_weights(tmp_path / "f.pth").read("x").tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("ema", [True, False])
+def test_the_choice_between_averaged_and_plain_weights(torch, tmp_path, ema):
+    torch.save({"ema": {"x": torch.ones(1)}, "state_dict": {"x": torch.zeros(1)}, "epoch": 3}, tmp_path / "f.pth")
+    weights = open_weights(tmp_path / "f.pth", ema=ema)
+    assert (weights.ema, weights.read("x").tolist()) == (ema, [float(ema)])
+
+
+def test_files_without_a_usable_state_dict(torch, tmp_path):
+    for saved, message in [
+        (torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
+        (torch.ones(1), "not hold a state dict"),
+        ({"generator": {"x": torch.ones(1)}}, "'generator'"),
+        ({"x": torch.ones(1).expand(2**40)}, "larger than its storage"),
+    ]:
+        torch.save(saved, tmp_path / "f.pth")
+        with pytest.raises(UserError, match=message):
+            open_weights(tmp_path / "f.pth")
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_that_would_run_a_command_is_refused(tmp_path, ours, zipped, protocol):
+    class Touch:
+        def __reduce__(self):
+            return os.system, (f"touch '{tmp_path / 'ran'}'",)
+
+    payload, path = pickle.dumps(Touch(), protocol), tmp_path / "bad.pth"
+    if zipped:
+        with_pickle(ours, path, payload)
+    else:
+        path.write_bytes(pickle.dumps(int.from_bytes(LEGACY_MAGIC, "little"), 2) + payload)
+    with pytest.raises(UserError, match=r"refused.*\.system"):
+        open_weights(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(b"}r\xff\xff\xff\xff", id="huge memo index"),
+        pytest.param(b"\x8e" + (2**40).to_bytes(8, "little"), id="huge bytes"),
+        pytest.param(b"})" + b"\x85" * 20_000 + b"Ns", id="deeply nested key"),
+        pytest.param(b"})" + b"q\x00h\x00\x86" * 100 + b"Ns", id="key that doubles"),
+    ],
+)
+def test_pickles_that_exhaust_an_unpickler(tmp_path, ours, body):
+    path = with_pickle(ours, tmp_path / "bad.pth", b"\x80\x02" + body + b".")
+    with memory_below(1 << 24), pytest.raises(UserError, match=r"bad\.pth"):
+        open_weights(path)
+
+
+@pytest.mark.parametrize("name", ["zip_fp32.pth", "zip_shared_storage.pth"])
+def test_one_changed_bit_in_a_tensor_is_an_error(tmp_path, name):
+    data = bytearray((CHECKPOINTS / name).read_bytes())
+    data[data.index(open_weights(CHECKPOINTS / name).read("t_block.1.bias").tobytes())] ^= 1
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UserError, match="checksum"):
+        open_weights(tmp_path / name).read("t_block.1.bias")
+
+
+@pytest.mark.parametrize("name", ["zip_fp32.pth", "legacy_fp32.pth"])
+@pytest.mark.parametrize("length", [0, 3, 30, 5000, 70_000, -1])
+def test_a_cut_file_is_an_error(tmp_path, name, length):
+    (tmp_path / name).write_bytes((CHECKPOINTS / name).read_bytes()[:length])
+    with pytest.raises(UserError, match="damaged"):
+        open_weights(tmp_path / name)
+
+
+def loads(path):
+    try:
+        return arrays_of(open_weights(path))
+    except UserError:
+        return None
+
+
+def test_a_mutated_archive_is_refused_or_gives_the_same_tensors(tmp_path, ours):
+    results = []
+    with memory_below(1 << 24):
+        for mutant in mutations(ours.read_bytes(), 600, seed=1):
+            (tmp_path / "mutant.pth").write_bytes(mutant)
+            results.append(loads(tmp_path / "mutant.pth"))
+    assert 0 < results.count(None) < len(results)
+    for arrays in filter(None, results):
+        assert_same(arrays, ARRAYS)
+
+
+def test_a_mutated_pickle_with_right_checksums_is_refused_or_loads(tmp_path, ours):
+    with zipfile.ZipFile(ours) as archive:
+        mutants = mutations(archive.read("archive/data.pkl"), 600, seed=2)
+    with memory_below(1 << 24):
+        results = [loads(with_pickle(ours, tmp_path / "mutant.pth", mutant)) for mutant in mutants]
+    assert 0 < results.count(None) < len(results)
+
+
+def test_a_mutated_legacy_file_is_refused_or_loads(tmp_path):
+    data, refused = (CHECKPOINTS / "legacy_fp32.pth").read_bytes(), 0
+    with memory_below(1 << 24):
+        for mutant in mutations(data[:1500], 150, seed=3):
+            (tmp_path / "mutant.pth").write_bytes(mutant + data[1500:])
+            refused += loads(tmp_path / "mutant.pth") is None
+    assert 0 < refused < 150
