@@ -48,7 +48,9 @@ class Case:
 
 def find_cases(folder, matches):
     """Cases are recognised by their contents, never by their file names. Finding none is an error."""
-    found = [Case(path, json.loads(path.read_text(encoding="utf-8"))) for path in sorted((ROOT / folder).glob("*.json"))]
+    found = [
+        Case(path, json.loads(path.read_text(encoding="utf-8"))) for path in sorted((ROOT / folder).glob("*.json"))
+    ]
     found = [case for case in found if matches(case.meta)]
     assert found, f"no matching case in {ROOT / folder}"
     return found

@@ -3,6 +3,8 @@
 import mindspore as ms
 from mindspore import Tensor, mint, nn, ops
 
+from mindone_opensora.backend import reference
+
 _gelu = ops.GeLU()  # the tanh form
 
 
@@ -35,7 +37,10 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float)
 
 
 def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
-    return mint.nn.functional.pad(x, widths)
+    """The dry run cannot follow the pad kernel's widths when they vary, so those are concatenated instead."""
+    if not ops.isconstant(widths):
+        return reference.pad(x, widths)
+    return mint.nn.functional.pad(x, widths) if any(widths) else x
 
 
 def upsample(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import mindspore as ms
+from mindspore import communication
 
 from mindone_opensora.backend import standins
 from mindone_opensora.base.errors import UserError
@@ -32,7 +33,9 @@ def detect() -> str:
 
 def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
     """Call before any tensor exists. Only the dry run passes `simulated`."""
-    if not simulated:
+    if simulated:
+        communication.GlobalComm.CHECK_ENVS = False  # the check imports a package that comes with CANN
+    else:
         refuse_simulation()
     target = detect() if runtime.device_target == "auto" else runtime.device_target
     _claim(target, runtime.max_device_memory)
@@ -55,12 +58,20 @@ def _claim(target: str, max_memory: str | None) -> None:
         ) from error
     if max_memory and target == "Ascend":
         ms.runtime.set_memory(max_size=max_memory)
-    cap = f", memory cap {max_memory}" + ("" if target == "Ascend" else " (applies to cards only)") if max_memory else ""
+    cap = (
+        f", memory cap {max_memory}" + ("" if target == "Ascend" else " (applies to cards only)") if max_memory else ""
+    )
     log.info("Device: %s%s", target, cap)
 
 
 def current() -> str:
     return str(ms.get_current_device().device_target)
+
+
+def peak_memory() -> int:
+    """Bytes on the card."""
+    ms.runtime.synchronize()
+    return int(ms.runtime.max_memory_allocated())
 
 
 def has_native_collectives() -> bool:

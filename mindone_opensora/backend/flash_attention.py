@@ -5,6 +5,8 @@ from collections.abc import Callable
 import mindspore as ms
 from mindspore import Tensor, mint, nn, ops
 
+from mindone_opensora.backend.ascend import pad
+
 MAX_BATCH = 2048
 MAX_HEADS = 256
 MAX_LENGTH = 512 * 1024
@@ -45,7 +47,9 @@ def check_contract(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | Non
         raise ValueError("Fused attention was built for another head size.")
     if _exceeds(query.shape[1], MAX_LENGTH) or _exceeds(key.shape[1], MAX_LENGTH):
         raise ValueError("Fused attention takes at most 524288 tokens; raise sequence_parallel_shards.")
-    if keep is not None and (keep.ndim != 2 or _differ(keep.shape[0], key.shape[0]) or _differ(keep.shape[1], key.shape[1])):
+    if keep is not None and (
+        keep.ndim != 2 or _differ(keep.shape[0], key.shape[0]) or _differ(keep.shape[1], key.shape[1])
+    ):
         raise ValueError("Fused attention needs a key mask shaped [batch, keys].")
 
 
@@ -57,9 +61,7 @@ class FlashAttention(nn.Cell):
     for every query. `largest` bounds batch x heads where either axis is dynamic.
     """
 
-    def __init__(
-        self, head_size: int, largest: int, operator: Callable[..., Tensor] = fused_operator
-    ) -> None:
+    def __init__(self, head_size: int, largest: int, operator: Callable[..., Tensor] = fused_operator) -> None:
         super().__init__()
         if head_size > MAX_HEAD_SIZE:
             raise ValueError(f"Fused attention takes heads of at most {MAX_HEAD_SIZE} channels, not {head_size}.")
@@ -77,7 +79,7 @@ class FlashAttention(nn.Cell):
             if self.head_size + extra > MAX_HEAD_SIZE:
                 raise ValueError("Fused attention has no room for a key mask in heads of 512 channels.")
             marks = ((1.0 - keep.astype(ms.float32)) * DISCARD).astype(key.dtype).reshape(keep.shape + (1, 1))
-            key = mint.cat((key, mint.broadcast_to(marks, key.shape[:3] + (extra,))), 3)
+            key = mint.cat((key, ops.tile(marks, (1, 1, key.shape[2], extra))), 3)
             query = mint.nn.functional.pad(query, (0, extra), value=1.0)
         elif extra:
             query, key = mint.nn.functional.pad(query, (0, extra)), mint.nn.functional.pad(key, (0, extra))
@@ -98,13 +100,13 @@ class FlashAttention(nn.Cell):
         queries, keys, values = self.deal(query, calls), self.deal(key, calls), self.deal(value, calls)
         results = [self.operator(queries[i], keys[i], values[i], MAX_HEADS, self.scale, "BNSD") for i in range(calls)]
         joined = results[0] if calls == 1 else mint.cat(results, 0)
-        return joined.reshape(-1, length, size)[: batch * heads].reshape(batch, heads, length, size).transpose(0, 2, 1, 3)
+        return (
+            joined.reshape(-1, length, size)[: batch * heads].reshape(batch, heads, length, size).transpose(0, 2, 1, 3)
+        )
 
     def deal(self, x: Tensor, calls: int) -> tuple[Tensor, ...]:
         batch, length, heads, size = x.shape
         problems = x.transpose(0, 2, 1, 3).reshape(-1, length, size)
         spare = (calls * MAX_HEADS - batch * heads % (calls * MAX_HEADS)) % (calls * MAX_HEADS)
-        if not ops.isconstant(spare) or spare:
-            problems = mint.nn.functional.pad(problems, (0, 0, 0, 0, 0, spare))
-        rows = problems.reshape(-1, MAX_HEADS, length, size)
+        rows = pad(problems, (0, 0, 0, 0, 0, spare)).reshape(-1, MAX_HEADS, length, size)
         return (rows,) if calls == 1 else ops.Split(0, calls)(rows)

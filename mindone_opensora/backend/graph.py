@@ -1,5 +1,6 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ def scalar(value: float) -> Tensor:
     return Tensor(np.float32(value))
 
 
+def compiled_count() -> int:
+    """How many graphs the living Cells of this process hold."""
+    return sum(len(cell.compile_cache) for cell in gc.get_objects() if issubclass(type(cell), nn.Cell))
+
+
 class Graph:
     """A Cell that is compiled once for all shapes (`dynamic`), or once for each shape."""
 
@@ -44,12 +50,12 @@ class Graph:
         if dynamic and ms.get_context("mode") == ms.GRAPH_MODE:
             cell.set_inputs(*self._signature())
 
-    def _signature(self) -> list[Tensor | None]:
+    def _signature(self) -> list[Tensor]:
         symbols = {axis: ms.Symbol(unique=True) for f in self.fields for axis in f.shape if isinstance(axis, str)}
         return [
             Tensor(shape=[symbols.get(axis, axis) for axis in f.shape], dtype=Tensor(np.zeros(1, f.dtype)).dtype)  # type: ignore[arg-type]
             if symbols.keys() & set(f.shape)
-            else None
+            else Tensor(np.zeros(f.shape, f.dtype))  # type: ignore[type-var]
             for f in self.fields
         ]
 

@@ -67,11 +67,14 @@ def _kernel_set(module: Any, precision: str, fused_attention: bool) -> Kernels:
 PORTABLE = _kernel_set(reference, "fp32", fused_attention=False)
 
 
+def resolve_precision(precision: str) -> str:
+    return precision if precision != "auto" else "bf16" if device.current() == "Ascend" else "fp32"
+
+
 def select(network: str, precision: str = "auto", fused_attention: bool | None = None) -> Kernels:
     """Asking for what the device lacks is an error; `auto` and None take the best that it has."""
     on_card = device.current() == "Ascend"
-    if precision == "auto":
-        precision = "bf16" if on_card else "fp32"
+    precision = resolve_precision(precision)
     if precision != "fp32" and not on_card:
         raise UserError(f"The {network} is set to {precision}, and the CPU computes in fp32 only.", "Use fp32 or auto.")
     possible = precision != "fp32"

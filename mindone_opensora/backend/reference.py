@@ -56,7 +56,22 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float)
 
 def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
     """Zeros; `widths` holds (before, after) pairs from the last axis backwards."""
-    return ops.pad(x, widths)
+    # The pad operator has no gradient for widths that vary.
+    for index in range(len(widths)):
+        axis, width = x.ndim - 1 - index // 2, widths[index]
+        if ops.isconstant(width):
+            if width:
+                x = _with_zeros(x, axis, width, index % 2 == 0)
+        elif index % 2 == 0:  # the width may turn out to be 0, which cannot be concatenated
+            x = _with_zeros(x, axis, width + 1, True)[(slice(None),) * axis + (slice(1, None),)]
+        else:
+            x = _with_zeros(x, axis, width + 1, False)[(slice(None),) * axis + (slice(None, -1),)]
+    return x
+
+
+def _with_zeros(x: Tensor, axis: int, width: int, before: bool) -> Tensor:
+    zeros = ops.zeros(x.shape[:axis] + (width,) + x.shape[axis + 1 :], x.dtype)
+    return ops.cat((zeros, x) if before else (x, zeros), axis)
 
 
 def upsample(x: Tensor) -> Tensor:

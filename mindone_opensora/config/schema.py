@@ -16,7 +16,9 @@ class RuntimeConfig(Section):
     device_target: Literal["auto", "Ascend", "CPU"] = option("auto", "Where to compute; auto takes a card if present.")
     mode: int = option(0, "0 compiles graphs; 1 runs operator by operator, for debugging.", ge=0, le=1)
     jit_level: Literal["O0", "O1"] = option("O1", "O0 launches kernels one by one; O1 also fuses them.")
-    max_device_memory: str | None = option(None, "Cap on the card's memory pool, as in 55GB.", pattern=r"^\d+(\.\d+)?GB$")
+    max_device_memory: str | None = option(
+        None, "Cap on the card's memory pool, as in 55GB.", pattern=r"^\d+(\.\d+)?GB$"
+    )
     dtype: Precision = option("auto", "Compute type of the main network; auto is bf16 on Ascend and fp32 on CPU.")
     enable_flash_attention: bool | None = option(None, "Fused attention; by default wherever the device has it.")
     dynamic_shapes: bool | None = option(None, "One graph for all shapes; by default when training on several.")

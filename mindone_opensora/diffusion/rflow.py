@@ -37,7 +37,9 @@ def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0
     return END_TIME * rng.random(count)
 
 
-def add_noise(clean: Tensor | np.ndarray, noise: Tensor | np.ndarray, times: Tensor | np.ndarray) -> Tensor | np.ndarray:
+def add_noise(
+    clean: Tensor | np.ndarray, noise: Tensor | np.ndarray, times: Tensor | np.ndarray
+) -> Tensor | np.ndarray:
     """`times` is [B] or, for each frame, [B, T]."""
     share = times.reshape(times.shape[0], 1, -1, 1, 1) / END_TIME
     return (1 - share) * clean + share * noise
@@ -127,7 +129,9 @@ class GuidedVelocity(_Velocity):
 def guided(graph: Graph, conditions: Batch, guidance: float) -> Velocity:
     """Bind a graph of `GuidedVelocity` to the captions and sizes of one batch."""
     fixed = {**conditions, "guidance": np.array(guidance)}
-    return lambda latents, now, active: to_array(graph({**fixed, "latents": latents, "timestep": now, "x_mask": active}))
+    return lambda latents, now, active: to_array(
+        graph({**fixed, "latents": latents, "timestep": now, "x_mask": active})
+    )
 
 
 def sampling_times(steps: int, ratios: np.ndarray, discrete: bool = False) -> np.ndarray:

@@ -34,6 +34,9 @@ class T5Config:
             raise ValueError(f"only T5 v1.1 and Flan-T5 (gated-gelu) are supported, not {self.feed_forward_proj}")
 
 
+PRESETS = {"xxl": T5Config(), "tiny": T5Config(4096, d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4)}
+
+
 def relative_buckets(config: T5Config, length: int) -> np.ndarray:
     """[query, key] to a bucket: half for each direction; near distances exactly, far ones on a log scale."""
     offset = np.arange(length)[None] - np.arange(length)[:, None]

@@ -1,6 +1,6 @@
 """Small messages between the ranks' host code, so that all take the same decisions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -38,11 +38,11 @@ class Exchange:
         rows = np.concatenate(rounds, 1).astype(np.uint8) if rounds else np.zeros((len(lengths), 0), np.uint8)
         return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
 
-    def arrays(self, array: np.ndarray) -> np.ndarray:
-        """[ranks, *shape], of fp32 arrays that have one shape."""
-        if self.group.size == 1:
-            return array[None]
-        return to_array(self._gather_any({"x": array.reshape(-1)})).reshape(self.group.size, *array.shape)
+    def share(self, items: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """`compute(items)` in fp32, where all ranks hold the same items and each computes a share of them."""
+        count = -(-len(items) // self.group.size)
+        own = compute(items[np.minimum(self.group.rank * count + np.arange(count), len(items) - 1)])
+        return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape[1:])[: len(items)]
 
     @contextmanager
     def together(self) -> Iterator[None]:

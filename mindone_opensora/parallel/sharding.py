@@ -67,7 +67,9 @@ class _Reduce(nn.Cell):
     def construct(self, *vectors: Tensor) -> tuple[Tensor, ...]:
         reduced = [self.reduce(vector) for vector in vectors]
         rows = ops.cat([(vector * vector).reshape(-1, ROW).sum(1) for vector in reduced])
-        squares = self.total(ops.cat((rows, ops.zeros((ROW - rows.shape[0] % ROW,), ms.float32))).reshape(-1, ROW).sum(1))
+        squares = self.total(
+            ops.cat((rows, ops.zeros((ROW - rows.shape[0] % ROW,), ms.float32))).reshape(-1, ROW).sum(1)
+        )
         return (squares,) + (tuple(reduced) if self.changes_vectors else ())
 
 

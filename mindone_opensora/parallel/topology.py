@@ -45,9 +45,13 @@ def join(config: ParallelConfig) -> Topology:
     """Call after the device is chosen."""
     launched = launcher.detect()
     if config.use_parallel and not launched:
-        raise UserError("use_parallel is True, and no launcher started this process.", "Start it with scripts/launch.sh.")
+        raise UserError(
+            "use_parallel is True, and no launcher started this process.", "Start it with scripts/launch.sh."
+        )
     if config.use_parallel is False and launched and launched.ranks > 1:
-        raise UserError(f"use_parallel is False, and {launched.name} started {launched.ranks} ranks.", "Leave it unset.")
+        raise UserError(
+            f"use_parallel is False, and {launched.name} started {launched.ranks} ranks.", "Leave it unset."
+        )
     ranks, shards = launched.ranks if launched else 1, config.sequence_parallel_shards
     if ranks % shards:
         raise UserError(

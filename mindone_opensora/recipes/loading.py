@@ -42,7 +42,7 @@ _FIXED_FIELDS = {"skip_y_embedder": (False,), "act_fn": ("silu", "swish"), "acti
 
 
 def parse_architecture(config_class: Any, fields: Mapping[str, Any], origin: str) -> Any:
-    """A network's config dataclass from the fields of a config.json. Fields that it lacks choose kernels or the like."""
+    """A network's config dataclass from a config.json, whose other fields only choose kernels or the like."""
     for part in (fields, *(value for value in fields.values() if isinstance(value, dict))):
         for name, allowed in _FIXED_FIELDS.items():
             if part.get(name, allowed[0]) not in allowed:
@@ -96,8 +96,11 @@ def random_weights(network: nn.Cell, seed: int) -> Weights:
     """Each tensor depends on the seed and its name alone, so all ranks agree without talking."""
     shapes = network_shapes(network)
     draws = {name: parameter.draw for name, parameter in named_parameters(network).items()}
-    config = describe_architecture(network.config) if type(network) in dict(NETWORKS.values()).values() else {}
-    return Weights("random weights", shapes, partial(_draw, draws, shapes, seed), config)
+    return Weights("random weights", shapes, partial(_draw, draws, shapes, seed))
+
+
+def new_weights(architecture: Any, seed: int) -> Weights:
+    return random_weights(build_network(architecture, kernels.PORTABLE), seed)
 
 
 def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), seed: int = 0) -> Weights:
@@ -107,7 +110,6 @@ def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), s
     return dataclasses.replace(
         weights,
         shapes=drawn.shapes,
-        config=drawn.config,
         read=lambda name: (weights if name in weights.shapes else drawn).read(name),
     )
 

@@ -9,6 +9,7 @@ from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.data.cache import Cache
+from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.store import Weights
@@ -25,16 +26,25 @@ class Objective(NamedTuple):
     loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
     inputs: tuple[Field, ...]
     trains: nn.Cell  # its parameters are not loaded yet; `blocks()` lists its units of recomputation
-    start: Weights  # the initial values of those parameters, and the config.json that describes them
+    start: Weights  # the initial values of those parameters
+    config: dict[str, Any]  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
 
 
 class Recipe(Protocol):
     needs_captions: bool
-    cache: Cache | None
+
+    @property
+    def cache(self) -> Cache | None: ...
+
+    def check_inputs(self, dataset: Dataset) -> None:
+        """Refuse a missing encoder or a stale cache before anything is allocated."""
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        """Each objective has an optimizer of its own. The first one's network is what the run produces."""
+        """`shapes` begins with the run's most typical bucket.
+
+        Each objective has an optimizer of its own. The first one's network is what the run produces.
+        """
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         """Encode a batch and make every random draw, since graphs make none."""

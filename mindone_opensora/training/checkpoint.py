@@ -85,7 +85,9 @@ def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], e
 def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str, str]) -> None:
     # Listing the folder, unlike a look-up by name, refreshes a network file system's view of it.
     if missing := sorted(files.keys() - {path.name for path in staging.iterdir()}):
-        raise UserError(f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share.")
+        raise UserError(
+            f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share."
+        )
     write_json(staging / run.RECORD, {"format_version": run.FORMAT_VERSION, **record, "files": files})
     flush_to_disk(staging)
     staging.rename(target)
@@ -124,7 +126,9 @@ def load(checkpoint: Checkpoint, steps: Mapping[str, TrainStep]) -> None:
         entry = checkpoint.record["objectives"].get(objective, {})
         shapes = {name: tuple(shape) for name, shape in entry.get("shapes", {}).items()}
         if shapes != step.objective.start.shapes:
-            raise UserError(f"{checkpoint.path} holds another model.", "Resume with the config that the run began with.")
+            raise UserError(
+                f"{checkpoint.path} holds another model.", "Resume with the config that the run began with."
+            )
         slots = [slot for slot in run.FILE_OF_SLOT if slot != "ema" or entry["has_ema"]]
         step.load({slot: partial(checkpoint.read, objective, slot) for slot in slots})
         step.restore(entry)

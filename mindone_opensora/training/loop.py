@@ -109,7 +109,11 @@ class Trainer:
                     self.save()
                     saved_at = time.monotonic()
                 if stop and self.step < self.last_step:
-                    log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, signal.Signals(int(stop)).name)
+                    log.info(
+                        "Stopped at step %d by %s. Continue with --resume auto.",
+                        self.step,
+                        signal.Signals(int(stop)).name,
+                    )
                     return int(stop)
         return 0
 
@@ -147,10 +151,16 @@ class Trainer:
         for index, (name, outcome) in enumerate(outcomes.items()):
             prefix = f"{name}_" if index else ""
             local[f"{prefix}loss"] = float(np.mean(outcome.losses))
-            local.update(zip((prefix + key for key in self.steps[name].objective.details), outcome.details, strict=True))
+            local.update(
+                zip((prefix + key for key in self.steps[name].objective.details), outcome.details, strict=True)
+            )
             norms[f"{prefix}grad_norm"] = outcome.grad_norm
         *means, mean_samples = self.exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()
-        return {**dict(zip(local, means, strict=True)), **norms, "samples": round(mean_samples * self.topology.replicas)}
+        return {
+            **dict(zip(local, means, strict=True)),
+            **norms,
+            "samples": round(mean_samples * self.topology.replicas),
+        }
 
     def note_skip(self, outcomes: dict[str, Outcome], names: list[list[str]]) -> list[str]:
         """Name the batches whose loss is not finite; all of them, if only the gradient overflowed."""

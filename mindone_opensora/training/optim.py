@@ -53,7 +53,15 @@ class _Update(nn.Cell):
         for i in range(len(self.dtypes)):
             own_decay = decay if self.decays[i] else ops.zeros_like(decay)
             self.adam(
-                self.masters[i], self.means[i], self.squares[i], rate, beta1, beta2, eps, own_decay, gradients[i] * scale
+                self.masters[i],
+                self.means[i],
+                self.squares[i],
+                rate,
+                beta1,
+                beta2,
+                eps,
+                own_decay,
+                gradients[i] * scale,
             )
             results += (self.masters[i].astype(self.dtypes[i]),)
         return results
@@ -111,7 +119,9 @@ class HostAdamW:
                 square += (gradient * gradient - square) * (one - beta2)
                 direction = mean / (np.sqrt(square) + eps)
                 weight -= rate * (direction + decay * weight if part.decays and decay else direction)
-        return [from_array(weights, part.dtype) for weights, part in zip(self._state["weights"], self._parts, strict=True)]
+        return [
+            from_array(weights, part.dtype) for weights, part in zip(self._state["weights"], self._parts, strict=True)
+        ]
 
     def state(self, slot: str, bucket: int) -> np.ndarray:
         return self._state[slot][bucket]

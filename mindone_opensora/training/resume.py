@@ -56,7 +56,9 @@ def _lock(output: Path, stack: ExitStack) -> None:
 def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoint | None:
     existing = run.list_checkpoints(output)
     if resume is None and existing:
-        raise UserError(f"{output} holds a run already.", "Continue it with --resume auto, or choose another output_path.")
+        raise UserError(
+            f"{output} holds a run already.", "Continue it with --resume auto, or choose another output_path."
+        )
     if resume is None or (resume == "auto" and not existing):
         return None
     source = output if resume == "auto" else Path(resume)
@@ -78,7 +80,9 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
 
 def _steering(config: dict[str, Any]) -> dict[str, Any]:
     sections = {name: options for name, options in config.items() if isinstance(options, dict)}
-    options = {key: value for name, part in sections.items() if name not in _FREE_SECTIONS for key, value in part.items()}
+    options = {
+        key: value for name, part in sections.items() if name not in _FREE_SECTIONS for key, value in part.items()
+    }
     return {"family": config["family"], **{key: value for key, value in options.items() if key not in _FREE_OPTIONS}}
 
 
@@ -102,7 +106,9 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset_digest: str, b
             "Updates now take %d batches instead of %d. The data continues where it stopped, with other losses.",
             *(batches_per_update, found.record["batches_per_update"]),
         )
-    reordered = found.record["dataset_digest"] != dataset_digest or {"seed", *type(config.data).model_fields} & {*changed}
+    reordered = found.record["dataset_digest"] != dataset_digest or {"seed", *type(config.data).model_fields} & {
+        *changed
+    }
     if reordered:
         log.warning("The old position in the data no longer applies, so a new epoch begins.")
     return not reordered

@@ -142,7 +142,7 @@ class TrainStep:
 
     def record(self) -> dict[str, Any]:
         return {
-            "config": self.objective.start.config,
+            "config": self.objective.config,
             "shapes": self.objective.start.shapes,
             "has_ema": bool(self._average),
             "updates": self.updates,

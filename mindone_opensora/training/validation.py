@@ -32,7 +32,9 @@ class Validation:
 
     def run(self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange) -> float:
         # Sharded weights need every rank in every forward pass, so ranks without a batch repeat one that is not counted.
-        places = range(topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas)
+        places = range(
+            topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas
+        )
         total = samples = 0.0
         with Loader(self.dataset, self.data, self.seed) as loader:
             batches = loader.load(self.batches[place % len(self.batches)] for place in places)

@@ -79,7 +79,9 @@ def test_pipeline(case):
 
 
 def test_bytes_encode_like_floats():
-    case = next(case for case in find_cases("vae", lambda meta: meta.get("kind") == "vae_pipeline") if not case.full_size)
+    case = next(
+        case for case in find_cases("vae", lambda meta: meta.get("kind") == "vae_pipeline") if not case.full_size
+    )
     codec = shared_codec(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["config"]["micro_batch_size"] or 64)
     pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 16, 24, 3), np.uint8)
     floats = (pixels.transpose(0, 4, 1, 2, 3) / 127.5 - 1).astype(np.float32)

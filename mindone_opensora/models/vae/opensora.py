@@ -8,6 +8,7 @@ from mindspore import nn
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.parameter import constant, parameter
+from mindone_opensora.models.vae.blocks import ResidualUnit
 from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.models.vae.temporal import TemporalConfig, TemporalVAE
 
@@ -55,7 +56,9 @@ PRESETS = {
     "full": OpenSoraVAEConfig(),
     "tiny": OpenSoraVAEConfig(
         SpatialConfig(block_out_channels=(8, 16, 16, 32), layers_per_block=1, norm_num_groups=4),
-        TemporalConfig(filters=16, num_res_blocks=1, channel_multipliers=(1, 1, 2), temporal_downsample=(True, True), num_groups=4),
+        TemporalConfig(
+            filters=16, num_res_blocks=1, channel_multipliers=(1, 1, 2), temporal_downsample=(True, True), num_groups=4
+        ),
         shift=(0.0,) * 4,
         scale=(1.0,) * 4,
     ),
@@ -81,3 +84,7 @@ class OpenSoraVAE(nn.Cell):
         self.shift = parameter(shape, ms.float32, constant(_by_channel(config.shift)), trainable=False)
         self.spatial_vae = _PerFrame(config.vae_2d, kernels)
         self.temporal_vae = TemporalVAE(config.vae_temporal, kernels)
+
+    def blocks(self) -> list[nn.Cell]:
+        """The units of recomputation."""
+        return [cell for _, cell in self.cells_and_names() if isinstance(cell, ResidualUnit)]

@@ -1,0 +1,49 @@
+"""The Ascend dry run: the real compiler and memory planner, with no card and no values.
+
+Kernels request no workspace here and no figure was compared with hardware, so a card needs more than the peak.
+"""
+
+import csv
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mindone_opensora.backend import standins
+
+
+@contextmanager
+def simulated_process(arguments: Sequence[str], ranks: int) -> Iterator[Path]:
+    """Run Python as rank 0 of `ranks` in the simulation, and yield the folder that it worked in.
+
+    It has a process of its own, since the stand-ins cannot be unloaded and a gap in them is a crash.
+    """
+    with tempfile.TemporaryDirectory(prefix="dry-run-") as name:
+        folder = Path(name)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MS_", "ASCEND", "OMPI_"))}
+        environment = inherited | {
+            "LD_LIBRARY_PATH": str(standins.build(folder / "cann")),
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+            "MS_SIMULATION_LEVEL": "1",
+            "RANK_SIZE": str(ranks),
+            "RANK_ID": "0",
+            "GLOG_v": "3",
+        }
+        done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"The dry run ended with status {done.returncode}:\n{done.stderr[-6000:]}")
+        yield folder
+
+
+def launched_kernels(folder: Path) -> Counter[str]:
+    """How often each kernel was launched, views included."""
+    kernels: Counter[str] = Counter()
+    for path in folder.rglob("execute_order.csv"):
+        with path.open() as file:
+            kernels.update(re.sub(r".*/|-op\d+$", "", row["node_name"]) for row in csv.DictReader(file))
+    return kernels

@@ -1,0 +1,90 @@
+"""Each command's arguments. Jobs are imported last, so that help and config errors need no MindSpore."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mindone_opensora.cli.flags import Parser, parse_config
+from mindone_opensora.config.families import SampleConfig
+from mindone_opensora.config.load import dump, train_schema
+
+Command = Callable[[Parser, Sequence[str]], int | None]
+
+
+def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any) -> Any:
+    """None once --print_config has been served."""
+    parser.add_argument("--print_config", action="store_true", help="Print the resolved config as YAML, and stop.")
+    config, others = parse_config(parser, arguments, choose_schema)
+    if others["print_config"]:
+        print(dump(config), end="")
+        return None
+    return config
+
+
+def demo(parser: Parser, arguments: Sequence[str]) -> None:
+    """Train a tiny VAE and denoiser on drawn clips, then sample and score them. Needs no download."""
+    parser.add_argument("--output_path", default="outputs/demo", metavar="DIR", help="[%(default)s]")
+    parser.add_argument("--seed", type=int, default=0, help="[%(default)s]")
+    values = parser.parse(arguments)
+    from mindone_opensora.jobs import demo
+
+    demo.run_demo(Path(values["output_path"]), values["seed"])
+
+
+def train(parser: Parser, arguments: Sequence[str]) -> int | None:
+    """Train a model on a table of clips."""
+    if config := _printable_config(parser, arguments, train_schema):
+        from mindone_opensora.jobs import train
+
+        stopped_by = train.train(config)
+        return 128 + stopped_by if stopped_by else 0
+    return None
+
+
+def sample(parser: Parser, arguments: Sequence[str]) -> None:
+    """Make videos or images from prompts."""
+    if config := _printable_config(parser, arguments, lambda layers: SampleConfig):
+        from mindone_opensora.jobs import sample
+
+        sample.sample(config)
+
+
+def scan(parser: Parser, arguments: Sequence[str]) -> None:
+    """Check every file of a table; with a config, also show its buckets."""
+    parser.add_argument("table", metavar="TABLE", help="Table of clips, or a folder of them.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
+    config, others = parse_config(parser, arguments, train_schema)
+    from mindone_opensora.jobs import scan
+
+    data = config.data.model_copy(update={"csv_path": others["table"]})
+    with_buckets = bool(others["config"] or data.bucket_config or data.image_size)
+    scan.scan(data, seed=config.run.seed, with_buckets=with_buckets, as_json=others["json"])
+
+
+def cache(parser: Parser, arguments: Sequence[str]) -> None:
+    """Store text embeddings and latents in cache_folder, so that training needs neither encoder."""
+    parser.add_argument(
+        "--decode", nargs="?", type=int, const=8, metavar="N", help="Also decode N cached views [8] into its decoded/."
+    )
+    config, others = parse_config(parser, arguments, train_schema)
+    from mindone_opensora.jobs import cache
+
+    cache.cache(config, others["decode"] or 0)
+
+
+def convert(parser: Parser, arguments: Sequence[str]) -> None:
+    """Convert weights between PyTorch, MindSpore and safetensors, or export a training run."""
+    parser.add_argument("source", metavar="SRC", help="A weight file or folder, a training run, or a hub name.")
+    parser.add_argument("target", metavar="DST", type=Path, help="The folder or file to write.")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A config.json, for what shapes cannot tell.")
+    parser.add_argument("--to", choices=("safetensors", "ckpt", "pth"), help="By default DST's suffix decides.")
+    parser.add_argument("--dtype", metavar="fp32|bf16|fp16", help="By default each tensor keeps its type.")
+    parser.add_argument("--use_ema", choices=("True", "False"), default="True", type=str.capitalize, help="[True]")
+    values = parser.parse(arguments)
+    from mindone_opensora.jobs import convert
+
+    ema = values.pop("use_ema") == "True"
+    convert.convert(**values, ema=ema)
+
+
+COMMANDS: dict[str, Command] = {command.__name__: command for command in (demo, scan, cache, train, sample, convert)}

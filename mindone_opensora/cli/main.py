@@ -1,0 +1,72 @@
+"""The entry point: logging, dispatch and exit statuses."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+
+from tqdm import tqdm
+
+from mindone_opensora import __version__
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.cli.commands import COMMANDS
+from mindone_opensora.cli.flags import Parser
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _set_up_output() -> None:
+    log = logging.getLogger("mindone_opensora")
+    if not log.handlers:
+        log.addHandler(_AboveProgressBar())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    os.environ.setdefault("GLOG_v", "3")  # MindSpore's errors only
+    os.environ.setdefault("MS_OM_PATH", tempfile.gettempdir())  # where it dumps a graph that fails to compile
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")
+
+
+def _overview() -> str:
+    lines = [f"  {name:10}{(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: mindone-opensora COMMAND [--help]", "", *lines])
+
+
+def _dispatch(arguments: Sequence[str]) -> int | None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help", "--version"):
+        print(__version__ if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        raise UserError(f"The command '{name}' is unknown.", suggest(name, COMMANDS) or "See mindone-opensora --help.")
+    return COMMANDS[name](Parser(name, COMMANDS[name].__doc__ or ""), arguments[1:])
+
+
+def run(action: Callable[[], int | None]) -> int:
+    """The exit status: 2 for a user's mistake, and 128 plus the signal's number for a run that was stopped."""
+    _set_up_output()
+    try:
+        return action() or 0
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return 141
+    except OSError as error:
+        if error.errno is None:
+            raise
+        where = f" ({error.filename})" if error.filename else ""
+        print(f"error: {error.strerror}{where}. Check the path, its permissions and the free space.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))

@@ -1,0 +1,125 @@
+"""The sections that each model family adds, and the whole config of each command."""
+
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from mindone_opensora.config.masks import MaskRatios
+from mindone_opensora.config.schema import CommandConfig, Fraction, ParallelConfig, Precision, TrainConfig
+from mindone_opensora.config.section import Section, option
+
+RANDOM_PREFIX = "random:"
+
+
+class VaeConfig(Section):
+    vae_checkpoint: str = option("hpcai-tech/OpenSora-VAE-v1.2", "VAE weights; random:tiny is an untrained one.")
+    vae_dtype: Precision = option("auto", "Compute type of the VAE.")
+    vae_micro_batch_size: int = option(4, "Frames in one call of the per-frame VAE.", ge=1, le=2048)
+
+
+class TextConfig(Section):
+    t5_model_name_or_path: str = option("DeepFloyd/t5-v1_1-xxl", "T5 weights; random:tiny is an untrained one.")
+    t5_dtype: Precision = option("fp32", "Compute type of T5; fp16 can overflow.")
+    clean_captions: bool = option(True, "Clean text as the released models expect; False only lower-cases it.")
+
+
+class DenoiserConfig(Section):
+    pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.")
+    preset: Literal["XL/2", "3B/2", "tiny"] | None = option(None, "Size of a new model; by default XL/2.")
+    depth: int | None = option(None, "Pairs of blocks, in place of the preset's.", ge=1)
+    hidden_size: int | None = option(None, "Width, in place of the preset's.", ge=4)
+    num_heads: int | None = option(None, "Attention heads, in place of the preset's.", ge=1, le=256)
+    model_max_length: int | None = option(None, "Tokens per caption, in place of the preset's.", ge=2, le=1024)
+    freeze_y_embedder: bool = option(False, "Keep the caption projection fixed.")
+    only_train_temporal: bool = option(False, "Train the temporal blocks alone.")
+
+
+class FlowConfig(Section):
+    sample_method: Literal["logit-normal", "uniform", "discrete-uniform"] = option(
+        "logit-normal", "Distribution of the training times."
+    )
+    logit_loc: float = option(0.0, "Mean of the logit-normal distribution's normal.")
+    logit_scale: float = option(1.0, "Its standard deviation.", gt=0)
+    use_timestep_transform: bool = option(True, "Shift times towards noise for larger and longer clips.")
+    class_dropout_prob: Fraction = option(0.1, "Share of samples trained with the null caption, for guidance.")
+    mask_ratios: MaskRatios = option({}, "Probability of each pattern of clean conditioning frames.")
+
+
+class PreviewConfig(Section):
+    preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
+    preview_size: tuple[int, int, int] | None = option(None, "Frames, height and width; by default a bucket's.")
+    preview_steps: int = option(30, "Denoising steps of a preview.", ge=1)
+
+
+class OpenSoraConfig(TrainConfig):
+    model: DenoiserConfig = DenoiserConfig()
+    flow: FlowConfig = FlowConfig()
+    vae: VaeConfig = VaeConfig()
+    text: TextConfig = TextConfig()
+    preview: PreviewConfig = PreviewConfig()
+
+
+class AutoencoderModelConfig(Section):
+    pretrained_model_path: str | None = option(None, "VAE weights to start from; by default the model is new.")
+    preset: Literal["full", "tiny"] | None = option(None, "Size of a new model; by default full.")
+    vae_2d: dict[str, Any] = option({}, "Fields of the per-frame VAE, in place of the preset's.")
+    vae_temporal: dict[str, Any] = option({}, "Fields of the temporal VAE, in place of the preset's.")
+    freeze_vae_2d: bool = option(False, "Train the temporal VAE alone.")
+
+
+class AutoencoderLossConfig(Section):
+    pixel_loss_weight: float = option(1.0, "L1 distance of the pixels, through both stages.", ge=0)
+    feature_loss_weight: float = option(0.0, "L1 distance of the per-frame latents, through the temporal stage.", ge=0)
+    identity_loss_weight: float = option(0.0, "For images, L1 distance of the two stages' latents.", ge=0)
+    kl_loss_weight: float = option(1e-6, "KL divergence of the temporal posterior.", ge=0)
+    frame_loss_weight: float = option(0.0, "L1 distance of the pixels, through the per-frame stage alone.", ge=0)
+
+    @model_validator(mode="after")
+    def _has_a_term(self) -> "AutoencoderLossConfig":
+        if not any(self.model_dump().values()):
+            raise ValueError("every loss weight is 0")
+        return self
+
+
+class AutoencoderConfig(TrainConfig):
+    model: AutoencoderModelConfig = AutoencoderModelConfig()
+    loss: AutoencoderLossConfig = AutoencoderLossConfig()
+
+
+FAMILIES: dict[str, type[TrainConfig]] = {"opensora-v1-2": OpenSoraConfig, "opensora-vae": AutoencoderConfig}
+
+
+class SamplingConfig(Section):
+    ckpt_path: str = option(
+        "hpcai-tech/OpenSora-STDiT-v3", "A run's folder, a checkpoint, a weight file or a hub name."
+    )
+    use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
+    captions: list[str] = option([], "Prompts.")
+    prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
+    output_path: str = option("samples", "Folder for the results.")
+    save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
+    num_samples: int = option(1, "Videos for each prompt.", ge=1)
+    batch_size: int = option(1, "Videos that are denoised together.", ge=1)
+    seed: int = option(42, "With the prompt, decides the noise.", ge=0)
+    sampling_steps: int = option(30, "Denoising steps.", ge=1, le=1000)
+    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance.", ge=0)
+    use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
+    aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
+    flow: float | None = option(None, "Motion score to append to prompts.")
+    camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
+
+
+class VideoConfig(Section):
+    image_size: tuple[int, int] | None = option(None, "Height and width; by default a run's own, or else 240p.")
+    resolution: str | None = option(None, "A named size such as 720p, instead of image_size.")
+    aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.")
+    num_frames: str | None = option(None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or else 51.")
+    fps: float = option(24, "Frame rate that conditions the model and is written to the file.", ge=1, le=240)
+
+
+class SampleConfig(CommandConfig):
+    sampling: SamplingConfig = SamplingConfig()
+    video: VideoConfig = VideoConfig()
+    vae: VaeConfig = VaeConfig()
+    text: TextConfig = TextConfig()
+    parallel: ParallelConfig = ParallelConfig()

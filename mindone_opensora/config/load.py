@@ -1,0 +1,126 @@
+"""Merges base files, the config file and flags, in rising precedence, and validates the result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.families import FAMILIES
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.section import Section
+from mindone_opensora.config.yaml_file import read_yaml
+
+Config = TypeVar("Config", bound=Section)
+COMMAND_LINE = "The command line"
+
+
+class Layer(NamedTuple):
+    """Options may stand in their section, or by themselves at the top as flags do."""
+
+    origin: str
+    settings: Mapping[str, Any]
+
+
+class Option(NamedTuple):
+    section: str | None
+    field: FieldInfo
+
+
+def options_of(schema: type[Section]) -> dict[str, Option]:
+    options = {}
+    for name, field in schema.model_fields.items():
+        if isinstance(field.default, Section):
+            options.update({key: Option(name, inner) for key, inner in type(field.default).model_fields.items()})
+        else:
+            options[name] = Option(None, field)
+    return options
+
+
+def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> list[Layer]:
+    """A file and the chain of files that its `base` names, most basic first."""
+    if path is None:
+        return []
+    path = Path(path)
+    if path.resolve() in children:
+        raise UserError(f"{path} is its own base.", "Remove `base` from one of the files.")
+    settings = read_yaml(path)
+    base = settings.pop("base", None)
+    earlier = [] if base is None else read_layers(path.parent / str(base), (*children, path.resolve()))
+    return [*earlier, Layer(str(path), settings)]
+
+
+def train_schema(layers: list[Layer]) -> type[TrainConfig]:
+    named = [layer for layer in layers if "family" in layer.settings]
+    family = str(named[-1].settings["family"] if named else TrainConfig.model_fields["family"].default)
+    if family not in FAMILIES:
+        raise UserError(f"{named[-1].origin}: the family '{family}' is unknown.", f"Use {' or '.join(FAMILIES)}.")
+    return FAMILIES[family]
+
+
+def _flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
+    sections = {option.section for option in options.values() if option.section}
+    flat: dict[str, Any] = {}
+    for key, value in layer.settings.items():
+        if key in sections and not isinstance(value, dict | None):
+            raise UserError(f"{layer.origin}: '{key}' is a section.", "Give it indented `name: value` lines.")
+        for name, setting in (value or {}).items() if key in sections else [(key, value)]:
+            if name not in options:
+                hint = suggest(str(name), [*options, *sections]) or "See --help for the options."
+                raise UserError(f"{layer.origin}: the option '{name}' is unknown.", hint)
+            if key in sections and options[name].section != key:
+                home = f"under '{options[name].section}'" if options[name].section else "to the top level"
+                raise UserError(f"{layer.origin}: '{name}' is not an option of '{key}'.", f"Move it {home}.")
+            if name in flat:
+                raise UserError(f"{layer.origin}: '{name}' is given twice.", "Keep one.")
+            flat[name] = setting
+    return flat
+
+
+def resolve(schema: type[Config], layers: list[Layer]) -> Config:
+    """A later value replaces an earlier one whole, so bucket tables are never mixed."""
+    options = options_of(schema)
+    nested: dict[str, Any] = {}
+    origins = {}
+    for layer in layers:
+        for name, value in _flatten(layer, options).items():
+            section = options[name].section
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+            origins[name] = layer.origin
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        raise _explain(error, origins) from None
+
+
+def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    place = [str(part) for part in problem["loc"]]
+    name = next((part for part in place if part in origins), None)
+    if name is None:
+        return UserError(f"The settings conflict: {reason}.", "See --help.")
+    if name == "config_version":
+        return UserError(f"{origins[name]} has config_version {problem['input']!r}.", "Upgrade mindone-opensora.")
+    where, value = ".".join(place[place.index(name) :]), repr(problem["input"])
+    shown = f" = {value}" if len(value) < 80 else ""
+    return UserError(f"{origins[name]}: {where}{shown} is not valid: {reason[0].lower()}{reason[1:]}.", "See --help.")
+
+
+def dump(config: Section) -> str:
+    """YAML that resolves to the same config."""
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every text that `read_yaml` might take for something else, and keeps lists on one line."""
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, list):
+            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+        if isinstance(data, str) and (data == "None" or not data.isidentifier()):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)

@@ -1,0 +1,57 @@
+"""`cache`: stores what the frozen encoders give, and shows what the model will be fed."""
+
+import logging
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import write_text
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.media.write import to_pixels, write_clip
+from mindone_opensora.models.vae.codec import draw_latents
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import join
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.recipes.cached import cache_encoder
+
+log = logging.getLogger(__name__)
+
+
+def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
+    """Fill this rank's share; then decode the first `decode` views."""
+    data, recipe_type = config.data, recipe_class(config.family)
+    if not recipe_type.needs_captions:
+        raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.")
+    for name in ("csv_path", "cache_folder"):
+        if not getattr(data, name):
+            raise UserError(f"{name} is not set.", f"Pass --{name}.")
+    device.start(config.runtime)
+    world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
+    store = Cache(str(data.cache_folder))
+    dataset = load_dataset(data, state_folder=store.folder)
+    recipe = recipe_type(config)
+    text = None if data.text_embed_folder else cache_encoder(recipe.text, recipe.text.embed, store)
+
+    def encode_video(pixels: np.ndarray) -> np.ndarray:
+        recipe.text.release()  # captions come first, and T5 is the larger of the two
+        return recipe.video.moments(pixels)
+
+    video = None if data.vae_latent_folder else cache_encoder(recipe.video, encode_video, store)
+    with Exchange(world).together():
+        summary = fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
+    log.info("%s", summary)
+    if decode and world.rank == 0:
+        folder = store.folder / "decoded"
+        for number, view in enumerate(islice(store.entries(dataset, data), decode)):
+            latents = recipe.video.architecture.normalise(draw_latents(view.moments[None], None))
+            pixels = to_pixels(recipe.video.codec.decode(latents, view.bucket[0])[0])
+            path = Path(folder, f"{number:03d}.{'mp4' if len(pixels) > 1 else 'png'}")
+            write_clip(path, pixels, view.fps)
+            write_text(path.with_suffix(".txt"), f"{view.name}, from frame {view.start}\n{view.caption}\n")
+        log.info("Wrote the decoded views to %s", folder)
+    return summary

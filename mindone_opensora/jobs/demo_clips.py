@@ -1,0 +1,59 @@
+"""The demo's footage, and the judge that reads colour and motion back from pixels."""
+
+import csv
+import io
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.base.files import write_text
+from mindone_opensora.media.write import write_clip
+
+FRAMES, SIDE, FPS = 9, 32, 8
+COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (50, 90, 240), "yellow": (235, 220, 40)}
+DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # rows, columns
+BACKGROUND = 20
+RADIUS, TRAVEL = 5.5, 16.0
+PROMPTS = {f"a {colour} ball moving {way}": (colour, way) for colour, way in product(COLOURS, DIRECTIONS)}
+
+
+def draw_clip(colour: str, direction: str, rng: np.random.Generator) -> np.ndarray:
+    heading = np.array(DIRECTIONS[direction])
+    room = (SIDE - 1) / 2 - RADIUS - np.abs(heading) * TRAVEL / 2
+    middle = (SIDE - 1) / 2 + rng.uniform(-room, room)
+    centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * TRAVEL * heading
+    distance = np.linalg.norm(np.indices((SIDE, SIDE)).transpose(1, 2, 0) - centres[:, None, None], axis=-1)
+    cover = np.clip(RADIUS + 0.5 - distance, 0, 1)[..., None]
+    return np.round(BACKGROUND + cover * (np.array(COLOURS[colour]) - BACKGROUND)).astype(np.uint8)
+
+
+def write_dataset(folder: Path, clips_per_prompt: int, rng: np.random.Generator) -> Path:
+    rows = [("path", "text")]
+    for (prompt, (colour, direction)), number in product(PROMPTS.items(), range(clips_per_prompt)):
+        rows.append((f"{colour}-{direction}-{number}.mp4", prompt))
+        write_clip(folder / rows[-1][0], draw_clip(colour, direction, rng), FPS)
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows(rows)
+    write_text(folder / "clips.csv", table.getvalue())
+    return folder / "clips.csv"
+
+
+def judge(pixels: np.ndarray) -> tuple[str, str] | None:
+    """The colour and direction of a clip [T, H, W, 3]; None unless it shows one ball-sized thing that clearly moves."""
+    lit = pixels.max(-1) > 110
+    area = lit.sum((1, 2)) / (np.pi * RADIUS**2)
+    if area.min() < 0.4 or area.max() > 2:
+        return None
+    points = [np.argwhere(frame) for frame in lit]
+    if max(np.sqrt(frame.var(0).sum()) for frame in points) > 1.2 * RADIUS:
+        return None
+    centres = np.array([frame.mean(0) for frame in points])
+    travel = np.polyfit(np.linspace(0, 1, len(centres)), centres, 1)[0]
+    direction = max(DIRECTIONS, key=lambda name: travel @ DIRECTIONS[name])
+    seen = pixels[lit].mean(0)
+    errors = {name: np.linalg.norm(seen - value) for name, value in COLOURS.items()}
+    colour = min(errors, key=errors.__getitem__)
+    if np.abs(travel).max() < max(TRAVEL / 2, 2 * np.abs(travel).min()) or errors[colour] > 80:
+        return None
+    return colour, direction

@@ -1,0 +1,106 @@
+"""Puts a config's real training step, or the sampler, through the Ascend dry run."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindone_opensora.backend import device, dryrun, graph
+from mindone_opensora.base.files import read_json, write_json
+from mindone_opensora.config.families import FAMILIES, SampleConfig
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.data.plan import MicroBatch
+from mindone_opensora.jobs.sample import build_sampler
+from mindone_opensora.jobs.train import build_steps
+from mindone_opensora.parallel.topology import Topology, connect
+from mindone_opensora.recipes import loading, recipe_class
+from mindone_opensora.recipes.generator import Request, noise_source
+from mindone_opensora.recipes.protocol import BatchShape
+
+
+class Report(NamedTuple):
+    peak_gib: float  # without kernel workspace and communication buffers
+    kernels: dict[str, int]  # launches of each
+    graphs: int
+    cpu_s: float  # from the first batch on, so mostly compilation
+    host_gib: float
+
+
+def dry_run(
+    config: TrainConfig, shapes: Sequence[BatchShape], ranks: int = 1, with_vae: bool = False, sampling: bool = False
+) -> Report:
+    """One update, or one guided step, for each shape as rank 0 of `ranks`. Captions have the greatest length."""
+    request = {"config": config.model_dump(mode="json"), "shapes": shapes}
+    request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
+    with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks) as folder:
+        return Report(kernels=dict(dryrun.launched_kernels(folder)), **read_json(folder / "report.json"))
+
+
+def _captions(recipe: Any, count: int) -> list[np.ndarray]:
+    return [np.zeros((recipe.architecture.model_max_length, recipe.architecture.caption_channels), np.float32)] * count
+
+
+def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool) -> LoadedBatch:
+    pixels = moments = None
+    if with_vae or not recipe.needs_captions:
+        pixels = np.zeros((*shape, 3), np.uint8)
+    else:
+        size = recipe.video.architecture.latent_size(*shape[1:])
+        moments = np.ones((shape.samples, 2 * recipe.architecture.in_channels, *size), np.float32)
+    text = _captions(recipe, shape.samples) if recipe.needs_captions else None
+    micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
+    return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels, moments, None, text, [])
+
+
+def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> float:
+    recipe = recipe_class(config.family)(config)
+    steps = build_steps(config, recipe, shapes, topology, None)
+    started = time.process_time()
+    for shape in shapes:
+        for step in steps.values():
+            for _ in range(config.optimizer.gradient_accumulation_steps):
+                step.accumulate(recipe.prepare(synthetic_batch(recipe, shape, with_vae), np.random.default_rng(0)))
+            step.update(config.optimizer.start_learning_rate)
+    return started
+
+
+def _sample(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> float:
+    recipe = recipe_class(config.family)(config)
+    largest = max(shapes, key=np.prod)
+    settings = SampleConfig(runtime=config.runtime, sampling={"batch_size": largest.samples})  # type: ignore[arg-type]
+    weights = loading.new_weights(recipe.architecture, config.run.seed)
+    sampler = build_sampler(
+        settings, weights, recipe.architecture, recipe.video, Request(*largest[1:]), topology.sequence
+    )
+    started = time.process_time()
+    for shape in shapes:
+        sources = [noise_source(0, "")] * shape.samples
+        latents = sampler(Request(*shape[1:], steps=1), _captions(recipe, shape.samples), sources)
+        if with_vae:
+            recipe.video.codec.decode(latents, shape.frames)
+    return started
+
+
+def _simulate(request: dict[str, Any]) -> None:
+    config = FAMILIES[request["config"]["family"]].model_validate(request["config"])
+    device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
+    topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
+    shapes = [BatchShape(*shape) for shape in request["shapes"]]
+    started = (_sample if request["sampling"] else _train)(config, shapes, topology, request["with_vae"])
+    report = {
+        "peak_gib": device.peak_memory() / 2**30,
+        "graphs": graph.compiled_count(),
+        "cpu_s": time.process_time() - started,
+        "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+    write_json(Path("report.json"), report)
+
+
+if __name__ == "__main__":
+    _simulate(json.loads(sys.argv[1]))

@@ -1,0 +1,108 @@
+"""`train`: builds the parts in a fixed order, cheap checks first, and starts the loop."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import write_text
+from mindone_opensora.config.load import dump
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import Topology, join
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.recipes.protocol import BatchShape, Recipe
+from mindone_opensora.training import checkpoint, resume
+from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.step import TrainStep, whole_reader
+from mindone_opensora.training.validation import Validation
+from mindone_opensora.weights.run import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def build_steps(
+    config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], topology: Topology, found: Checkpoint | None
+) -> dict[str, TrainStep]:
+    """Network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
+    dynamic = config.runtime.dynamic_shapes
+    if dynamic is None:
+        dynamic = len(shapes) > 1 or (shapes[0].samples > 1 and not config.data.drop_remainder)
+    objectives = recipe.build(shapes, dynamic, topology.sequence)
+    steps = {name: TrainStep(objective, config, topology.world, dynamic) for name, objective in objectives.items()}
+    if found:
+        checkpoint.load(found, steps)
+    for name, step in steps.items():
+        if not found:
+            step.load({"weights": whole_reader(step.objective.start)})
+        count = sum(member.size for bucket in step.sharding.buckets for member in bucket.members)
+        log.info(
+            "Training %s parameters of the %s, with %s shapes", f"{count:,}", name, "dynamic" if dynamic else "static"
+        )
+    return steps
+
+
+def _require_settings(config: TrainConfig) -> Path:
+    for name, value in (("csv_path", config.data.csv_path), ("output_path", config.run.output_path)):
+        if not value:
+            raise UserError(f"{name} is not set.", f"Pass --{name}.")
+    if config.run.train_steps is None and config.run.epochs is None:
+        raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
+    return Path(str(config.run.output_path))
+
+
+def _batch_shapes(planner: Planner) -> list[BatchShape]:
+    """Every shape that the config allows, the fullest buckets first."""
+    used = sorted(planner.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
+    shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
+    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in planner.buckets.all if bucket.batch_size]
+    return list(dict.fromkeys(shapes))
+
+
+def _last_step(config: TrainConfig, planner: Planner, step: int, cursor: Cursor) -> int:
+    if config.run.train_steps is not None:
+        return config.run.train_steps
+    epochs = config.run.epochs or 0
+    for update in planner.updates(cursor) if cursor.epoch < epochs else ():
+        step += 1
+        if update.next.epoch > cursor.epoch:
+            break
+    return step + sum(planner.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
+
+
+def train(config: TrainConfig) -> int:
+    """Return the number of the signal that stopped the run early, or 0."""
+    output = _require_settings(config)
+    device.start(config.runtime)
+    topology = join(config.parallel)
+    exchange = Exchange(topology.world)
+    with resume.claim(output, exchange):
+        found = resume.find_start(config.run.resume, output, exchange)
+        recipe_type = recipe_class(config.family)
+        dataset = load_dataset(config.data, state_folder=output, need_captions=recipe_type.needs_captions)
+        group = topology.replicas * config.optimizer.gradient_accumulation_steps
+        planner = Planner(dataset, config.data, config.run.seed, group)
+        step, cursor, resumed = 0, Cursor(), None
+        if found:
+            step, cursor = found.record["step"], Cursor(**found.record["cursor"])
+            if not resume.check_changes(found, config, dataset.digest, group):
+                cursor = Cursor(cursor.epoch + 1)
+            resumed = found.record["objectives"][found.main_objective]["config"]
+            log.info("Resuming at step %d from %s", step, found.path)
+        log.info("%s", planner.describe(cursor.epoch))
+        last_step = _last_step(config, planner, step, cursor)
+        if step >= last_step:
+            log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
+            return 0
+
+        recipe = recipe_type(config, resumed)
+        recipe.check_inputs(dataset)
+        validation = Validation(config, output, recipe.needs_captions) if config.validation.val_csv_path else None
+        steps = build_steps(config, recipe, _batch_shapes(planner), topology, found)
+        if topology.leads:
+            write_text(output / "config.yaml", dump(config))
+        parts = (recipe, steps, dataset, planner, validation, topology, exchange)
+        return Trainer(config, output, *parts, last_step, step, cursor).run()

@@ -1,0 +1,97 @@
+"""Trains the Open-Sora 1.2 autoencoder."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.families import AutoencoderConfig
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.models.vae import opensora
+from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.recipes import loading
+from mindone_opensora.recipes.generator import check_size
+from mindone_opensora.recipes.protocol import BatchShape, Objective
+from mindone_opensora.weights.formats import open_weights
+
+
+class AutoencoderRecipe:
+    needs_captions = False
+    cache = None
+
+    def __init__(self, config: AutoencoderConfig, resumed: dict[str, Any] | None = None) -> None:
+        self.config = config
+        model = config.model
+        path = None if resumed else model.pretrained_model_path
+        self.pretrained = open_weights(path) if path else None
+        base = opensora.PRESETS[model.preset or "full"]
+        if self.pretrained and model.preset is None:
+            base = loading.architecture_of(self.pretrained, "VideoAutoencoderPipeline")
+        fields = resumed or dataclasses.asdict(base)
+        for part, changes in (("vae_2d", model.vae_2d), ("vae_temporal", model.vae_temporal)):
+            for name in changes.keys() - fields[part].keys():
+                raise UserError(f"{part} has no field '{name}'.", suggest(name, fields[part]))
+            fields = {**fields, part: {**fields[part], **changes}}
+        self.architecture = loading.parse_architecture(opensora.OpenSoraVAEConfig, fields, "The model section")
+
+    def check_inputs(self, dataset: Dataset) -> None:
+        data = self.config.data
+        if data.cache_folder or data.text_embed_folder or data.vae_latent_folder:
+            raise UserError(
+                "A VAE trains on pixels, not on stored latents or embeddings.", "Leave those folders unset."
+            )
+        if self.config.parallel.sequence_parallel_shards > 1:
+            raise UserError("A VAE cannot be split along the sequence.", "Leave sequence_parallel_shards at 1.")
+
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+        runtime = self.config.runtime
+        for shape in shapes:
+            check_size(self.architecture, shape.height, shape.width)
+        bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
+        kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        vae = loading.build_network(self.architecture, kernel_set)
+        loss = AutoencoderLoss(vae, LossWeights(*(getattr(self.config.loss, f"{term}_loss_weight") for term in TERMS)))
+        frozen = ("spatial_vae.",) * self.config.model.freeze_vae_2d + ("temporal_vae.",) * (not loss.uses_temporal)
+        if len(frozen) == 2:
+            raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
+        for name, parameter in named_parameters(vae).items():
+            parameter.requires_grad = parameter.requires_grad and not name.startswith(frozen)
+        start = loading.random_weights(vae, self.config.run.seed)
+        if self.pretrained:
+            loading.say_which_weights(self.pretrained)
+            start = loading.completed(self.pretrained, vae)
+        return {
+            "vae": Objective(loss, loss.fields(), vae, start, loading.describe_architecture(self.architecture), TERMS)
+        }
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        assert batch.pixels is not None
+        spatial, temporal = self.architecture.vae_2d, self.architecture.vae_temporal
+        count, frames, height, width, _ = batch.pixels.shape
+        size = (height // spatial.downscale, width // spatial.downscale)
+        latent_frames = -(-frames // temporal.downscale)
+        return {
+            # The decoder gives whole multiples of its factor, so the rest could not be compared.
+            "video": normalise(batch.pixels[:, :, : size[0] * spatial.downscale, : size[1] * spatial.downscale]),
+            "frame_noise": rng.standard_normal((count, spatial.latent_channels, frames, *size), np.float32),
+            "noise": rng.standard_normal((count, temporal.embed_dim, latent_frames, *size), np.float32),
+            "is_image": np.array(frames == 1),
+        }
+
+    def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
+        return [self.prepare(batch, rng)]
+
+    def write_previews(self, folder: Path, write: bool) -> None:
+        """An autoencoder has no prompts to preview."""
+
+    def record(self) -> dict[str, Any]:
+        return {}
