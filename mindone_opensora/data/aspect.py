@@ -9,6 +9,7 @@ from mindone_opensora.config import buckets
 
 _FRAMES_IN_TWO_SECONDS = 51
 _RATIO_TOLERANCE = 0.1
+_MISNAMED_RATIOS = {"50:27": 2.08}  # Open-Sora's name for its tallest size
 
 
 def nearest_ratio(table: buckets.Resolution, ratios: np.ndarray) -> np.ndarray:
@@ -30,7 +31,7 @@ def image_size(resolution: str, aspect_ratio: str) -> tuple[int, int]:
     sides = re.fullmatch(r"\s*([1-9]\d{0,4})\s*:\s*([1-9]\d{0,4})\s*", str(aspect_ratio))
     if not sides:
         raise UserError(f"{aspect_ratio!r} is not an aspect ratio.", 'Write height:width, in YAML with quotes: "9:16".')
-    ratio = int(sides[1]) / int(sides[2])
+    ratio = _MISNAMED_RATIOS.get(f"{sides[1]}:{sides[2]}", int(sides[1]) / int(sides[2]))
     key = list(table.sizes)[int(nearest_ratio(table, np.array(ratio)))]
     if abs(float(key) / ratio - 1) > _RATIO_TOLERANCE:
         raise UserError(

@@ -44,7 +44,7 @@ def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> list[int 
     """The position of each field of a `Row`."""
     positions: list[int | None] = []
     for required, chosen, groups, option in (
-        (wanted.paths, wanted.video_column, _PATH_NAMES if wanted.paths else (), "video_column"),
+        (wanted.paths, wanted.video_column, _PATH_NAMES if wanted.paths else ((),), "video_column"),
         (wanted.captions, wanted.caption_column, _CAPTION_NAMES, "caption_column"),
     ):
         position = _find(header, [[_plain(chosen)]] if chosen else groups, option, where)

@@ -82,7 +82,7 @@ def _probe_files(
         for file, result in tqdm(results, "Checking files", len(unknown), unit="file", disable=None, delay=1):
             fact = result.reason if isinstance(result, BadClip) else list(result)
             if not isinstance(result, BadClip) or result.lasting:
-                memo.put(*file, fact)
+                memo.put(file[0], file[1], fact)
             yield from ((row, fact) for row in unknown[file])
 
 

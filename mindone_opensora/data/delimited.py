@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from operator import itemgetter
@@ -40,28 +41,36 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str
     return number, separator, names, find_columns(names, wanted, f"The header of {path} (line {number})")
 
 
-def _records(path: Path, lines: Iterable[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
+def _quoted_record(first: str, lines: Iterator[str], separator: str) -> tuple[list[str], int]:
+    """The cells of a record that may run on over further lines, and how many lines it took."""
+    taken = [first]
+
+    def record_lines() -> Iterator[str]:
+        yield from list(taken)
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    def parse(parts: Iterable[str]) -> list[str]:
+        return next(csv.reader(parts, delimiter=separator, skipinitialspace=True, strict=True))
+
+    try:
+        cells = parse(record_lines())
+    except csv.Error:  # strictness catches a quote that is never closed, but also harmless spaces after one that is
+        cells = parse(re.sub(f'" +(?=[{separator}]|$)', '"', line) for line in record_lines())
+    return cells, len(taken)
+
+
+def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
     """The first line of each record, as its number and its text, and the record's cells."""
-    lines = iter(lines)
     for line in lines:
-        number += 1
-        if '"' not in line:
-            yield number, line, line.split(separator)
-            continue
-        padding = " \t\n".replace(separator, "")
-        reader = csv.reader(
-            (part.rstrip(padding) + "\n" for part in chain([line], lines)),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=True,
-        )
         try:
-            yield number, line, next(reader)
+            cells, length = _quoted_record(line, lines, separator) if '"' in line else (line.split(separator), 1)
         except csv.Error as error:
-            raise UserError(
-                f"The quotes that open in line {number} of {path} do not match ({error}).", _QUOTING
-            ) from None
-        number += reader.line_num - 1
+            problem = f"The quotes that open in line {number + 1} of {path} do not match ({error})."
+            raise UserError(problem, _QUOTING) from None
+        yield number + 1, line, cells
+        number += length
 
 
 def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Row]]:

@@ -47,7 +47,10 @@ class _OldCache:
     def _opened(self, name: str) -> Iterator[Any]:
         path = self.path(name)
         try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            with path.open("rb") as file:
+                arrays = np.load(file, allow_pickle=False)
+                if isinstance(arrays, np.ndarray):
+                    raise ValueError("it holds one bare array")
                 yield arrays
         except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise BadClip(name, f"{path.name} in {self.option} cannot be used ({error})") from error

@@ -102,8 +102,8 @@ def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]
 def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
     try:
         import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"Reading {path} needs pyarrow.", "Install the `parquet` extra.") from None
+    except ImportError as error:
+        raise UserError(f"Reading {path} needs pyarrow ({error}).", "Install the `parquet` extra.") from None
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
@@ -176,7 +176,8 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
     wanted = Wanted(True, need_captions, config.video_column, config.caption_column)
-    names, captions, sizes, has_captions = [], [], array("i"), False
+    names: list[str] = []
+    captions, sizes, has_captions = [], array("i"), False
     for number, (name, caption, frames, height, width) in _rows(path, wanted, config.table_encoding):
         if caption and len(caption) > MAX_CAPTION_LENGTH:
             raise UserError(

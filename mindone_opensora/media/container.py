@@ -58,7 +58,8 @@ def index_packets(path: Path, container: InputContainer, stream: VideoStream) ->
     codec = stream.codec_context
     if container.format.name.split(",")[0] not in _TIMED_DEMUXERS:
         return None
-    times, keys = [], []
+    times: list[int] = []
+    keys: list[tuple[int, int]] = []
     for count, packet in enumerate(p for p in container.demux(stream) if p.size):
         report_progress()
         check_limits(path, frames=count + 1)

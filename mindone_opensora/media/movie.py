@@ -7,11 +7,14 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 
 from mindone_opensora.media.container import PacketIndex, index_packets, open_video
 from mindone_opensora.media.source import BadClip, check_limits, measured_rate, report_progress
+
+# SWS_BILINEAR, SWS_FULL_CHR_H_INT and SWS_ACCURATE_RND of libswscale/swscale.h; PyAV 17 has no names for the last two.
+_ACCURATE = 2 | 1 << 13 | 1 << 18
 
 
 def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
@@ -20,7 +23,7 @@ def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.Video
         report_progress()
         started = started or packet.is_keyframe
         try:
-            yield from packet.decode()  # type: ignore[misc]
+            yield from packet.decode()
         except av.InvalidDataError:
             if started:  # a recording may well begin between two keyframes
                 raise
@@ -88,7 +91,10 @@ class Movie:
             else:
                 found = self._by_time(container, stream, self._index, indices)
             for count, frame in enumerate(found, 1):  # noqa: B007
-                pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
+                # The usual format has a fast conversion. The general one darkens by two levels without these flags.
+                usual = frame.format.name == "yuv420p" and (frame.height, frame.width) == (height, width)
+                flags = Interpolation.BILINEAR if usual else _ACCURATE
+                pixels = converter.reformat(frame, width, height, "rgb24", interpolation=flags, threads=1).to_ndarray()
                 yield (pixels.transpose(1, 0, 2) if self._transposed else pixels)[:: self._down, :: self._across]
         if count < len(indices):
             raise BadClip(self.path, f"frame {indices[count]} of {self.num_frames} cannot be decoded")

@@ -1,0 +1,47 @@
+"""Caption cleaning and prompt handling against Open-Sora 1.2."""
+
+import pytest
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.data.captions import clean_caption, clean_once
+from mindone_opensora.data.mask_strategy import continue_strategy
+from mindone_opensora.data.prompts import add_suffixes, loop_texts, split_json
+from tests.reference_cases import each_case, find_cases
+
+CLEANING = find_cases("text", lambda meta: any("once" in row for row in meta.get("cases", ())))
+
+
+@pytest.mark.parametrize("row", [row for case in CLEANING for row in case["cases"]])
+def test_cleaning(row):
+    assert clean_once(row["input"]) == row["once"]
+    assert clean_caption(row["input"]) == row["output"]
+    assert clean_caption(row["input"], enabled=False) == row["disabled"]
+
+
+@each_case("text", having="suffixes", upstream="v1.2")
+def test_suffixes(case):
+    for row in case["suffixes"]:
+        assert add_suffixes(row["prompt"], **row["options"]) == row["result"]
+
+
+@each_case("text", having="json_in_prompt", upstream="v1.2")
+def test_trailing_json(case):
+    for row in case["json_in_prompt"]:
+        if "error" in row["result"]:
+            with pytest.raises(UserError):
+                split_json(row["prompt"])
+        else:
+            assert split_json(row["prompt"])._asdict() == row["result"]
+
+
+@each_case("text", having="pipeline", upstream="v1.2")
+def test_text_of_each_loop(case):
+    for row in case["pipeline"]:
+        assert loop_texts(row["prompt"], row["loops"], **row["options"]) == row["per_loop"]
+
+
+@each_case("text", having="continuation_strategy", upstream="v1.2")
+def test_continuation(case):
+    for row in case["continuation_strategy"]:
+        keys = ("strategy", "loop", "existing_references", "condition_frame_length", "condition_frame_edit")
+        assert continue_strategy(*(row[key] for key in keys)) == row["result"]
