@@ -168,7 +168,7 @@ class _Reader:
             except ArithmeticError as error:
                 raise self._error(node, "this divides by zero or overflows", "Correct the arithmetic.") from error
         if operation is ast.Add and isinstance(left, _SEQUENCE) and type(left) is type(right):
-            return left + right
+            return operator.add(left, right)
         sequence, times = (right, left) if isinstance(left, int) else (left, right)
         if operation is ast.Mult and isinstance(sequence, _SEQUENCE) and isinstance(times, int):
             self._spend(max(times, 0) * max(len(sequence), 1), 0, node)

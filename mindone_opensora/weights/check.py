@@ -27,14 +27,12 @@ def check_tensors(weights: Weights, expected: Mapping[str, Sequence[int]], optio
         return
     if recognise(found) == PIXART:
         remedy = "These are PixArt's weights, which have no temporal layers: they can only be a start for training."
-    elif len(lines) == 1 and differences["Missing"]:
-        remedy = "The file may be truncated, or its config may describe a larger model."
-    else:
+    elif differences["Missing"]:
         remedy = prefix_advice(found, lambda shapes: any(name in expected for name in shapes))
-    raise UserError(
-        "\n  ".join([f"The tensors of {weights.origin} do not match the model.", *lines]),
-        remedy or "Check that the weights and the config belong together.",
-    )
+        remedy = remedy or "The file may be truncated, or its config may describe another model."
+    else:
+        remedy = "Check that the weights and the config belong together."
+    raise UserError("\n  ".join([f"The tensors of {weights.origin} do not match the model.", *lines]), remedy)
 
 
 def prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:

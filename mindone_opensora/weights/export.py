@@ -27,7 +27,7 @@ _FLOAT_TYPES: dict[str, np.dtype] = {
     **dict.fromkeys(("bf16", "bfloat16"), BFLOAT16),
 }
 # Upstream builds the two halves from its registry, and accepts no architecture fields beside these.
-_UPSTREAM_HALVES = {
+_UPSTREAM_HALVES: dict[str, dict[str, Any]] = {
     "vae_2d": {
         "type": "VideoAutoencoderKL",
         "from_pretrained": "PixArt-alpha/pixart_sigma_sdxlvae_T5_diffusers",

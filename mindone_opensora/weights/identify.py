@@ -2,9 +2,8 @@
 
 import copy
 import logging
-import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,22 @@ _CLASS_ALIASES = {
 _CONFIG_REMEDY = "State it in a config.json beside the weights, or in the file given to `convert --config`."
 # These change the results but no tensor's shape, so taking the released value is worth a line in the log.
 _ASSUMED = ("input_sq_size", "qk_norm_legacy", "micro_frame_size", "shift", "scale", "relative_attention_max_distance")
-_MAY_BE_NONE = ("micro_frame_size", "micro_batch_size")
+MAY_BE_NONE = ("micro_frame_size", "micro_batch_size")
 _MAY_BE_FRACTIONAL = ("input_sq_size",)
-_BLOCK_COUNTS = ("depth", "num_layers", "layers_per_block", "num_res_blocks")
-_MAX_BLOCKS = 1000  # far beyond any model, and still quick to build and report on
+# Far beyond any model. A damaged config must not make us build a network that exhausts the memory.
+_MAX_BLOCKS, _MAX_SIZE = 1000, 1 << 20
+# What a value of the right type must also satisfy. The fields that a rule reads are validated before its own.
+_LIMITS: dict[str, Callable[[Any, dict[str, Any]], bool]] = {
+    **dict.fromkeys(("depth", "num_layers", "layers_per_block", "num_res_blocks"), lambda n, _: n <= _MAX_BLOCKS),
+    **dict.fromkeys(("block_out_channels", "channel_multipliers"), lambda levels, _: 0 < len(levels) <= _MAX_BLOCKS),
+    **dict.fromkeys(("input_sq_size", "layer_norm_epsilon"), lambda value, _: value > 0),
+    **dict.fromkeys(("act_fn", "activation_fn"), lambda name, _: name in ("silu", "swish")),
+    "patch_size": lambda sizes, _: len(sizes) == 3,
+    "mlp_ratio": lambda ratio, config: ratio * config["hidden_size"] >= 1,
+    "relative_attention_num_buckets": lambda count, _: count >= 4,  # near and far, in each direction
+    "relative_attention_max_distance": lambda far, config: far > config["relative_attention_num_buckets"] // 4,
+    "scale": lambda values, _: all(values),
+}
 
 
 def identify(weights: Weights, overrides: Mapping[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
@@ -70,7 +81,7 @@ def kind_of(weights: Weights, overrides: Mapping[str, Any]) -> str:
         raise UserError(
             f"{weights.origin} is not a known model; its tensors are {listing(list(weights.shapes), 5)}.",
             prefix_advice(weights.shapes, lambda shapes: recognise(shapes) is not None)
-            or "Expected STDiT3, STDiT2, PixArt, an Open-Sora or diffusers VAE, or T5, under its own names.",
+            or "It may be truncated. Known are STDiT3, STDiT2, PixArt, the Open-Sora and diffusers VAEs, and T5.",
         )
     kind = _CLASS_ALIASES.get(name, name)
     if kind not in RELEASED:
@@ -114,8 +125,8 @@ def _fits(value: Any, example: Any) -> bool:
     if isinstance(example, list):
         return isinstance(value, list) and all(_fits(item, example[0]) for item in value)
     if isinstance(example, float):
-        return type(value) in (int, float) and abs(value) < math.inf
-    return type(value) is type(example) and (type(value) is not int or 0 < value < 2**31)
+        return type(value) in (int, float) and abs(value) < _MAX_SIZE
+    return type(value) is type(example) and (type(value) is not int or 0 < value < _MAX_SIZE)
 
 
 def _validate(config: dict[str, Any], released: dict[str, Any], origin: str, prefix: str = "") -> None:
@@ -125,15 +136,8 @@ def _validate(config: dict[str, Any], released: dict[str, Any], origin: str, pre
             _validate(value, example, origin, f"{field}.")
             continue
         valid = _fits(value, float(example) if field in _MAY_BE_FRACTIONAL else example)
-        if valid and field in _BLOCK_COUNTS:
-            valid = value <= _MAX_BLOCKS
-        elif valid and field == "patch_size":
-            valid = len(value) == len(example)
-        elif valid and field in ("input_sq_size", "mlp_ratio"):
-            valid = value > 0
-        elif valid and field in ("act_fn", "activation_fn"):
-            valid = value in ("silu", "swish")  # two names of the one activation that the networks have
-        if not valid and not (value is None and field in _MAY_BE_NONE):
+        valid = valid and (field not in _LIMITS or _LIMITS[field](value, config))
+        if not valid and not (value is None and field in MAY_BE_NONE):
             raise UserError(
                 f"{prefix}{field} of {origin} is {reprlib.repr(value)}, which is not supported.",
                 f"Correct the config or the weights; the released model has {example!r}.",

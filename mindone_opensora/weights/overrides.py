@@ -2,18 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
-from mindone_opensora.base.tensorfile import unreadable
 from mindone_opensora.config.python_file import read_python_config
-from mindone_opensora.weights.identify import kind_of, named_class
+from mindone_opensora.config.yaml_file import read_yaml
+from mindone_opensora.weights.identify import MAY_BE_NONE, kind_of, named_class
 from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T5
 from mindone_opensora.weights.store import Weights
 
@@ -28,7 +25,7 @@ def read_overrides(path: Path, weights: Weights) -> dict[str, Any]:
     if path.suffix == ".json" and named_class(settings):
         return settings
     kind = kind_of(weights, settings)
-    for section in ("config", _SECTIONS.get(kind, "model"), "architecture"):
+    for section in ("config", _SECTIONS.get(kind, "model")):
         if isinstance(settings.get(section), dict):
             settings = settings[section]
     overrides = _known_fields(settings, RELEASED[kind], path)
@@ -40,18 +37,7 @@ def read_overrides(path: Path, weights: Weights) -> dict[str, Any]:
 def _read_mapping(path: Path) -> dict[str, Any]:
     if path.suffix == ".py":
         return read_python_config(path)
-    if path.suffix == ".json":
-        return read_json(path)
-    try:
-        with path.open("rb") as file:
-            settings = yaml.safe_load(file)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML ({error}).", "Give a JSON, YAML or Python config.") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} does not hold a mapping.", "Write one `field: value` on each line.")
-    return settings
+    return read_json(path) if path.suffix == ".json" else read_yaml(path)
 
 
 def _known_fields(settings: Mapping[Any, Any], released: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -60,15 +46,14 @@ def _known_fields(settings: Mapping[Any, Any], released: Mapping[str, Any], path
     unset = [field for field in released if field not in settings]
     for field, value in settings.items():
         if field not in released:
-            if meant := get_close_matches(str(field), unset, n=1, cutoff=0.85):
+            alike = [name for name in unset if name[0] == str(field)[:1]]  # batch_size is no slip for patch_size
+            if meant := get_close_matches(str(field), alike, n=1, cutoff=0.85):
                 raise UserError(f"{path} has the unknown field '{field}'.", f"Did you mean '{meant[0]}'?")
             continue
         if isinstance(released[field], dict) and isinstance(value, dict):
             value = _known_fields(value, released[field], path)
-        elif isinstance(released[field], float) and isinstance(value, str):
-            with suppress(ValueError):  # YAML reads 1e-6 as text; other text is refused later, with its field
-                value = float(value)
-        known[field] = value
-    if others := [str(field) for field in settings if field not in known and field != "architectures"]:
+        if value is not None or field in MAY_BE_NONE:  # a training config leaves the other fields open with None
+            known[field] = value
+    if others := [str(field) for field in settings if field not in released and field != "architectures"]:
         log.info("These fields of %s do not describe the network and are not used: %s", path, listing(others))
     return known

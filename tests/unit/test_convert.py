@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-import mindone_opensora.recipes.loading  # noqa: F401  (imported now, so that no test measures its memory)
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import file_digest, write_json
 from mindone_opensora.jobs.convert import convert, convert_spatial_half
-from mindone_opensora.weights import export
+from mindone_opensora.recipes import loading
+from mindone_opensora.weights import export, run
 from mindone_opensora.weights.ckpt import read_ckpt
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
@@ -88,9 +89,10 @@ def test_the_released_vae_is_described_as_upstream_builds_it(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["folder", "f.ckpt", "f.pth"])
-def test_memory_follows_the_largest_tensor(tmp_path, target):
+def test_memory_follows_the_largest_tensor(tmp_path, monkeypatch, target):
     shapes = samples.t5_shapes(layers=4, width=256, inner=2048)  # twelve tensors of 2 MiB
     export.write_file(samples.formula_weights(shapes), {}, tmp_path / "source.pth", "pth")
+    monkeypatch.setattr(loading, "parameter_shapes", lambda *_: shapes)  # building a network has a fixed cost
     with samples.memory_below(3 * 2**21):
         convert(str(tmp_path / "source.pth"), tmp_path / target, dtype="bf16")
 
@@ -114,6 +116,25 @@ def test_it_says_and_records_which_weights_it_took(tmp_path, caplog, ema, line):
     assert open_weights(tmp_path / "out").ema is ema
 
 
+@pytest.mark.parametrize("ema", [True, False])
+def test_our_own_run_saved_by_two_ranks(tmp_path, ema):
+    folder, plain = run.checkpoint_path(tmp_path / "run", 5), formula_arrays(TINY)
+    slots, files = {"weights": plain, "ema": {name: array / 2 for name, array in plain.items()}}, {}
+    for slot, arrays in slots.items():
+        for rank in (0, 1):
+            pieces = {
+                run.piece_key("denoiser", slot, name, rank * array.size // 2): array.reshape(2, -1)[rank]
+                for name, array in arrays.items()
+            }
+            files[f"{slot}-{rank}.safetensors"] = file_digest(save(folder / f"{slot}-{rank}.safetensors", pieces))
+    objectives = {"denoiser": {"shapes": TINY, "has_ema": True, "config": {"architectures": ["STDiT3"]}}}
+    write_json(folder / run.RECORD, {"format_version": run.FORMAT_VERSION, "files": files, "objectives": objectives})
+    convert(str(tmp_path / "run"), tmp_path / "out", ema=ema)
+    assert_same(arrays_of(open_weights(tmp_path / "out")), slots["ema" if ema else "weights"])
+    with pytest.raises(UserError, match="folder of a training run"):
+        convert(SOURCE, tmp_path / "run")
+
+
 def test_stdit2_is_said_to_be_unchecked(tmp_path, caplog):
     convert(saved_model(tmp_path / "source", "stdit2"), tmp_path / "out")
     assert "not checked" in caplog.text
@@ -124,8 +145,8 @@ def test_stdit2_is_said_to_be_unchecked(tmp_path, caplog):
     [
         ("c.json", '{"input_sq_size": 256}'),
         ("c.json", '{"architectures": ["STDiT3"], "input_sq_size": 256}'),
-        ("c.yaml", "input_sq_size: 256\nclass_dropout_prob: 1e-1\nepochs: 3"),
-        ("c.yaml", "model:\n  input_sq_size: 256"),
+        ("c.yaml", "input_sq_size: 256\nclass_dropout_prob: 1e-1\nbatch_size: 3"),
+        ("c.yaml", "model:\n  input_sq_size: 256\n  depth: null"),
         ("c.py", "lr = 1e-4\nmodel = dict(type='STDiT3-XL/2', input_sq_size=2**8, patch_size=(1, 2, 2))"),
     ],
 )
@@ -142,8 +163,8 @@ def test_config_files(tmp_path, name, text):
         ("epochs: 3", "no setting of STDiT3"),
         ("depth: 3", "Missing"),
         ("num_heads: 3", "multiple of"),
-        ("- 1", "not hold a mapping"),
-        ("a: [", "not valid YAML"),
+        ("- 1", "holds no settings"),
+        ("a: [", "line 1"),
     ],
 )
 def test_bad_config_files(tmp_path, text, message):

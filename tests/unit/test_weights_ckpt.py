@@ -149,6 +149,6 @@ def test_a_mutated_file_is_refused_or_loads(tmp_path, crc_check):
             except UserError:
                 refused += 1
                 continue
-            if crc_check:  # a cut takes the checksum with it, and may leave whole entries
-                assert_same(arrays, {name: small[name] for name in arrays})
+            if b"crc_num" in mutant:  # a cut takes the checksum with it
+                assert_same(arrays, small)
     assert 0 < refused < 600

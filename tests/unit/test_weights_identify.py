@@ -97,11 +97,35 @@ def test_what_shapes_cannot_tell_is_asked_for(shapes, field):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"depth": "2"}, {"depth": 10**6}, {"num_heads": 0}, {"patch_size": [2, 2]}, {"qk_norm": 1}, {"mlp_ratio": -1.0}],
+    [
+        {"depth": "2"},
+        {"depth": 10**6},
+        {"num_heads": 0},
+        {"mlp_ratio": 1e300},
+        {"patch_size": [2, 2]},
+        {"qk_norm": 1},
+        {"mlp_ratio": -1.0},
+    ],
 )
 def test_invalid_settings_are_named(setting):
     with pytest.raises(UserError, match=f"{next(iter(setting))} of sample"):
         identify(formula_weights(TINY, setting))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "setting"),
+    [
+        (TINY, {"mlp_ratio": 1e-9}),
+        (samples.t5_shapes(), {"relative_attention_num_buckets": 3}),
+        (samples.t5_shapes(), {"relative_attention_max_distance": 8}),
+        (manifest("vae_2d_full"), {"block_out_channels": []}),
+        (manifest("vae_2d_full"), {"act_fn": "relu"}),
+        (manifest("vae_v1_2_full"), {"scale": [1, 1, 1, 0]}),
+    ],
+)
+def test_settings_that_no_network_can_have(shapes, setting):
+    with pytest.raises(UserError, match=f"{next(iter(setting))} of sample"):
+        identify(formula_weights(shapes, setting))
 
 
 def test_a_prefix_on_every_name_is_pointed_out():
