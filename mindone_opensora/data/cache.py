@@ -90,19 +90,21 @@ class Cache:
         except OSError as error:
             raise UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.", "Check its path.") from error
 
-    def clip_digests(self, dataset: Dataset, clips: list[int], threads: int) -> dict[int, str | None]:
-        """The digest of each clip's file, or None where it cannot be read."""
+    def clip_digests(
+        self, dataset: Dataset, clips: list[int], threads: int
+    ) -> dict[int, tuple[str | None, str | None]]:
+        """The digest of each clip's file, or None where it cannot be read, and the file's stamp at that time."""
         digests, unknown = {}, []
         with FileMemo(self.folder / f"digests-v{CACHE_VERSION}.jsonl") as memo, ThreadPoolExecutor(threads) as pool:
             for clip in clips:
                 path = dataset.path(clip)
                 when = stamp(path)
-                digests[clip] = memo.get(path, when)
-                if digests[clip] is None:
+                digests[clip] = (memo.get(path, when), when)
+                if digests[clip][0] is None:
                     unknown.append((clip, path, when))
             results = in_order(unknown, lambda file: pool.submit(_content_digest, file[1]), 4 * threads)
             for (clip, path, when), digest in tqdm(results, "Hashing clips", len(unknown), disable=None, delay=1):
-                digests[clip] = digest
+                digests[clip] = (digest, when)
                 memo.put(path, when, digest)
         return digests
 
@@ -155,8 +157,11 @@ class Contents:
         return CacheKey("text", self.dataset.caption(clip), self.text_encoder)
 
     def latent_key(self, clip: int, view: View) -> CacheKey | None:
-        digest = self._digests.get(clip)
+        digest, _ = self._digests[clip]
         return CacheKey("latent", digest, self.latent_encoder, view) if digest else None
+
+    def has_changed(self, clip: int) -> bool:
+        return stamp(self.dataset.path(clip)) != self._digests[clip][1]
 
     def captioned(self) -> list[int]:
         """One clip for each distinct caption."""
@@ -230,6 +235,8 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
 
         for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), disable=None, delay=1):
             name = dataset.name(needed[key][0])
+            if contents.has_changed(needed[key][0]):
+                raise UserError(f"{name!r} changed while the cache was being filled.", _REFILL)
             if isinstance(window, BadClip):
                 # Recorded, so that cached training replaces the clip just as uncached training would.
                 summary.failures[name] = window.reason

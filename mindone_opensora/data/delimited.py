@@ -29,8 +29,8 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str
             candidates.append((number, separator, names))
     if not candidates:
         raise UserError(f"{path} is empty.", "Write a header such as `path,text` and a row for each clip.")
-    # The second round only serves to blame the right line for a missing caption column.
-    for attempt in (wanted, wanted._replace(captions=not wanted.paths)):
+    # A line that names both columns goes before one that names only paths, which may be a title such as "Video".
+    for attempt in (wanted._replace(captions=True), wanted._replace(captions=not wanted.paths)):
         for number, separator, names in candidates:
             try:
                 find_columns(names, attempt, f"Line {number} of {path}")
@@ -84,7 +84,8 @@ def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator
     warned = False
     for number, line, cells in _records(path, chain(head[header_line:], lines), separator, header_line):
         cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells[:width] == header[:width] or (line.startswith("#") and not any(cells[1:])):
+        is_remark = line.startswith(("# ", "```")) and not any(cells[1:])
+        if not any(cells) or is_remark or cells[:width] == header[:width]:
             continue
         if any(cells[width:]):
             # Unquoted separators can only be told from columns when the caption comes last.

@@ -48,7 +48,9 @@ def locate(root: Path, name: str) -> Path:
     if slashed == name and name.isascii():
         return root / name
     spellings = (name, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
-    return root / next((spelling for spelling in spellings if os.path.exists(root / spelling)), slashed)
+    # Names on disk are UTF-8 even under a locale that says otherwise.
+    paths = [root / os.fsdecode(spelling.encode("utf-8", "surrogateescape")) for spelling in spellings]
+    return next((path for path in paths if os.path.exists(path)), paths[1])
 
 
 def _size(cell: str) -> int:
@@ -64,10 +66,7 @@ def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path)
             raise UserError(f"Row {number} of {path} is not an object.", 'Write {"path": "a.mp4", "text": "A cat."}.')
         keys, values = tuple(record), list(record.values())
         if keys not in layouts:
-            # The first row shows whether the table has captions at all; a later one may just lack its own.
-            layouts[keys] = find_columns(
-                keys, wanted._replace(captions=False) if layouts else wanted, f"Row {number} of {path}"
-            )
+            layouts[keys] = find_columns(keys, wanted._replace(captions=False), f"Row {number} of {path}")
         cells = [None if position is None else values[position] for position in layouts[keys]]
         if isinstance(cells[1], list) and len(cells[1]) == 1:
             cells[1] = cells[1][0]
@@ -191,5 +190,6 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
         captions.append(caption or "")
         sizes.extend((_size(frames), _size(height), _size(width)))
     if need_captions and names and not has_captions:
-        raise UserError(f"{path} comes with no captions.", "Add a prompts.txt, or a .txt file beside each clip.")
+        key = repr(config.caption_column) if config.caption_column else "`text` or `caption`"
+        raise UserError(f"{path} has no captions.", f"Add a {key} key, a prompts.txt, or a .txt beside each clip.")
     return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions)

@@ -21,6 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # xlsx and zip, xls, gzip
 _REMEDY = "Save it as UTF-8, or name its encoding with table_encoding."
 
 
@@ -60,15 +61,17 @@ def _detect_encoding(path: Path, given: str | None) -> str:
     with path.open("rb") as file:
         head = file.read(4096)
     marked = next((name for mark, name in _MARKS if head.startswith(mark)), given)
-    if marked is None and b"\0" in head:
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) <= 4 * min(even, odd):
-            raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
-        marked = "utf-16-be" if even > odd else "utf-16-le"
+    if head.startswith(_BINARY_STARTS):
+        raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
+    if marked is None:  # without a mark, UTF-16 shows in the zero byte beside each ASCII character
+        patterns = {"utf-16-le": rb"([ -~\r\n]\0){4}", "utf-16-be": rb"(\0[ -~\r\n]){4}"}
+        marked = next((name for name, pattern in patterns.items() if re.match(pattern, head)), None)
     fault = _first_bad_byte(path, marked or "utf-8")
     if fault is None:
         return marked or "utf-8"
     line, sample = fault
+    if not marked and b"\0" in sample:
+        raise UserError(f"{path} is not a text file.", _REMEDY)
     as_utf8 = sample.decode("utf-8", "replace")
     broken = as_utf8.count("\ufffd")
     if marked or len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * broken:

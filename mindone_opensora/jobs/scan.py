@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
@@ -40,7 +41,8 @@ def scan(config: DataConfig, *, seed: int, with_buckets: bool, as_json: bool) ->
             report["plan"] = {"error": error.message}
             lines += ["", error.message]
     if not as_json:
-        print("\n".join(lines))
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
         return
     clips = [
         {"path": name, "usable": row not in reasons}

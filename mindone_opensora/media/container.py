@@ -18,6 +18,8 @@ _DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,rm,dv,ivf,obu,h264
 _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _DEMUXERS}
 # These store when each frame is shown. For the others FFmpeg guesses, and guesses differently after a seek.
 _TIMED_DEMUXERS = {"mov", "matroska", "mpegts", "flv", "nut", "ivf"}
+# These have one packet for each frame. MPEG-4 part 2, for one, may pack two into one or leave one empty.
+_FRAMED_CODECS = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg2video", "prores", "dnxhd", "mjpeg", "ffv1", "rawvideo"}
 _DECODER_THREADS = 2
 
 
@@ -53,25 +55,36 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
         raise BadClip(path, f"{problem} ({error.strerror})") from error
 
 
+def packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+    """Without the empty ones, which a decoder would take for the end of the stream."""
+    for packet in container.demux(stream):
+        report_progress()
+        if packet.size:
+            yield packet
+
+
 def index_packets(path: Path, container: InputContainer, stream: VideoStream) -> PacketIndex | None:
     """Read the file without decoding it. None if its packets are not known to be one frame each, with its time."""
     codec = stream.codec_context
-    if container.format.name.split(",")[0] not in _TIMED_DEMUXERS:
+    if container.format.name.split(",")[0] not in _TIMED_DEMUXERS or codec.codec.canonical_name not in _FRAMED_CODECS:
         return None
     times: list[int] = []
     keys: list[tuple[int, int]] = []
-    for count, packet in enumerate(p for p in container.demux(stream) if p.size):
-        report_progress()
+    for count, packet in enumerate(packets(container, stream)):
         check_limits(path, frames=count + 1)
         if packet.pts is None or packet.is_corrupt or not (keys or packet.is_keyframe):
             return None
         if packet.is_keyframe:
             keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
-        is_hidden = codec.name == "vp8" and not memoryview(packet)[0] & 0x10  # the show_frame bit of RFC 6386
+        is_hidden = (
+            codec.codec.canonical_name == "vp8" and not memoryview(packet)[0] & 0x10
+        )  # the show_frame bit of RFC 6386
         if not (packet.is_discard or is_hidden):  # an edit list marks what it cuts as discarded
             times.append(packet.pts)
     shown = np.unique(times)
     clock_restarts = any(later <= earlier for earlier, later in pairwise(keys))
-    if not times or len(shown) < len(times) or shown[0] < keys[0][0] or clock_restarts:
+    # A bare stream that was copied into a container has its times in decoding order.
+    order_is_lost = codec.has_b_frames and np.array_equal(shown, times)
+    if not times or len(shown) < len(times) or shown[0] < keys[0][0] or clock_restarts or order_is_lost:
         return None
     return PacketIndex(shown, *np.array(keys).T)

@@ -2,16 +2,19 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 
-from mindone_opensora.media.container import PacketIndex, index_packets, open_video
-from mindone_opensora.media.source import BadClip, check_limits, measured_rate, report_progress
+from mindone_opensora.media.container import PacketIndex, index_packets, open_video, packets
+from mindone_opensora.media.source import BadClip, check_limits, measured_rate
+from mindone_opensora.media.transforms import cv2
 
 # SWS_BILINEAR, SWS_FULL_CHR_H_INT and SWS_ACCURATE_RND of libswscale/swscale.h; PyAV 17 has no names for the last two.
 _ACCURATE = 2 | 1 << 13 | 1 << 18
@@ -19,11 +22,10 @@ _ACCURATE = 2 | 1 << 13 | 1 << 18
 
 def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
     started = False
-    for packet in container.demux(stream):
-        report_progress()
-        started = started or packet.is_keyframe
+    for packet in chain(packets(container, stream), [None]):
+        started = started or packet is None or packet.is_keyframe
         try:
-            yield from packet.decode()
+            yield from stream.codec_context.decode(packet)
         except av.InvalidDataError:
             if started:  # a recording may well begin between two keyframes
                 raise
@@ -31,7 +33,8 @@ def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.Video
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     """Whether to transpose, and then the direction of rows and of columns."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    # In PyAV 17, `frame.side_data` makes a reference cycle that keeps the full-size frame in memory.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return False, 1, 1
     # The stored point (x, y) is shown at (a x + c y, b x + d y); see libavutil/display.h.
@@ -95,13 +98,18 @@ class Movie:
                 usual = frame.format.name == "yuv420p" and (frame.height, frame.width) == (height, width)
                 flags = Interpolation.BILINEAR if usual else _ACCURATE
                 pixels = converter.reformat(frame, width, height, "rgb24", interpolation=flags, threads=1).to_ndarray()
-                yield (pixels.transpose(1, 0, 2) if self._transposed else pixels)[:: self._down, :: self._across]
+                yield self._upright(pixels)
         if count < len(indices):
             raise BadClip(self.path, f"frame {indices[count]} of {self.num_frames} cannot be decoded")
 
+    def _upright(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = cv2.transpose(pixels) if self._transposed else pixels  # several times faster than NumPy's copy
+        pixels = cv2.flip(pixels, 0) if self._down < 0 else pixels
+        return cv2.flip(pixels, 1) if self._across < 0 else pixels
+
     def _check_intact(self, frame: av.VideoFrame) -> None:
         if frame.is_corrupt:
-            raise BadClip(self.path, f"the video is damaged at {frame.time or 0:.2f} s")
+            raise BadClip(self.path, f"the video is damaged at {(frame.pts or 0) * self._tick:.2f} s")
 
     def _from_start(
         self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
@@ -119,8 +127,8 @@ class Movie:
         wanted, position = set(times), 0
         # Only H.264 is known to mark exactly the frames that nothing depends on.
         can_skip = stream.codec_context.name == "h264"
-        for packet in self._packets_from_keyframe(container, stream, index, times[0]):
-            if can_skip:
+        for packet in chain(self._packets_from_keyframe(container, stream, index, times[0]), [None]):
+            if can_skip and packet is not None:
                 stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             for frame in stream.codec_context.decode(packet):
                 self._check_intact(frame)
@@ -140,8 +148,7 @@ class Movie:
             if aim is not None:
                 container.seek(int(aim), stream=stream)
             reached = False
-            for packet in container.demux(stream):
-                report_progress()
+            for packet in packets(container, stream):
                 if not reached and packet.is_keyframe and packet.pts is not None:
                     if packet.pts > index.key_times[key]:
                         break

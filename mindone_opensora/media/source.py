@@ -9,6 +9,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 
 MAX_PIXELS = 80_000_000
+MAX_ELONGATION = 100
 MAX_FRAMES = 2_000_000
 DEFAULT_RATE = 24.0
 
@@ -49,6 +50,8 @@ def report_progress() -> None:
 def check_limits(path: Path, height: int = 0, width: int = 0, frames: int = 0) -> None:
     if height * width > MAX_PIXELS:
         raise BadClip(path, f"{height}x{width} is above the limit of {MAX_PIXELS:,} pixels")
+    if max(height, width) > MAX_ELONGATION * min(height, width) > 0:  # covering a bucket would blow it up
+        raise BadClip(path, f"{height}x{width} is thinner than the limit of 1:{MAX_ELONGATION}")
     if frames > MAX_FRAMES:
         raise BadClip(path, f"it is longer than the limit of {MAX_FRAMES:,} frames")
 

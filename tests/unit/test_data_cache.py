@@ -129,6 +129,13 @@ def test_an_interrupted_change_of_encoder_fails_the_check_and_continues(project)
     assert project.cache.encoder_record("latent") == ("another", {"scale": 2})
 
 
+def test_a_clip_that_changes_during_a_fill_is_not_stored_under_its_old_content(project):
+    project.text = Encoder("t5", {}, lambda captions: swap_clip_keeping_its_time(project) or embed(captions))
+    with pytest.raises(UserError, match=r"1\.mp4' changed while"):
+        project.fill()
+    assert project.fill() == (0, 2)
+
+
 def test_a_changed_byte_is_never_served_and_is_rebuilt(project):
     project.fill()
     entry = next(project.cache.folder.glob("text/*/*"))

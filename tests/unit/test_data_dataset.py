@@ -1,7 +1,10 @@
 """Probing, remembering and `scan`."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,6 +113,14 @@ def test_scan_reports_wrong_sizes_and_an_empty_plan_and_prints_no_escapes(tmp_pa
     assert "0.mp4 is 6x48x64" in output
     assert "nothing to train on" in output
     assert "\\x1b[2J.mp4: the file does not exist" in output
+
+
+def test_scan_under_an_ascii_locale(tmp_path):
+    shutil.copy(FOOTAGE / "clips/short.mp4", tmp_path / "海边.mp4")
+    (tmp_path / "t.csv").write_text("path,text\n海边.mp4,x\n日落.mp4,x\n", encoding="utf-8")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "mindone_opensora", "scan", tmp_path / "t.csv"]
+    assert b"1 of 2 clips are usable" in subprocess.check_output(command, env=environment)
 
 
 def test_scan_succeeds_when_no_clip_is_usable(tmp_path, capsys):

@@ -82,7 +82,8 @@ def test_other_encodings_must_be_named(tmp_path, encoding, caption):
         ('path,text\na.mp4,"two\nlines"\nb.mp4,"open\nc.mp4,"x"\n', "open in line 4"),
         ('path,text\na.mp4,"never closed\nb.mp4,x\n', "open in line 2"),
         ("path,text\na.mp4,海边\n".encode() + b"b.mp4,caf\xe9\n", "Line 3 .* not valid utf-8"),
-        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00", "not a text file|NUL|cannot be|no column|not valid"),
+        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00", "not a text file"),
+        ("path,text\na.mp4,A\0cat\n", "Line 2 .* NUL"),
         pytest.param("path,text\na.mp4," + "x" * 10_001, "row 2 .* 10,001 characters", id="long caption"),
         pytest.param("path,text\n" + "x" * 1_000_001, "Line 2 .* longer than", id="long line"),
     ],
@@ -90,6 +91,11 @@ def test_other_encodings_must_be_named(tmp_path, encoding, caption):
 def test_what_is_ambiguous_is_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content)
+
+
+def test_a_title_is_no_header_even_when_captions_are_not_needed(tmp_path):
+    (tmp_path / "t.csv").write_text("Video\npath;text\n#1.mp4;\n")
+    assert read_table(DataConfig(csv_path=str(tmp_path / "t.csv")), need_captions=False).names == ["#1.mp4"]
 
 
 def test_row_limit(tmp_path, monkeypatch):

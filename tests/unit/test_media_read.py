@@ -115,6 +115,26 @@ def test_a_recording_that_starts_midway_begins_at_its_first_keyframe(tmp_path, o
     assert_reads(remux(whole, tmp_path / "cut.ts", lambda packets: packets[dropped:]), range(12, 30))
 
 
+def test_b_frames_whose_times_are_in_decoding_order(tmp_path):
+    def in_decoding_order(packets):
+        for packet in packets:
+            packet.pts = packet.dts = packet.dts + 2 * packet.duration
+        return packets
+
+    whole = write_video(tmp_path / "whole.mp4", numbered_frames(30), options=B_FRAMES)
+    assert_reads(remux(whole, tmp_path / "copied.mp4", in_decoding_order), range(30))
+
+
+def test_hidden_vp8_frames_are_not_counted(tmp_path):
+    def hide_the_fifth(packets):
+        data = bytes(packets[4])
+        packets[4].update(bytes([data[0] & ~0x10]) + data[1:])
+        return packets
+
+    whole = write_video(tmp_path / "whole.webm", numbered_frames(15), "libvpx", options=VPX)
+    assert_reads(remux(whole, tmp_path / "hidden.webm", hide_the_fifth), [n for n in range(15) if n != 4])
+
+
 def test_joined_streams_whose_clock_restarts(tmp_path):
     parts = [write_video(tmp_path / f"{n}.ts", numbered_frames(16, first=n), options=B_FRAMES) for n in (0, 16)]
     (tmp_path / "both.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
@@ -265,6 +285,21 @@ def test_animations(tmp_path, name):
     assert window(tmp_path / name, 4).fps == 20
 
 
+@pytest.mark.parametrize("name", [name for name in EXPECTED if EXPECTED[name]["usable"]])
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_changed_bytes_give_frames_or_a_reason_but_no_crash(tmp_path, name):
+    rng, reasons = np.random.default_rng(0), []
+    for _ in range(15):
+        data = np.fromfile(FOOTAGE / name, np.uint8)
+        data[rng.integers(len(data), size=6)] = rng.integers(256, size=6)
+        data.tofile(tmp_path / "clip")
+        try:
+            assert window(tmp_path / "clip", 5, start=3).values.shape == (5, 48, 64, 3)
+        except BadClip as error:
+            reasons.append(error.reason)
+    assert all(reasons)
+
+
 def test_content_decides_not_the_suffix(tmp_path):
     (tmp_path / "video.jpg").write_bytes((FOOTAGE / "clips/short.mp4").read_bytes())
     (tmp_path / "still.mp4").write_bytes((FOOTAGE / "clips/still.png").read_bytes())
@@ -312,13 +347,14 @@ def test_other_things_that_are_no_clip(tmp_path):
     [
         (source, "MAX_PIXELS", "plain.mp4"),
         (source, "MAX_PIXELS", "still.png"),
+        (source, "MAX_ELONGATION", "still.png"),
         (source, "MAX_FRAMES", "plain.mp4"),
         (source, "MAX_FRAMES", "loop.gif"),
         (video, "MAX_CLIP_BYTES", "plain.mp4"),
     ],
 )
 def test_limits(monkeypatch, module, limit, name):
-    monkeypatch.setattr(module, limit, 10)
+    monkeypatch.setattr(module, limit, 1)
     with pytest.raises(video.UserError, match=r"limit|more than"):
         read_clip(FOOTAGE / "clips" / name)
 
