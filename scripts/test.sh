@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs into .venv and runs the quick tests. Arguments go to pytest: `-m slow` runs the others.
+set -euo pipefail
+source "$(dirname "$0")/env.sh"
+enter_environment dev
+cd "$root"
+exec pytest -m "not slow" "$@"

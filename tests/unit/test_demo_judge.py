@@ -1,0 +1,33 @@
+import numpy as np
+
+from mindone_opensora.jobs.demo_clips import BACKGROUND, PROMPTS, draw_clip, judge, write_dataset
+from mindone_opensora.media.video import read_clip
+
+WANTED = list(PROMPTS.values())
+
+
+def test_drawn_clips_score_one_and_mismatched_clips_zero(tmp_path):
+    write_dataset(tmp_path, 2, np.random.default_rng(0))
+    for colour, direction in WANTED:
+        for number in range(2):
+            seen = judge(read_clip(tmp_path / f"{colour}-{direction}-{number}.mp4"))
+            assert [wanted for wanted in WANTED if seen == wanted] == [(colour, direction)]
+
+
+def test_a_reversed_clip_moves_the_other_way():
+    assert judge(draw_clip("red", "left", np.random.default_rng(0))[::-1]) == ("red", "right")
+
+
+def test_clips_without_one_moving_ball_of_a_known_colour_match_no_prompt():
+    rng = np.random.default_rng(0)
+    clip = draw_clip("green", "down", rng)
+    impostors = {
+        "noise": rng.integers(0, 256, clip.shape, np.uint8),
+        "blank": np.full_like(clip, BACKGROUND),
+        "still": clip[:1].repeat(len(clip), 0),
+        "there and back": np.concatenate([clip[:5], clip[3::-1]]),
+        "white": clip.max(-1, keepdims=True).repeat(3, -1),
+        "two balls": np.maximum(clip, clip[::-1, :, ::-1]),
+        "vanishes": np.concatenate([clip[:-1], np.full_like(clip[:1], BACKGROUND)]),
+    }
+    assert {name: judge(pixels) for name, pixels in impostors.items()} == dict.fromkeys(impostors)
