@@ -41,36 +41,34 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str
     return number, separator, names, find_columns(names, wanted, f"The header of {path} (line {number})")
 
 
-def _quoted_record(first: str, lines: Iterator[str], separator: str) -> tuple[list[str], int]:
-    """The cells of a record that may run on over further lines, and how many lines it took."""
-    taken = [first]
+def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
+    """The first line of each record, as its number and its text, and the record's cells."""
+    taken: list[str] = []  # the lines of the record being read
 
-    def record_lines() -> Iterator[str]:
-        yield from list(taken)
+    def further_lines() -> Iterator[str]:
         for line in lines:
             taken.append(line)
             yield line
 
-    def parse(parts: Iterable[str]) -> list[str]:
-        return next(csv.reader(parts, delimiter=separator, skipinitialspace=True, strict=True))
+    def parse(parts: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(parts, delimiter=separator, skipinitialspace=True, strict=True)
 
-    try:
-        cells = parse(record_lines())
-    except csv.Error:  # strictness catches a quote that is never closed, but also harmless spaces after one that is
-        cells = parse(re.sub(f'" +(?=[{separator}]|$)', '"', line) for line in record_lines())
-    return cells, len(taken)
-
-
-def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
-    """The first line of each record, as its number and its text, and the record's cells."""
-    for line in lines:
+    records = parse(further_lines())
+    while True:
         try:
-            cells, length = _quoted_record(line, lines, separator) if '"' in line else (line.split(separator), 1)
-        except csv.Error as error:
-            problem = f"The quotes that open in line {number + 1} of {path} do not match ({error})."
-            raise UserError(problem, _QUOTING) from None
-        yield number + 1, line, cells
-        number += length
+            cells = next(records, None)
+        except csv.Error:  # strictness catches a quote that is never closed, but also spaces after one that is
+            again = (re.sub(f'" +(?=[{separator}]|$)', '"', line) for line in chain(taken[:], further_lines()))
+            try:
+                cells = next(parse(again))
+            except csv.Error as error:
+                problem = f"The row that starts in line {number + 1} of {path} is misquoted or too long ({error})."
+                raise UserError(problem, _QUOTING) from None
+        if cells is None:
+            return
+        yield number + 1, taken[0], cells
+        number += len(taken)
+        taken.clear()
 
 
 def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Row]]:
@@ -81,24 +79,24 @@ def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator
     width = max(position for position, name in enumerate(header) if name) + 1
     required = max(position for position in positions[:2] if position is not None) + 1
     pick = itemgetter(*(-1 if position is None else position for position in positions))
-    warned = False
+    header, has_captions, warned = header[:width], positions[1] is not None, False
     for number, line, cells in _records(path, chain(head[header_line:], lines), separator, header_line):
-        cells = [cell.strip() for cell in cells]
-        is_remark = line.startswith(("# ", "```")) and not any(cells[1:])
-        if not any(cells) or is_remark or cells[:width] == header[:width]:
+        cells = list(map(str.strip, cells))
+        if not any(cells) or cells[:width] == header or (line.startswith(("# ", "```")) and not any(cells[1:])):
             continue
-        if any(cells[width:]):
-            # Unquoted separators can only be told from columns when the caption comes last.
-            if positions[1] != width - 1 or any(
-                cell.lstrip().startswith('"') for cell in line.split(separator)[:width]
-            ):
-                raise UserError(f"Line {number} of {path} has {len(cells)} cells under {width} columns.", _QUOTING)
-            cells[width - 1] = line.split(separator, width - 1)[-1].strip()
-            if not warned:
-                logger.warning("From line %d of %s, surplus cells count as caption.", number, printable(str(path)))
-            warned = True
-        elif len(cells) < required:
-            raise UserError(f"Line {number} of {path} has only {len(cells)} of {width} cells.", _QUOTING)
-        cells += [""] * (width + 1 - len(cells))
-        name, caption, frames, height, breadth = pick([*cells[:width], ""])
-        yield number, (name, None if positions[1] is None else caption, frames, height, breadth)
+        if len(cells) != width:
+            if len(cells) < required:
+                raise UserError(f"Line {number} of {path} has only {len(cells)} of {width} cells.", _QUOTING)
+            if any(cells[width:]):
+                # Unquoted separators can only be told from columns when the caption comes last.
+                *before, caption = (part.strip() for part in line.split(separator, width - 1))
+                is_plain = before == cells[: width - 1] and not caption.startswith('"') and "\n" not in "".join(cells)
+                if positions[1] != width - 1 or not is_plain:
+                    raise UserError(f"Line {number} of {path} has {len(cells)} cells under {width} columns.", _QUOTING)
+                if not warned:
+                    logger.warning("From line %d of %s, surplus cells count as caption.", number, printable(str(path)))
+                cells, warned = [*before, caption], True
+            cells = (cells + [""] * width)[:width]
+        cells.append("")  # stands for each column that the table lacks
+        name, text, frames, height, breadth = pick(cells)
+        yield number, (name, text if has_captions else None, frames, height, breadth)

@@ -1,8 +1,6 @@
 """The old port's `.npz` caches. They record nothing about their sources, so staleness cannot be noticed."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +10,16 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.stored_prompts import UNREADABLE, open_arrays, real_tokens
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.windows import View, Window, conditioning_rate, frame_indices
 from mindone_opensora.media.source import BadClip
 
 _SPATIAL_FACTOR = 8
+
+
+def stored_path(folder: Path, name: str) -> Path:
+    return locate(folder, os.path.splitext(name)[0] + ".npz")
 
 
 class _OldCache:
@@ -27,7 +30,7 @@ class _OldCache:
             raise UserError(f"{option} {self.folder} is not a folder.", "Check its path.")
 
     def path(self, name: str) -> Path:
-        return locate(self.folder, os.path.splitext(name)[0] + ".npz")
+        return stored_path(self.folder, name)
 
     def check(self, names: Sequence[str], contents: Sequence[str]) -> None:
         """Every row needs a file, and rows with different contents cannot share one."""
@@ -47,12 +50,9 @@ class _OldCache:
     def _opened(self, name: str) -> Iterator[Any]:
         path = self.path(name)
         try:
-            with path.open("rb") as file:
-                arrays = np.load(file, allow_pickle=False)
-                if isinstance(arrays, np.ndarray):
-                    raise ValueError("it holds one bare array")
+            with open_arrays(path) as arrays:
                 yield arrays
-        except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except UNREADABLE as error:
             raise BadClip(name, f"{path.name} in {self.option} cannot be used ({error})") from error
 
 
@@ -63,15 +63,7 @@ class OldTexts(_OldCache):
     def read(self, name: str) -> np.ndarray:
         """float32 [real tokens, channels]."""
         with self._opened(name) as arrays:
-            embedding, mask = arrays["text_emb"], arrays["mask"]
-            if (
-                embedding.ndim < 2
-                or embedding.shape[:-1] != mask.shape
-                or mask.size != mask.shape[-1]
-                or not mask.any()
-            ):
-                raise ValueError(f"text_emb {embedding.shape} and mask {mask.shape} are not one caption")
-            return embedding[mask != 0].astype(np.float32)
+            return real_tokens(arrays)
 
 
 class OldLatents(_OldCache):

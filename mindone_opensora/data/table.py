@@ -8,6 +8,7 @@ import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ def locate(root: Path, name: str) -> Path:
     return next((path for path in paths if os.path.exists(path)), paths[1])
 
 
+@lru_cache(1 << 14)  # a large table repeats the same few numbers
 def _size(cell: str) -> int:
     """0 for anything but a plain whole number: the file knows better what `1.080` or `n/a` stands for."""
     cell = cell.removesuffix(".0")
