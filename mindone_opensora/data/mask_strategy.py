@@ -1,11 +1,14 @@
 """Mask strategies: which latent frames of a sample are taken from references, and how far they may change."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _FORM = "A group is loop[,reference[,reference start[,target start[,length[,edit ratio]]]]]; ';' separates groups."
 
@@ -39,12 +42,8 @@ def _parse_group(text: str) -> Group:
     return group
 
 
-def _position(start: int, frames: int, align: int | None, what: str) -> int:
-    if not -frames <= start < frames:
-        raise UserError(
-            f"The mask strategy starts at frame {start} of {what}, which has {frames} latent frames.", _FORM
-        )
-    start %= frames
+def _position(start: int, frames: int, align: int | None) -> int:
+    start += frames if start < 0 else 0
     if not align:
         return start
     block, rest = divmod(start, align)
@@ -65,11 +64,19 @@ def apply_strategy(
                 "References count from 0; list them in reference_path, separated by ';'.",
             )
         reference = references[group.reference]
-        source = _position(group.reference_start, reference.shape[1], align, f"reference {group.reference}")
-        target = _position(group.target_start, len(mask), align, "the sample")
+        source = _position(group.reference_start, reference.shape[1], align)
+        target = _position(group.target_start, len(mask), align)
         length = min(group.length, reference.shape[1] - source, len(mask) - target)
-        latent[:, target : target + length] = reference[:, source : source + length]
-        mask[target : target + length] = group.edit_ratio
+        taken, place = reference[:, source : source + length], slice(target, target + length)
+        lengths = f"Reference {group.reference} has {reference.shape[1]} latent frames, and the sample {len(mask)}."
+        if taken.shape[1] not in (1, len(mask[place])):
+            raise UserError(f"The mask strategy {strategy!r} starts outside a clip.", lengths)
+        if not len(mask[place]):
+            logger.warning(
+                "A group of the mask strategy %r starts outside a clip and has no effect. %s", strategy, lengths
+            )
+        latent[:, place] = taken
+        mask[place] = group.edit_ratio
     return latent, mask
 
 

@@ -167,8 +167,11 @@ def test_decord_gives_the_same_frames_or_a_reason(tmp_path):
 
 
 def is_running(pid):
-    status = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return status.strip()[:1] not in ("", "Z")
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 JOB = """

@@ -90,7 +90,13 @@ def test_broken_markup_is_cleaned_like_any_text():
     assert clean_caption("a <![x cat").endswith("cat")
 
 
-@pytest.mark.parametrize("strategy", ["0,0,3", "0,0,0,-6", "0,0,0,0,0", "0,0,0,0,1,nan", "0,-1", "x"])
+def test_a_group_that_copies_nothing_is_reported(caplog):
+    _, mask = apply_strategy(np.zeros((1, 5, 1, 1)), [np.ones((1, 3, 1, 1))], "0,0,3")
+    assert mask.all()
+    assert "has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["0,0,-5,0,5", "0,0,0,6", "0,0,0,0,0", "0,0,0,0,1,nan", "0,-1", "x"])
 def test_bad_mask_strategies(strategy):
     with pytest.raises(UserError, match="mask strategy"):
         apply_strategy(np.zeros((1, 5, 1, 1)), [np.ones((1, 3, 1, 1))], strategy)
