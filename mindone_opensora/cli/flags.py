@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, read_layers, resolve
+from mindone_opensora.cli.legacy.files import read_any_layers
+from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import parse_yaml
 
@@ -37,7 +39,7 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return (annotation,)
 
 
-def _add_option(group: Any, name: str, annotation: Any, text: str) -> None:
+def add_option(group: Any, name: str, annotation: Any, text: str) -> None:
     kind = _alternatives(annotation)[0]
     origin = typing.get_origin(kind)
     shape: dict[str, Any] = {"metavar": "VALUE"}
@@ -52,7 +54,7 @@ def _add_option(group: Any, name: str, annotation: Any, text: str) -> None:
     group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
 
 
-def _value(name: str, annotation: Any, given: Any) -> Any:
+def flag_value(name: str, annotation: Any, given: Any) -> Any:
     """Scalars stay text, for pydantic to convert by the option's own type."""
     kinds = _alternatives(annotation)
     if type(None) in kinds and given in ("None", "null", ["None"], ["null"]):
@@ -67,7 +69,7 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
             groups[option.section] = parser.add_argument_group(option.section)
         default = option.field.default
         text = f"{option.field.description}" + ("" if default in (None, [], {}) else f" [{default}]")
-        _add_option(groups[option.section], name, option.field.annotation, text)
+        add_option(groups[option.section], name, option.field.annotation, text)
 
 
 def parse_config(
@@ -76,13 +78,15 @@ def parse_config(
     """The config from -c and the flags, and the values of the parser's other arguments."""
     first = Parser("", add_help=False)
     for each in (first, parser):
-        each.add_argument("-c", "--config", metavar="FILE", help="YAML file; flags override it.")
+        each.add_argument("-c", "--config", metavar="FILE", help="YAML or Python config; flags override it.")
     first.add_argument("--family", default=argparse.SUPPRESS)
     early = vars(first.parse_known_args(arguments)[0])
-    layers = read_layers(early.pop("config"))
+    usual = choose_schema([])
+    layers = read_any_layers(early.pop("config"), TrainConfig if issubclass(usual, TrainConfig) else usual)
     schema = choose_schema([*layers, Layer(COMMAND_LINE, early)])
     parser.usage = parser.format_usage().removeprefix("usage: ").rstrip() + " [--OPTION VALUE ...]"
     add_options(parser, schema)
     values, options = parser.parse(arguments), options_of(schema)
-    flags = {name: _value(name, options[name].field.annotation, values.pop(name)) for name in options if name in values}
+    given = [name for name in options if name in values]
+    flags = {name: flag_value(name, options[name].field.annotation, values.pop(name)) for name in given}
     return resolve(schema, [*layers, Layer(COMMAND_LINE, flags)]), values

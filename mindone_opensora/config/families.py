@@ -34,15 +34,18 @@ class DenoiserConfig(Section):
     only_train_temporal: bool = option(False, "Train the temporal blocks alone.")
 
 
-class FlowConfig(Section):
+class DenoisingConfig(Section):
+    class_dropout_prob: Fraction = option(0.1, "Share of samples trained with the null caption, for guidance.")
+    mask_ratios: MaskRatios = option({}, "Probability of each pattern of clean conditioning frames.")
+
+
+class FlowConfig(DenoisingConfig):
     sample_method: Literal["logit-normal", "uniform", "discrete-uniform"] = option(
         "logit-normal", "Distribution of the training times."
     )
     logit_loc: float = option(0.0, "Mean of the logit-normal distribution's normal.")
     logit_scale: float = option(1.0, "Its standard deviation.", gt=0)
     use_timestep_transform: bool = option(True, "Shift times towards noise for larger and longer clips.")
-    class_dropout_prob: Fraction = option(0.1, "Share of samples trained with the null caption, for guidance.")
-    mask_ratios: MaskRatios = option({}, "Probability of each pattern of clean conditioning frames.")
 
 
 class PreviewConfig(Section):
@@ -55,6 +58,22 @@ class OpenSoraConfig(TrainConfig):
     model: DenoiserConfig = DenoiserConfig()
     flow: FlowConfig = FlowConfig()
     vae: VaeConfig = VaeConfig()
+    text: TextConfig = TextConfig()
+    preview: PreviewConfig = PreviewConfig()
+
+
+class STDiT2ModelConfig(DenoiserConfig):
+    qk_norm_legacy: bool = option(True, "Normalise queries and keys after the rotation, as the released weights do.")
+
+
+class FrameVaeConfig(VaeConfig):
+    vae_checkpoint: str = option("stabilityai/sd-vae-ft-ema", "Weights of the per-frame VAE.")
+
+
+class OpenSoraV11Config(TrainConfig):
+    model: STDiT2ModelConfig = STDiT2ModelConfig()
+    diffusion: DenoisingConfig = DenoisingConfig()
+    vae: FrameVaeConfig = FrameVaeConfig()
     text: TextConfig = TextConfig()
     preview: PreviewConfig = PreviewConfig()
 
@@ -73,6 +92,7 @@ class AutoencoderLossConfig(Section):
     identity_loss_weight: float = option(0.0, "For images, L1 distance of the two stages' latents.", ge=0)
     kl_loss_weight: float = option(1e-6, "KL divergence of the temporal posterior.", ge=0)
     frame_loss_weight: float = option(0.0, "L1 distance of the pixels, through the per-frame stage alone.", ge=0)
+    perceptual_loss_weight: float = option(0.0, "LPIPS distance of the pixels (not in this release).", ge=0)
 
     @model_validator(mode="after")
     def _has_a_term(self) -> "AutoencoderLossConfig":
@@ -81,12 +101,22 @@ class AutoencoderLossConfig(Section):
         return self
 
 
+class LengthsConfig(Section):
+    mixed_image_ratio: float = option(0.0, "Share of batches that are cut to their first frame.", ge=0, le=1)
+    random_lengths: bool = option(False, "Cut each batch to a random number of its first frames.")
+
+
 class AutoencoderConfig(TrainConfig):
     model: AutoencoderModelConfig = AutoencoderModelConfig()
     loss: AutoencoderLossConfig = AutoencoderLossConfig()
+    lengths: LengthsConfig = LengthsConfig()
 
 
-FAMILIES: dict[str, type[TrainConfig]] = {"opensora-v1-2": OpenSoraConfig, "opensora-vae": AutoencoderConfig}
+FAMILIES: dict[str, type[TrainConfig]] = {
+    "opensora-v1-2": OpenSoraConfig,
+    "opensora-v1-1": OpenSoraV11Config,
+    "opensora-vae": AutoencoderConfig,
+}
 
 
 class SamplingConfig(Section):
@@ -96,13 +126,18 @@ class SamplingConfig(Section):
     use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
     captions: list[str] = option([], "Prompts.")
     prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
+    text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
     output_path: str = option("samples", "Folder for the results.")
+    save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.")
+    use_vae_decode: bool = option(True, "False keeps only the latents, for infer_vae_decode.py.")
     save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
     num_samples: int = option(1, "Videos for each prompt.", ge=1)
     batch_size: int = option(1, "Videos that are denoised together.", ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
+    sampler: Literal["rflow", "ddpm", "ddim"] = option("rflow", "The other two are 1.1's (not in this release).")
     sampling_steps: int = option(30, "Denoising steps.", ge=1, le=1000)
     guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance.", ge=0)
+    guidance_channels: int | None = option(None, "In 1.1, guide only the first channels (not in this release).", ge=1)
     use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
     aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
     flow: float | None = option(None, "Motion score to append to prompts.")
@@ -115,11 +150,28 @@ class VideoConfig(Section):
     aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.")
     num_frames: str | None = option(None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or else 51.")
     fps: float = option(24, "Frame rate that conditions the model and is written to the file.", ge=1, le=240)
+    save_fps: float | None = option(None, "Frame rate of the file alone, in place of fps.", ge=0.01, le=1000)
+
+
+class ConditioningConfig(Section):
+    reference_path: list[str] = option([], "For each prompt, images or videos joined by `;` (not in this release).")
+    mask_strategy: list[str] = option([], "For each prompt, where its references go (not in this release).")
+    loop: int = option(1, "Clips to chain into one video (only 1 in this release).", ge=1)
+    condition_frame_length: int = option(5, "Latent frames by which chained clips overlap.", ge=0)
+    condition_frame_edit: float = option(0.0, "How far the overlap may change.", ge=0, le=1)
+    align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", ge=1)
 
 
 class SampleConfig(CommandConfig):
+    alternatives = (("captions", "prompt_path", "text_embed_folder"), ("image_size", "resolution"))
+    deferred = (
+        *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
+        *("image_size", "aspect_ratio", "num_frames"),
+    )
+
     sampling: SamplingConfig = SamplingConfig()
     video: VideoConfig = VideoConfig()
+    conditioning: ConditioningConfig = ConditioningConfig()
     vae: VaeConfig = VaeConfig()
     text: TextConfig = TextConfig()
     parallel: ParallelConfig = ParallelConfig()

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.config.families import FAMILIES
+from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import read_yaml
@@ -47,6 +48,8 @@ def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> lis
     path = Path(path)
     if path.resolve() in children:
         raise UserError(f"{path} is its own base.", "Remove `base` from one of the files.")
+    if path.suffix.lower() == ".py":
+        return [Layer(str(path), read_python_config(path))]
     settings = read_yaml(path)
     base = settings.pop("base", None)
     earlier = [] if base is None else read_layers(path.parent / str(base), (*children, path.resolve()))
@@ -61,7 +64,7 @@ def train_schema(layers: list[Layer]) -> type[TrainConfig]:
     return FAMILIES[family]
 
 
-def _flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
+def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     sections = {option.section for option in options.values() if option.section}
     flat: dict[str, Any] = {}
     for key, value in layer.settings.items():
@@ -83,13 +86,19 @@ def _flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
 def resolve(schema: type[Config], layers: list[Layer]) -> Config:
     """A later value replaces an earlier one whole, so bucket tables are never mixed."""
     options = options_of(schema)
-    nested: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     origins = {}
     for layer in layers:
-        for name, value in _flatten(layer, options).items():
-            section = options[name].section
-            (nested.setdefault(section, {}) if section else nested)[name] = value
-            origins[name] = layer.origin
+        settings = flatten(layer, options)
+        for group in schema.alternatives:
+            if any(settings.get(name) for name in group):
+                values = {name: value for name, value in values.items() if name not in group}
+        values.update(settings)
+        origins.update(dict.fromkeys(settings, layer.origin))
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        section = options[name].section
+        (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
         return schema.model_validate(nested)
     except ValidationError as error:
@@ -110,9 +119,16 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:
     return UserError(f"{origins[name]}: {where}{shown} is not valid: {reason[0].lower()}{reason[1:]}.", "See --help.")
 
 
-def dump(config: Section) -> str:
+def dump(config: Section, flat: bool = False) -> str:
     """YAML that resolves to the same config."""
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    settings, options = config.model_dump(mode="json"), options_of(type(config))
+    for name in config.deferred:
+        section = str(options[name].section)
+        if name not in getattr(config, section).model_fields_set:
+            del settings[section][name]
+    if flat:
+        settings = flatten(Layer("", settings), options)
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -69,8 +69,10 @@ class RunConfig(Section):
     use_recompute: bool = option(False, "Recompute each block in the backward pass, to save memory.")
     log_interval: int = option(1, "Updates between lines of metrics.jsonl.", ge=1)
     ckpt_save_steps: int | None = option(500, "Updates between checkpoints; the last update is always saved.", ge=1)
+    ckpt_save_epochs: int | None = option(None, "Also save after every so many epochs.", ge=1)
     ckpt_save_minutes: float | None = option(None, "Also save when this many minutes have passed.", gt=0)
     ckpt_max_keep: int = option(3, "Checkpoints to keep.", ge=1)
+    profile: bool = option(False, "Write a MindSpore profile of two early updates into output_path/profile.")
     resume: str | None = option(None, "auto continues the run in output_path, if any; or a run or checkpoint folder.")
     accept_changes: bool = option(False, "Resume although the data, or settings that steer the run, have changed.")
 
@@ -78,7 +80,8 @@ class RunConfig(Section):
 class ValidationConfig(Section):
     val_csv_path: str | None = option(None, "Table of held-out clips for the validation loss.")
     val_video_folder: str | None = option(None, "Folder that its paths start from; by default the table's own.")
-    val_steps: int = option(500, "Updates between validations and previews.", ge=1)
+    val_steps: int | None = option(500, "Updates between validations and previews.", ge=1)
+    val_epochs: int | None = option(None, "Also validate after every so many epochs.", ge=1)
     val_batches: int = option(8, "The most held-out batches to use.", ge=1)
     num_eval_timesteps: int = option(5, "Evenly spaced noise levels in the validation loss.", ge=1)
 

@@ -1,6 +1,6 @@
 """The base of every config section."""
 
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -16,6 +16,10 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         validate_default=True,
     )
+    # Groups of options that say the same thing in different ways: setting one drops the others from earlier files.
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # Options that the weights may supply. They are printed only if set, as a printed default would override those.
+    deferred: ClassVar[tuple[str, ...]] = ()
 
     @field_validator("*", mode="before")
     @classmethod

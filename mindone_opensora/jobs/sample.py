@@ -2,7 +2,6 @@
 
 import logging
 import re
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +10,20 @@ from tqdm import tqdm
 
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import write_json
+from mindone_opensora.base.files import atomic_path
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.config.families import SampleConfig
+from mindone_opensora.config.features import missing_feature, refuse_missing_features
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.data import aspect, prompts
-from mindone_opensora.media.write import to_pixels, write_clip
+from mindone_opensora.data.stored_prompts import files_in, prompt_stem, read_stored_prompt
+from mindone_opensora.jobs.sample_files import FORMAT_VERSION, LATENT_FOLDER, reserve_stem, write_video
+from mindone_opensora.media.write import to_pixels
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import TextEncoder, VideoEncoder
+from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder, VideoEncoder
 from mindone_opensora.recipes.generator import LatentSampler, Request, noise_source, token_bounds
 from mindone_opensora.recipes.protocol import BatchShape
 from mindone_opensora.weights import run
@@ -29,24 +32,38 @@ from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of the settings and latents that are stored beside a sample
+_REFERENCES_IN_PROMPT = re.compile(r'\{\s*"(reference_path|mask_strategy)"')
 
 
 class Item(NamedTuple):
     number: int
     prompt: str
     repeat: int
+    stored: Path | None  # its embedding
 
 
 def _items(config: SampleConfig) -> list[Item]:
     settings = config.sampling
-    if settings.captions and settings.prompt_path:
-        raise UserError("Both captions and prompt_path are set.", "Keep one of them.")
-    texts = prompts.read_prompts(Path(settings.prompt_path)) if settings.prompt_path else settings.captions
-    if not texts:
+    given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(settings, name)]
+    if len(given) > 1:
+        raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
+    if not given:
         raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
-    pairs = [(text, repeat) for text in texts for repeat in range(settings.num_samples)]
-    return [Item(number, *pair) for number, pair in enumerate(pairs)]
+    sources: list[tuple[str, Path | None]]
+    if settings.text_embed_folder:
+        if (settings.aes, settings.flow, settings.camera_motion) != (None, None, None):
+            raise UserError(
+                "Nothing can be appended to a stored embedding.", "Set aes, flow and camera_motion to None."
+            )
+        paths = files_in(Path(settings.text_embed_folder).expanduser(), "text_embed_folder", (".npz",))
+        sources = [(read_stored_prompt(path)[0], path) for path in paths]
+    else:
+        texts = prompts.read_prompts(Path(settings.prompt_path)) if settings.prompt_path else settings.captions
+        if any(map(_REFERENCES_IN_PROMPT.search, texts)):
+            raise missing_feature("generation from images or videos", "Remove the JSON after the prompt.")
+        sources = [(prompts.split_segments(text)[0][1], None) for text in texts]
+    triples = [(text, repeat, path) for text, path in sources for repeat in range(settings.num_samples)]
+    return [Item(number, *triple) for number, triple in enumerate(triples)]
 
 
 def _with_run_defaults(config: SampleConfig, weights: Weights) -> SampleConfig:
@@ -71,32 +88,6 @@ def _request(config: SampleConfig) -> Request:
     return Request(frames, height, width, *timing)
 
 
-def _reserve_stem(folder: Path, item: Item, settings: dict[str, Any]) -> Path:
-    """Claims a name by creating its settings file, so that nothing is ever overwritten."""
-    words = "-".join(re.findall(r"[^\W_]+", item.prompt.lower())[:10]).encode()[:120].decode(errors="ignore")
-    folder.mkdir(parents=True, exist_ok=True)
-    for attempt in count(1):
-        stem = f"{item.number:03d}-{words or 'sample'}" + (f"-{attempt}" if attempt > 1 else "")
-        if not any(folder.glob(f"{stem}.*")) and not any(folder.glob(f"{stem}-0*")):
-            try:
-                (folder / f"{stem}.json").touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            write_json(folder / f"{stem}.json", settings)
-            return folder / stem
-    raise AssertionError
-
-
-def _write_video(stem: Path, pixels: np.ndarray, save_format: str | None, fps: float) -> Path:
-    save_format = save_format or ("mp4" if len(pixels) > 1 else "png")
-    if save_format == "png" and len(pixels) > 1:
-        for index in reversed(range(len(pixels))):
-            write_clip(path := stem.with_name(f"{stem.name}-{index:05d}.png"), pixels[index : index + 1], fps)
-    else:
-        write_clip(path := stem.with_suffix(f".{save_format}"), pixels, fps)
-    return path
-
-
 def build_sampler(
     config: SampleConfig, weights: Weights, model: Any, video: VideoEncoder, request: Request, sequence: Group
 ) -> LatentSampler:
@@ -109,21 +100,46 @@ def build_sampler(
     return LatentSampler(denoiser, video.architecture, bool(runtime.dynamic_shapes))
 
 
-def _check_encoders(model: Any, text: TextEncoder, video: VideoEncoder) -> None:
-    for encoder, option, width, wanted in (
-        (text, "t5_model_name_or_path", text.architecture.d_model, model.caption_channels),
-        (video, "vae_checkpoint", video.architecture.vae_temporal.embed_dim, model.in_channels),
-    ):
-        if width != wanted:
-            raise UserError(
-                f"The {encoder.title} {encoder.source} gives {width} channels, and the model takes {wanted}.",
-                f"Set --{option} to the one that it was trained with.",
-            )
-        encoder.check()
+def _check_encoder(encoder: FrozenEncoder, option: str, width: int, wanted: int) -> None:
+    if width != wanted:
+        raise UserError(
+            f"The {encoder.title} {encoder.source} gives {width} channels, and the model takes {wanted}.",
+            f"Set --{option} to the one that it was trained with.",
+        )
+    encoder.check()
 
 
+def _stored_embedding(path: Path, model: Any) -> np.ndarray:
+    rows = read_stored_prompt(path)[1]
+    if rows.shape[1] != model.caption_channels or len(rows) > model.model_max_length:
+        raise UserError(
+            f"{path} is {len(rows)} tokens of width {rows.shape[1]}; the model takes at most {model.model_max_length} "
+            f"of width {model.caption_channels}.",
+            "Embed the prompts again, with the model's T5 and model_max_length.",
+        )
+    return rows
+
+
+def _embeddings(config: SampleConfig, items: list[Item], model: Any) -> dict[int, np.ndarray]:
+    """By the items' numbers. T5 is gone again before the denoiser loads."""
+    settings = config.sampling
+    if settings.text_embed_folder:
+        return {item.number: _stored_embedding(item.stored, model) for item in items if item.stored}
+    text = TextEncoder(config.text, model.model_max_length)
+    _check_encoder(text, "t5_model_name_or_path", text.architecture.d_model, model.caption_channels)
+    suffixes = (settings.aes, settings.flow, settings.camera_motion)
+    by_prompt = {
+        prompt: text.embed([prompts.add_suffixes(prompt, *suffixes)])[0]
+        for prompt in dict.fromkeys(item.prompt for item in items)
+    }
+    text.release()
+    return {item.number: by_prompt[item.prompt] for item in items}
+
+
+@failure_ends_the_job()
 def sample(config: SampleConfig) -> list[Path]:
     """Return the files that this rank wrote, in the order of the prompts."""
+    refuse_missing_features(config)
     items = _items(config)
     device.start(config.runtime)
     topology = join(config.parallel)
@@ -132,51 +148,57 @@ def sample(config: SampleConfig) -> list[Path]:
     loading.say_which_weights(weights)
     config = _with_run_defaults(config, weights)
     settings, request = config.sampling, _request(config)
-    text = TextEncoder(config.text, model.model_max_length)
     video = VideoEncoder(config.vae, config.runtime.enable_flash_attention)
-    _check_encoders(model, text, video)
+    _check_encoder(video, "vae_checkpoint", video.architecture.vae_temporal.embed_dim, model.in_channels)
     folder = Path(settings.output_path)
     folder.mkdir(parents=True, exist_ok=True)
 
     items = items[topology.replica :: topology.replicas]
-    suffixes = (settings.aes, settings.flow, settings.camera_motion)
-    embeddings = {
-        prompt: text.embed([prompts.add_suffixes(prompt, *suffixes)])[0]
-        for prompt in dict.fromkeys(item.prompt for item in items)
-    }
-    text.release()
+    embeddings = _embeddings(config, items, model)
     sampler = build_sampler(config, weights, model, video, request, topology.sequence)
     batches = [items[start : start + settings.batch_size] for start in range(0, len(items), settings.batch_size)]
-    written = []
+    written, group = [], Exchange(topology.sequence)
     with tqdm(total=len(batches) * request.steps, unit="step", disable=not topology.leads, mininterval=1) as bar:
         for batch in batches:
             sources = [noise_source(settings.seed, item.prompt, item.repeat) for item in batch]
-            latents = sampler(request, [embeddings[item.prompt] for item in batch], sources, bar.update)
+            latents = sampler(request, [embeddings[item.number] for item in batch], sources, bar.update)
             if not np.isfinite(latents).all():
                 raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
             if topology.sequence.rank == 0:
-                written += _save(batch, latents, config, request, video)
-    Exchange(topology.world).numbers([0])  # a rank that left early would count as failed
-    log.info("Wrote %d sample(s) to %s", len(written), folder)
+                written += _save(batch, latents, config, request, video, group)
+            elif settings.use_vae_decode:
+                for latent in latents:
+                    video.decode(latent, request.frames, group)
+    total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done
+    log.info("Wrote %d sample(s) to %s", total, folder)
     return written
 
 
 def _save(
-    batch: list[Item], latents: np.ndarray, config: SampleConfig, request: Request, video: VideoEncoder
+    batch: list[Item], latents: np.ndarray, config: SampleConfig, request: Request, video: VideoEncoder, group: Exchange
 ) -> list[Path]:
     """Latents reach the disk before decoding starts, and stay there if it fails."""
+    settings, folder = config.sampling, Path(config.sampling.output_path)
     shared = config.model_dump(mode="json", exclude={"sampling": {"captions", "prompt_path"}})
-    stems = []
+    keeps_latents = settings.save_latent or not settings.use_vae_decode
+    stems, stored = [], []
     for item, latent in zip(batch, latents, strict=True):
-        described = {"format_version": FORMAT_VERSION, "prompt": item.prompt, "repeat": item.repeat}
-        stems.append(
-            _reserve_stem(Path(config.sampling.output_path), item, {**described, **request._asdict(), "config": shared})
-        )
-        specs, metadata = {"latents": (latent.shape, latent.dtype)}, {"format_version": str(FORMAT_VERSION)}
-        write_tensors(stems[-1].with_suffix(".safetensors"), specs, {"latents": latent}.__getitem__, metadata)
+        described = {"prompt": item.prompt, "repeat": item.repeat, **request._asdict(), "config": shared}
+        stems.append(reserve_stem(folder, prompt_stem(item.number, item.prompt), described))
+        if keeps_latents:
+            stored.append(folder / LATENT_FOLDER / f"{stems[-1].name}.npy")
+            with atomic_path(stored[-1]) as temporary:
+                np.save(temporary, latent[None])
+        else:
+            stored.append(stems[-1].with_suffix(".safetensors"))
+            specs, metadata = {"latents": (latent.shape, latent.dtype)}, {"format_version": str(FORMAT_VERSION)}
+            write_tensors(stored[-1], specs, {"latents": latent}.__getitem__, metadata)
+    if not settings.use_vae_decode:
+        return stored
     written = []
-    for stem, latent in zip(stems, latents, strict=True):
-        pixels = to_pixels(video.codec.decode(latent[None], request.frames)[0])
-        written.append(_write_video(stem, pixels, config.sampling.save_format, request.fps))
-        stem.with_suffix(".safetensors").unlink()
+    for stem, latent, path in zip(stems, latents, stored, strict=True):
+        pixels = to_pixels(video.decode(latent, request.frames, group))
+        written.append(write_video(stem, pixels, settings.save_format, config.video.save_fps or request.fps))
+        if not keeps_latents:
+            path.unlink()
     return written

@@ -22,6 +22,10 @@ from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.generator import check_size
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.lazy import tensors_of, with_tensors
+from mindone_opensora.weights.names import SPATIAL_PREFIX
+from mindone_opensora.weights.released import SPATIAL_VAE
 
 
 class AutoencoderRecipe:
@@ -34,7 +38,12 @@ class AutoencoderRecipe:
         path = None if resumed else model.pretrained_model_path
         self.pretrained = open_weights(path) if path else None
         base = opensora.PRESETS[model.preset or "full"]
-        if self.pretrained and model.preset is None:
+        self.new_parts: tuple[str, ...] = ()
+        if self.pretrained and identify(self.pretrained)[0] == SPATIAL_VAE:  # the first stage starts from this half
+            base = dataclasses.replace(base, vae_2d=loading.architecture_of(self.pretrained))
+            half = {SPATIAL_PREFIX + name: tensor for name, tensor in tensors_of(self.pretrained).items()}
+            self.pretrained, self.new_parts = with_tensors(self.pretrained, half), ("temporal_vae.",)
+        elif self.pretrained and model.preset is None:
             base = loading.architecture_of(self.pretrained, "VideoAutoencoderPipeline")
         fields = resumed or dataclasses.asdict(base)
         for part, changes in (("vae_2d", model.vae_2d), ("vae_temporal", model.vae_temporal)):
@@ -68,7 +77,8 @@ class AutoencoderRecipe:
         start = loading.random_weights(vae, self.config.run.seed)
         if self.pretrained:
             loading.say_which_weights(self.pretrained)
-            start = loading.completed(self.pretrained, vae)
+            fresh = tuple(name for name in start.shapes if name.startswith(self.new_parts))
+            start = loading.completed(self.pretrained, vae, fresh, self.config.run.seed)
         return {
             "vae": Objective(loss, loss.fields(), vae, start, loading.describe_architecture(self.architecture), TERMS)
         }
@@ -77,11 +87,16 @@ class AutoencoderRecipe:
         assert batch.pixels is not None
         spatial, temporal = self.architecture.vae_2d, self.architecture.vae_temporal
         count, frames, height, width, _ = batch.pixels.shape
+        lengths = self.config.lengths
+        if lengths.mixed_image_ratio and rng.random() < lengths.mixed_image_ratio:
+            frames = 1
+        elif lengths.random_lengths:
+            frames = int(rng.integers(frames)) + 1
         size = (height // spatial.downscale, width // spatial.downscale)
         latent_frames = -(-frames // temporal.downscale)
         return {
             # The decoder gives whole multiples of its factor, so the rest could not be compared.
-            "video": normalise(batch.pixels[:, :, : size[0] * spatial.downscale, : size[1] * spatial.downscale]),
+            "video": normalise(batch.pixels[:, :frames, : size[0] * spatial.downscale, : size[1] * spatial.downscale]),
             "frame_noise": rng.standard_normal((count, spatial.latent_channels, frames, *size), np.float32),
             "noise": rng.standard_normal((count, temporal.embed_dim, latent_frames, *size), np.float32),
             "is_image": np.array(frames == 1),

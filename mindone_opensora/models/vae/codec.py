@@ -10,6 +10,7 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.models.vae.blocks import posterior
 from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE, OpenSoraVAE
+from mindone_opensora.models.vae.spatial import SpatialVAE
 
 
 class _Stage(nn.Cell):
@@ -44,20 +45,15 @@ def _as_video(frames: np.ndarray, batch: int) -> np.ndarray:
     return frames.reshape(batch, -1, *frames.shape[1:]).swapaxes(1, 2)
 
 
-class VideoCodec:
+class FrameCodec:
     """Videos and latents are [B, C, T, H, W]; `frames_per_call` only limits memory."""
 
-    def __init__(self, vae: OpenSoraVAE, frames_per_call: int) -> None:
-        self.config = vae.config
+    def __init__(self, spatial: SpatialVAE, frames_per_call: int) -> None:
         self.frames_per_call = frames_per_call
-        spatial, temporal = vae.spatial_vae.module, vae.temporal_vae
-        colours, features = self.config.vae_2d.in_channels, self.config.vae_2d.latent_channels
-        latents = self.config.vae_temporal.embed_dim
+        colours, features = spatial.config.in_channels, spatial.config.latent_channels
         self._encode_floats = Graph(_Encode(spatial), [Field("x", "float32", ("N", colours, "H", "W"))])
         self._encode_bytes = Graph(_Encode(spatial), [Field("x", "uint8", ("N", "H", "W", colours))])
         self._decode_frames = Graph(_Decode(spatial), [Field("x", "float32", ("N", features, "H", "W"))])
-        self._shorten = Graph(_Encode(temporal), [Field("x", "float32", ("B", features, "T", "H", "W"))])
-        self._lengthen = Graph(_Decode(temporal), [Field("x", "float32", ("B", latents, "T", "H", "W"))])
 
     def _per_frame(self, graph: Graph, frames: np.ndarray) -> np.ndarray:
         starts = range(0, len(frames), self.frames_per_call)
@@ -68,6 +64,19 @@ class VideoCodec:
         if video.dtype == np.uint8:
             return _as_video(self._per_frame(self._encode_bytes, video.reshape(-1, *video.shape[2:])), len(video))
         return _as_video(self._per_frame(self._encode_floats, _as_frames(video)), len(video))
+
+    def decode_frames(self, frame_latents: np.ndarray) -> np.ndarray:
+        """The video of unscaled per-frame latents."""
+        return _as_video(self._per_frame(self._decode_frames, _as_frames(frame_latents)), len(frame_latents))
+
+
+class VideoCodec(FrameCodec):
+    def __init__(self, vae: OpenSoraVAE, frames_per_call: int) -> None:
+        super().__init__(vae.spatial_vae.module, frames_per_call)
+        self.config, temporal = vae.config, vae.temporal_vae
+        features, latents = self.config.vae_2d.latent_channels, self.config.vae_temporal.embed_dim
+        self._shorten = Graph(_Encode(temporal), [Field("x", "float32", ("B", features, "T", "H", "W"))])
+        self._lengthen = Graph(_Decode(temporal), [Field("x", "float32", ("B", latents, "T", "H", "W"))])
 
     def moments(self, frame_latents: np.ndarray) -> np.ndarray:
         """The temporal posterior, before shift and scale, of unscaled per-frame latents."""
@@ -82,11 +91,14 @@ class VideoCodec:
         return self.config.normalise(draw_latents(self.moments(frame_latents), noise))
 
     def decode(self, latents: np.ndarray, frames: int) -> np.ndarray:
+        return self.decode_frames(self.frame_latents(latents, frames))
+
+    def frame_latents(self, latents: np.ndarray, frames: int) -> np.ndarray:
+        """The temporal half of `decode`."""
         if latents.shape[2] != self.config.latent_frames(frames):
             raise ValueError(f"{frames} frames need {self.config.latent_frames(frames)} latent frames.")
         lengths = self.config.chunks(frames)
         edges = np.cumsum([self.config.latent_frames(length) for length in lengths])[:-1]
         chunks = np.split(self.config.denormalise(latents), edges, axis=2)
         features = [to_array(self._lengthen({"x": z}))[:, :, -n:] for z, n in zip(chunks, lengths, strict=True)]
-        frame_latents = _as_frames(np.concatenate(features, axis=2)) / np.float32(FRAME_LATENT_SCALE)
-        return _as_video(self._per_frame(self._decode_frames, frame_latents), len(latents))
+        return np.concatenate(features, axis=2) / np.float32(FRAME_LATENT_SCALE)

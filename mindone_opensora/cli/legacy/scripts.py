@@ -1,0 +1,126 @@
+"""The old port's entry points. Jobs are imported last, so that help and config errors need no MindSpore."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.cli.flags import Parser
+from mindone_opensora.cli.legacy import files
+from mindone_opensora.cli.legacy.arguments import parse_flags
+from mindone_opensora.cli.legacy.rules import VAE, Table
+from mindone_opensora.cli.legacy.tables import tools
+from mindone_opensora.cli.legacy.tables.inference import INFERENCE
+from mindone_opensora.cli.legacy.tables.train import TRAIN
+from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
+from mindone_opensora.cli.legacy.translate import chosen_schema, known_options, loosely_flat, translate
+from mindone_opensora.cli.main import run
+from mindone_opensora.config.families import AutoencoderConfig, SampleConfig
+from mindone_opensora.config.features import refuse_missing_features
+from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, read_layers, resolve
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.section import Section
+from mindone_opensora.config.tools import ConvertConfig, DecodeConfig, EmbedConfig, EncodeConfig, ReconstructConfig
+
+log = logging.getLogger(__name__)
+
+
+class Script(NamedTuple):
+    summary: str
+    table: Table
+    schema: type[Section]  # TrainConfig stands for all families
+    job: str  # module:function in `jobs`
+    borrows: tuple[str, ...] = ()  # what it takes from a config for training or sampling
+
+
+_TABLE = ("csv_path", "video_folder", "video_column", "caption_column", "table_encoding")
+_VAE = ("vae_checkpoint", "vae_dtype", "vae_micro_batch_size")
+_T5 = ("captions", "t5_model_name_or_path", "t5_model_dir", "t5_dtype", "clean_captions", "model_max_length", *_TABLE)
+_CONVERT = (ConvertConfig, "old_convert:convert")
+
+SCRIPTS = {
+    "scripts/train.py": Script("Train Open-Sora.", TRAIN, TrainConfig, "old_runs:train"),
+    "scripts/train_vae.py": Script("Train Open-Sora 1.2's VAE.", TRAIN_VAE, TrainConfig, "old_runs:train"),
+    "scripts/inference.py": Script("Make videos from prompts.", INFERENCE, SampleConfig, "old_runs:sample"),
+    "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "embed:embed", _T5),
+    "scripts/infer_vae.py": Script(
+        "Store per-frame latents.", tools.INFER_VAE, EncodeConfig, "encode:encode", (*_TABLE, *_VAE, "image_size")
+    ),
+    "scripts/infer_vae_decode.py": Script(
+        "Decode stored latents.", tools.INFER_VAE_DECODE, DecodeConfig, "decode:decode", (*_VAE, "fps")
+    ),
+    "scripts/inference_vae.py": Script(
+        "Reconstruct clips and score them.", tools.INFERENCE_VAE, ReconstructConfig, "reconstruct:reconstruct", _VAE
+    ),
+    "tools/convert_pt2ms.py": Script("Convert a transformer to a .ckpt.", tools.CONVERT_PT2MS, *_CONVERT),
+    "tools/convert_vae.py": Script("Convert a per-frame VAE to a .ckpt.", tools.CONVERT, *_CONVERT),
+    "tools/convert_vae_3d.py": Script("Convert Open-Sora 1.2's VAE to a .ckpt.", tools.CONVERT_VAE_3D, *_CONVERT),
+    "tools/convert_t5.py": Script("Convert T5's encoder to a .ckpt.", tools.CONVERT, *_CONVERT),
+}
+
+
+class Request(NamedTuple):
+    config: Any
+    launch: dict[str, Any]  # LAUNCH_OPTIONS
+    printing: bool
+
+
+def _borrowed(script: Script, layers: list[Layer]) -> list[Layer]:
+    """A config of another job lends a few options. The old scripts did that too, and passed over the rest."""
+    if not layers or not script.borrows or files.is_python(layers[0]):
+        return layers
+    own = {*script.table, *known_options(script.schema)}
+    flat = loosely_flat([Layer("", loosely_flat(layers, TrainConfig))], SampleConfig)
+    foreign = {*TRAIN, *TRAIN_VAE, *INFERENCE, *known_options(TrainConfig), *known_options(SampleConfig)} - own
+    sections = {option.section for option in known_options(script.schema).values()}
+    if not (flat.keys() - sections) & foreign:
+        return layers
+    taken = {name: value for name, value in flat.items() if name in (*script.borrows, "config_version")}
+    if len(layers) > 1 or files.is_marked(layers[0]):
+        taken = {"config_version": 1} | {name: value for name, value in taken.items() if value is not None}
+    rest = [str(name) for name in flat if name not in (*script.borrows, "config_version")]
+    log.info("%s is for another job, so these are not read: %s.", layers[-1].origin, listing(rest, len(rest)))
+    return [Layer(layers[-1].origin, taken)]
+
+
+def read_request(name: str, arguments: Sequence[str]) -> Request:
+    script = SCRIPTS[name]
+    parser = Parser("", script.summary)
+    parser.prog = name
+    trains_vae = script.table is TRAIN_VAE
+    options = known_options(AutoencoderConfig if trains_vae else script.schema)
+    given, path, printing = parse_flags(parser, arguments, script.table, options)
+    if script.schema is ConvertConfig and path and path.lower().endswith(".json"):
+        given, path = {"architecture": path, **given}, None  # as `mindone-opensora convert --config` takes it
+    flags, layers = Layer(COMMAND_LINE, given), _borrowed(script, read_layers(path))
+    base = [files.VAE_FAMILY] if trains_vae else []
+    if not layers or (len(layers) == 1 and files.is_old(layers[0], script.table, script.schema, if_either=True)):
+        layers = [*base, *translate(script.table, [*layers, flags], script.schema, base)]
+    else:
+        base += files.modernised(layers, script.schema)
+        layers = [*base, *translate(script.table, [flags], script.schema, base, defaults=False)]
+    if trains_vae and (family := loosely_flat(layers, TrainConfig)["family"]) != VAE:
+        raise UserError(f"{name} trains a VAE, and the family is {family}.", "Use scripts/train.py.")
+    layers, launch = files.split_launch(layers)
+    return Request(resolve(chosen_schema(script.schema, layers), layers), loosely_flat(launch, Section), printing)
+
+
+def _start(name: str, arguments: Sequence[str]) -> int | None:
+    config, launch, printing = read_request(name, arguments)
+    if printing:
+        if launch.get("add_datetime"):
+            log.info("Results go into a start-time folder under output_path, which a config does not record.")
+        print(dump(config), end="")
+        return None
+    refuse_missing_features(config)
+    if level := launch.pop("log_level", None):
+        logging.getLogger("mindone_opensora").setLevel(level)
+    module, function = SCRIPTS[name].job.split(":")
+    stopped_by = getattr(import_module(f"mindone_opensora.jobs.{module}"), function)(config, **launch)
+    return 128 + stopped_by if stopped_by else None
+
+
+def main(name: str, arguments: Sequence[str] | None = None) -> int:
+    return run(lambda: _start(name, sys.argv[1:] if arguments is None else arguments))

@@ -1,0 +1,1 @@
+"""What becomes of every old option, script by script."""

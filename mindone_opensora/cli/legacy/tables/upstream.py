@@ -1,0 +1,168 @@
+"""Upstream's Python configs. A field of `model = dict(...)` is named `model.type` here."""
+
+from typing import Any
+
+from mindone_opensora.cli.legacy.rules import (
+    V1_1,
+    V1_2,
+    VAE,
+    Context,
+    Rule,
+    Settings,
+    Table,
+    choice,
+    needless,
+    only,
+    renamed,
+    rule,
+    same,
+)
+from mindone_opensora.cli.legacy.tables import common, inference, train_vae
+
+GROUPS = ("dataset", "model", "vae", "text_encoder", "scheduler")
+_MODELS: dict[str, Settings] = {
+    "STDiT3-XL/2": {"family": V1_2},
+    "STDiT3-3B/2": {"family": V1_2, "preset": "3B/2"},
+    "STDiT2-XL/2": {"family": V1_1},
+    "OpenSoraVAE_V1_2": {"family": VAE},
+}
+_OFFLINE = needless(bool, "HF_HUB_OFFLINE=1 keeps every download off")
+_BY_DEVICE = needless(bool, "kernels are chosen for the device")
+
+
+@rule(str, "`family` and `preset`, or `sampler` in sampling; other models are refused", "STDiT3-XL/2")
+def model_type(value: str, old: Context) -> Settings:
+    if value not in _MODELS:
+        name = "STDiT 1.0" if value.startswith("STDiT-") else value
+        raise old.refusal(f"{name} is not supported", f"Use {' or '.join(_MODELS)}.")
+    return _MODELS[value]
+
+
+@rule(str, "`sampler`; models other than STDiT2 and STDiT3 are refused", model_type.default)
+def sampled_model_type(value: str, old: Context) -> Settings:
+    if (family := model_type.convert(value, old)["family"]) == VAE:
+        raise old.refusal("a VAE does not sample", "Use scripts/inference_vae.py.")
+    return inference.with_sampler({"family": family})
+
+
+@rule(str, "checked against the model")
+def scheduler_type(value: str, old: Context) -> Settings:
+    wanted = "iddpm" if old.family == V1_1 else "rflow"
+    if value != wanted:
+        raise old.refusal(f"{old.family} works with {wanted} only", f"Set it to {wanted}.")
+    return old.say("is not needed: the model decides it")
+
+
+@rule(list[int | None], "`image_size`")
+def dataset_size(value: list[int | None], old: Context) -> Settings:
+    return {"image_size": value if any(value) else None}
+
+
+@rule(float, "`max_grad_norm`, with 0 as None", 0.0)
+def grad_clip(value: float, old: Context) -> Settings:
+    return {"max_grad_norm": value or None}
+
+
+_SHARED: Table = {
+    "dtype": same(str, "bf16"),
+    "batch_size": same(int),
+    "model.qk_norm": only(bool, (True,), "new models normalise queries and keys", "Remove it."),
+    "model.input_sq_size": only(float, (512,), "new models take 512, and weights bring their own", "Remove it."),
+    "model.enable_flash_attn": _BY_DEVICE,
+    "model.enable_flashattn": _BY_DEVICE,
+    "model.enable_layernorm_kernel": _BY_DEVICE,
+    "model.enable_sequence_parallelism": needless(bool, "sequence_parallel_shards decides it"),
+    "model.force_huggingface": needless(bool, "the files say what format they have"),
+    "vae.type": common.vae_type,
+    "vae.from_pretrained": renamed("vae_checkpoint", str),
+    "vae.micro_batch_size": renamed("vae_micro_batch_size", int),
+    "vae.micro_frame_size": common.micro_frame_size,
+    "vae.force_huggingface": needless(bool, "the files say what format they have"),
+    "vae.local_files_only": _OFFLINE,
+    "text_encoder.type": only(str, ("t5",), "T5 is the only text encoder", "Use t5."),
+    "text_encoder.from_pretrained": renamed("t5_model_name_or_path", str),
+    "text_encoder.shardformer": _BY_DEVICE,
+    "text_encoder.local_files_only": _OFFLINE,
+    "scheduler.type": scheduler_type,
+    "scheduler.use_timestep_transform": renamed("use_timestep_transform", bool, False),
+}
+
+UPSTREAM_TRAIN: Table = {
+    "model.type": model_type,
+    **_SHARED,
+    "model.from_pretrained": renamed("pretrained_model_path", str),
+    **{f"model.{name}": renamed(name, int) for name in ("depth", "hidden_size", "num_heads")},
+    **{
+        f"model.{name}": renamed(name, bool)
+        for name in ("qk_norm_legacy", "freeze_y_embedder", "only_train_temporal", "freeze_vae_2d")
+    },
+    "model.class_dropout_prob": renamed("class_dropout_prob", float),
+    "model.cal_loss": needless(bool, "training always computes the loss"),
+    "model.micro_batch_size": train_vae.TRAIN_VAE["micro_batch_size"],
+    "model.micro_frame_size": train_vae.TRAIN_VAE["micro_frame_size"],
+    "text_encoder.model_max_length": renamed("model_max_length", int),
+    "scheduler.sample_method": renamed("sample_method", str, "uniform"),
+    "scheduler.loc": renamed("logit_loc", float),
+    "scheduler.scale": renamed("logit_scale", float),
+    "scheduler.timestep_respacing": only(str, ("1000",), "training uses every timestep", "Leave it empty."),
+    "dataset.type": only(
+        str, ("VariableVideoTextDataset", "VideoTextDataset"), "the sizes decide the buckets", "Use `cache` instead."
+    ),
+    "dataset.data_path": renamed("csv_path", str),
+    "dataset.num_frames": renamed("num_frames", int),
+    "dataset.frame_interval": renamed("frame_stride", int),
+    "dataset.image_size": dataset_size,
+    "dataset.transform_name": renamed("transform_name", str),
+    "bucket_config": same(dict),
+    "mask_ratios": same(dict),
+    "num_workers": renamed("num_parallel_workers", int),
+    "prefetch_factor": renamed("prefetch_size", int),
+    "num_bucket_build_workers": needless(int, "buckets are drawn in one pass over the table"),
+    "grad_checkpoint": renamed("use_recompute", bool),
+    "plugin": choice(
+        "`zero_stage`",
+        {"ddp": {"zero_stage": 0}, **{f"zero{n}{seq}": {"zero_stage": n} for n in (1, 2) for seq in ("", "-seq")}},
+        "zero2",
+    ),
+    "sp_size": renamed("sequence_parallel_shards", int),
+    "seed": same(int),
+    "outputs": renamed("output_path", str, "outputs"),
+    "wandb": needless(bool, "metrics go to metrics.jsonl and TensorBoard only"),
+    "record_time": needless(bool, "metrics.jsonl always has the times"),
+    "epochs": same(int, 1000),
+    "log_every": renamed("log_interval", int),
+    "ckpt_every": renamed("ckpt_save_steps", int),
+    "load": only(
+        Any, (None,), "upstream's optimizer state is not read", "Start from that folder with model.from_pretrained."
+    ),
+    "lr": renamed("start_learning_rate", float),
+    "warmup_steps": same(int),
+    "weight_decay": same(float),
+    "adam_eps": renamed("optim_eps", float),
+    "grad_clip": grad_clip,
+    "ema_decay": same(float, 0.9999),
+    **train_vae.OBJECTIVE,
+}
+
+UPSTREAM_SAMPLE: Table = {
+    "model.type": sampled_model_type,
+    **_SHARED,
+    "model.from_pretrained": renamed("ckpt_path", str),
+    "model.qk_norm_legacy": needless(bool, "the weights' config.json says it"),
+    "text_encoder.model_max_length": inference.INFERENCE["model_max_length"],
+    "scheduler.num_sampling_steps": renamed("sampling_steps", int),
+    "scheduler.cfg_scale": renamed("guidance_scale", float),
+    "scheduler.cfg_channel": renamed("guidance_channels", int),
+    "multi_resolution": needless(Any, "the model is always told the size"),
+    "prompt": renamed("captions", list[str]),
+    "num_sample": renamed("num_samples", int),
+    "save_dir": renamed("output_path", str),
+    "frame_interval": inference.frame_interval,
+    "save_fps": Rule(float, "the same", lambda value, old: {"save_fps": value}),
+    "resolution": inference.INFERENCE["resolution"],
+    **{name: same(int) for name in ("seed", "loop", "condition_frame_length", "align")},
+    **{name: same(float) for name in ("fps", "aes", "flow", "condition_frame_edit")},
+    **{name: same(str) for name in ("prompt_path", "aspect_ratio", "num_frames", "camera_motion")},
+    **{name: same(list[str]) for name in ("reference_path", "mask_strategy")},
+    "image_size": common.image_size,
+}

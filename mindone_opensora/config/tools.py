@@ -1,0 +1,106 @@
+"""The configs of the single-purpose scripts: embedding, encoding, decoding, reconstructing and converting."""
+
+from typing import Literal
+
+from pydantic import model_validator
+
+from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Side
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.families import TextConfig, VaeConfig
+from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
+from mindone_opensora.config.section import Section, option
+
+
+class ToolConfig(CommandConfig):
+    parallel: ParallelConfig = ParallelConfig()
+
+    @model_validator(mode="after")
+    def _has_no_denoiser(self) -> "ToolConfig":
+        if self.runtime.dtype != "auto":
+            raise ValueError("dtype belongs to a denoiser; set t5_dtype or vae_dtype here")
+        if self.parallel.sequence_parallel_shards > 1:
+            raise ValueError("sequence_parallel_shards belongs to a denoiser; here each rank takes whole files")
+        return self
+
+
+class TableConfig(Section):
+    csv_path: str | None = option(None, "Table of clips, or a folder of them.")
+    video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
+    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
+    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.")
+    table_encoding: str | None = option(None, "Encoding of the table; by default it is detected.")
+
+    @model_validator(mode="after")
+    def _is_valid_data(self) -> "TableConfig":
+        self.as_data()
+        return self
+
+    def as_data(self) -> DataConfig:
+        return DataConfig(**self.model_dump())
+
+
+class EmbeddingConfig(Section):
+    captions: list[str] = option([], "Prompts.")
+    prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
+    output_path: str | None = option(None, "Folder for the .npz files; by default the table's, or samples/t5_embed.")
+    model_max_length: int = option(300, "Tokens per caption.", ge=2, le=1024)
+    batch_size: int = option(8, "Captions in one call of T5.", ge=1)
+
+
+class EmbedConfig(ToolConfig):
+    alternatives = (("captions", "prompt_path", "csv_path"),)
+
+    table: TableConfig = TableConfig()
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    text: TextConfig = TextConfig()
+
+
+class EncodingConfig(Section):
+    output_path: str | None = option(None, "Folder for the .npz files; by default the table's own.")
+    image_size: tuple[Side, Side] = option((512, 512), "Height and width that frames are fitted to.")
+    frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
+    transform_name: Literal["resize_crop", "center"] = option("resize_crop", "How frames are fitted to that size.")
+    allow_overwrite: bool = option(False, "Encode a clip again although its file exists.")
+
+
+class EncodeConfig(ToolConfig):
+    table: TableConfig = TableConfig()
+    encoding: EncodingConfig = EncodingConfig()
+    vae: VaeConfig = VaeConfig()
+
+
+class DecodingConfig(Section):
+    latent_folder: list[str] = option(["samples/denoised_latents"], "Folders of .npy or .safetensors latents.")
+    output_path: str = option("samples", "Folder for the results.")
+    save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
+    fps: float = option(24, "Frame rate that is written to the file.", ge=0.01, le=1000)
+    num_frames: int | None = option(None, "Frames to decode; by default what the sample's settings say.", ge=1)
+
+
+class DecodeConfig(ToolConfig):
+    decoding: DecodingConfig = DecodingConfig()
+    vae: VaeConfig = VaeConfig()
+
+
+class ReconstructionConfig(Section):
+    output_path: str = option("samples/vae_recons", "Folder for the scores and the videos.")
+    image_size: tuple[Side, Side] = option((256, 256), "Height and width that frames are fitted to.")
+    num_frames: int = option(17, "Frames from the start of each clip.", ge=1, le=MAX_BUCKET_FRAMES)
+    frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
+    use_temporal_vae: bool = option(True, "False scores the per-frame VAE alone.")
+    save_vis: bool = option(True, "Write each clip beside its reconstruction.")
+    eval_lpips: bool = option(False, "Also score by LPIPS (not in this release).")
+
+
+class ReconstructConfig(ToolConfig):
+    table: TableConfig = TableConfig()
+    reconstruction: ReconstructionConfig = ReconstructionConfig()
+    vae: VaeConfig = VaeConfig()
+
+
+class ConvertConfig(Section):
+    config_version: int = option(CONFIG_VERSION, "Version of the config format.", ge=1, le=CONFIG_VERSION)
+    src: list[str] = option([], "A weight file or folder, a hub name, or all the shards of one model.")
+    target: str | None = option(None, "File to write, or a folder to write a .ckpt into; by default beside the source.")
+    architecture: str | None = option(None, "A config.json, for what shapes cannot tell.")
+    from_vae2d: bool = option(False, "Write the per-frame VAE alone, under its names in the Open-Sora 1.2 VAE.")

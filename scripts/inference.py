@@ -1,0 +1,8 @@
+"""Make videos from prompts. Takes the old port's options: see --help and docs/migration.md."""
+
+import sys
+
+from mindone_opensora.cli.legacy.scripts import main
+
+if __name__ == "__main__":
+    sys.exit(main("scripts/inference.py"))

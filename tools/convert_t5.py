@@ -1,0 +1,8 @@
+"""Convert T5's encoder to a .ckpt. Takes the old port's options: see --help and docs/migration.md."""
+
+import sys
+
+from mindone_opensora.cli.legacy.scripts import main
+
+if __name__ == "__main__":
+    sys.exit(main("tools/convert_t5.py"))
