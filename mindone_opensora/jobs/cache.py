@@ -15,6 +15,7 @@ from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.media.write import to_pixels, write_clip
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.recipes import recipe_class
 from mindone_opensora.recipes.cached import cache_encoder
@@ -22,6 +23,7 @@ from mindone_opensora.recipes.cached import cache_encoder
 log = logging.getLogger(__name__)
 
 
+@failure_ends_the_job()
 def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     """Fill this rank's share; then decode the first `decode` views."""
     data, recipe_type = config.data, recipe_class(config.family)
@@ -44,7 +46,8 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     video = None if data.vae_latent_folder else cache_encoder(recipe.video, encode_video, store)
     with Exchange(world).together():
         summary = fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
-    log.info("%s", summary)
+    for rank, share in enumerate(Exchange(world).texts(str(summary))):
+        log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
     if decode and world.rank == 0:
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):

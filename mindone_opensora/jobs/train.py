@@ -7,16 +7,19 @@ from pathlib import Path
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.config.features import refuse_missing_features
 from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import Topology, join
 from mindone_opensora.recipes import recipe_class
 from mindone_opensora.recipes.protocol import BatchShape, Recipe
 from mindone_opensora.training import checkpoint, resume
 from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.run import Checkpoint
@@ -45,7 +48,7 @@ def build_steps(
     return steps
 
 
-def _require_settings(config: TrainConfig) -> Path:
+def require_settings(config: TrainConfig) -> Path:
     for name, value in (("csv_path", config.data.csv_path), ("output_path", config.run.output_path)):
         if not value:
             raise UserError(f"{name} is not set.", f"Pass --{name}.")
@@ -73,36 +76,51 @@ def _last_step(config: TrainConfig, planner: Planner, step: int, cursor: Cursor)
     return step + sum(planner.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
 
 
+def _prepare(
+    config: TrainConfig, output: Path, found: Checkpoint | None, topology: Topology, exchange: Exchange
+) -> Trainer | None:
+    """None if the run is complete. No collective is issued here, so a rank that fails can tell the others why."""
+    recipe_type = recipe_class(config.family)
+    dataset = load_dataset(config.data, state_folder=output, need_captions=recipe_type.needs_captions)
+    group = topology.replicas * config.optimizer.gradient_accumulation_steps
+    planner = Planner(dataset, config.data, config.run.seed, group)
+    step, cursor, skipped, resumed = 0, Cursor(), 0, None
+    if found:
+        step, cursor, skipped = found.record["step"], Cursor(**found.record["cursor"]), found.record["skipped_in_a_row"]
+        if not resume.check_changes(found, config, dataset.digest, group) and cursor.index:
+            cursor = Cursor(cursor.epoch + 1)
+        resumed = found.record["objectives"][found.main_objective]["config"]
+        log.info("Resuming at step %d from %s", step, found.path)
+    log.info("%s", planner.describe(cursor.epoch))
+    last_step = _last_step(config, planner, step, cursor)
+    if step >= last_step:
+        log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
+        return None
+    if found:
+        resume.explain_extent(found, config, topology.world.size, last_step)
+
+    recipe = recipe_type(config, resumed)
+    recipe.check_inputs(dataset)
+    validation = Validation(config, output, recipe.needs_captions) if config.validation.val_csv_path else None
+    steps = build_steps(config, recipe, _batch_shapes(planner), topology, found)
+    if topology.leads:
+        with writing(output / "config.yaml"):
+            write_text(output / "config.yaml", dump(config))
+    parts = (recipe, steps, dataset, planner, validation, topology, exchange)
+    return Trainer(config, output, *parts, last_step, step, cursor, skipped)
+
+
+@failure_ends_the_job()
 def train(config: TrainConfig) -> int:
     """Return the number of the signal that stopped the run early, or 0."""
-    output = _require_settings(config)
+    refuse_missing_features(config)
+    output = require_settings(config)
     device.start(config.runtime)
     topology = join(config.parallel)
     exchange = Exchange(topology.world)
     with resume.claim(output, exchange):
-        found = resume.find_start(config.run.resume, output, exchange)
-        recipe_type = recipe_class(config.family)
-        dataset = load_dataset(config.data, state_folder=output, need_captions=recipe_type.needs_captions)
-        group = topology.replicas * config.optimizer.gradient_accumulation_steps
-        planner = Planner(dataset, config.data, config.run.seed, group)
-        step, cursor, resumed = 0, Cursor(), None
-        if found:
-            step, cursor = found.record["step"], Cursor(**found.record["cursor"])
-            if not resume.check_changes(found, config, dataset.digest, group):
-                cursor = Cursor(cursor.epoch + 1)
-            resumed = found.record["objectives"][found.main_objective]["config"]
-            log.info("Resuming at step %d from %s", step, found.path)
-        log.info("%s", planner.describe(cursor.epoch))
-        last_step = _last_step(config, planner, step, cursor)
-        if step >= last_step:
-            log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
-            return 0
-
-        recipe = recipe_type(config, resumed)
-        recipe.check_inputs(dataset)
-        validation = Validation(config, output, recipe.needs_captions) if config.validation.val_csv_path else None
-        steps = build_steps(config, recipe, _batch_shapes(planner), topology, found)
-        if topology.leads:
-            write_text(output / "config.yaml", dump(config))
-        parts = (recipe, steps, dataset, planner, validation, topology, exchange)
-        return Trainer(config, output, *parts, last_step, step, cursor).run()
+        with topology.one_voice():
+            found = resume.find_start(config.run.resume, output, exchange)
+            with exchange.together():
+                trainer = _prepare(config, output, found, topology, exchange)
+        return trainer.run() if trainer else 0

@@ -1,5 +1,6 @@
 """Small messages between the ranks' host code, so that all take the same decisions."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from mindspore import Tensor
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.parallel.collectives import all_gather
+from mindone_opensora.parallel.lifeline import SharedError
 from mindone_opensora.parallel.topology import Group
 
 _WIDTH = 256  # every message has this length, so that one graph serves all
@@ -31,6 +33,8 @@ class Exchange:
         return to_array(self._gather(Tensor(message)))[:, : len(values)]
 
     def texts(self, text: str) -> list[str]:
+        if self.group.size == 1:
+            return [text]
         data = np.frombuffer(text.encode(errors="replace"), np.uint8)
         lengths = self.numbers([len(data)])[:, 0].astype(int)
         padded = np.pad(data, (0, lengths.max() - len(data)))
@@ -46,12 +50,16 @@ class Exchange:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises a UserError on any rank, it is raised on all. The block must hold no collective."""
+        """If the block raises a UserError on any rank, all raise a SharedError. The block must hold no collective."""
+        own = None
         try:
             yield
         except UserError as error:
-            self.texts(str(error))
-            raise
-        for rank, failure in enumerate(self.texts("")):
-            if failure:
-                raise UserError(f"Rank {rank} failed: {failure}")
+            own = error
+        reports = self.texts(json.dumps([own.message, own.remedy]) if own else "")
+        if own:
+            raise SharedError(own.message, own.remedy) from own
+        for rank, report in enumerate(reports):
+            if report:
+                message, remedy = json.loads(report)
+                raise SharedError(f"Rank {rank} failed: {message}", remedy)

@@ -5,19 +5,19 @@ communication. Spatial attention switches to a split of all B x T frames, so bat
 Both axes are padded to a multiple of the group, and padding is dropped before it could act as a key.
 """
 
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
 from mindone_opensora.backend.kernels import Kernels
-from mindone_opensora.parallel.collectives import all_gather, all_to_all
+from mindone_opensora.parallel.collectives import OwnPart, all_gather, all_to_all
 from mindone_opensora.parallel.topology import Group
 
 
 class SequenceSplit(nn.Cell):
     def __init__(self, group: Group, kernels: Kernels) -> None:
         super().__init__()
-        self.ranks, self.rank = group.size, group.rank
+        self.ranks = group.size
         self.pad = kernels.pad
-        self.cut_sites = ops.Split(2, group.size)
+        self.own_sites = OwnPart(group, 2)
         self.gather = all_gather(group)
         self.swap_to_frames = all_to_all(group, split_axis=0, join_axis=1)
         self.swap_to_sites = all_to_all(group, split_axis=1, join_axis=0)
@@ -28,7 +28,7 @@ class SequenceSplit(nn.Cell):
     def split(self, x: Tensor) -> Tensor:
         if self.ranks == 1:
             return x
-        return self.cut_sites(self.pad(x, (0, 0, 0, self.spare(x.shape[2]))))[self.rank]
+        return self.own_sites(self.pad(x, (0, 0, 0, self.spare(x.shape[2]))))
 
     def to_frames(self, x: Tensor, sites: int) -> Tensor:
         """This rank's frames, whole, as [frames, 1, sites, D]."""

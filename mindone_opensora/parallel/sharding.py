@@ -7,12 +7,14 @@
 | 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
 """
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from mindone_opensora.backend.graph import from_array
-from mindone_opensora.parallel.collectives import all_gather, all_reduce, reduce_scatter
+from mindone_opensora.backend.graph import from_array, to_array
+from mindone_opensora.parallel.collectives import Unchanged, all_gather, all_reduce, reduce_scatter
 from mindone_opensora.parallel.layout import ROW, Bucket, Member, Reader, make_buckets
 from mindone_opensora.parallel.topology import ALONE, Group
 
@@ -20,16 +22,44 @@ from mindone_opensora.parallel.topology import ALONE, Group
 SMALLEST_SCATTERED = 4096
 
 
+class _Upload(nn.Cell):
+    """MindSpore keeps a parameter where its kernel runs, so an exact cast on the host keeps the share there.
+
+    Parameter(device="CPU") does not serve: in the dry run it leaves a second copy on the card.
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__()
+        self.cast_on_host = ops.Cast().set_device("CPU")
+        self.wider = ms.float64 if dtype == ms.float32 else ms.float32  # a cast to the same type is compiled away
+
+    def construct(self, share: Tensor) -> Tensor:
+        return self.cast_on_host(share, self.wider).astype(share.dtype)
+
+
 class _GatherWeight(nn.Cell):
     """It runs inside the recomputed block, so a whole weight exists only while its layer does."""
 
-    def __init__(self, group: Group, shape: tuple[int, ...]) -> None:
+    def __init__(self, group: Group, whole: Parameter, offloaded: bool) -> None:
         super().__init__()
+        self.upload = _Upload(whole.dtype) if offloaded else Unchanged()
         self.gather = all_gather(group)
-        self.whole_shape = shape
+        self.whole_shape = tuple(whole.shape)
 
     def construct(self, share: Tensor) -> Tensor:
-        return self.gather(share).reshape(self.whole_shape)
+        return self.gather(self.upload(share)).reshape(self.whole_shape)
+
+
+# Tensors are mapped over, not looped over: each turn of a loop counts towards the compiler's recursion limit.
+_each = ops.Map()
+
+
+def _flatten(x: Tensor) -> Tensor:
+    return x.reshape(-1)
+
+
+def _assign(weight: Parameter, values: Tensor) -> Tensor:
+    return ops.assign(weight, values.reshape(weight.shape))
 
 
 class _Pack(nn.Cell):
@@ -46,9 +76,9 @@ class _Pack(nn.Cell):
         vectors: tuple[Tensor, ...] = ()
         first = 0
         for index in range(len(self.counts)):
-            parts = [gradient.reshape(-1) for gradient in gradients[first : first + self.counts[index]]]
+            parts = _each(_flatten, gradients[first : first + self.counts[index]])
             if self.paddings[index]:
-                parts.append(ops.zeros((self.paddings[index],), parts[0].dtype))
+                parts += (ops.zeros((self.paddings[index],), parts[0].dtype),)
             vector = ops.cat(parts).astype(ms.float32)
             vectors += (vector if self.scattered[index] else self.scatter(vector),)
             first += self.counts[index]
@@ -87,9 +117,7 @@ class _Publish(nn.Cell):
         for index in range(len(self.counts)):
             vector = parts[index] if self.scattered[index] else self.gather(parts[index])
             values = ms.mint.split(vector, self.sizes[index])
-            for member in range(self.counts[index]):
-                weight = self.weights[first + member]
-                ops.assign(weight, values[member].reshape(weight.shape))
+            _each(_assign, self.weights[first : first + self.counts[index]], values[: self.counts[index]])
             first += self.counts[index]
         return parts[0][:1]
 
@@ -97,11 +125,11 @@ class _Publish(nn.Cell):
 class Sharding:
     """Applies a ZeRO stage to a network whose parameters are not loaded yet."""
 
-    def __init__(self, network: nn.Cell, stage: int, world: Group) -> None:
+    def __init__(self, network: nn.Cell, stage: int, world: Group, offload: bool = False) -> None:
         self.world = world
         self.owners = ALONE if stage == 0 else world  # the group among which the optimizer is split
         whole_shapes = {name: tuple(value.shape) for name, value in network.parameters_and_names()}
-        scattered = self._scatter(network) if stage == 3 and world.size > 1 else set()
+        scattered = self._scatter(network, offload) if stage == 3 and (world.size > 1 or offload) else set()
         self.parameters: dict[str, Parameter] = dict(network.parameters_and_names())
         self.members = {
             name: Member(name, whole_shapes[name], str(value.dtype), name in scattered)
@@ -114,14 +142,30 @@ class Sharding:
         self.trainable = [self.parameters[member.name] for bucket in self.buckets for member in bucket.members]
         self.pack = _Pack(self.buckets, world if stage >= 2 else ALONE)
         self.reduce = _Reduce(stage, world)
-        self.publish = _Publish(self.buckets, self.trainable, self.owners)
+        self._on_host = [offload and bucket.scattered for bucket in self.buckets]
+        resident = [bucket for bucket, on_host in zip(self.buckets, self._on_host, strict=True) if not on_host]
+        weights = [self.parameters[member.name] for bucket in resident for member in bucket.members]
+        self._publish = _Publish(resident, weights, self.owners)
+
+    def publish(self, *parts: Tensor) -> None:
+        """Give the network new weights: this rank's part of each bucket, in the network's types."""
+        resident = []
+        for bucket, part, on_host in zip(self.buckets, parts, self._on_host, strict=True):
+            if not on_host:
+                resident.append(part)
+                continue
+            values = to_array(part)
+            for piece in bucket.pieces(self.world.rank):
+                self.parameters[piece.name].set_data(from_array(values[piece.place], part.dtype))
+        if resident:
+            self._publish(*resident)
 
     @property
     def owned_parts(self) -> range:
         """The parts of each bucket that this rank updates: all at stage 0, otherwise its own."""
         return range(self.world.size) if self.owners.size == 1 else range(self.world.rank, self.world.rank + 1)
 
-    def _scatter(self, network: nn.Cell) -> set[str]:
+    def _scatter(self, network: nn.Cell, offload: bool) -> set[str]:
         names = set()
         for path, layer in list(network.cells_and_names()):
             whole = layer.weight if hasattr(layer, "fetch") else None
@@ -130,7 +174,7 @@ class Sharding:
             with nn.no_init_parameters():
                 share = Parameter(initializer("zeros", (whole.size // self.world.size,), whole.dtype))
             share.requires_grad = whole.requires_grad
-            layer.weight, layer.fetch = share, _GatherWeight(self.world, tuple(whole.shape))
+            layer.weight, layer.fetch = share, _GatherWeight(self.world, whole, offload)
             share.name = whole.name
             names.add(f"{path}.weight")
         return names

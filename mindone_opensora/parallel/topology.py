@@ -1,16 +1,21 @@
 """Joins the ranks that a launcher started, and forms their groups."""
 
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 from mindspore import communication
 
+from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import ParallelConfig
-from mindone_opensora.parallel import launcher
+from mindone_opensora.parallel import launcher, lifeline
 
 log = logging.getLogger(__name__)
+_package_log = logging.getLogger("mindone_opensora")
 
 
 class Group(NamedTuple):
@@ -40,9 +45,19 @@ class Topology(NamedTuple):
     def leads(self) -> bool:
         return self.world.rank == 0
 
+    @contextmanager
+    def one_voice(self) -> Iterator[None]:
+        """For work that is the same on every rank, so that its warnings appear once."""
+        level = _package_log.level
+        _package_log.setLevel(level if self.leads else logging.ERROR)
+        try:
+            yield
+        finally:
+            _package_log.setLevel(level)
+
 
 def join(config: ParallelConfig) -> Topology:
-    """Call after the device is chosen."""
+    """Call after the device is chosen. The scheduler runs the same command line as the ranks, and exits here."""
     launched = launcher.detect()
     if config.use_parallel and not launched:
         raise UserError(
@@ -58,19 +73,37 @@ def join(config: ParallelConfig) -> Topology:
             f"sequence_parallel_shards is {shards}, and the job has {ranks} rank(s).",
             f"Start a multiple of {shards} ranks.",
         )
-    if launched is None or ranks == 1:
-        return Topology()
-    launcher.prepare(launched)
-    return connect(shards)
+    if launched and launched.schedules:
+        if ranks > 1:
+            lifeline.schedule()
+        raise SystemExit(0)
+    return connect(shards) if ranks > 1 else Topology()
+
+
+@cache
+def _world() -> Group:
+    launched = launcher.detect()
+    if launched and launched.name == "mpirun" and not device.has_native_collectives():
+        launcher.imitate_msrun()
+    scheduled = "MS_ROLE" in os.environ  # otherwise MindSpore starts HCCL from MPI, and mpirun watches the ranks
+    if scheduled:
+        lifeline.prepare_rank()
+    communication.init()
+    if scheduled:
+        lifeline.watch_scheduler()
+    world = Group(communication.GlobalComm.WORLD_COMM_GROUP, communication.get_group_size(), communication.get_rank())
+    if world.rank:
+        _package_log.setLevel(max(_package_log.getEffectiveLevel(), logging.WARNING))
+    return world
 
 
 @cache
 def connect(shards: int) -> Topology:
-    communication.init()
-    world = Group(communication.GlobalComm.WORLD_COMM_GROUP, communication.get_group_size(), communication.get_rank())
+    world = _world()
     log.info("Joined %d ranks: %d data x %d sequence", world.size, world.size // shards, shards)
     if shards in (1, world.size):
         return Topology(world, ALONE if shards == 1 else world)
-    first = world.rank // shards * shards
-    communication.create_group(f"sequence_{first}", list(range(first, first + shards)))
-    return Topology(world, Group(f"sequence_{first}", shards, world.rank - first))
+    members = range(world.rank // shards * shards, (world.rank // shards + 1) * shards)
+    name = f"sequence_{members[0]}_{members[-1]}"
+    communication.create_group(name, list(members))
+    return Topology(world, Group(name, shards, members.index(world.rank)))

@@ -3,8 +3,8 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_json
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import SharedError
+from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
@@ -24,15 +26,15 @@ log = logging.getLogger(__name__)
 _UNFINISHED = ".unfinished-"  # being written or being deleted
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {folder}: {error.strerror or error}.",
-            "Earlier checkpoints are intact. Make room, then continue with --resume auto.",
-        ) from error
+def share_with_group(path: Path) -> None:
+    """Whatever the umask, since a run is often sampled or resumed by a colleague."""
+    mode = path.stat().st_mode
+    wanted = stat.S_IRGRP | (stat.S_IXGRP if stat.S_ISDIR(mode) else 0)
+    if mode & wanted != wanted:
+        try:
+            path.chmod(stat.S_IMODE(mode) | wanted)
+        except OSError as error:
+            log.warning("Cannot let the group read %s: %s.", path, error.strerror)
 
 
 def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.ndarray:
@@ -58,6 +60,7 @@ def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dic
         if specs:
             name = f"{kind}-{rank:05d}.safetensors"
             checksums[name] = write_tensors(folder / name, specs, partial(_finite, readers=readers))
+            share_with_group(folder / name)
     return checksums
 
 
@@ -66,19 +69,20 @@ def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], e
     target, leads = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
     staging = target.with_name(_UNFINISHED + target.name)
     try:
-        with exchange.together(), _writing(target):
+        with exchange.together(), writing(target):
             own = _write_share(staging, steps, exchange.group.rank)
         files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
-        with exchange.together(), _writing(target):
+        with exchange.together(), writing(target):
             if leads:
                 _commit(staging, target, {**record, "objectives": {k: s.record() for k, s in steps.items()}}, files)
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    if leads:
-        for old in run.list_checkpoints(output)[:-keep]:
-            old.rename(old.with_name(_UNFINISHED + old.name))
-        remove_unfinished(output)
+    with exchange.together(), writing(target.parent):
+        if leads:
+            for old in run.list_checkpoints(output)[:-keep]:
+                old.rename(old.with_name(_UNFINISHED + old.name))
+            remove_unfinished(output)
     return target
 
 
@@ -88,7 +92,9 @@ def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str
         raise UserError(
             f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share."
         )
-    write_json(staging / run.RECORD, {"format_version": run.FORMAT_VERSION, **record, "files": files})
+    write_json(staging / run.RECORD, run.sealed({**record, "files": files}))
+    for path in (staging / run.RECORD, staging, staging.parent):
+        share_with_group(path)
     flush_to_disk(staging)
     staging.rename(target)
     flush_to_disk(target.parent)
@@ -113,12 +119,13 @@ def newest_whole(folder: Path, exchange: Exchange) -> tuple[Checkpoint, list[Pat
     for path in reversed(run.list_checkpoints(folder)):
         try:
             return open_verified(path, exchange), damaged
-        except run.NewerFormatError:
-            raise
         except UserError as error:
-            log.warning("Passing over %s: %s", path.name, getattr(error, "message", error))
+            with exchange.together():
+                if isinstance(error.__cause__, run.UnusableError):
+                    raise error.__cause__ from None
+            log.warning("Passing over %s: %s", path.name, error.message)
             damaged.append(path)
-    raise UserError(f"No checkpoint in {folder} is whole.", "Restore one, or train into another output_path.")
+    raise SharedError(f"No checkpoint in {folder} is whole.", "Restore one, or train into another output_path.")
 
 
 def load(checkpoint: Checkpoint, steps: Mapping[str, TrainStep]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.backend import device
+from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
@@ -22,10 +23,11 @@ from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import STOP_SIGNALS, SharedError
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.recipes.protocol import Recipe
 from mindone_opensora.training import checkpoint
-from mindone_opensora.training.metrics import VALIDATION_FILE, Metrics
+from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.schedule import learning_rates
 from mindone_opensora.training.step import Outcome, TrainStep
 from mindone_opensora.training.validation import Validation
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Collects SIGTERM and Ctrl-C, so that the update in progress can finish and be saved. A second Ctrl-C aborts."""
+    """Collects the stop signals, so that the update in progress can finish and be saved. A second Ctrl-C aborts."""
     received: list[int] = []
 
     def note(number: int, _frame: Any) -> None:
@@ -45,7 +47,7 @@ def _stop_requests() -> Iterator[list[int]]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in STOP_SIGNALS:
                 stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         yield received
 
@@ -80,6 +82,7 @@ class Trainer:
     step: int = 0  # updates so far, skipped ones included
     cursor: Cursor = Cursor()  # noqa: RUF009
     skipped_in_a_row: int = 0
+    ended_epoch: bool = False  # with the latest update
 
     def run(self) -> int:
         """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
@@ -88,36 +91,40 @@ class Trainer:
         updates, ahead = tee(islice(self.planner.updates(self.cursor), self.last_step - self.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
         with ExitStack() as stack:
-            loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, self.recipe.cache))
             metrics = None
-            if topology.leads:
-                metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
+            with self.exchange.together():
+                loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, self.recipe.cache))
+                if topology.leads:
+                    metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
             stop_requests = stack.enter_context(_stop_requests())
             batches, saved_at = iter(loader.load(own)), time.monotonic()
+            if settings.profile and topology.leads:
+                updates = profiled(updates, self.last_step - self.step, self.output / "profile")
             for update in updates:
                 entry = self.train_once(batches, rate_of(self.step))
+                self.ended_epoch = update.next.epoch > self.cursor.epoch
                 self.step, self.cursor = self.step + 1, update.next
                 overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
                 stop, overdue = self.exchange.numbers([max(stop_requests, default=0), overdue]).max(0)
+                stopping = stop and self.step < self.last_step
                 if metrics:
                     metrics.advance(entry["loss"], entry["samples_per_s"])
-                    if self.is_due(settings.log_interval):
-                        metrics.log({"step": self.step, **entry})
-                if self.is_due(self.config.validation.val_steps) and not stop:
+                if self.is_due(settings.log_interval) or "skipped" in entry:
+                    self.log(metrics, entry)
+                if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
                     self.validate(metrics)
-                if stop or overdue or self.is_due(settings.ckpt_save_steps):
-                    self.save()
+                if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
+                    self.save(metrics)
                     saved_at = time.monotonic()
-                if stop and self.step < self.last_step:
-                    log.info(
-                        "Stopped at step %d by %s. Continue with --resume auto.",
-                        self.step,
-                        signal.Signals(int(stop)).name,
-                    )
+                if stopping:
+                    name = signal.Signals(int(stop)).name
+                    log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, name)
                     return int(stop)
         return 0
 
-    def is_due(self, interval: int | None) -> bool:
+    def is_due(self, interval: int | None, epochs: int | None = None) -> bool:
+        if epochs and self.ended_epoch and self.cursor.epoch % epochs == 0:
+            return True
         return self.step == self.last_step or (interval is not None and self.step % interval == 0)
 
     def train_once(self, batches: Iterator[LoadedBatch], rate: float) -> dict[str, Any]:
@@ -172,22 +179,34 @@ class Trainer:
         if self.topology.leads:
             log.warning("Skipped step %d, whose gradient is not finite. Clips: %s", self.step + 1, listing(clips))
         if self.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
-            raise UserError(
-                f"{self.skipped_in_a_row} updates in a row had a gradient that is not finite; last on {listing(clips)}.",
+            raise SharedError(
+                f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, last on {listing(clips)}.",
                 "Check those clips, lower the learning rate, or try --dtype bf16 or --enable_flash_attention False.",
             )
         return clips
 
+    def log(self, metrics: Metrics | None, entry: dict[str, Any], file: str = FILE) -> None:
+        with self.exchange.together():
+            if metrics:
+                metrics.log({"step": self.step, **entry}, file)
+
     def validate(self, metrics: Metrics | None) -> None:
         if self.validation:
             loss = self.validation.run(self.recipe, next(iter(self.steps.values())), self.topology, self.exchange)
-            if metrics:
-                metrics.log({"step": self.step, "val_loss": loss}, VALIDATION_FILE)
-        self.recipe.write_previews(self.output / "previews" / f"step-{self.step:08d}", self.topology.leads)
+            self.log(metrics, {"val_loss": loss}, VALIDATION_FILE)
+        folder = self.output / "previews" / f"step-{self.step:08d}"
+        with writing(folder):
+            self.recipe.write_previews(folder, self.topology.leads)
 
-    def save(self) -> None:
+    def save(self, metrics: Metrics | None) -> None:
+        with self.exchange.together():
+            if metrics:
+                metrics.flush()
         record = {
             "step": self.step,
+            "last_step": self.last_step,
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "ranks": self.topology.world.size,
             "cursor": self.cursor._asdict(),
             "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
             "dataset_digest": self.dataset.digest,

@@ -2,28 +2,81 @@
 
 import json
 import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
 from tqdm import tqdm
 
-from mindone_opensora.base.files import write_text
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import flush_to_disk, write_text
 
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
+_BOARD_FLUSH_SECONDS = 30
+# Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
+listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """For everything that a run writes while it trains."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}.",
+            "Earlier checkpoints are intact. Make room, then continue with --resume auto.",
+        ) from error
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """A line that a killed job left unfinished is passed over."""
-    lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+    """A line that a killed job or a full disk left unfinished is passed over."""
+    entries = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        with suppress(ValueError):
+            entries.append(json.loads(line))
+    return [entry for entry in entries if isinstance(entry, dict) and "step" in entry]
 
 
 def _line(values: dict[str, Any]) -> str:
     """JSON has no NaN, so a value that is not finite is null."""
     plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-    return json.dumps(plain, ensure_ascii=False) + "\n"
+    return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
+
+
+class _Board:
+    """Writes in the caller's thread. SummaryWriter's own thread dies on a full disk, and its queue then blocks."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
+        self._flushed_at = time.monotonic()
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))  # hides later old events
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def add(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if isinstance(value, float) and math.isfinite(value):
+                self._write(step=values["step"], summary=scalar(name, value))
+        if time.monotonic() - self._flushed_at > _BOARD_FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self._file.flush()
+        self._flushed_at = time.monotonic()
+
+    def close(self) -> None:
+        with suppress(OSError):  # a run that ends well has flushed already, and one that does not has its own error
+            self._file.close()
 
 
 class Metrics:
@@ -31,11 +84,14 @@ class Metrics:
 
     def __init__(self, output: Path, first_step: int, last_step: int) -> None:
         self.output = output
-        for name in (FILE, VALIDATION_FILE):
-            if name == FILE or (output / name).exists():
-                kept = (entry for entry in read_metrics(output / name) if entry["step"] <= first_step)
-                write_text(output / name, "".join(map(_line, kept)))
-        self._board = SummaryWriter(str(output / "tensorboard"), purge_step=first_step + 1, flush_secs=30)
+        with writing(output / FILE):
+            for name in (FILE, VALIDATION_FILE):
+                if name == FILE or (output / name).exists():
+                    kept = (entry for entry in read_metrics(output / name) if entry["step"] <= first_step)
+                    write_text(output / name, "".join(map(_line, kept)))
+                    for listener in listeners:
+                        listener(output / name, None)
+            self._board = _Board(output / "tensorboard", first_step)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = tqdm(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
@@ -44,11 +100,20 @@ class Metrics:
         self._bar.update()
 
     def log(self, values: dict[str, Any], file: str = FILE) -> None:
-        with (self.output / file).open("a", encoding="utf-8") as stream:
+        with writing(self.output / file), (self.output / file).open("a", encoding="utf-8") as stream:
             stream.write(_line(values))
-        for name, value in values.items():
-            if isinstance(value, float) and math.isfinite(value):
-                self._board.add_scalar(name, value, values["step"])
+        for listener in listeners:
+            listener(self.output / file, values)
+        with writing(self.output / "tensorboard"):
+            self._board.add(values)
+
+    def flush(self) -> None:
+        """Call before a checkpoint is written, so that even after a power cut no saved step lacks its line."""
+        with writing(self.output / FILE):
+            for name in (FILE, VALIDATION_FILE):
+                if (self.output / name).exists():
+                    flush_to_disk(self.output / name)
+            self._board.flush()
 
     def close(self) -> None:
         self._bar.close()

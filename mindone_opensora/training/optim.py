@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from mindone_opensora.backend.graph import from_array, scalar, to_array
+from mindone_opensora.backend.graph import device_parameter, from_array, scalar, to_array
 from mindone_opensora.config.schema import OptimizerConfig
 
 SLOTS = ("weights", "exp_avg", "exp_avg_sq")
+HOST_BLOCK = 1 << 16  # elements; few enough to stay in the processor's cache through all the passes
 
 
 class Coefficients(NamedTuple):
@@ -80,7 +81,7 @@ class DeviceAdamW:
         for slot, values in zip(SLOTS, part.values, strict=True):
             # Untouched zeros take no host memory.
             array = np.zeros(len(part.values[0]), np.float32) if values is None else values
-            self._state[slot].append(Parameter(Tensor.from_numpy(array), f"{slot}.{len(self._dtypes)}", False))
+            self._state[slot].append(device_parameter(array, f"{slot}.{len(self._dtypes)}"))
         self._dtypes.append(part.dtype)
         self._decays.append(part.decays)
 
@@ -89,14 +90,14 @@ class DeviceAdamW:
             self._graph = _Update(self._state, self._dtypes, self._decays)
         return self._graph(*map(scalar, coefficients), *gradients)  # type: ignore[no-any-return]
 
-    def state(self, slot: str, bucket: int) -> np.ndarray:
-        return self._state[slot][bucket].asnumpy()  # type: ignore[no-any-return]
+    def state(self, slot: str, bucket: int, place: slice = slice(None)) -> np.ndarray:
+        values = self._state[slot][bucket]
+        is_whole = place.indices(len(values)) == (0, len(values), 1)
+        return (values if is_whole else values[place]).asnumpy()  # type: ignore[no-any-return]
 
 
 class HostAdamW:
     """The same update with its state in host memory: gradients come down, and new weights go up."""
-
-    _BLOCK = 1 << 16  # elements; small enough to stay in the processor's cache through all the passes
 
     def __init__(self) -> None:
         self._parts: list[Part] = []
@@ -112,8 +113,8 @@ class HostAdamW:
         one = np.float32(1)
         for index, part in enumerate(self._parts):
             vectors = (to_array(gradients[index]), *(self._state[slot][index] for slot in SLOTS))
-            for start in range(0, len(vectors[0]), self._BLOCK):
-                gradient, weight, mean, square = (vector[start : start + self._BLOCK] for vector in vectors)
+            for start in range(0, len(vectors[0]), HOST_BLOCK):
+                gradient, weight, mean, square = (vector[start : start + HOST_BLOCK] for vector in vectors)
                 gradient *= scale
                 mean += (gradient - mean) * (one - beta1)
                 square += (gradient * gradient - square) * (one - beta2)
@@ -123,5 +124,5 @@ class HostAdamW:
             from_array(weights, part.dtype) for weights, part in zip(self._state["weights"], self._parts, strict=True)
         ]
 
-    def state(self, slot: str, bucket: int) -> np.ndarray:
-        return self._state[slot][bucket]
+    def state(self, slot: str, bucket: int, place: slice = slice(None)) -> np.ndarray:
+        return self._state[slot][bucket][place]

@@ -12,19 +12,35 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import SharedError
 from mindone_opensora.training import checkpoint
+from mindone_opensora.training.metrics import writing
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
 
 # These say where things are, how fast or for how long the run goes, and what it reports; not what it learns.
-_FREE_SECTIONS = ("runtime", "parallel", "validation", "preview")
-_FREE_OPTIONS = (
+FREE_SECTIONS = ("runtime", "parallel", "validation", "preview")
+FREE_OPTIONS = (
+    "profile",
     *("output_path", "train_steps", "epochs", "use_recompute", "log_interval", "resume", "accept_changes"),
-    *("ckpt_save_steps", "ckpt_save_minutes", "ckpt_max_keep", "max_skipped_updates", "gradient_accumulation_steps"),
-    *("csv_path", "video_folder", "cache_folder", "num_parallel_workers", "prefetch_size", "decode_timeout"),
-    *("pretrained_model_path", "vae_micro_batch_size"),
+    *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
+    *("max_skipped_updates", "gradient_accumulation_steps"),
+    *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips"),
+    *("pretrained_model_path", "vae_micro_batch_size", "cache_folder"),
+    # The dataset's digest tells whether these have changed the clips or captions.
+    *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data"),
+)
+# The order of the batches follows from these and the dataset.
+ORDERING_OPTIONS = (
+    *("seed", "bucket_config", "image_size", "num_frames", "batch_size"),
+    *("frame_stride", "drop_remainder", "short_clips"),
+)
+# These are free, but with another value the run goes on with other rounding or other windows of the clips.
+NOTED_OPTIONS = (
+    *("device_target", "dtype", "enable_flash_attention", "zero_stage", "offload_optimizer"),
+    *("sequence_parallel_shards", "video_backend", "cache_folder"),
 )
 
 
@@ -41,7 +57,9 @@ def claim(output: Path, exchange: Exchange) -> Iterator[None]:
 
 def _lock(output: Path, stack: ExitStack) -> None:
     try:
-        output.mkdir(parents=True, exist_ok=True)
+        for folder in reversed([path for path in (output, *output.parents) if not path.exists()]):
+            folder.mkdir(exist_ok=True)
+            checkpoint.share_with_group(folder)
         file = stack.enter_context((output / ".lock").open("a"))
     except OSError as error:
         raise UserError(f"Cannot write to {output}: {error.strerror}.", "Choose another output_path.") from error
@@ -53,7 +71,8 @@ def _lock(output: Path, stack: ExitStack) -> None:
         log.warning("The file system of %s has no locks (%s); start only one job there.", output, error.strerror)
 
 
-def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoint | None:
+def _choose_source(resume: str | None, output: Path) -> Path | None:
+    """A checkpoint or a run's folder; None starts afresh."""
     existing = run.list_checkpoints(output)
     if resume is None and existing:
         raise UserError(
@@ -62,36 +81,51 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
     if resume is None or (resume == "auto" and not existing):
         return None
     source = output if resume == "auto" else Path(resume)
-    if (source / run.RECORD).is_file():
-        if existing and existing[-1].resolve() != source.resolve():
-            raise UserError(f"{output} holds other checkpoints than {source}.", "Resume it into a new output_path.")
-        return checkpoint.open_verified(source, exchange)
-    if not run.list_checkpoints(source):
+    if not (source / run.RECORD).is_file() and not run.list_checkpoints(source):
         raise UserError(f"There is no checkpoint to resume at {source}.", "Check the path, or use --resume auto.")
-    in_place = source.resolve() == output.resolve()
-    if existing and not in_place:
-        raise UserError(f"{output} holds another run.", "Resume into a new output_path.")
+    if existing and source.resolve() not in (output.resolve(), existing[-1].resolve()):
+        raise UserError(
+            f"{output} holds checkpoints already, and the newest is not {source}.",
+            "Continue from that one with --resume auto, or resume into a new output_path.",
+        )
+    return source
+
+
+def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoint | None:
+    with exchange.together():
+        source = _choose_source(resume, output)
+        view = str(source and [path.name for path in run.list_checkpoints(source)])
+    if len(set(exchange.texts(view))) > 1:
+        raise SharedError(
+            f"The ranks do not see the same checkpoints in {source or output}.", "Use storage that all nodes share."
+        )
+    if source is None:
+        return None
+    if (source / run.RECORD).is_file():
+        return checkpoint.open_verified(source, exchange)
     found, damaged = checkpoint.newest_whole(source, exchange)
-    if in_place and exchange.group.rank == 0:
-        for path in damaged:  # kept for inspection, and out of the way of the saves to come
-            path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+    with exchange.together(), writing(output):
+        if source.resolve() == output.resolve() and exchange.group.rank == 0:
+            for path in damaged:  # kept for inspection, and out of the way of the saves to come
+                path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
     return found
 
 
-def _steering(config: dict[str, Any]) -> dict[str, Any]:
-    sections = {name: options for name, options in config.items() if isinstance(options, dict)}
-    options = {
-        key: value for name, part in sections.items() if name not in _FREE_SECTIONS for key, value in part.items()
-    }
-    return {"family": config["family"], **{key: value for key, value in options.items() if key not in _FREE_OPTIONS}}
+def _options(config: dict[str, Any]) -> dict[str, Any]:
+    sections = (part for part in config.values() if isinstance(part, dict))
+    return {"family": config["family"], **{key: value for part in sections for key, value in part.items()}}
 
 
 def check_changes(found: Checkpoint, config: TrainConfig, dataset_digest: str, batches_per_update: int) -> bool:
     """Explain what differs from the run that wrote the checkpoint. Return whether its data position still holds."""
-    before, now = _steering(found.record["config"]), _steering(config.model_dump(mode="json"))
-    changed = [key for key in now if key in before and before[key] != now[key]]
-    changes = [f"{key} was {before[key]} and is {now[key]}" for key in changed]
-    if found.record["dataset_digest"] != dataset_digest:
+    settings = config.model_dump(mode="json")
+    before, now = _options(found.record["config"]), _options(settings)
+    differences = {
+        key: f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+    }
+    free = {*FREE_OPTIONS, *(key for section in FREE_SECTIONS for key in settings.get(section, ()))}
+    changes = [text for key, text in differences.items() if key not in free]
+    if other_data := found.record["dataset_digest"] != dataset_digest:
         changes.append("the table's clips or captions differ")
     if changes and not config.run.accept_changes:
         raise UserError(
@@ -101,14 +135,24 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset_digest: str, b
         )
     for change in changes:
         log.warning("Resuming although %s.", change)
+    if noted := [differences[key] for key in NOTED_OPTIONS if key in differences]:
+        log.warning("The run may not continue bit for bit: %s.", "; ".join(noted))
     if found.record["batches_per_update"] != batches_per_update:
         log.warning(
             "Updates now take %d batches instead of %d. The data continues where it stopped, with other losses.",
             *(batches_per_update, found.record["batches_per_update"]),
         )
-    reordered = found.record["dataset_digest"] != dataset_digest or {"seed", *type(config.data).model_fields} & {
-        *changed
-    }
-    if reordered:
+    if reordered := other_data or any(key in differences for key in ORDERING_OPTIONS):
         log.warning("The old position in the data no longer applies, so a new epoch begins.")
     return not reordered
+
+
+def explain_extent(found: Checkpoint, config: TrainConfig, ranks: int, last_step: int) -> None:
+    if found.record["ranks"] != ranks:
+        log.warning("The state of %d rank(s) is divided anew among %d.", found.record["ranks"], ranks)
+    optimizer = config.optimizer
+    if found.record["last_step"] != last_step and optimizer.scheduler != "constant" and not optimizer.decay_steps:
+        log.warning(
+            "The learning rate now decays until step %d instead of %d, so it jumps. decay_steps fixes the length.",
+            *(last_step, found.record["last_step"]),
+        )

@@ -18,6 +18,7 @@ from mindone_opensora.parallel.layout import Bucket, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.recipes.protocol import Objective
+from mindone_opensora.training.ema import MovingAverage
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.weights.store import Weights
@@ -59,7 +60,9 @@ def whole_reader(weights: Weights) -> Reader:
 class TrainStep:
     def __init__(self, objective: Objective, config: TrainConfig, world: Group, dynamic: bool) -> None:
         self.objective, self.config, self.world = objective, config.optimizer, world
-        self.sharding = Sharding(objective.trains, config.parallel.zero_stage, world)
+        self.sharding = Sharding(
+            objective.trains, config.parallel.zero_stage, world, config.parallel.offload_parameters
+        )
         if config.run.use_recompute:
             for block in objective.trains.blocks():
                 block.recompute()
@@ -71,8 +74,8 @@ class TrainStep:
         fp16 = any(parameter.dtype == ms.float16 for parameter in self.sharding.trainable)
         self.loss_scale = LossScale.from_config(self.config, fp16)
         self.updates = 0  # those that were applied
-        self._average: list[np.ndarray] = []  # on the host; this rank's part of each bucket, at every stage
-        self._frozen: list[np.ndarray] = []  # likewise, so that checkpoints keep them unrounded
+        self._average = MovingAverage(self.config.ema_decay) if self.config.use_ema else None
+        self._frozen: list[np.ndarray] = []  # this rank's part, so that checkpoints keep them unrounded
         self._sum: Sequence[Tensor] = ()
         self._results: list[tuple[Tensor, Tensor]] = []
 
@@ -86,8 +89,8 @@ class TrainStep:
             values = [bucket.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
             first = bucket.members[0]
             self.optimizer.add(Part(tuple(values), self.sharding.parameters[first.name].dtype, first.decays))  # type: ignore[arg-type]
-            if self.config.use_ema:
-                self._average.append(bucket.fill(readers.get("ema", weights), own))
+            if self._average:
+                self._average.add(bucket.fill(readers.get("ema", weights), own))
 
     def accumulate(self, batch: Batch) -> None:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
@@ -106,11 +109,14 @@ class TrainStep:
             if self.config.max_grad_norm is not None:
                 scale *= min(1.0, self.config.max_grad_norm / (norm + 1e-6))
             self.updates += 1
+            if self._average:
+                self._average.wait()  # it reads the weights that are about to change
             weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
             del gradients, reduced
             self.sharding.publish(*weights)
-            for index, average in enumerate(self._average):
-                average += np.float32(1 - self.config.ema_decay) * (self._own_part("weights", index) - average)
+            if self._average:
+                for index in range(len(self.sharding.buckets)):
+                    self._average.follow(index, self._own_part("weights", index))
         named = len(self.objective.details)
         details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
         return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
@@ -119,10 +125,12 @@ class TrainStep:
         return float(to_array(self._loss_only(batch)[0]))
 
     def _own_part(self, slot: str, index: int) -> np.ndarray:
-        if slot == "ema":
-            return self._average[index]
-        parts = self.optimizer.state(slot, index).reshape(len(self.sharding.owned_parts), -1)
-        return parts[self.sharding.owned_parts.index(self.world.rank)]  # type: ignore[no-any-return]
+        """At every stage, a rank averages and saves only its own part."""
+        if slot == "ema" and self._average:
+            return self._average.part(index)
+        length = self.sharding.buckets[index].part_length
+        start = self.sharding.owned_parts.index(self.world.rank) * length
+        return self.optimizer.state(slot, index, slice(start, start + length))
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ class Validation:
         self.batches = [update.micro_batches[0] for update in islice(planner.updates(Cursor()), count)]
 
     def run(self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange) -> float:
-        # Sharded weights need every rank in every forward pass, so ranks without a batch repeat one that is not counted.
+        # Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted.
         places = range(
             topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas
         )

@@ -4,11 +4,12 @@ A checkpoint is a folder with one file per rank and kind of state, and a record 
 flat fp32 pieces of tensors under the keys `<objective>/<slot>/<tensor name>@<offset of the first element>`.
 """
 
-import logging
+import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,9 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import file_digest, read_json
+from mindone_opensora.base.files import file_digest, read_json, value_digest
 from mindone_opensora.base.tensorfile import TensorFile
 from mindone_opensora.weights.store import Weights
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
@@ -51,15 +50,48 @@ def is_run(path: Path) -> bool:
     return (path / RECORD).is_file() or bool(list_checkpoints(path)) or (path / "metrics.jsonl").is_file()
 
 
+def _record_digest(record: dict[str, Any]) -> str:
+    return value_digest({key: value for key, value in json.loads(json.dumps(record)).items() if key != "checksum"})
+
+
+def sealed(record: dict[str, Any]) -> dict[str, Any]:
+    """The record as it is stored, with the format's version and a checksum of its own."""
+    record = {"format_version": FORMAT_VERSION, **record}
+    return {**record, "checksum": _record_digest(record)}
+
+
+class UnusableError(UserError):
+    """The checkpoint may well be whole, so an older one must not be taken in its place."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnusableError(f"Cannot read {path}: {error.strerror}.", "Check its permissions and the disk.") from error
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        if not path.is_file():
+            raise UserError(f"{path} is missing.", "Use another checkpoint.")
+        path.open("rb").close()
+    record = read_json(path)
+    if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UnusableError(
+            f"{path.parent} has checkpoint format {version}; this release reads {FORMAT_VERSION}.",
+            "Upgrade mindone-opensora.",
+        )
+    if record.get("checksum") != _record_digest(record):
+        raise UserError(f"{path} is damaged or was edited: its checksum differs.", "Use another checkpoint.")
+    return record
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = read_json(path / RECORD)
-        if self.record.get("format_version") != FORMAT_VERSION:
-            raise NewerFormatError(
-                f"{path} has checkpoint format {self.record.get('format_version')}; this release reads {FORMAT_VERSION}.",
-                "Upgrade mindone-opensora.",
-            )
+        self.record = _read_record(path / RECORD)
         files = self.record.get("files")
         if not isinstance(files, dict) or not all(re.fullmatch(r"[a-z]+-\d+\.safetensors", name) for name in files):
             raise UserError(f"{path / RECORD} is damaged: its list of files is not valid.", "Use another checkpoint.")
@@ -70,10 +102,12 @@ class Checkpoint:
 
     def verify(self, names: Iterable[str]) -> None:
         for name in names:
-            if not (self.path / name).is_file():
-                raise UserError(f"{self.path / name} is missing.", "All ranks must save to one shared folder.")
-            if file_digest(self.path / name) != self.record["files"][name]:
-                raise UserError(f"{self.path / name} is damaged: its checksum differs.", "Use another checkpoint.")
+            path = self.path / name
+            with _reading(path):
+                if not path.is_file():
+                    raise UserError(f"{path} is missing.", "All ranks must save to one shared folder.")
+                if file_digest(path) != self.record["files"][name]:
+                    raise UserError(f"{path} is damaged: its checksum differs.", "Use another checkpoint.")
 
     def _index(self, slot: str) -> dict[str, list[tuple[int, int, TensorFile, str]]]:
         kind = FILE_OF_SLOT[slot]
@@ -113,10 +147,6 @@ class Checkpoint:
 
     def _read_whole(self, slot: str, shapes: dict[str, tuple[int, ...]], name: str) -> np.ndarray:
         return self.read(self.main_objective, slot, name, 0, math.prod(shapes[name])).reshape(shapes[name])
-
-
-class NewerFormatError(UserError):
-    """The checkpoint is not damaged, so an older one must not be taken in its place."""
 
 
 def newest_checkpoint(path: Path) -> Checkpoint:

@@ -128,7 +128,7 @@ def test_our_own_run_saved_by_two_ranks(tmp_path, ema):
             }
             files[f"{slot}-{rank}.safetensors"] = file_digest(save(folder / f"{slot}-{rank}.safetensors", pieces))
     objectives = {"denoiser": {"shapes": TINY, "has_ema": True, "config": {"architectures": ["STDiT3"]}}}
-    write_json(folder / run.RECORD, {"format_version": run.FORMAT_VERSION, "files": files, "objectives": objectives})
+    write_json(folder / run.RECORD, run.sealed({"files": files, "objectives": objectives}))
     convert(str(tmp_path / "run"), tmp_path / "out", ema=ema)
     assert_same(arrays_of(open_weights(tmp_path / "out")), slots["ema" if ema else "weights"])
     with pytest.raises(UserError, match="folder of a training run"):

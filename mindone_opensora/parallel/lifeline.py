@@ -1,0 +1,93 @@
+"""Makes the processes of a job end together: none is given up for being slow, and none waits for a dead one.
+
+MindSpore's scheduler hears a heartbeat from every rank, and exits some seconds after it has missed one for
+MS_NODE_TIMEOUT (30 s by default).
+"""
+
+import atexit
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mindspore import communication
+from mindspore.communication._comm_helper import set_cluster_exit_with_exception
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import value_digest
+from mindone_opensora.parallel import launcher
+
+# mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_PATIENCE_SECONDS = 6000  # as for HCCL; ranks wait for each other through compiles and previews
+_PR_SET_PDEATHSIG = 1
+
+
+class SharedError(UserError):
+    """Every rank raises it at the same point, so they can leave in good order."""
+
+
+def schedule() -> None:
+    """Return when all ranks have left. They need the scheduler until then, even to save after a stop signal."""
+    address = f"{os.environ['MS_SCHED_HOST']}:{os.environ['MS_SCHED_PORT']}"
+    with socket.socket(socket.AF_UNIX) as lock:
+        try:
+            lock.bind(f"\0mindone-opensora-scheduler-{value_digest(address)[:32]}")  # a name that dies with its process
+        except OSError:
+            # When several nodes share a machine, the msrun of each starts a scheduler.
+            print(f"A scheduler for {address} runs here already. Another job needs another port.", file=sys.stderr)
+            return
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            communication.init()
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            raise SystemExit(f"error: The scheduler at {address} gave up: {cause}") from error
+
+
+def prepare_rank() -> None:
+    """Call before joining."""
+    os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(_PATIENCE_SECONDS))  # or a CPU collective gives up after 30 s
+    with suppress(OSError):
+        parent = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace").split("\0")
+        if launcher.joining_msrun(parent):  # SIGTERM ends msrun alone, and its workers would train on unseen
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+
+
+def watch_scheduler() -> None:
+    """End this rank when the scheduler ends. MindSpore sends a SIGTERM, which a rank in a collective cannot act on."""
+    connection = socket.create_connection((os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a node that loses power closes nothing
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 9)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    leaving = threading.Event()
+    atexit.register(leaving.set)  # runs before MindSpore's own handler takes leave of the scheduler
+
+    def watch() -> None:
+        with suppress(OSError):
+            while connection.recv(1024):
+                pass
+        if not leaving.is_set():
+            message = "Another process of this job died or failed; the scheduler's log names it."
+            print(f"\nerror: {message} Checkpoints are intact; continue with --resume auto.", file=sys.stderr)
+            sys.stderr.flush()
+            os._exit(1)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+@contextmanager
+def failure_ends_the_job() -> Iterator[None]:
+    """A rank that fails alone must not take leave of the scheduler, or the others would go on waiting for it."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if communication.GlobalComm.INITED and not isinstance(error, SharedError):
+            set_cluster_exit_with_exception()
+        raise

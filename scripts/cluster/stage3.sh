@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Trains stage 3 on this node's cards; under Slurm, ModelArts or Volcano, on the job's. Run it again to continue.
+set -euo pipefail
+usage="usage: $0 TABLE STAGE_2_RUN OUTPUT [--OPTION VALUE ...]"
+root=$(cd -- "$(dirname -- "$0")/../.." && pwd)
+exec "$root/scripts/launch.sh" -- mindone-opensora train -c "$root/configs/opensora-v1-2/stage3.yaml" --resume auto \
+  --csv_path="${1:?$usage}" --pretrained_model_path="${2:?$usage}" --output_path="${3:?$usage}" "${@:4}"

@@ -1,0 +1,201 @@
+#!/usr/bin/env bash
+# Starts a command once for each card, on one node or many. docs/scaling.md has examples.
+set -euo pipefail
+
+usage() {
+  cat <<'END'
+usage: launch.sh [OPTION ...] [--] COMMAND [ARGUMENT ...]
+
+  --launcher msrun|mpirun  [msrun] Run this script on every node for msrun, and on the first only for mpirun.
+  --ranks_per_node N       [MA_NUM_GPUS, or the cards in ASCEND_RT_VISIBLE_DEVICES, or all cards]
+  --hosts A,B,...          [VC_WORKER_HOSTS, or Slurm's nodes] mpirun needs them for several nodes.
+  --nodes N                [MA_NUM_HOSTS, or the number of hosts, or 1]
+  --node_rank N            [VC_TASK_INDEX, or SLURM_NODEID]
+  --master_addr HOST       [the first host]
+  --master_port PORT       [a free one on one node; otherwise one from the Slurm job's number, or 8118]
+  --log_dir DIR            [logs/<date and time>] For msrun, which writes a file for each rank.
+  --launcher_arg ARG       Passed on to the launcher, as in --launcher_arg=--bind_core=True. May be repeated.
+  --print                  Print the variables and the launcher's command line, and start nothing.
+END
+}
+
+fail() {
+  printf 'error: %s\n' "$*" >&2
+  exit 2
+}
+
+require_number() { # option, value, least value
+  [[ $2 =~ ^(0|[1-9][0-9]{0,5})$ ]] && (($2 >= $3)) || fail "--$1 must be a whole number from $3 up, and it is '$2'."
+}
+
+count_items() { # of a list with commas
+  local items
+  IFS=, read -ra items <<<"$1"
+  echo "${#items[@]}"
+}
+
+launcher=msrun ranks_per_node='' hosts='' nodes='' node_rank='' master_addr='' master_port='' log_dir='' print=''
+launcher_args=()
+while [[ ${1-} == -* ]]; do
+  word=$1 option=${1%%=*}
+  shift
+  case $option in
+    --) break ;;
+    -h | --help) usage && exit ;;
+    --print) print=1 && continue ;;
+    --launcher | --launcher_arg | --ranks_per_node | --hosts | --nodes | --node_rank | --master_addr | --master_port | --log_dir) ;;
+    *) fail "The option $option is unknown. See --help." ;;
+  esac
+  if [[ $word == *=* ]]; then
+    value=${word#*=}
+  else
+    (($#)) || fail "$option needs a value."
+    value=$1
+    shift
+  fi
+  if [[ $option == --launcher_arg ]]; then launcher_args+=("$value"); else printf -v "${option#--}" %s "$value"; fi
+done
+(($#)) || fail "There is no command to start. See --help."
+[[ $launcher == msrun || $launcher == mpirun ]] || fail "--launcher must be msrun or mpirun, and it is '$launcher'."
+python=python
+command -v python >/dev/null || python=python3
+if [[ $1 == *.py ]]; then set -- "$python" "$@"; fi
+for program in "$launcher" "$1"; do
+  [[ $print ]] || command -v -- "$program" >/dev/null || fail "$program was not found. Activate its environment, or install it."
+done
+
+# The topology: flags first, then ModelArts and Volcano, then Slurm.
+hosts=${hosts:-${VC_WORKER_HOSTS-}}
+if [[ ! $hosts && ${SLURM_JOB_NODELIST-} ]]; then
+  hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,) || fail "scontrol cannot list the job's nodes. Pass --hosts."
+fi
+if [[ ! $nodes && ${MA_NUM_HOSTS-} ]]; then nodes=$MA_NUM_HOSTS; fi
+if [[ ! $nodes && $hosts ]]; then nodes=$(count_items "$hosts"); fi
+nodes=${nodes:-1}
+require_number nodes "$nodes" 1
+
+ranks_per_node=${ranks_per_node:-${MA_NUM_GPUS-}}
+if [[ ! $ranks_per_node && ${ASCEND_RT_VISIBLE_DEVICES-} ]]; then ranks_per_node=$(count_items "$ASCEND_RT_VISIBLE_DEVICES"); fi
+if [[ ! $ranks_per_node ]]; then
+  cards=(/dev/davinci[0-9]*)
+  [[ -e ${cards[0]} ]] || fail "This node has no card. Pass --ranks_per_node to start CPU ranks."
+  ranks_per_node=${#cards[@]}
+fi
+require_number ranks_per_node "$ranks_per_node" 1
+
+if ((nodes == 1)); then
+  node_rank=${node_rank:-0} master_addr=${master_addr:-127.0.0.1}
+  master_port=${master_port:-$("$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')}
+else
+  node_rank=${node_rank:-${VC_TASK_INDEX:-${SLURM_NODEID-}}} master_addr=${master_addr:-${hosts%%,*}}
+  if [[ $launcher == mpirun ]]; then node_rank=${node_rank:-0}; fi
+  [[ $node_rank ]] || fail "With $nodes nodes, each needs its --node_rank."
+  [[ $master_addr ]] || fail "With $nodes nodes, pass --master_addr or --hosts."
+  if [[ ! $master_port && ${SLURM_JOB_ID-} =~ ^[1-9][0-9]*$ ]]; then master_port=$((20000 + SLURM_JOB_ID % 10000)); fi
+  master_port=${master_port:-8118}
+fi
+require_number node_rank "$node_rank" 0
+require_number master_port "$master_port" 1
+((node_rank < nodes)) || fail "--node_rank is $node_rank, and the $nodes node(s) are counted from 0."
+((master_port < 65536)) || fail "--master_port must be below 65536, and it is $master_port."
+
+defaults=(
+  GLOG_v=3                                  # MindSpore's errors only
+  HCCL_CONNECT_TIMEOUT=6000                 # ranks wait for each other through long compiles
+  MS_ASCEND_CHECK_OVERFLOW_MODE=INFNAN_MODE # overflow must show in the gradients
+  MS_DEV_ENABLE_KERNEL_PACKET=on            # fusion for dynamic shapes
+  MS_ENABLE_NUMA=0
+  MS_MEMORY_STATISTIC=0
+)
+for setting in "${defaults[@]}"; do
+  name=${setting%%=*}
+  export "$name=${!name-${setting#*=}}"
+  if [[ $print ]]; then printf '%s=%q\n' "$name" "${!name}"; fi
+done
+if [[ ${MA_NUM_HOSTS-} && ${RANK_TABLE_FILE-} ]]; then
+  echo "Unsetting ModelArts' RANK_TABLE_FILE, which clashes with $launcher's own networking." >&2
+  unset RANK_TABLE_FILE
+fi
+
+if [[ $launcher == msrun ]]; then
+  log_dir=${log_dir:-logs/$(date +%Y%m%d-%H%M%S)}
+  start=(msrun "--worker_num=$((nodes * ranks_per_node))" "--local_worker_num=$ranks_per_node" "--node_rank=$node_rank")
+  start+=("--master_addr=$master_addr" "--master_port=$master_port" "--log_dir=$log_dir" --join=True)
+  # msrun takes any other command for a Python script.
+  if [[ $1 != python && $1 != python3 ]]; then set -- "$python" -c 'import os, sys; os.execvp(sys.argv[1], sys.argv[1:])' "$@"; fi
+else
+  ((node_rank == 0)) || fail "mpirun reaches the other nodes by itself, so run it on the first node only."
+  if ((nodes == 1)); then hosts=localhost; fi
+  (($(count_items "$hosts") == nodes)) || fail "mpirun needs the names of all $nodes nodes in --hosts."
+  export MS_SCHED_HOST=$master_addr MS_SCHED_PORT=$master_port # CPU ranks start a scheduler there
+  start=(mpirun -n "$((nodes * ranks_per_node))" --host "${hosts//,/:$ranks_per_node,}:$ranks_per_node" --bind-to none)
+  if ((EUID == 0)); then start+=(--allow-run-as-root); fi
+  for name in $(compgen -e); do
+    case $name in PATH | LD_LIBRARY_PATH | PYTHONPATH | GLOG_* | MS_* | ASCEND_* | HCCL_* | HF_*) start+=(-x "$name") ;; esac
+  done
+  for word in "$@"; do
+    [[ $word != : ]] || fail "mpirun would take the argument ':' for the start of another command. Use msrun."
+  done
+fi
+start+=(${launcher_args[@]+"${launcher_args[@]}"} "$@")
+if [[ $print ]]; then
+  printf '%q ' "${start[@]}"
+  echo
+  exit
+fi
+
+# msrun passes no signal on and gives each rank a session of its own, so its processes are found by this mark.
+mark="MINDONE_OPENSORA_LAUNCH=$$-$RANDOM$RANDOM"
+
+marked() { # the ids of this launch's processes with the given MS_ROLE
+  local path
+  for path in $(grep -lzxFs -- "$mark" /proc/[0-9]*/environ); do
+    if grep -qzxFs "MS_ROLE=$1" "$path"; then echo "${path//[^0-9]/}"; fi
+  done
+}
+
+ranks() { # msrun's `tail` has the same variables, but leads no session
+  local id status session
+  for id in $(marked MS_WORKER); do
+    status=$(cat "/proc/$id/stat" 2>/dev/null) || continue
+    read -r _ _ _ session _ <<<"${status##*) }"
+    if [[ $session == "$id" ]]; then echo "$id"; fi
+  done
+}
+
+stop_msrun() {
+  kill -TERM "$job" $(ranks) 2>/dev/null || true
+  while [[ $(ranks) ]]; do sleep 0.5; done
+  # Other nodes' ranks may still be taking leave of the scheduler.
+  for _ in {1..20}; do if [[ $(marked MS_SCHED) ]]; then sleep 0.5; fi; done
+  kill -KILL $(marked MS_SCHED) $(marked MS_WORKER) 2>/dev/null || true
+}
+
+stop() { # exit status
+  trap '' TERM USR1 HUP
+  echo "Asking the ranks to save and stop." >&2
+  if [[ $launcher == msrun ]]; then
+    trap 'kill -KILL $(ranks) 2>/dev/null || true' INT # a second Ctrl-C does not wait for the save
+    stop_msrun
+  else
+    trap 'kill -TERM "$job" 2>/dev/null || true' INT
+    kill -USR1 "$job" 2>/dev/null || true # mpirun passes this one on, to every node
+  fi
+  while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
+  exit "$1"
+}
+
+set -m # keeps Ctrl-C from the launcher, which would kill the ranks before they have saved
+env "$mark" "${start[@]}" </dev/null &
+job=$!
+set +m
+trap 'stop 143' TERM USR1 HUP
+trap 'stop 130' INT
+status=0
+wait "$job" || status=$?
+if [[ $launcher == msrun ]] && ((status > 128)); then stop "$status"; fi # msrun is gone, and its ranks are not
+if [[ $launcher == msrun ]] && ((status)); then
+  echo "The job failed. Its logs are in $log_dir." >&2
+  grep -Has '^error: ' -- "$log_dir"/*.log >&2 || true
+fi
+exit "$status"

@@ -1,0 +1,125 @@
+"""scripts/launch.sh, with stand-ins for the launchers that note how they were called."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+RECORDER = f"""#!{sys.executable}
+import json, os, sys
+json.dump([sys.argv[1:], dict(os.environ)], open("called.json", "w"))
+sys.exit(int(os.environ.get("STATUS", 0)))
+"""
+AWKWARD = ["a b", "$(touch x); `touch y`", "*", "", 'it\'s "so"', "line\nbreak", "--nodes=3", "海边"]
+MODELARTS = {"MA_NUM_HOSTS": "2", "MA_NUM_GPUS": "8", "VC_TASK_INDEX": "1", "VC_WORKER_HOSTS": "a.job,b.job"}
+SLURM = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_NODEID": "2", "SLURM_JOB_ID": "70123"}
+
+
+@pytest.fixture
+def launch(tmp_path):
+    programs = dict.fromkeys(("msrun", "mpirun", "mindone-opensora"), RECORDER)
+    programs["scontrol"] = "#!/bin/sh\nprintf 'n1\\nn2\\nn3\\n'\n"
+    (tmp_path / "bin").mkdir()
+    for name, text in programs.items():
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.defpath])
+
+    def run(*words, script="launch.sh", **variables):
+        options = {"cwd": tmp_path, "env": {"PATH": path, **variables}, "capture_output": True, "text": True}
+        done = subprocess.run([SCRIPTS / script, *words], **options)
+        if (tmp_path / "called.json").exists():
+            done.words, done.variables = json.loads((tmp_path / "called.json").read_text())
+        return done
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        (["--master_port", "9"], {"ASCEND_RT_VISIBLE_DEVICES": "4,5,6"}, (3, 3, 0, "127.0.0.1", 9)),
+        (["--nodes=4", "--node_rank=3", "--ranks_per_node=2", "--master_addr=m"], {}, (8, 2, 3, "m", 8118)),
+        ([], MODELARTS, (16, 8, 1, "a.job", 8118)),
+        (["--ranks_per_node=4", "--master_addr=m"], MODELARTS, (8, 4, 1, "m", 8118)),
+        (["--ranks_per_node=8"], {"VC_TASK_INDEX": "0", "VC_WORKER_HOSTS": "a,b,c"}, (24, 8, 0, "a", 8118)),
+        (["--ranks_per_node=8"], SLURM, (24, 8, 2, "n1", 20123)),
+    ],
+)
+def test_the_topology_comes_from_flags_or_the_platform(launch, flags, variables, expected):
+    names = ("worker_num", "local_worker_num", "node_rank", "master_addr", "master_port")
+    words = launch(*flags, "python", "a.py", **variables).words
+    assert words[:5] == [f"--{name}={value}" for name, value in zip(names, expected, strict=True)]
+
+
+def test_mpirun_gets_the_hosts_and_the_variables(launch):
+    done = launch("--launcher=mpirun", "--hosts=a,b", "--ranks_per_node=8", "a.py", HCCL_IF_IP="mine")
+    assert done.words[:4] == ["-n", "16", "--host", "a:8,b:8"] and done.words[-2:] == ["python", "a.py"]
+    assert {"HCCL_IF_IP", "HCCL_CONNECT_TIMEOUT", "MS_SCHED_HOST"} <= set(done.words)
+
+
+@pytest.mark.parametrize("launcher", ["msrun", "mpirun"])
+def test_arguments_stay_text(launch, tmp_path, launcher):
+    done = launch("--launcher", launcher, "--ranks_per_node=1", "--log_dir", AWKWARD[1], "mindone-opensora", *AWKWARD)
+    assert done.words[-len(AWKWARD) - 1 :] == ["mindone-opensora", *AWKWARD]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bin", "called.json"]
+
+
+def test_msrun_is_given_a_python_command_that_starts_any_program(launch):
+    words = launch("--ranks_per_node=1", "printf", "%s|", "a b", "c").words
+    assert subprocess.check_output([sys.executable, *words[words.index("python") + 1 :]]) == b"a b|c|"
+
+
+def test_the_users_variables_win(launch):
+    variables = launch("--ranks_per_node=1", "a.py", HCCL_CONNECT_TIMEOUT="7", RANK_TABLE_FILE="mine").variables
+    assert (variables["HCCL_CONNECT_TIMEOUT"], variables["RANK_TABLE_FILE"]) == ("7", "mine")
+    assert variables["MS_ASCEND_CHECK_OVERFLOW_MODE"] == "INFNAN_MODE"
+    assert "RANK_TABLE_FILE" not in launch("a.py", RANK_TABLE_FILE="theirs", **MODELARTS).variables
+
+
+def test_a_failure_ends_with_its_status_and_its_cause(launch, tmp_path):
+    (tmp_path / "worker_3.log").write_text("Device: CPU\nerror: Out of memory.\n")
+    done = launch("--ranks_per_node=4", "--log_dir=.", "a.py", STATUS="1")
+    assert done.returncode == 1 and done.stderr.endswith("worker_3.log:error: Out of memory.\n")
+
+
+def test_print_starts_nothing(launch):
+    done = launch("--print", "--ranks_per_node=2", "a.py")
+    assert "msrun --worker_num=2" in done.stdout and not hasattr(done, "words")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--ranks_per_node=2"], "no command"),
+        (["--ranks_per_node"], "needs a value"),
+        (["--ranks=2", "a.py"], "--ranks is unknown"),
+        (["--launcher=srun", "a.py"], "msrun or mpirun"),
+        (["--ranks_per_node=a[$(touch x)]", "a.py"], "whole number"),
+        (["--ranks_per_node=1", "no-such-program"], "was not found"),
+        (["--ranks_per_node=1", "--nodes=2", "--master_addr=m", "a.py"], "--node_rank"),
+        (["--ranks_per_node=1", "--nodes=2", "--node_rank=0", "a.py"], "--master_addr"),
+        (["--ranks_per_node=1", "--hosts=a,b", "--node_rank=2", "a.py"], "counted from 0"),
+        (["--ranks_per_node=1", "--hosts=a,b", "--node_rank=1", "--launcher=mpirun", "a.py"], "first node only"),
+        (["--ranks_per_node=1", "--launcher=mpirun", "a.py", ":"], "another command"),
+    ],
+)
+def test_mistakes_are_explained_and_start_nothing(launch, words, message):
+    done = launch(*words)
+    assert done.returncode == 2 and message in done.stderr and not hasattr(done, "words")
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_each_stage_script_gives_a_valid_command_line(launch, capsys, stage):
+    from mindone_opensora.cli.main import main
+
+    words = launch("my clips.csv", "start", "out", "--seed", "3", script=f"cluster/stage{stage}.sh", **MODELARTS).words
+    assert main([*words[words.index("mindone-opensora") + 1 :], "--print_config"]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["data"]["csv_path"], config["model"]["pretrained_model_path"]) == ("my clips.csv", "start")
+    assert [config["run"][key] for key in ("output_path", "resume", "seed")] == ["out", "auto", 3]

@@ -1,0 +1,77 @@
+"""Which changes a resumed run accepts, and what it says about them."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.load import Layer, options_of, resolve
+from mindone_opensora.training import resume
+
+BASE = {"bucket_config": {"144p": {51: [[1.0, 0.5], 2]}}, "train_steps": 10}
+
+
+def config(**changes):
+    return resolve(OpenSoraConfig, [Layer("", BASE | changes)])
+
+
+def saved(**changes):
+    record = {"config": config(**changes).model_dump(mode="json"), "dataset_digest": "a", "batches_per_update": 2}
+    return SimpleNamespace(path="step-1", record=json.loads(json.dumps(record | {"ranks": 2, "last_step": 10})))
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr(resume.log, "warning", lambda text, *values: said.append(text % values))
+    return said
+
+
+def test_every_listed_option_exists():
+    listed = {*resume.FREE_OPTIONS, *resume.ORDERING_OPTIONS, *resume.NOTED_OPTIONS}
+    assert listed <= options_of(OpenSoraConfig).keys()
+
+
+def test_of_the_run_section_only_the_seed_steers():
+    assert {name for name, option in options_of(OpenSoraConfig).items() if option.section == "run"} - {
+        *resume.FREE_OPTIONS
+    } == {"seed"}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"train_steps": 99}, {"csv_path": "moved.csv"}, {"max_bad_clips": 99}, {"val_steps": 3}, {"jit_level": "O0"}],
+)
+def test_free_changes_need_no_word(changes, warnings):
+    assert resume.check_changes(saved(), config(**changes), "a", 2) and not warnings
+
+
+@pytest.mark.parametrize(
+    ("changes", "digest", "explanation", "keeps_position"),
+    [
+        ({"start_learning_rate": 0.5}, "a", "start_learning_rate was 0.0001 and is 0.5", True),
+        ({"transform_name": "center"}, "a", "transform_name was resize_crop and is center", True),
+        ({"seed": 1}, "a", "seed was 42 and is 1", False),
+        ({"bucket_config": {"144p": {51: [1.0, 4]}}}, "a", "bucket_config was", False),
+        ({}, "b", "clips or captions differ", False),
+    ],
+)
+def test_changes_that_steer_the_run_must_be_accepted(changes, digest, explanation, keeps_position, warnings):
+    with pytest.raises(UserError, match=f"{explanation}.*--accept_changes"):
+        resume.check_changes(saved(), config(**changes), digest, 2)
+    assert resume.check_changes(saved(), config(**changes, accept_changes=True), digest, 2) is keeps_position
+    assert explanation in warnings[0]
+
+
+def test_another_division_of_the_work_is_explained(warnings):
+    assert resume.check_changes(saved(), config(zero_stage=3, dtype="fp16"), "a", 8)
+    assert "dtype was auto and is fp16; zero_stage was 0 and is 3" in warnings[0]
+    assert "8 batches instead of 2" in warnings[1]
+
+
+@pytest.mark.parametrize(("settings", "warns"), [({}, True), ({"decay_steps": 10}, False)])
+def test_a_longer_run_says_if_it_stretches_the_decay(settings, warns, warnings):
+    resume.explain_extent(saved(), config(scheduler="cosine_decay", **settings), 2, 20)
+    assert ["until step 20 instead of 10" in text for text in warnings] == [True] * warns
