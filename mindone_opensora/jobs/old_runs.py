@@ -20,6 +20,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs import sample as sampling
 from mindone_opensora.jobs import train as training
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.training import metrics
 from mindone_opensora.weights.run import list_checkpoints
@@ -91,7 +92,7 @@ def keep_old_log(config: TrainConfig, source: Path, entry: dict[str, Any] | None
         rows = (_row(each, columns.values()) for each in metrics.read_metrics(source))
         write_text(path, "\t".join(columns) + "\n" + "".join(rows))
     else:
-        with path.open("a", encoding="utf-8") as stream:
+        with metrics.writing(path), path.open("a", encoding="utf-8") as stream:
             stream.write(_row(entry, columns.values()))
 
 
@@ -110,6 +111,7 @@ def _train_in(folder: Path, config: TrainConfig, rank: int) -> int:
             package_log.removeHandler(handler)
 
 
+@failure_ends_the_job()
 def train(config: TrainConfig, add_datetime: bool = False, must_resume: bool = False) -> int:
     output = training.require_settings(config)
     if config.run.resume == "auto":

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from mindone_opensora.backend import device
 from mindone_opensora.config.tools import ToolConfig
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import Group, join
 
 Item = TypeVar("Item")
@@ -19,7 +20,7 @@ def all_ranks(config: ToolConfig) -> Iterator[Group]:
     """No rank leaves before the others have finished, and all hear of one that failed."""
     device.start(config.runtime)
     world = join(config.parallel).world
-    with Exchange(world).together():
+    with failure_ends_the_job(), Exchange(world).together():
         yield world
 
 

@@ -84,18 +84,13 @@ def models(work, graph_mode):
     save_model(opensora.PRESETS["tiny"].vae_2d, work / "vae_2d")
 
 
-@pytest.fixture
-def embeddings(script):
-    if not Path("texts").exists():
-        script("scripts/infer_t5.py", f"--csv_path table.csv --output_path texts {T5}")
-
-
 def logged(run, name="result.log"):
     header, *rows = (line.split("\t") for line in (run / name).read_text().splitlines())
     return [dict(zip(header, map(float, row), strict=True)) for row in rows]
 
 
-def test_training_from_both_old_caches_then_resuming(script, embeddings):
+def test_training_from_both_old_caches_then_resuming(script):
+    script("scripts/infer_t5.py", f"--csv_path table.csv --output_path texts {T5}")
     with np.load("texts/2.npz") as stored:
         assert stored["text_emb"].shape == (16, 64) and stored["text_emb"].dtype == np.float32
         assert stored["mask"].tolist() == [1] * 3 + [0] * 13 and stored["mask"].dtype == np.uint8
@@ -109,13 +104,14 @@ def test_training_from_both_old_caches_then_resuming(script, embeddings):
 
     line = "-c tiny.yaml --csv_path table.csv --text_embed_folder texts --vae_latent_folder latents --output_path runs"
     assert "holds no run" in script("scripts/train.py", f"{line} --resume True", status=2).err
-    script("scripts/train.py", f"{line} --batch_size 2 --epochs 2")
+    script("scripts/train.py", f"{line} --batch_size 2 --epochs 2 --validate True --val_csv_path table.csv")
     (first,) = Path("runs").iterdir()
     assert re.fullmatch(START_TIME, first.name)
     assert [checkpoint_step(path) for path in list_checkpoints(first)] == [2, 4]  # one for each epoch
     metrics = [json.loads(entry) for entry in (first / "metrics.jsonl").read_text().splitlines()]
     expected = [{"step": entry["step"], "loss": entry["loss"], "train_time(s)": entry["step_s"]} for entry in metrics]
     assert len(expected) == 4 and logged(first) == [pytest.approx(row) for row in expected]
+    assert [row["step"] for row in logged(first, "result_val.log")] == [2, 4]
     saved = yaml.safe_load((first / "args.yaml").read_text())
     assert (saved["batch_size"], saved["seed"], saved["output_path"]) == (2, 3407, str(first))
     assert "Saved" in (first / "log_0.txt").read_text()
@@ -195,11 +191,14 @@ def test_converters(script, models):
         assert_same(arrays_of(open_weights(name)), arrays_of(open_weights("vae_2d")))
 
 
-def test_the_stage_2_launch_line_trains_on_two_ranks(embeddings):
+def test_the_stage_2_launch_line_trains_on_two_ranks():
+    Path("wide").mkdir()
+    for clip, rows in enumerate(np.random.default_rng(0).standard_normal((4, 300, 4096), np.float32)):
+        np.savez(f"wide/{clip}.npz", text_emb=rows, mask=(np.arange(300) < 5 + clip).astype(np.uint8))
     command = f"""
         msrun --worker_num=2 --local_worker_num=2 --master_addr=127.0.0.1 --master_port={free_port()} --join=True
         --log_dir=logs python TRAIN --mode=0 --jit_level O1 --max_device_memory 55GB --config tiny.yaml
-        --csv_path table.csv --video_folder . --text_embed_folder texts --dataset_sink_mode=False --use_ema=True
+        --csv_path table.csv --video_folder . --text_embed_folder wide --dataset_sink_mode=False --use_ema=True
         --use_recompute=True --use_parallel=True --output_path parallel --epochs 1
     """
     words = [str(ROOT / "scripts/train.py") if word == "TRAIN" else word for word in command.split()]

@@ -38,6 +38,7 @@ captions:
   - "A kite."
 """,
     "vae.yaml": "model_type: OpenSoraVAE_V1_2\nuse_z_rec_loss: True\nperceptual_loss_weight: 0.2\nimage_size: 128\n",
+    "mixed.yaml": "model_version: v1.2\nckpt_save_epochs: 3\nseed:\nclip_grad:\n",
     "shared.yaml": "epochs: 3\n",
     "today.yaml": "preset: tiny\nepochs: 3\n",
     "upstream.py": """
@@ -109,6 +110,9 @@ def settings(script):
         (TRAIN, "-c train.yaml --resume False --preset tiny", {"resume": None, "preset": "tiny"}),
         (TRAIN, "-c tiny.yaml --use_recompute=True", {"use_recompute": True, "seed": 42, "max_grad_norm": 1.0}),
         (TRAIN, "-c tiny.yaml --max_grad_norm 3 --val_csv_path v", {"max_grad_norm": 3, "val_csv_path": "v"}),
+        (TRAIN, "-c tiny.yaml --max_grad_norm None --ckpt_save_steps None", {"max_grad_norm": None}),
+        (TRAIN, "-c mixed.yaml", {"ckpt_save_epochs": 3, "seed": 3407, "max_grad_norm": None}),
+        (TRAIN, "-c mixed.yaml --ckpt_save_interval 5", {"ckpt_save_epochs": 5}),
         (TRAIN, "-c today.yaml", {"preset": "tiny", "seed": 42}),
         (TRAIN, "-c shared.yaml --model_version v1.2", {"epochs": 3, "seed": 3407}),
         ("train", "-c shared.yaml", {"epochs": 3, "seed": 42}),

@@ -12,7 +12,7 @@ from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.cli.legacy.rules import V1_2, Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.config.families import FAMILIES
-from mindone_opensora.config.load import Layer, Option, options_of, train_schema
+from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 
@@ -91,7 +91,8 @@ def translate(
     fallback = {name: rule.default for name, rule in table.items() if defaults and rule.default is not None}
     if "family" in current:
         fallback.pop("model_version", None)
-    old = replace(old, values=fallback | dict(old.values), current=current)
+    filled = {name: value for name, value in old.values.items() if value is not None or name not in fallback}
+    old = replace(old, values=fallback | filled, current=current)
     named = [Layer(DEFAULTS, {"family": current.get("family", V1_2)})]
     for name in filter(old.values.__contains__, _FAMILY_OPTIONS):
         named.append(Layer(old.origins.get(name, DEFAULTS), _apply(table, replace(old, name=name))))
@@ -102,6 +103,8 @@ def translate(
     for name in filter(old.values.__contains__, table):
         own = replace(old, name=name)
         settings = dict(_apply(table, own))
+        if old.values[name] is None and name in options and not defaults:
+            settings[name] = None  # takes back what the file says
         if name in _FAMILY_OPTIONS and "family" not in options:
             settings.pop("family", None)
         for target, value in list(settings.items()):
@@ -115,4 +118,5 @@ def translate(
         translated.append(Layer(origin if set(settings) <= {name} else f"{origin} (from {name})", settings))
     # A rule's default must not undo what another rule made of a value that the user gave.
     translated.sort(key=lambda layer: not layer.origin.startswith(DEFAULTS))
-    return [*translated, *new]
+    by_flags = {name for layer in translated if layer.origin.startswith(COMMAND_LINE) for name in layer.settings}
+    return [*translated, *(each for each in new if each.origin == COMMAND_LINE or by_flags.isdisjoint(each.settings))]
