@@ -12,6 +12,7 @@ vae:
   vae_checkpoint: hpcai-tech/OpenSora-VAE-v1.2
 text:
   t5_model_name_or_path: DeepFloyd/t5-v1_1-xxl
+  t5_dtype: bf16  # it shares the card with the model, unless the embeddings are cached
 optimizer:
   start_learning_rate: 1e-4
   optim_eps: 1e-15

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def _claim(target: str, max_memory: str | None) -> None:
         os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "6000")  # ranks wait for each other through long compiles
     try:
         if target != current() or target == "Ascend":
-            ms.set_device(target)
+            card = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK")  # MindSpore promises to deal out cards under msrun only
+            ms.set_device(target, int(card) if card and target == "Ascend" else None)
     except (RuntimeError, ValueError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if line.strip(" -")), "")
         raise UserError(
@@ -69,9 +71,39 @@ def current() -> str:
 
 
 def peak_memory() -> int:
-    """Bytes on the card."""
+    """The most bytes in use on the card since the last call."""
     ms.runtime.synchronize()
-    return int(ms.runtime.max_memory_allocated())
+    peak = int(ms.runtime.max_memory_allocated())
+    ms.runtime.reset_peak_memory_stats()
+    return peak
+
+
+def wait() -> None:
+    """Until the device has done what was asked of it."""
+    if current() == "Ascend":
+        ms.runtime.synchronize()
+
+
+def held_memory() -> int:
+    """Bytes on the card now."""
+    ms.runtime.synchronize()
+    return int(ms.runtime.memory_allocated())
+
+
+def move_to_host(parameters: list[ms.Parameter]) -> None:
+    """Free their memory on the card. The next graph that reads them brings them back."""
+    if current() == "Ascend":
+        ms.runtime.synchronize()
+        for parameter in parameters:
+            parameter._offload()
+
+
+def discard(tensors: Iterable[ms.Tensor]) -> None:
+    """Free tensors that will not be read again. A graph otherwise holds its inputs until its next call."""
+    if current() == "Ascend":
+        ms.runtime.synchronize()
+        for tensor in tensors:
+            tensor.untyped_storage().resize_(0)
 
 
 def has_native_collectives() -> bool:

@@ -1,13 +1,15 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
-import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mindspore as ms
 import ml_dtypes
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor, nn
+from mindspore.common.initializer import initializer
+
+from mindone_opensora.backend import device
 
 Batch = dict[str, np.ndarray]
 
@@ -31,14 +33,21 @@ def from_array(array: np.ndarray, dtype: Any) -> Tensor:
     return Tensor(np.ascontiguousarray(array, host_dtype), dtype)
 
 
+def to_device(tensor: Tensor) -> Tensor:
+    """MindSpore would keep a host copy of a parameter until the first graph that uses it has run."""
+    return tensor if device.current() == "CPU" else tensor.move_to(device.current())
+
+
+def device_parameter(values: np.ndarray, name: str) -> Parameter:
+    """An fp32 parameter that no gradient reaches. The constructor alone would copy its values back to the host."""
+    with nn.no_init_parameters():
+        created = Parameter(initializer("zeros", values.shape, ms.float32), name, requires_grad=False)
+    return created.set_data(to_device(Tensor.from_numpy(values)))
+
+
 def scalar(value: float) -> Tensor:
     """A Python number as a graph's argument would compile a new graph for each value."""
     return Tensor(np.float32(value))
-
-
-def compiled_count() -> int:
-    """How many graphs the living Cells of this process hold."""
-    return sum(len(cell.compile_cache) for cell in gc.get_objects() if issubclass(type(cell), nn.Cell))
 
 
 class Graph:
@@ -52,12 +61,14 @@ class Graph:
 
     def _signature(self) -> list[Tensor]:
         symbols = {axis: ms.Symbol(unique=True) for f in self.fields for axis in f.shape if isinstance(axis, str)}
-        return [
-            Tensor(shape=[symbols.get(axis, axis) for axis in f.shape], dtype=Tensor(np.zeros(1, f.dtype)).dtype)  # type: ignore[arg-type]
-            if symbols.keys() & set(f.shape)
-            else Tensor(np.zeros(f.shape, f.dtype))  # type: ignore[type-var]
-            for f in self.fields
-        ]
+        signature = []
+        for field in self.fields:
+            shape: list[Any] = [symbols[axis] if isinstance(axis, str) else axis for axis in field.shape]
+            if symbols.keys() & set(field.shape):
+                signature.append(Tensor(shape=shape, dtype=Tensor(np.zeros(1, field.dtype)).dtype))
+            else:
+                signature.append(Tensor(np.zeros(shape, field.dtype)))
+        return signature
 
     def __call__(self, batch: Batch) -> Any:
         lengths: dict[str, int] = {}

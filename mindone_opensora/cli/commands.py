@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.cli.flags import Parser, parse_config
+from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.families import SampleConfig
 from mindone_opensora.config.load import dump, train_schema
 
@@ -87,4 +88,38 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     convert.convert(**values, ema=ema)
 
 
-COMMANDS: dict[str, Command] = {command.__name__: command for command in (demo, scan, cache, train, sample, convert)}
+def plan(parser: Parser, arguments: Sequence[str]) -> None:
+    """Estimate each bucket's peak memory on a card, and find the cheapest settings that fit."""
+    parser.add_argument("--cards", type=int, default=8, metavar="N", help="Cards in the job. [%(default)s]")
+    parser.add_argument("--write_buckets", type=Path, metavar="FILE", help="Write a config with batches of like cost.")
+    parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
+    config, others = parse_config(parser, arguments, train_schema)
+    from mindone_opensora.jobs import plan
+
+    plan.plan(config, others["cards"], others["write_buckets"], others["dry_run"], others["json"])
+
+
+def doctor(parser: Parser, arguments: Sequence[str]) -> int:
+    """Check versions, the device and collectives; on a card, also every fused kernel and a training step."""
+    config, _ = parse_config(parser, arguments, lambda layers: DoctorConfig)
+    from mindone_opensora.jobs import doctor
+
+    return 0 if doctor.doctor(config) else 1
+
+
+def bench(parser: Parser, arguments: Sequence[str]) -> None:
+    """Measure the training step: memory and kernels in the Ascend dry run, and time on the CPU or a card."""
+    names = "720p, 720p-zero2, narrow, wide; with a card, card-720p and card-360p."
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=names)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--card_tflops", type=float, metavar="N", help="Rated TFLOP/s for MFU; by default measured.")
+    values = parser.parse(arguments)
+    from mindone_opensora.jobs import bench
+
+    bench.bench(values["workloads"], values["json"], values["card_tflops"])
+
+
+COMMANDS: dict[str, Command] = {
+    command.__name__: command for command in (demo, scan, cache, plan, train, sample, convert, doctor, bench)
+}

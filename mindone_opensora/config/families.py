@@ -87,16 +87,17 @@ class AutoencoderModelConfig(Section):
 
 
 class AutoencoderLossConfig(Section):
-    pixel_loss_weight: float = option(1.0, "L1 distance of the pixels, through both stages.", ge=0)
-    feature_loss_weight: float = option(0.0, "L1 distance of the per-frame latents, through the temporal stage.", ge=0)
-    identity_loss_weight: float = option(0.0, "For images, L1 distance of the two stages' latents.", ge=0)
+    loss_type: Literal["l1", "l2"] = option("l1", "Whether the distances are absolute or squared differences.")
+    pixel_loss_weight: float = option(1.0, "Distance of the pixels, through both stages.", ge=0)
+    feature_loss_weight: float = option(0.0, "Distance of the per-frame latents, through the temporal stage.", ge=0)
+    identity_loss_weight: float = option(0.0, "For images, distance of the two stages' latents.", ge=0)
     kl_loss_weight: float = option(1e-6, "KL divergence of the temporal posterior.", ge=0)
-    frame_loss_weight: float = option(0.0, "L1 distance of the pixels, through the per-frame stage alone.", ge=0)
+    frame_loss_weight: float = option(0.0, "Distance of the pixels, through the per-frame stage alone.", ge=0)
     perceptual_loss_weight: float = option(0.0, "LPIPS distance of the pixels (not in this release).", ge=0)
 
     @model_validator(mode="after")
     def _has_a_term(self) -> "AutoencoderLossConfig":
-        if not any(self.model_dump().values()):
+        if not any(self.model_dump(exclude={"loss_type"}).values()):
             raise ValueError("every loss weight is 0")
         return self
 

@@ -1,6 +1,7 @@
 """Rectified flow. Time 0 is data and time 1000 is noise; the network predicts data minus noise."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -159,7 +160,7 @@ def euler_steps(
     has fallen to that share of 1000, so at 0 it comes out unchanged.
     """
     active = edit_ratios == 1
-    for index, (now, later) in enumerate(zip(times, times[1:], strict=False)):
+    for index, (now, later) in enumerate(pairwise(times)):
         due = edit_ratios * END_TIME >= now[:, None]
         if (joining := due & ~active).any():
             latents = np.where(joining[:, None, :, None, None], add_noise(latents, step_noise(index), now), latents)

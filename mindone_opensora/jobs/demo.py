@@ -39,25 +39,27 @@ _EVERY_STAGE = {
 }
 _FRAME_VAE = {
     "family": "opensora-vae",
+    "loss_type": "l2",
     "preset": "tiny",
-    "vae_2d": {"block_out_channels": (8, 16, 16), "norm_num_groups": 2},
+    "vae_2d": {"block_out_channels": (8, 16, 32, 32), "norm_num_groups": 2},
     "pixel_loss_weight": 0,
     "kl_loss_weight": 0,
     "frame_loss_weight": 1,
     "num_frames": 1,
     "batch_size": 8,
-    "start_learning_rate": 5e-3,
-    "train_steps": 600,
+    "start_learning_rate": 3e-3,
+    "train_steps": 700,
 }
 _TEMPORAL_VAE = {
     "family": "opensora-vae",
+    "loss_type": "l2",
     "freeze_vae_2d": True,
     "pixel_loss_weight": 0,
     "feature_loss_weight": 1,
-    "kl_loss_weight": 1e-4,
-    "batch_size": 2,
-    "start_learning_rate": 5e-3,
-    "train_steps": 600,
+    "kl_loss_weight": 1e-6,
+    "batch_size": 4,
+    "start_learning_rate": 4e-3,
+    "train_steps": 500,
 }
 _DENOISER = {
     "preset": "tiny",
@@ -65,9 +67,11 @@ _DENOISER = {
     "t5_model_name_or_path": "random:tiny",
     "use_timestep_transform": False,
     "mask_ratios": {"image_head": 0.1},
-    "batch_size": 16,
+    "num_heads": 4,
+    "batch_size": 32,
+    "logit_loc": 0.7,  # colour and direction are decided at high noise
     "start_learning_rate": 3e-3,
-    "train_steps": 1000,
+    "train_steps": 1800,
 }
 
 

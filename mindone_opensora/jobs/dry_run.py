@@ -4,13 +4,13 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindone_opensora.backend import device, dryrun, graph
+from mindone_opensora.backend import device, dryrun
 from mindone_opensora.base.files import read_json, write_json
 from mindone_opensora.config.families import FAMILIES, SampleConfig
 from mindone_opensora.config.schema import TrainConfig
@@ -25,52 +25,58 @@ from mindone_opensora.recipes.protocol import BatchShape
 
 
 class Report(NamedTuple):
-    peak_gib: float  # without kernel workspace and communication buffers
+    peaks_gib: list[float]  # for each shape, without kernel workspace and communication buffers
     kernels: dict[str, int]  # launches of each
-    graphs: int
     cpu_s: float  # from the first batch on, so mostly compilation
     host_gib: float
+    held_gib: float  # what stays on the card between updates
+
+    @property
+    def peak_gib(self) -> float:
+        return max(self.peaks_gib)
 
 
 def dry_run(
     config: TrainConfig, shapes: Sequence[BatchShape], ranks: int = 1, with_vae: bool = False, sampling: bool = False
 ) -> Report:
     """One update, or one guided step, for each shape as rank 0 of `ranks`. Captions have the greatest length."""
-    request = {"config": config.model_dump(mode="json"), "shapes": shapes}
+    request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
     request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
     with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks) as folder:
         return Report(kernels=dict(dryrun.launched_kernels(folder)), **read_json(folder / "report.json"))
 
 
-def _captions(recipe: Any, count: int) -> list[np.ndarray]:
-    return [np.zeros((recipe.architecture.model_max_length, recipe.architecture.caption_channels), np.float32)] * count
+def _captions(recipe: Any, count: int, tokens: int | None = None) -> list[np.ndarray]:
+    shape = (tokens or recipe.architecture.model_max_length, recipe.architecture.caption_channels)
+    return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
 
 
-def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool) -> LoadedBatch:
+def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
     pixels = moments = None
     if with_vae or not recipe.needs_captions:
         pixels = np.zeros((*shape, 3), np.uint8)
     else:
         size = recipe.video.architecture.latent_size(*shape[1:])
         moments = np.ones((shape.samples, 2 * recipe.architecture.in_channels, *size), np.float32)
-    text = _captions(recipe, shape.samples) if recipe.needs_captions else None
+    text = _captions(recipe, shape.samples, tokens) if recipe.needs_captions else None
     micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
     return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels, moments, None, text, [])
 
 
-def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> float:
+def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
+    """Yields once it is built, and after each shape."""
     recipe = recipe_class(config.family)(config)
     steps = build_steps(config, recipe, shapes, topology, None)
-    started = time.process_time()
+    yield
     for shape in shapes:
         for step in steps.values():
             for _ in range(config.optimizer.gradient_accumulation_steps):
                 step.accumulate(recipe.prepare(synthetic_batch(recipe, shape, with_vae), np.random.default_rng(0)))
             step.update(config.optimizer.start_learning_rate)
-    return started
+        yield
 
 
-def _sample(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> float:
+def _sample(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
     recipe = recipe_class(config.family)(config)
     largest = max(shapes, key=np.prod)
     settings = SampleConfig(runtime=config.runtime, sampling={"batch_size": largest.samples})  # type: ignore[arg-type]
@@ -78,13 +84,13 @@ def _sample(config: TrainConfig, shapes: list[BatchShape], topology: Topology, w
     sampler = build_sampler(
         settings, weights, recipe.architecture, recipe.video, Request(*largest[1:]), topology.sequence
     )
-    started = time.process_time()
+    yield
     for shape in shapes:
         sources = [noise_source(0, "")] * shape.samples
         latents = sampler(Request(*shape[1:], steps=1), _captions(recipe, shape.samples), sources)
         if with_vae:
             recipe.video.codec.decode(latents, shape.frames)
-    return started
+        yield
 
 
 def _simulate(request: dict[str, Any]) -> None:
@@ -92,10 +98,13 @@ def _simulate(request: dict[str, Any]) -> None:
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
-    started = (_sample if request["sampling"] else _train)(config, shapes, topology, request["with_vae"])
+    work = (_sample if request["sampling"] else _train)(config, shapes, topology, request["with_vae"])
+    next(work)
+    started = time.process_time()
+    peaks, held = zip(*((device.peak_memory(), device.held_memory()) for _ in work), strict=True)
     report = {
-        "peak_gib": device.peak_memory() / 2**30,
-        "graphs": graph.compiled_count(),
+        "peaks_gib": [peak / 2**30 for peak in peaks],
+        "held_gib": held[-1] / 2**30,
         "cpu_s": time.process_time() - started,
         "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }

@@ -31,7 +31,7 @@ class SelfAttention(nn.Cell):
         query, key, value = self.split(self.qkv(x).reshape(batch * frames, sites, 3 * self.heads, self.head_size))
         if self.temporal and ops.isconstant(frames) and frames == 1:
             return self.proj(value.reshape(x.shape))  # a softmax over one key is 1
-        if self.q_norm is not None:
+        if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.temporal:
             # Sites count as further heads, so the tokens need no transposing here.

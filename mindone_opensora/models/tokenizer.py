@@ -16,7 +16,7 @@ Vocabulary = Callable[[str], list[int]]
 
 def sentence_pieces(path: Path) -> Vocabulary:
     try:
-        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes()).encode  # type: ignore[no-any-return]
+        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes()).encode
     except (OSError, RuntimeError) as error:
         raise UserError(
             f"Cannot read the tokenizer {path}: {error}.", "Put T5's spiece.model beside its weights."

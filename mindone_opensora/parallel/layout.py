@@ -9,6 +9,7 @@ import numpy as np
 
 ROW = 1024  # a rank's part is whole rows, so that sums can be taken in two accurate stages
 BUCKET_ELEMENTS = 64 * 2**20
+BUCKET_MEMBERS = 200  # the compiler recurses once for each size that a split is given
 Reader = Callable[[str, int, int], np.ndarray]  # elements start to stop of a flattened tensor
 
 
@@ -93,7 +94,8 @@ def make_buckets(members: Iterable[Member], ranks: int, limit: int = BUCKET_ELEM
     kinds: dict[tuple[str, bool, bool], list[list[Member]]] = defaultdict(lambda: [[]])
     for member in members:
         buckets = kinds[member.dtype, member.decays, member.scattered]
-        if buckets[-1] and sum(other.size for other in buckets[-1]) + member.size > limit:
+        elements = sum(other.size for other in buckets[-1]) + member.size
+        if buckets[-1] and (elements > limit or len(buckets[-1]) == BUCKET_MEMBERS):
             buckets.append([])
         buckets[-1].append(member)
     return [Bucket(tuple(bucket), ranks) for buckets in kinds.values() for bucket in buckets]

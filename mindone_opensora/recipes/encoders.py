@@ -25,6 +25,7 @@ from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
+_CAPTIONS_PER_CALL = 16  # a batch of images has hundreds, and T5's attention scores would take gigabytes
 _RANDOM_SEED = 0  # never changes: runs that were trained on a random encoder rebuild it from this
 
 
@@ -104,10 +105,12 @@ class TextEncoder(FrozenEncoder):
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
         """[real tokens, channels] for each caption."""
-        texts = [clean_caption(caption, self.cleans) for caption in captions]
-        ids, mask = tokenizer.tokenize(self.vocabulary, texts, self.max_tokens)
-        embeddings = to_array(self._graph({"input_ids": ids, "attention_mask": mask}))
-        return [rows[:count] for rows, count in zip(embeddings, mask.sum(1), strict=True)]
+        texts, results = [clean_caption(caption, self.cleans) for caption in captions], []
+        for start in range(0, len(texts), _CAPTIONS_PER_CALL):
+            ids, mask = tokenizer.tokenize(self.vocabulary, texts[start : start + _CAPTIONS_PER_CALL], self.max_tokens)
+            embeddings = to_array(self._graph({"input_ids": ids, "attention_mask": mask}))
+            results += [rows[:count] for rows, count in zip(embeddings, mask.sum(1), strict=True)]
+        return results
 
     def release(self) -> None:
         if self.__dict__.pop("_graph", None):
@@ -147,6 +150,14 @@ class VideoEncoder(FrozenEncoder):
                 chunks = exchange.share(part.reshape(-1, length, *part.shape[2:]).swapaxes(1, 2), self.codec.moments)
                 results += list(chunks.reshape(len(pixels), -1, *chunks.shape[1:]).swapaxes(0, 1))
         return np.concatenate(results, axis=2)
+
+    def decode(self, latent: np.ndarray, frames: int, exchange: Exchange) -> np.ndarray:
+        """One video, [C, T, H, W]. The ranks of `exchange` hold the same latent, and share out its frames."""
+        if exchange.group.size == 1:
+            return self.codec.decode(latent[None], frames)[0]
+        by_frame = self.codec.frame_latents(latent[None], frames).swapaxes(0, 2)
+        rounds = np.split(by_frame, range(0, frames, self.frames_per_call * exchange.group.size)[1:])
+        return np.concatenate([exchange.share(part, self.codec.decode_frames) for part in rounds]).swapaxes(0, 2)[0]
 
 
 def pad_embeddings(embeddings: Sequence[np.ndarray], length: int | None = None) -> dict[str, np.ndarray]:

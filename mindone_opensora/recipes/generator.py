@@ -13,6 +13,7 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.diffusion import rflow
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.models.vae.opensora import OpenSoraVAEConfig
+from mindone_opensora.recipes.cost import token_grid
 from mindone_opensora.recipes.encoders import pad_embeddings
 from mindone_opensora.recipes.protocol import BatchShape
 
@@ -39,8 +40,8 @@ def token_bounds(shapes: Sequence[BatchShape], model: STDiT3Config, vae: OpenSor
     bounds = []
     for shape in shapes:
         check_size(vae, shape.height, shape.width)
-        frames, rows, columns = -(-np.array(vae.latent_size(*shape[1:])) // model.patch_size)
-        sites = -(-rows * columns // shards)
+        frames, all_sites = token_grid(shape, model, vae)
+        sites = -(-all_sites // shards)
         bounds.append((shape.samples * frames, shape.samples * sites, frames * sites))
     return Bounds(*np.max(bounds, 0).tolist())
 

@@ -14,7 +14,7 @@ from mindspore import nn
 from pydantic import TypeAdapter, ValidationError
 
 from mindone_opensora.backend import device, kernels
-from mindone_opensora.backend.graph import from_array
+from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.layers.parameter import named_parameters
@@ -25,6 +25,7 @@ from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.lazy import COMPUTED
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,6 @@ NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
 }
-# These follow from the config, so a file may leave them out.
-DERIVED = ("rope.freqs", "scale", "shift")
 # Fields of other libraries' configs that change the mathematics, with the only values that are implemented.
 _FIXED_FIELDS = {"skip_y_embedder": (False,), "act_fn": ("silu", "swish"), "activation_fn": ("silu", "swish")}
 
@@ -89,7 +88,7 @@ def parameter_shapes(kind: str, config: Mapping[str, Any]) -> dict[str, tuple[in
 
 
 def _draw(draws: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], seed: int, name: str) -> np.ndarray:
-    return draws[name](generator(seed, "weights", zlib.crc32(name.encode())), shapes[name])  # type: ignore[no-any-return]
+    return draws[name](generator(seed, "weights", zlib.crc32(name.encode())), shapes[name])
 
 
 def random_weights(network: nn.Cell, seed: int) -> Weights:
@@ -106,7 +105,7 @@ def new_weights(architecture: Any, seed: int) -> Weights:
 def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), seed: int = 0) -> Weights:
     """Check `weights` against the network, and add the derived tensors and those named as `fresh`."""
     drawn = random_weights(network, seed)
-    check_tensors(weights, drawn.shapes, optional=(*DERIVED, *fresh))
+    check_tensors(weights, drawn.shapes, optional=(*COMPUTED, *fresh))
     return dataclasses.replace(
         weights,
         shapes=drawn.shapes,
@@ -117,7 +116,7 @@ def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), s
 def load_into(network: nn.Cell, weights: Weights) -> nn.Cell:
     source = completed(weights, network)
     for name, parameter in named_parameters(network).items():
-        parameter.set_data(from_array(source.read(name), parameter.dtype))
+        parameter.set_data(to_device(from_array(source.read(name), parameter.dtype)))
     return network
 
 

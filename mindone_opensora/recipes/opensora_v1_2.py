@@ -17,6 +17,7 @@ from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.frame_masks import draw_frame_mask
 from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.data.old_caches import OldTexts
 from mindone_opensora.diffusion import rflow
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media.write import to_pixels, write_clip
@@ -50,6 +51,7 @@ class OpenSoraRecipe:
         self.text = TextEncoder(config.text, self.sizes.model_max_length)
         self.video = VideoEncoder(config.vae, config.runtime.enable_flash_attention)
         self.cache: Cache | None = None
+        self._stored_width: int | None = None
         self._exchange = Exchange(ALONE)
 
     def _sizes(self, resumed: dict[str, Any] | None) -> stdit3.STDiT3Config:
@@ -61,7 +63,7 @@ class OpenSoraRecipe:
         else:
             fields = loading.describe_architecture(stdit3.PRESETS[model.preset or "XL/2"])
         given = {name: getattr(model, name) for name in _SIZE_OPTIONS if getattr(model, name) is not None}
-        return loading.parse_architecture(stdit3.STDiT3Config, {**fields, **given}, "The model section")  # type: ignore[no-any-return]
+        return loading.parse_architecture(stdit3.STDiT3Config, {**fields, **given}, "The model section")
 
     def check_inputs(self, dataset: Dataset) -> None:
         data = self.config.data
@@ -69,17 +71,20 @@ class OpenSoraRecipe:
         previews = bool(self.config.preview.preview_prompts or self.config.validation.val_csv_path)
         if previews or not (data.text_embed_folder or (self.cache and self.cache.encoder_record("text"))):
             self.text.check()
+        elif data.text_embed_folder and (self.text.is_random or not self.pretrained):
+            self._stored_width = OldTexts(data).read(dataset.name(0)).shape[1]
         if previews or not (self.cache and self.cache.encoder_record("latent")):
             self.video.check()
 
     @cached_property
     def architecture(self) -> stdit3.STDiT3Config:
-        """The encoders decide the widths of the inputs. Stored embeddings have the width that the model names."""
+        """The encoders decide the widths of the inputs. Stored embeddings do so for a new model only."""
         stored = self.config.data.text_embed_folder and not self.text.is_random
+        width = self._stored_width or (self.sizes.caption_channels if stored else self.text.architecture.d_model)
         return dataclasses.replace(
             self.sizes,
             in_channels=self.video.architecture.vae_temporal.embed_dim,
-            caption_channels=self.sizes.caption_channels if stored else self.text.architecture.d_model,
+            caption_channels=width,
         )
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:

@@ -68,7 +68,8 @@ class AutoencoderRecipe:
         bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
         kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
         vae = loading.build_network(self.architecture, kernel_set)
-        loss = AutoencoderLoss(vae, LossWeights(*(getattr(self.config.loss, f"{term}_loss_weight") for term in TERMS)))
+        weights = LossWeights(*(getattr(self.config.loss, f"{term}_loss_weight") for term in TERMS))
+        loss = AutoencoderLoss(vae, weights, squared=self.config.loss.loss_type == "l2")
         frozen = ("spatial_vae.",) * self.config.model.freeze_vae_2d + ("temporal_vae.",) * (not loss.uses_temporal)
         if len(frozen) == 2:
             raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")

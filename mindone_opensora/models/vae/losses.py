@@ -22,11 +22,6 @@ class LossWeights(NamedTuple):
 TERMS = LossWeights._fields
 
 
-def _distance(first: Tensor, second: Tensor) -> Tensor:
-    """Summed over channels and pixels, and averaged over frames."""
-    return ops.abs(first - second).sum((1, 3, 4)).mean()
-
-
 def _per_frame(video: Tensor) -> Tensor:
     return video.transpose(0, 2, 1, 3, 4).reshape(-1, video.shape[1], video.shape[3], video.shape[4])
 
@@ -38,11 +33,12 @@ def _as_video(frames: Tensor, batch: int) -> Tensor:
 class AutoencoderLoss(nn.Cell):
     """The weighted sum, and each weighted term in the order of TERMS."""
 
-    def __init__(self, vae: OpenSoraVAE, weights: LossWeights) -> None:
+    def __init__(self, vae: OpenSoraVAE, weights: LossWeights, squared: bool = False) -> None:
         super().__init__(auto_prefix=False)
         self.architecture = vae.config
         self.spatial, self.temporal = vae.spatial_vae.module, vae.temporal_vae
         self.pixel, self.feature, self.identity, self.kl, self.frame = map(float, weights)
+        self.squared = squared
         self.uses_temporal = any(weights._replace(frame=0))
 
     def fields(self) -> tuple[Field, ...]:
@@ -54,9 +50,14 @@ class AutoencoderLoss(nn.Cell):
             Field("is_image", "float32", ()),
         )
 
+    def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        """Summed over channels and pixels, and averaged over frames."""
+        error = first - second
+        return (error * error if self.squared else ops.abs(error)).sum((1, 3, 4)).mean()
+
     def pixel_distance(self, video: Tensor, features: Tensor) -> Tensor:
         pixels = self.spatial.decode(_per_frame(features) / FRAME_LATENT_SCALE)
-        return _distance(video, _as_video(pixels, video.shape[0]))
+        return self.distance(video, _as_video(pixels, video.shape[0]))
 
     def construct(self, video: Tensor, frame_noise: Tensor, noise: Tensor, is_image: Tensor) -> tuple[Tensor, Tensor]:
         mean, deviation = posterior(_as_video(self.spatial.encode(_per_frame(video)), video.shape[0]))
@@ -72,9 +73,9 @@ class AutoencoderLoss(nn.Cell):
             if self.pixel > 0:
                 pixel = self.pixel * self.pixel_distance(video, restored)
             if self.feature > 0:
-                feature = self.feature * _distance(features, restored)
+                feature = self.feature * self.distance(features, restored)
             if self.identity > 0:
-                identity = self.identity * is_image * _distance(features[:, :, :1], latents[:, :, :1])
+                identity = self.identity * is_image * self.distance(features[:, :, :1], latents[:, :, :1])
             if self.kl > 0:
                 kl = self.kl * kl_divergence(mean, deviation).mean()
         terms = ops.stack((pixel, feature, identity, kl, frame))

@@ -1,0 +1,28 @@
+"""Records a MindSpore profile of a few steps."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from mindone_opensora.backend import device
+
+log = logging.getLogger(__name__)
+
+Step = TypeVar("Step")
+SKIPPED_STEPS, RECORDED_STEPS = 2, 2  # the first ones compile and fill the loader's queue
+
+
+def profiled(steps: Iterable[Step], count: int, folder: Path) -> Iterator[Step]:
+    """Yields the `count` steps, and records the work that the caller does on a few of them."""
+    from mindspore.profiler import ProfilerActivity, profile, tensorboard_trace_handler  # slow to import
+
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.NPU] * (device.current() == "Ascend")
+    remaining = iter(steps)
+    yield from islice(remaining, min(SKIPPED_STEPS, count - 1))
+    with profile(activities=activities, on_trace_ready=tensorboard_trace_handler(str(folder))) as recording:
+        yield from islice(remaining, RECORDED_STEPS)
+        recording.step()
+    log.info("Wrote a profile to %s", folder)
+    yield from remaining

@@ -1,0 +1,7 @@
+"""The config of `doctor`."""
+
+from mindone_opensora.config.schema import CommandConfig, ParallelConfig
+
+
+class DoctorConfig(CommandConfig):
+    parallel: ParallelConfig = ParallelConfig()
