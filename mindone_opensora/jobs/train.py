@@ -27,13 +27,26 @@ from mindone_opensora.weights.run import Checkpoint
 log = logging.getLogger(__name__)
 
 
+def _shapes_vary(config: TrainConfig, shapes: Sequence[BatchShape]) -> bool:
+    return len(shapes) > 1 or (shapes[0].samples > 1 and not config.data.drop_remainder)
+
+
+def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replicas: int) -> None:
+    """From stage 2 on the gradient graph holds collectives, and graphs for two shapes may order them differently."""
+    runtime, stage = config.runtime, config.parallel.zero_stage
+    static = runtime.dynamic_shapes is False and runtime.mode == 0
+    if static and stage >= 2 and replicas > 1 and _shapes_vary(config, shapes):
+        raise UserError(
+            f"At zero_stage {stage} all ranks must run one graph, and dynamic_shapes False compiles one per shape.",
+            "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder.",
+        )
+
+
 def build_steps(
     config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], topology: Topology, found: Checkpoint | None
 ) -> dict[str, TrainStep]:
     """Network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
-    dynamic = config.runtime.dynamic_shapes
-    if dynamic is None:
-        dynamic = len(shapes) > 1 or (shapes[0].samples > 1 and not config.data.drop_remainder)
+    dynamic = _shapes_vary(config, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
     objectives = recipe.build(shapes, dynamic, topology.sequence)
     steps = {name: TrainStep(objective, config, topology.world, dynamic) for name, objective in objectives.items()}
     if found:
@@ -99,10 +112,12 @@ def _prepare(
     if found:
         resume.explain_extent(found, config, topology.world.size, last_step)
 
+    shapes = _batch_shapes(planner)
+    require_one_graph(config, shapes, topology.replicas)
     recipe = recipe_type(config, resumed)
     recipe.check_inputs(dataset)
     validation = Validation(config, output, recipe.needs_captions) if config.validation.val_csv_path else None
-    steps = build_steps(config, recipe, _batch_shapes(planner), topology, found)
+    steps = build_steps(config, recipe, shapes, topology, found)
     if topology.leads:
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))

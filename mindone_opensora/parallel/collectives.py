@@ -11,7 +11,7 @@ from mindone_opensora.backend import device
 from mindone_opensora.parallel.topology import Group
 
 
-class Unchanged(nn.Cell):
+class _Unchanged(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
         return x
 
@@ -66,20 +66,20 @@ class _ComposedExchange(nn.Cell):
 
 def all_reduce(group: Group) -> nn.Cell:
     """The sum over the group."""
-    return Unchanged() if group.size == 1 else _Native(ops.AllReduce(group=group.name))
+    return _Unchanged() if group.size == 1 else _Native(ops.AllReduce(group=group.name))
 
 
 def all_gather(group: Group) -> nn.Cell:
     """Every rank's tensor, joined along axis 0. The backward pass is `reduce_scatter`."""
     if group.size == 1:
-        return Unchanged()
+        return _Unchanged()
     return _Native(ops.AllGather(group=group.name)) if device.has_native_collectives() else _ComposedGather(group)
 
 
 def reduce_scatter(group: Group) -> nn.Cell:
     """This rank's part, along axis 0, of the sum."""
     if group.size == 1:
-        return Unchanged()
+        return _Unchanged()
     if device.has_native_collectives():
         return _Native(ops.ReduceScatter(group=group.name))
     return nn.SequentialCell([all_reduce(group), OwnPart(group, 0)])
@@ -88,7 +88,7 @@ def reduce_scatter(group: Group) -> nn.Cell:
 def all_to_all(group: Group, split_axis: int, join_axis: int) -> nn.Cell:
     """Send each rank its part of one axis, and join what arrives along another."""
     if group.size == 1:
-        return Unchanged()
+        return _Unchanged()
     if device.has_native_collectives():
         return _Native(ops.AlltoAll(group.size, split_axis, join_axis, group.name))
     return _ComposedExchange(group, split_axis, join_axis)

@@ -96,6 +96,11 @@ def msrun_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def imitate_msrun() -> None:
     """MindSpore's CPU collectives cannot start from MPI, so rank 0 starts a scheduler. It ends with the ranks."""
     os.environ.update(msrun_variables(os.environ))
+    host = os.environ["MS_SCHED_HOST"]
+    try:
+        os.environ["MS_SCHED_HOST"] = socket.gethostbyname(host)  # as msrun does
+    except OSError as error:
+        raise UserError(f"Cannot find the scheduler's node {host}: {error.strerror}.", _REMEDY) from error
     if os.environ["MS_NODE_ID"] == "0":
         environment = {name: value for name, value in os.environ.items() if name != "MS_NODE_ID"}
         command = [sys.executable, "-c", f"from {__package__}.lifeline import schedule; schedule()"]

@@ -7,14 +7,13 @@
 | 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
 """
 
-from typing import Any
-
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from mindone_opensora.backend.graph import from_array, to_array
-from mindone_opensora.parallel.collectives import Unchanged, all_gather, all_reduce, reduce_scatter
+from mindone_opensora.backend import device
+from mindone_opensora.backend.graph import from_array, to_array, to_device
+from mindone_opensora.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from mindone_opensora.parallel.layout import ROW, Bucket, Member, Reader, make_buckets
 from mindone_opensora.parallel.topology import ALONE, Group
 
@@ -22,32 +21,16 @@ from mindone_opensora.parallel.topology import ALONE, Group
 SMALLEST_SCATTERED = 4096
 
 
-class _Upload(nn.Cell):
-    """MindSpore keeps a parameter where its kernel runs, so an exact cast on the host keeps the share there.
-
-    Parameter(device="CPU") does not serve: in the dry run it leaves a second copy on the card.
-    """
-
-    def __init__(self, dtype: Any) -> None:
-        super().__init__()
-        self.cast_on_host = ops.Cast().set_device("CPU")
-        self.wider = ms.float64 if dtype == ms.float32 else ms.float32  # a cast to the same type is compiled away
-
-    def construct(self, share: Tensor) -> Tensor:
-        return self.cast_on_host(share, self.wider).astype(share.dtype)
-
-
 class _GatherWeight(nn.Cell):
     """It runs inside the recomputed block, so a whole weight exists only while its layer does."""
 
-    def __init__(self, group: Group, whole: Parameter, offloaded: bool) -> None:
+    def __init__(self, group: Group, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.upload = _Upload(whole.dtype) if offloaded else Unchanged()
         self.gather = all_gather(group)
-        self.whole_shape = tuple(whole.shape)
+        self.whole_shape = shape
 
     def construct(self, share: Tensor) -> Tensor:
-        return self.gather(self.upload(share)).reshape(self.whole_shape)
+        return self.gather(share).reshape(self.whole_shape)
 
 
 # Tensors are mapped over, not looped over: each turn of a loop counts towards the compiler's recursion limit.
@@ -129,7 +112,7 @@ class Sharding:
         self.world = world
         self.owners = ALONE if stage == 0 else world  # the group among which the optimizer is split
         whole_shapes = {name: tuple(value.shape) for name, value in network.parameters_and_names()}
-        scattered = self._scatter(network, offload) if stage == 3 and (world.size > 1 or offload) else set()
+        scattered = self._scatter(network) if stage == 3 and (world.size > 1 or offload) else set()
         self.parameters: dict[str, Parameter] = dict(network.parameters_and_names())
         self.members = {
             name: Member(name, whole_shapes[name], str(value.dtype), name in scattered)
@@ -142,10 +125,19 @@ class Sharding:
         self.trainable = [self.parameters[member.name] for bucket in self.buckets for member in bucket.members]
         self.pack = _Pack(self.buckets, world if stage >= 2 else ALONE)
         self.reduce = _Reduce(stage, world)
+        self._offloaded = [self.parameters[name] for name in sorted(scattered)] if offload else []
         self._on_host = [offload and bucket.scattered for bucket in self.buckets]
         resident = [bucket for bucket, on_host in zip(self.buckets, self._on_host, strict=True) if not on_host]
         weights = [self.parameters[member.name] for bucket in resident for member in bucket.members]
         self._publish = _Publish(resident, weights, self.owners)
+
+    def release(self) -> None:
+        """Call after the network has run. Offloaded shares leave the card until it next does.
+
+        They cannot come and go layer by layer: in the dry run, Parameter(device="CPU") and host kernels raise the peak.
+        """
+        if self._offloaded:
+            device.move_to_host(self._offloaded)
 
     def publish(self, *parts: Tensor) -> None:
         """Give the network new weights: this rank's part of each bucket, in the network's types."""
@@ -165,7 +157,7 @@ class Sharding:
         """The parts of each bucket that this rank updates: all at stage 0, otherwise its own."""
         return range(self.world.size) if self.owners.size == 1 else range(self.world.rank, self.world.rank + 1)
 
-    def _scatter(self, network: nn.Cell, offload: bool) -> set[str]:
+    def _scatter(self, network: nn.Cell) -> set[str]:
         names = set()
         for path, layer in list(network.cells_and_names()):
             whole = layer.weight if hasattr(layer, "fetch") else None
@@ -174,7 +166,7 @@ class Sharding:
             with nn.no_init_parameters():
                 share = Parameter(initializer("zeros", (whole.size // self.world.size,), whole.dtype))
             share.requires_grad = whole.requires_grad
-            layer.weight, layer.fetch = share, _GatherWeight(self.world, whole, offload)
+            layer.weight, layer.fetch = share, _GatherWeight(self.world, tuple(whole.shape))
             share.name = whole.name
             names.add(f"{path}.weight")
         return names
@@ -183,4 +175,5 @@ class Sharding:
         parameter = self.parameters[name]
         start = self.world.rank * parameter.size if self.members[name].scattered else 0
         values = read(name, start, start + parameter.size).reshape(parameter.shape)
-        parameter.set_data(from_array(values, parameter.dtype))
+        on_host = from_array(values, parameter.dtype)
+        parameter.set_data(on_host if self._offloaded and self.members[name].scattered else to_device(on_host))

@@ -88,12 +88,12 @@ class DeviceAdamW:
     def update(self, gradients: Sequence[Tensor], coefficients: Coefficients) -> Sequence[Tensor]:
         if self._graph is None:
             self._graph = _Update(self._state, self._dtypes, self._decays)
-        return self._graph(*map(scalar, coefficients), *gradients)  # type: ignore[no-any-return]
+        return self._graph(*map(scalar, coefficients), *gradients)
 
     def state(self, slot: str, bucket: int, place: slice = slice(None)) -> np.ndarray:
         values = self._state[slot][bucket]
         is_whole = place.indices(len(values)) == (0, len(values), 1)
-        return (values if is_whole else values[place]).asnumpy()  # type: ignore[no-any-return]
+        return (values if is_whole else values[place]).asnumpy()
 
 
 class HostAdamW:

@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
+from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.parallel.layout import Bucket, Piece, Reader
@@ -94,12 +95,19 @@ class TrainStep:
 
     def accumulate(self, batch: Batch) -> None:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
-        self._sum = self._add(*self._sum, *vectors) if self._sum else vectors
+        if self._sum:
+            addends = (*self._sum, *vectors)
+            vectors = self._add(*addends)
+            device.discard(addends)
+        self._sum = vectors
         self._results.append((loss, details))
+        self.sharding.release()
 
     def update(self, rate: float) -> Outcome:
         """All ranks get the same norm, so all skip the same updates."""
         squares, *reduced = self.sharding.reduce(*self._sum)
+        if reduced:
+            device.discard(self._sum)
         gradients, results = reduced or self._sum, self._results
         self._sum, self._results = (), []
         scale = 1 / (self.world.size * len(results) * self.loss_scale.value)
@@ -108,21 +116,29 @@ class TrainStep:
         if math.isfinite(norm):
             if self.config.max_grad_norm is not None:
                 scale *= min(1.0, self.config.max_grad_norm / (norm + 1e-6))
-            self.updates += 1
-            if self._average:
-                self._average.wait()  # it reads the weights that are about to change
-            weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
-            del gradients, reduced
-            self.sharding.publish(*weights)
-            if self._average:
-                for index in range(len(self.sharding.buckets)):
-                    self._average.follow(index, self._own_part("weights", index))
+            self._apply(gradients, rate, scale)
+        else:
+            device.discard(gradients)
         named = len(self.objective.details)
         details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
         return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
 
+    def _apply(self, gradients: Sequence[Tensor], rate: float, scale: float) -> None:
+        self.updates += 1
+        if self._average:
+            self._average.wait()  # it reads the weights that are about to change
+        weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
+        device.discard(gradients)
+        self.sharding.publish(*weights)
+        device.discard(part for part in weights if part.dtype != ms.float32)  # in fp32 they may be the masters
+        if self._average:
+            for index in range(len(self.sharding.buckets)):
+                self._average.follow(index, self._own_part("weights", index))
+
     def evaluate(self, batch: Batch) -> float:
-        return float(to_array(self._loss_only(batch)[0]))
+        loss = float(to_array(self._loss_only(batch)[0]))
+        self.sharding.release()
+        return loss
 
     def _own_part(self, slot: str, index: int) -> np.ndarray:
         """At every stage, a rank averages and saves only its own part."""

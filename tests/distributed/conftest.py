@@ -1,0 +1,107 @@
+"""Five launched jobs serve most of the tests here."""
+
+import shutil
+
+import pytest
+
+from tests.distributed import jobs
+from tests.distributed.jobs import MIDWAY, STEPS, TABLE, TRAINING, Job
+
+VARIANTS = {
+    f"stage{stage}{'-offload' * offload}": {
+        "zero_stage": stage,
+        "offload_optimizer": offload,
+        "offload_parameters": offload and stage == 3,
+        "use_recompute": stage == 3,
+    }
+    for stage in range(4)
+    for offload in (False, True)
+}
+WATCHED = {
+    **{"val_csv_path": str(TABLE), "val_steps": 2, "val_batches": 3, "num_eval_timesteps": 2},
+    **{"preview_prompts": ["a red corner"], "preview_size": (5, 24, 24), "preview_steps": 2},
+}
+# 9 sites in a frame, which 2 ranks cannot share evenly.
+SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 2, "save_latent": True, "save_format": "png"}
+
+
+def sampling(one_process, **settings):
+    return {"device_target": "CPU", "ckpt_path": one_process / "whole", "captions": ["a"], **SAMPLING, **settings}
+
+
+@pytest.fixture(scope="session")
+def cached(tmp_path_factory):
+    return {"cache_folder": tmp_path_factory.mktemp("cache")}
+
+
+@pytest.fixture(scope="session")
+def one_process(tmp_path_factory, cached):
+    job = Job(tmp_path_factory.mktemp("one_process"))
+    job.add("cache", "cache", TRAINING | cached)
+    job.train("whole", gradient_accumulation_steps=2, **cached)
+    job.train("begun", gradient_accumulation_steps=2, train_steps=MIDWAY, **cached, **WATCHED)
+    job.add("sample", "sample", sampling(job.folder))
+    return job.run(jobs.alone)
+
+
+@pytest.fixture(scope="session")
+def two_nodes(tmp_path_factory, cached, one_process):
+    job = Job(tmp_path_factory.mktemp("two_nodes"))
+    for name, settings in VARIANTS.items():
+        job.train(name, **cached, **settings, **(WATCHED if name == "stage3" else {}))
+    return job.run(jobs.msrun_nodes(2))
+
+
+@pytest.fixture(scope="session")
+def saved_by_two(two_nodes):
+    return two_nodes / "stage3" / "checkpoints" / f"step-{MIDWAY:08d}"
+
+
+@pytest.fixture(scope="session")
+def new_process(tmp_path_factory, cached, one_process, saved_by_two):
+    job = Job(tmp_path_factory.mktemp("new_process"))
+    shutil.copytree(one_process / "begun", job.folder / "continued")
+    job.train("continued", gradient_accumulation_steps=2, resume="auto", **cached)
+    job.train("from-two", gradient_accumulation_steps=2, resume=saved_by_two, **cached)
+    return job.run(jobs.alone)
+
+
+@pytest.fixture(scope="session")
+def under_mpirun(tmp_path_factory, cached, two_nodes):
+    job = Job(tmp_path_factory.mktemp("under_mpirun"))
+    # As a job that died while it saved its last step: the steps are logged, and one file is cut short.
+    shutil.copytree(two_nodes / "stage3", job.folder / "continued")
+    (job.folder / f"continued/checkpoints/step-{STEPS:08d}/optimizer-00001.safetensors").write_bytes(b"cut")
+    job.train("continued", resume="auto", **cached, **VARIANTS["stage3"])
+    job.train("static", dynamic_shapes=False, zero_stage=2, **cached)
+    job.train("plain", use_parallel=True, zero_stage=1, **cached)
+
+    def faulty(name, kind, at, **settings):
+        settings = {"ckpt_save_steps": 1, "zero_stage": 2, "toy": True, **settings}
+        job.train(name, {"kind": kind, "rank": 1, "at": at}, **settings)
+
+    faulty("skip", "infinite_batch", [2], train_steps=3)
+    faulty("streak", "infinite_batch", [2, 3], max_skipped_updates=2, ckpt_save_steps=None)
+    faulty("broken", "broken_weights", [2], ckpt_max_keep=1, offload_optimizer=True)
+    faulty("full", "full_disk", [2], ckpt_max_keep=1)
+    faulty("stopped", "sigterm", [2], ckpt_save_steps=None)
+    job.train("by-minutes", train_steps=3, ckpt_save_steps=None, ckpt_save_minutes=1e-9, ckpt_max_keep=2, toy=True)
+    (job.folder / "four.csv").write_text("".join(TABLE.read_text().splitlines(keepends=True)[:5]))
+    smaller = {"csv_path": job.folder / "four.csv", "video_folder": TABLE.parent, "train_steps": MIDWAY + 1}
+    start = job.folder / "by-minutes" / "checkpoints" / f"step-{MIDWAY:08d}"
+    job.train("smaller", resume=start, **smaller, toy=True)
+    job.train("accepted", resume=start, accept_changes=True, **smaller, toy=True)
+    job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
+    return job.run(jobs.mpirun(2))
+
+
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory, cached, one_process, saved_by_two):
+    job = Job(tmp_path_factory.mktemp("four_ranks"))
+    fault = {"kind": "dead_decoder", "rank": 1, "at": [4]}
+    job.train("two-by-two", fault, sequence_parallel_shards=2, zero_stage=3, use_recompute=True)
+    four_way = {"sequence_parallel_shards": 4, "gradient_accumulation_steps": 2, "zero_stage": 1}
+    job.train("from-two", resume=saved_by_two, **four_way, **cached)
+    job.add("sample", "sample", sampling(one_process, sequence_parallel_shards=2))
+    job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, toy=True)
+    return job.run(jobs.bare_variables(4), ends_well=False)

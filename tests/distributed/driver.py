@@ -1,0 +1,124 @@
+"""Runs several scenarios in one launched job, since starting ranks is slow. Each rank leaves a report for each."""
+
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import time
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.families import OpenSoraConfig, SampleConfig
+from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.data.loader import Loader
+from mindone_opensora.jobs.cache import cache
+from mindone_opensora.jobs.sample import sample
+from mindone_opensora.jobs.train import train
+from mindone_opensora.parallel.lifeline import SharedError
+from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.step import TrainStep
+from tests.distributed.toy import toy_recipe
+
+COMMANDS = {"train": (train, OpenSoraConfig), "cache": (cache, OpenSoraConfig), "sample": (sample, SampleConfig)}
+
+
+def before_calls(owner, name, numbers, action):
+    """Patch a method so that `action` gets its arguments before the given calls, counted from 1."""
+    original, calls = getattr(owner, name), count(1)
+
+    def method(*arguments):
+        if next(calls) in numbers:
+            action(*arguments)
+        return original(*arguments)
+
+    return patch.object(owner, name, method)
+
+
+def infinite_batch(calls):
+    return before_calls(TrainStep, "accumulate", calls, lambda _, batch: batch["latents"].fill(np.inf))
+
+
+def broken_weights(saves):
+    def spoil(trainer, _):
+        trainer.steps["denoiser"].optimizer.state("weights", 0)[:] = np.nan
+
+    return before_calls(Trainer, "save", saves, spoil)
+
+
+def full_disk(saves):
+    limit = (100_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+    return before_calls(Trainer, "save", saves, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+
+
+def sigterm(calls):
+    return before_calls(TrainStep, "accumulate", calls, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def out_of_memory(calls):
+    def refuse(*_):
+        raise RuntimeError("Device(id:0) memory isn't enough and alloc failed, kernel name: Default/MatMul-op1")
+
+    return before_calls(TrainStep, "accumulate", calls, refuse)
+
+
+def dead_decoder(clips):
+    """Before one of these clips is asked for, kill the decoder, once there is one."""
+
+    def kill(loader, *_):
+        while not loader.pool.process_ids:
+            time.sleep(0.01)
+        os.kill(loader.pool.process_ids[0], signal.SIGKILL)
+
+    return before_calls(Loader, "_start", clips, kill)
+
+
+FAULTS = {f.__name__: f for f in (infinite_batch, broken_weights, full_disk, sigterm, out_of_memory, dead_decoder)}
+
+
+class Messages(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(record.getMessage())
+
+
+def play(scenario, folder):
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("MS_NODE_ID", "0")))
+    command, schema = COMMANDS[scenario["command"]]
+    messages, limit = Messages(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    report = {"result": None, "error": None, "log": messages.lines}
+    logging.getLogger("mindone_opensora").addHandler(messages)
+    print(f"{scenario['name']} begins after {time.process_time():.0f} CPU-seconds", flush=True)
+    try:
+        with ExitStack() as stack:
+            if scenario["toy"]:
+                stack.enter_context(toy_recipe())
+            if (fault := scenario["fault"]) and fault["rank"] == rank:
+                stack.enter_context(FAULTS[fault["kind"]](fault["at"]))
+            report["result"] = command(resolve(schema, [Layer("The test", scenario["settings"])]))
+    except UserError as error:
+        report["error"] = str(error)
+        if not isinstance(error, SharedError):
+            raise SystemExit(2) from error
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+        logging.getLogger("mindone_opensora").removeHandler(messages)
+        if os.environ.get("MS_ROLE") != "MS_SCHED":
+            text = json.dumps(report, default=lambda value: getattr(value, "__dict__", str(value)))
+            (folder / f"{scenario['name']}.{rank}.json").write_text(text)
+
+
+if __name__ == "__main__":
+    logging.getLogger("mindone_opensora").setLevel(logging.INFO)
+    script = Path(sys.argv[1])
+    for scenario in json.loads(script.read_text()):
+        play(scenario, script.parent)

@@ -1,0 +1,76 @@
+"""However the work is divided, the run is the one that a single process makes."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
+from tests.distributed.conftest import VARIANTS
+from tests.distributed.jobs import MIDWAY, STEPS, TOLERANCE, TRAINING, assert_equivalent, logged, saved_steps, state_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_reference_run_clips_moves_its_weights_and_mixes_buckets(one_process):
+    whole = one_process / "whole"
+    assert min(logged(whole, "grad_norm")) > 2 * TRAINING["max_grad_norm"]
+    assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).mean() > 20 * TOLERANCE
+    config = resolve(OpenSoraConfig, [Layer("", TRAINING)])
+    planner = Planner(load_dataset(config.data, state_folder=whole), config.data, config.run.seed, 2)
+    updates = list(islice(planner.updates(Cursor()), STEPS))
+    assert any(len({micro.bucket for micro in update.micro_batches}) == 2 for update in updates)
+    assert updates[MIDWAY - 1].next.index > 0 and updates[-1].next.epoch == 1
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_two_msrun_nodes_match_one_process(two_nodes, one_process, variant):
+    assert_equivalent(two_nodes / variant, one_process / "whole")
+    assert saved_steps(two_nodes / variant) == [MIDWAY, STEPS]
+
+
+def test_mpirun_matches_one_process(under_mpirun, one_process):
+    assert_equivalent(under_mpirun / "plain", one_process / "whole")
+
+
+def test_two_data_by_two_sequence_ranks_that_share_the_vae_match_one_process(four_ranks, one_process):
+    assert_equivalent(four_ranks / "two-by-two", one_process / "whole")
+
+
+def test_only_the_first_rank_tells_what_all_ranks_know(two_nodes):
+    assert "Leaving out clips/empty.mp4" in two_nodes.said("stage0") and "Saved" in two_nodes.said("stage0")
+    assert two_nodes.said("stage1", rank=1) == ""
+
+
+def pictures(folder):
+    return np.stack([np.asarray(Image.open(path), int) for path in sorted(folder.glob("*.png"))])
+
+
+def test_sharded_ranks_validate_and_preview_as_one_process_does(two_nodes, one_process):
+    sharded, alone = two_nodes / "stage3", one_process / "begun"
+    losses, expected = (read_metrics(folder / VALIDATION_FILE) for folder in (sharded, alone))
+    assert [entry["step"] for entry in losses] == [2, 4, STEPS]
+    assert losses[0]["val_loss"] == pytest.approx(expected[0]["val_loss"], rel=TOLERANCE)
+    assert losses[0]["val_loss"] != losses[1]["val_loss"]
+    previews = sorted(path.parent.name for path in sharded.glob("previews/*/000.mp4"))
+    assert previews == [f"step-{step:08d}" for step in (2, 4, STEPS)]
+
+
+def test_sequence_parallel_sampling_with_more_replicas_than_prompts(four_ranks, one_process):
+    shared, alone = four_ranks / "sample", one_process / "sample"
+    (latents,), (expected,) = ([np.load(path) for path in folder.rglob("*.npy")] for folder in (shared, alone))
+    np.testing.assert_allclose(latents, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
+    assert len(pictures(shared)) == 5 and np.abs(pictures(shared) - pictures(alone)).max() <= 1
+    assert [len(four_ranks.report("sample", rank)["result"]) for rank in range(4)] == [1, 0, 0, 0]
+
+
+def test_ranks_divide_the_filling_of_a_cache(under_mpirun, one_process, cached):
+    shares = [under_mpirun.report("cache", rank)["result"]["latents_written"] for rank in range(2)]
+    assert min(shares) > 0 and sum(shares) == one_process.report("cache")["result"]["latents_written"]
+    entries, expected = ({p.name for p in f.rglob("*.safetensors")} for f in (under_mpirun / "cache", *cached.values()))
+    assert entries == expected

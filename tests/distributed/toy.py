@@ -1,0 +1,61 @@
+"""A recipe of one layer, which compiles in a moment, for the tests that are about the loop and not the network.
+
+As a script it is the command line with that recipe.
+"""
+
+from unittest.mock import patch
+
+import numpy as np
+from mindspore import nn
+
+from mindone_opensora.backend.graph import Field
+from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.cli.main import main
+from mindone_opensora.layers.linear import Linear
+from mindone_opensora.recipes.loading import random_weights
+from mindone_opensora.recipes.protocol import Objective
+
+WIDTH = 384
+
+
+class Loss(nn.Cell):
+    def __init__(self, layer):
+        super().__init__(auto_prefix=False)
+        self.layer = layer
+
+    def construct(self, latents):
+        result = self.layer(latents)
+        loss = (result * result).mean()
+        return loss, loss.reshape(1)
+
+
+class ToyRecipe:
+    needs_captions, cache = False, None
+
+    def __init__(self, config, resumed):
+        self.seed = config.run.seed
+
+    def check_inputs(self, dataset):
+        """It has no encoder to check."""
+
+    def build(self, shapes, dynamic, sequence):
+        layer, inputs = Linear(WIDTH, WIDTH, PORTABLE), (Field("latents", "float32", (2, WIDTH)),)
+        return {"denoiser": Objective(Loss(layer), inputs, layer, random_weights(layer, self.seed), {})}
+
+    def prepare(self, batch, rng):
+        return {"latents": rng.standard_normal((2, WIDTH), np.float32)}
+
+    def write_previews(self, folder, write):
+        """It has nothing to show."""
+
+    def record(self):
+        return {}
+
+
+def toy_recipe():
+    return patch("mindone_opensora.jobs.train.recipe_class", lambda family: ToyRecipe)
+
+
+if __name__ == "__main__":
+    with toy_recipe():
+        raise SystemExit(main())
