@@ -4,6 +4,7 @@ Kernels request no workspace here and no figure was compared with hardware, so a
 """
 
 import csv
+import math
 import os
 import re
 import subprocess
@@ -18,7 +19,7 @@ from mindone_opensora.backend import standins
 
 
 @contextmanager
-def simulated_process(arguments: Sequence[str], ranks: int) -> Iterator[Path]:
+def simulated_process(arguments: Sequence[str], ranks: int, trace: bool = False) -> Iterator[Path]:
     """Run Python as rank 0 of `ranks` in the simulation, and yield the folder that it worked in.
 
     It has a process of its own, since the stand-ins cannot be unloaded and a gap in them is a crash.
@@ -34,6 +35,8 @@ def simulated_process(arguments: Sequence[str], ranks: int) -> Iterator[Path]:
             "RANK_ID": "0",
             "GLOG_v": "3",
         }
+        if trace:
+            environment["MS_ALLOC_CONF"] = "memory_tracker:True"
         done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"The dry run ended with status {done.returncode}:\n{done.stderr[-6000:]}")
@@ -47,3 +50,19 @@ def launched_kernels(folder: Path) -> Counter[str]:
         with path.open() as file:
             kernels.update(re.sub(r".*/|-op\d+$", "", row["node_name"]) for row in csv.DictReader(file))
     return kernels
+
+
+_LAUNCH = re.compile(r"^\(.*\) = \S*?(\w+)-op\d+\(.*\n(.*)", re.MULTILINE)
+_TENSOR = re.compile(r"[A-Za-z]+(\d*):\[([\d, ]*)\]")
+_VIEWS = ("Reshape", "ExpandDims", "Squeeze")
+
+
+def bytes_moved(folder: Path) -> Counter[str]:
+    """For each kind of kernel, the sizes of its inputs and outputs, summed over launches. Needs `trace`."""
+    moved: Counter[str] = Counter()
+    for path in folder.rglob("tracker_graph.ir"):
+        for kernel, tensors in _LAUNCH.findall(path.read_text()):
+            if not kernel.startswith(_VIEWS) and not kernel.endswith("View"):
+                for bits, shape in _TENSOR.findall(tensors):
+                    moved[kernel] += int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+    return moved

@@ -27,6 +27,7 @@ from mindone_opensora.recipes.protocol import BatchShape
 class Report(NamedTuple):
     peaks_gib: list[float]  # for each shape, without kernel workspace and communication buffers
     kernels: dict[str, int]  # launches of each
+    bytes_moved: dict[str, int]  # by each, if traced
     cpu_s: float  # from the first batch on, so mostly compilation
     host_gib: float
     held_gib: float  # what stays on the card between updates
@@ -37,13 +38,19 @@ class Report(NamedTuple):
 
 
 def dry_run(
-    config: TrainConfig, shapes: Sequence[BatchShape], ranks: int = 1, with_vae: bool = False, sampling: bool = False
+    config: TrainConfig,
+    shapes: Sequence[BatchShape],
+    ranks: int = 1,
+    with_vae: bool = False,
+    sampling: bool = False,
+    trace: bool = False,
 ) -> Report:
     """One update, or one guided step, for each shape as rank 0 of `ranks`. Captions have the greatest length."""
     request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
     request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
-    with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks) as folder:
-        return Report(kernels=dict(dryrun.launched_kernels(folder)), **read_json(folder / "report.json"))
+    with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
+        kernels, moved = dryrun.launched_kernels(folder), dryrun.bytes_moved(folder)
+        return Report(kernels=dict(kernels), bytes_moved=dict(moved), **read_json(folder / "report.json"))
 
 
 def _captions(recipe: Any, count: int, tokens: int | None = None) -> list[np.ndarray]:

@@ -87,22 +87,18 @@ class _Reduce(nn.Cell):
 
 
 class _Publish(nn.Cell):
-    def __init__(self, buckets: list[Bucket], parameters: list[Parameter], group: Group) -> None:
-        super().__init__(auto_prefix=False)
-        self.weights = ParameterTuple(parameters)
-        self.sizes = tuple((*b.local_sizes, b.padding) if b.padding else tuple(b.local_sizes) for b in buckets)
-        self.counts = tuple(len(bucket.members) for bucket in buckets)
-        self.scattered = tuple(bucket.scattered for bucket in buckets)
-        self.gather = all_gather(group)
+    """One bucket's. The time to compile a graph grows faster than the number of parameters that it assigns."""
 
-    def construct(self, *parts: Tensor) -> Tensor:
-        first = 0
-        for index in range(len(self.counts)):
-            vector = parts[index] if self.scattered[index] else self.gather(parts[index])
-            values = ms.mint.split(vector, self.sizes[index])
-            _each(_assign, self.weights[first : first + self.counts[index]], values[: self.counts[index]])
-            first += self.counts[index]
-        return parts[0][:1]
+    def __init__(self, bucket: Bucket, parameters: dict[str, Parameter], group: Group) -> None:
+        super().__init__(auto_prefix=False)
+        self.weights = ParameterTuple(parameters[member.name] for member in bucket.members)
+        self.sizes = (*bucket.local_sizes, bucket.padding) if bucket.padding else tuple(bucket.local_sizes)
+        self.gather = all_gather(ALONE if bucket.scattered else group)
+
+    def construct(self, part: Tensor) -> Tensor:
+        values = ms.mint.split(self.gather(part), self.sizes)
+        _each(_assign, self.weights, values[: len(self.weights)])
+        return part[:1]
 
 
 class Sharding:
@@ -126,10 +122,10 @@ class Sharding:
         self.pack = _Pack(self.buckets, world if stage >= 2 else ALONE)
         self.reduce = _Reduce(stage, world)
         self._offloaded = [self.parameters[name] for name in sorted(scattered)] if offload else []
-        self._on_host = [offload and bucket.scattered for bucket in self.buckets]
-        resident = [bucket for bucket, on_host in zip(self.buckets, self._on_host, strict=True) if not on_host]
-        weights = [self.parameters[member.name] for bucket in resident for member in bucket.members]
-        self._publish = _Publish(resident, weights, self.owners)
+        self._publishers = [
+            None if offload and bucket.scattered else _Publish(bucket, self.parameters, self.owners)
+            for bucket in self.buckets
+        ]
 
     def release(self) -> None:
         """Call after the network has run. Offloaded shares leave the card until it next does.
@@ -141,16 +137,13 @@ class Sharding:
 
     def publish(self, *parts: Tensor) -> None:
         """Give the network new weights: this rank's part of each bucket, in the network's types."""
-        resident = []
-        for bucket, part, on_host in zip(self.buckets, parts, self._on_host, strict=True):
-            if not on_host:
-                resident.append(part)
+        for bucket, part, on_card in zip(self.buckets, parts, self._publishers, strict=True):
+            if on_card is not None:
+                on_card(part)
                 continue
             values = to_array(part)
             for piece in bucket.pieces(self.world.rank):
                 self.parameters[piece.name].set_data(from_array(values[piece.place], part.dtype))
-        if resident:
-            self._publish(*resident)
 
     @property
     def owned_parts(self) -> range:

@@ -87,8 +87,15 @@ class OpenSoraRecipe:
             caption_channels=width,
         )
 
+    def trains(self, name: str) -> bool:
+        model = self.config.model
+        if model.only_train_temporal:
+            return name.startswith("temporal_blocks.")
+        frozen = ("rope.", "y_embedder." if model.freeze_y_embedder else "y_embedder.y_embedding")
+        return not name.startswith(frozen)
+
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        runtime, model = self.config.runtime, self.config.model
+        runtime = self.config.runtime
         self._dynamic, self._exchange = dynamic, Exchange(sequence)
         self._typical = shapes[0]
         previewed = BatchShape(2, *(self.config.preview.preview_size or self._typical[1:]))
@@ -96,10 +103,7 @@ class OpenSoraRecipe:
         kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
         self.denoiser = loading.build_network(self.architecture, kernel_set, sequence)
         for name, parameter in named_parameters(self.denoiser).items():
-            if (model.freeze_y_embedder and name.startswith("y_embedder.")) or (
-                model.only_train_temporal and not name.startswith("temporal_blocks.")
-            ):
-                parameter.requires_grad = False
+            parameter.requires_grad = self.trains(name)
         start = loading.random_weights(self.denoiser, self.config.run.seed)
         if self.pretrained:
             loading.say_which_weights(self.pretrained)

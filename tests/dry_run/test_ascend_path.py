@@ -1,0 +1,82 @@
+"""The Ascend path through the real compiler, at full width and small depth. The dry run computes no values."""
+
+from pathlib import Path
+
+import pytest
+
+from mindone_opensora.backend import dryrun, standins
+from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.load import Layer, read_layers, resolve
+from mindone_opensora.jobs.bench import WORKLOADS
+from mindone_opensora.jobs.dry_run import dry_run
+from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
+from mindone_opensora.recipes.protocol import BatchShape
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
+STAGE_2 = Path(__file__).parents[2] / "configs" / "opensora-v1-2" / "stage2.yaml"
+
+
+def stage_2(**changes):
+    sizes_only = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
+    return resolve(OpenSoraConfig, [*read_layers(STAGE_2), Layer("test", {**sizes_only, "depth": 1, **changes})])
+
+
+def launches(report, name):
+    return sum(count for kernel, count in report.kernels.items() if kernel.removesuffix("_packet") == name)
+
+
+def test_720p_keeps_its_memory_and_kernel_count():
+    """The old port takes 7.2 GiB and 2,703 kernels at this depth."""
+    workload = WORKLOADS["720p"]
+    report = dry_run(workload.config(depth=2), [workload.shape], trace=True)
+    assert 3 < report.peak_gib < 4.7
+    assert 800 < sum(report.kernels.values()) < 1250
+    # Two attentions in each of four blocks; recomputation runs each forward pass twice.
+    assert (launches(report, "FlashAttentionScore"), launches(report, "FlashAttentionScoreGrad")) == (16, 8)
+    assert launches(report, "LayerNormExt") and launches(report, "RmsNorm") and not launches(report, "Softmax")
+    assert any(kernel.startswith("GraphKernel") for kernel in report.kernels), "O1 fused nothing"
+    activation = 54_000 * 1152 * 2
+    assert report.bytes_moved["LayerNormExt"] == pytest.approx(2 * activation * launches(report, "LayerNormExt"), 0.01)
+
+
+def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
+    config = stage_2(zero_stage=0, text_embed_folder="embeddings")
+    shapes = [BatchShape(3, 17, 240, 426), BatchShape(37, 1, 706, 1306), BatchShape(1, 20, 554, 738)]
+    report = dry_run(config, shapes, with_vae=True)
+    # The images have 2.2 million heads in temporal attention, which takes five calls; the other attentions take one.
+    assert launches(report, "FlashAttentionScoreGrad") == len(shapes) * (5 + 3)
+    memory = MemoryModel(OpenSoraRecipe(config), shapes)
+    assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [("bf16", True), ("fp16", False)])
+def test_the_sampler_and_decoder_run(dtype, dynamic):
+    shapes = [BatchShape(1, 17, 240, 426), BatchShape(2, 1, 480, 854)][: 1 + dynamic]
+    report = dry_run(stage_2(dtype=dtype, dynamic_shapes=dynamic), shapes, with_vae=dynamic, sampling=True)
+    assert launches(report, "FlashAttentionScore") >= 4 * len(shapes)
+    assert not launches(report, "FlashAttentionScoreGrad")
+    assert bool(launches(report, "UpsampleNearest2D")) == dynamic
+
+
+WHAT_ELSE_RUNS_ON_A_CARD = """
+from mindone_opensora.backend import device, kernel_checks, kernels
+from mindone_opensora.config.families import TextConfig
+from mindone_opensora.config.schema import RuntimeConfig
+from mindone_opensora.jobs import bench, doctor
+from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.recipes.encoders import TextEncoder
+
+device.start(RuntimeConfig(device_target="Ascend"), simulated=True)
+for dtype in ("fp32", "bf16"):
+    encoder = TextEncoder(TextConfig(t5_model_name_or_path="random:tiny", t5_dtype=dtype), 8)
+    assert [rows.shape for rows in encoder.embed(["a b", "c"])] == [(3, 64), (2, 64)]
+for name, check in doctor.checks(kernels.select("denoiser"), ALONE):
+    assert not check().passed, f"{name} passed although nothing was computed"
+bench.card_matrix_rate()
+"""
+
+
+def test_t5_and_the_doctors_checks_compile_and_no_check_passes_without_values():
+    with dryrun.simulated_process(["-c", WHAT_ELSE_RUNS_ON_A_CARD], 1) as folder:
+        assert dryrun.launched_kernels(folder)["FlashAttentionScoreGrad"] >= 6
