@@ -5,7 +5,7 @@ graph, and a rank's place in its group enters only as a tensor.
 """
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, communication, nn, ops
 
 from mindone_opensora.backend import device
 from mindone_opensora.parallel.topology import Group
@@ -25,13 +25,19 @@ class _Native(nn.Cell):
         return self.operator(x)
 
 
+def _place(group: Group) -> Tensor:
+    """Equal constants are merged, which would happen on some ranks only. So its shape and type set it apart."""
+    is_subgroup = group.size > 1 and group.name != communication.GlobalComm.WORLD_COMM_GROUP
+    return Tensor(np.array([[group.rank]], np.int64 if is_subgroup else np.int32))
+
+
 class OwnPart(nn.Cell):
     """Cuts an axis evenly among the group, and keeps this rank's part."""
 
     def __init__(self, group: Group, axis: int) -> None:
         super().__init__()
         self.ranks, self.axis = group.size, axis
-        self.place = Tensor(np.array([group.rank], np.int32))
+        self.place = _place(group)
 
     def construct(self, x: Tensor) -> Tensor:
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
@@ -45,10 +51,10 @@ class _ComposedGather(nn.Cell):
         super().__init__()
         self.sum = ops.AllReduce(group=group.name)
         self.ranks = group.size
-        self.place = Tensor(np.array([group.rank], np.int32))
+        self.place = _place(group)
 
     def construct(self, x: Tensor) -> Tensor:
-        among_zeros = ops.unsorted_segment_sum(x.reshape(1, -1), self.place, self.ranks)
+        among_zeros = ops.unsorted_segment_sum(x.reshape(1, 1, -1), self.place, self.ranks)
         return self.sum(among_zeros).reshape((self.ranks * x.shape[0],) + x.shape[1:])
 
 

@@ -54,6 +54,8 @@ class _Pack(nn.Cell):
         self.paddings = tuple(bucket.padding for bucket in buckets)
         self.scattered = tuple(bucket.scattered for bucket in buckets)
         self.scatter = reduce_scatter(group)
+        # The CPU cannot tell the messages of two groups apart, so there the buckets wait for the backward pass.
+        self.waits = group.size > 1 and not device.has_native_collectives()
 
     def construct(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         vectors: tuple[Tensor, ...] = ()
@@ -63,6 +65,8 @@ class _Pack(nn.Cell):
             if self.paddings[index]:
                 parts += (ops.zeros((self.paddings[index],), parts[0].dtype),)
             vector = ops.cat(parts).astype(ms.float32)
+            if self.waits:
+                vector = ops.depend(vector, gradients + vectors)
             vectors += (vector if self.scattered[index] else self.scatter(vector),)
             first += self.counts[index]
         return vectors
@@ -139,7 +143,10 @@ class Sharding:
         """Give the network new weights: this rank's part of each bucket, in the network's types."""
         for bucket, part, on_card in zip(self.buckets, parts, self._publishers, strict=True):
             if on_card is not None:
-                on_card(part)
+                uploaded = to_device(part) if part.device == "CPU" else part
+                on_card(uploaded)
+                if part.dtype != ms.float32:  # in fp32 it may be the master weights
+                    device.discard([uploaded])
                 continue
             values = to_array(part)
             for piece in bucket.pieces(self.world.rank):

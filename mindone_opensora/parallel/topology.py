@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
-from mindspore import communication
+from mindspore import communication, runtime
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
@@ -85,6 +85,9 @@ def _world() -> Group:
     launched = launcher.detect()
     if launched and launched.name == "mpirun" and not device.has_native_collectives():
         launcher.imitate_msrun()
+    if launched and launched.ranks >= 4 and not device.has_native_collectives():  # fewer form no subgroups
+        # Two groups share the CPU's channels, so their collectives must not overlap. This level keeps kernels in order.
+        runtime.set_memory(optimize_level="O1")
     scheduled = "MS_ROLE" in os.environ  # otherwise MindSpore starts HCCL from MPI, and mpirun watches the ranks
     if scheduled:
         lifeline.prepare_rank()

@@ -99,9 +99,10 @@ def under_mpirun(tmp_path_factory, cached, two_nodes):
 def four_ranks(tmp_path_factory, cached, one_process, saved_by_two):
     job = Job(tmp_path_factory.mktemp("four_ranks"))
     fault = {"kind": "dead_decoder", "rank": 1, "at": [4]}
-    job.train("two-by-two", fault, sequence_parallel_shards=2, zero_stage=3, use_recompute=True)
+    job.train("two-by-two", fault, sequence_parallel_shards=2, zero_stage=2)
     four_way = {"sequence_parallel_shards": 4, "gradient_accumulation_steps": 2, "zero_stage": 1}
     job.train("from-two", resume=saved_by_two, **four_way, **cached)
     job.add("sample", "sample", sampling(one_process, sequence_parallel_shards=2))
+    job.train("two-by-two-stage3", sequence_parallel_shards=2, **cached, **VARIANTS["stage3"])
     job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, toy=True)
     return job.run(jobs.bare_variables(4), ends_well=False)

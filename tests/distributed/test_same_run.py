@@ -42,6 +42,10 @@ def test_two_data_by_two_sequence_ranks_that_share_the_vae_match_one_process(fou
     assert_equivalent(four_ranks / "two-by-two", one_process / "whole")
 
 
+def test_two_data_by_two_sequence_ranks_at_stage_3_match_one_process(four_ranks, one_process):
+    assert_equivalent(four_ranks / "two-by-two-stage3", one_process / "whole")
+
+
 def test_only_the_first_rank_tells_what_all_ranks_know(two_nodes):
     assert "Leaving out clips/empty.mp4" in two_nodes.said("stage0") and "Saved" in two_nodes.said("stage0")
     assert two_nodes.said("stage1", rank=1) == ""
