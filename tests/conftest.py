@@ -6,6 +6,14 @@ import pytest
 os.environ.setdefault("GLOG_v", "3")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_probe_memory(tmp_path_factory):
+    """Keeps the sizes of temporary clips out of the user's cache folder, and leaves downloaded models in it."""
+    user_cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def graph_mode():
     from mindone_opensora.backend import device

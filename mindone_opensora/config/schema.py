@@ -72,6 +72,7 @@ class RunConfig(Section):
     ckpt_save_epochs: int | None = option(None, "Also save after every so many epochs.", ge=1)
     ckpt_save_minutes: float | None = option(None, "Also save when this many minutes have passed.", gt=0)
     ckpt_max_keep: int = option(3, "Checkpoints to keep.", ge=1)
+    compile_cache: bool = option(True, "Keep the compiled gradient graph in output_path, for restarts.")
     profile: bool = option(False, "Write a MindSpore profile of two early updates into output_path/profile.")
     resume: str | None = option(None, "auto continues the run in output_path, if any; or a run or checkpoint folder.")
     accept_changes: bool = option(False, "Resume although the data, or settings that steer the run, have changed.")

@@ -52,7 +52,9 @@ _720P, _SMALL = BatchShape(1, 51, 720, 1280), BatchShape(1, 17, 256, 256)
 WORKLOADS = {
     "720p": Workload("dry run", _720P, _FULL_SIZE),
     "720p-zero2": Workload("dry run", _720P, {**_FULL_SIZE, "zero_stage": 2}, ranks=8),
-    "narrow": Workload("CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4, "dynamic_shapes": True}, 1, 40, 78),
+    "narrow": Workload(
+        "CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4, "dynamic_shapes": True}, 1, 40, 78
+    ),
     "wide": Workload("CPU", _SMALL, {"depth": 1, "dynamic_shapes": True}, 1, 40, 295),
     "card-720p": Workload("Ascend", _720P, _FULL_SIZE),
     "card-360p": Workload("Ascend", BatchShape(8, 51, 360, 640), {"use_recompute": True, "dynamic_shapes": True}),
@@ -115,11 +117,21 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
     seconds, recipe = step_seconds(workload)
     if workload.where == "CPU":
         rate = matrix_rate()
-        return {"step_s": seconds, "gemm_share": workload.nominal_gflop * 1e9 / seconds / rate, "gemm_gflops": rate / 1e9}
+        return {
+            "step_s": seconds,
+            "gemm_share": workload.nominal_gflop * 1e9 / seconds / rate,
+            "gemm_gflops": rate / 1e9,
+        }
     cost = training_flops(workload.shape, recipe.architecture, recipe.video.architecture, workload.text_tokens)
     rates = {"samples_per_s": workload.shape.samples / seconds, "tokens_per_s": cost.tokens / seconds}
     peak, rate = device.peak_memory() / 2**30, card_tflops * 1e12 if card_tflops else card_matrix_rate()
-    return {"step_s": seconds, **rates, "mfu": cost.flops / seconds / rate, "card_tflops": rate / 1e12, "peak_gib": peak}
+    return {
+        "step_s": seconds,
+        **rates,
+        "mfu": cost.flops / seconds / rate,
+        "card_tflops": rate / 1e12,
+        "peak_gib": peak,
+    }
 
 
 def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> None:
@@ -128,7 +140,9 @@ def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> Non
     names = names or [name for name, workload in WORKLOADS.items() if (workload.where == "Ascend") == on_card]
     for name in names:
         if name not in WORKLOADS:
-            raise UserError(f"The workload '{name}' is unknown.", suggest(name, WORKLOADS) or f"Use {', '.join(WORKLOADS)}.")
+            raise UserError(
+                f"The workload '{name}' is unknown.", suggest(name, WORKLOADS) or f"Use {', '.join(WORKLOADS)}."
+            )
     if {"CPU", "Ascend"} <= {WORKLOADS[name].where for name in names}:
         raise UserError("One process cannot time both the CPU and a card.", "Run those workloads in two commands.")
     results = {}

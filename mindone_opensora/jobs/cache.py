@@ -35,7 +35,7 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     device.start(config.runtime)
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
     store = Cache(str(data.cache_folder))
-    dataset = load_dataset(data, state_folder=store.folder)
+    dataset = load_dataset(data)
     recipe = recipe_type(config)
     text = None if data.text_embed_folder else cache_encoder(recipe.text, recipe.text.embed, store)
 

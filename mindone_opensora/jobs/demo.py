@@ -36,6 +36,7 @@ _EVERY_STAGE = {
     "betas": (0.9, 0.95),
     "use_ema": False,
     "ckpt_save_steps": None,
+    "compile_cache": False,
 }
 _FRAME_VAE = {
     "family": "opensora-vae",

@@ -32,13 +32,18 @@ def _one_update(kernel_set: kernels.Kernels, as_in_training: bool) -> dict[str, 
     network = loading.build_network(_MODEL, kernel_set.within(kernels.Bounds(6, 40, 60)))
     new, rng = loading.random_weights(network, 0), np.random.default_rng(0)
     # A new model has layers of zeros, which would hide whatever comes before them.
-    values = {name: new.read(name) + 0.02 * rng.standard_normal(shape, np.float32) for name, shape in new.shapes.items()}
+    values = {
+        name: new.read(name) + 0.02 * rng.standard_normal(shape, np.float32) for name, shape in new.shapes.items()
+    }
     loss = FlowLoss(network)
     objective = Objective(loss, loss.fields(), network, Weights("doctor", new.shapes, values.__getitem__), {})
-    config = TrainConfig.model_validate({"run": {"use_recompute": as_in_training}, "optimizer": {"init_loss_scale": 64}})
+    config = TrainConfig.model_validate(
+        {"run": {"use_recompute": as_in_training}, "optimizer": {"init_loss_scale": 64}}
+    )
     step = TrainStep(objective, config, ALONE, dynamic=as_in_training)
     step.load({"weights": whole_reader(objective.start)})
-    batch = {f.name: rng.standard_normal([_AXES.get(str(axis), axis) for axis in f.shape]) for f in objective.inputs}  # type: ignore[misc]
+    shapes = {f.name: [_AXES[axis] if isinstance(axis, str) else axis for axis in f.shape] for f in objective.inputs}
+    batch = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
     batch |= {"timestep": np.array([999.0, 321]), "mask": np.arange(12) < [[5], [12]], "dropped": np.array([0, 1])}
     batch |= {"x_mask": np.array([[0, 1, 1], [1, 1, 1]]), "fps": np.full(2, 24), "height": np.full(2, 480)}
     step.accumulate(batch | {"width": np.full(2, 854)})

@@ -46,7 +46,7 @@ def _changed(config: OpenSoraConfig, **changes: Any) -> OpenSoraConfig:
 def _without_downloads(config: OpenSoraConfig) -> OpenSoraConfig:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
     sources = config.model.model_dump() | config.vae.model_dump() | config.text.model_dump()
-    changes = {}
+    changes: dict[str, str | None] = {}
     for name, stand_in in _RELEASED.items():
         source = sources[name]
         if source and not source.startswith(RANDOM_PREFIX):

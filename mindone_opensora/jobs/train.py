@@ -94,7 +94,7 @@ def _prepare(
 ) -> Trainer | None:
     """None if the run is complete. No collective is issued here, so a rank that fails can tell the others why."""
     recipe_type = recipe_class(config.family)
-    dataset = load_dataset(config.data, state_folder=output, need_captions=recipe_type.needs_captions)
+    dataset = load_dataset(config.data, need_captions=recipe_type.needs_captions)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
     planner = Planner(dataset, config.data, config.run.seed, group)
     step, cursor, skipped, resumed = 0, Cursor(), 0, None
@@ -116,8 +116,12 @@ def _prepare(
     require_one_graph(config, shapes, topology.replicas)
     recipe = recipe_type(config, resumed)
     recipe.check_inputs(dataset)
-    validation = Validation(config, output, recipe.needs_captions) if config.validation.val_csv_path else None
+    validation = Validation(config, recipe.needs_captions) if config.validation.val_csv_path else None
     steps = build_steps(config, recipe, shapes, topology, found)
+    if config.run.compile_cache:
+        settings = config.model_dump(mode="json", exclude={"run"}) | {"use_recompute": config.run.use_recompute}
+        for name, train_step in steps.items():
+            train_step.keep_compiled(output / "compile_cache" / name, settings)
     if topology.leads:
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))
@@ -138,4 +142,10 @@ def train(config: TrainConfig) -> int:
             found = resume.find_start(config.run.resume, output, exchange)
             with exchange.together():
                 trainer = _prepare(config, output, found, topology, exchange)
+        digests = exchange.texts(trainer.dataset.digest if trainer else "")
+        if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise UserError(
+                f"Rank {strays[0]} found other clips or captions than rank 0.",
+                "Check that every node reads the same table and files; `scan` shows what a node sees.",
+            )
         return trainer.run() if trainer else 0

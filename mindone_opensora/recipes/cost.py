@@ -14,7 +14,9 @@ class Cost(NamedTuple):
 
 def token_grid(shape: BatchShape, model: STDiT3Config, vae: OpenSoraVAEConfig) -> tuple[int, int]:
     """The frames of one sample, and the sites of one frame, in tokens."""
-    frames, rows, columns = (-(-size // patch) for size, patch in zip(vae.latent_size(*shape[1:]), model.patch_size, strict=True))
+    frames, rows, columns = (
+        -(-size // patch) for size, patch in zip(vae.latent_size(*shape[1:]), model.patch_size, strict=True)
+    )
     return frames, rows * columns
 
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # These say where things are, how fast or for how long the run goes, and what it reports; not what it learns.
 FREE_SECTIONS = ("runtime", "parallel", "validation", "preview")
 FREE_OPTIONS = (
-    "profile",
+    *("profile", "compile_cache"),
     *("output_path", "train_steps", "epochs", "use_recompute", "log_interval", "resume", "accept_changes"),
     *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
     *("max_skipped_updates", "gradient_accumulation_steps"),

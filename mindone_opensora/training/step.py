@@ -6,6 +6,7 @@ Only the gradient graph sees a batch. The others are static, so a new bucket com
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -80,6 +81,10 @@ class TrainStep:
         self._sum: Sequence[Tensor] = ()
         self._results: list[tuple[Tensor, Tensor]] = []
 
+    def keep_compiled(self, folder: Path, settings: Any) -> None:
+        """The gradient graph takes nearly all of the compile time."""
+        self._gradients.keep_compiled(folder / f"rank-{self.world.rank}", [settings, self.objective.config, self.world])
+
     def load(self, readers: dict[str, Reader]) -> None:
         """Fill the network and the optimizer. Slots that have no reader start as in a new run."""
         weights, own = readers["weights"], [self.world.rank]
@@ -130,7 +135,6 @@ class TrainStep:
         weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
         device.discard(gradients)
         self.sharding.publish(*weights)
-        device.discard(part for part in weights if part.dtype != ms.float32)  # in fp32 they may be the masters
         if self._average:
             for index in range(len(self.sharding.buckets)):
                 self._average.follow(index, self._own_part("weights", index))

@@ -1,7 +1,6 @@
 """The loss on held-out clips, at fixed noise and noise levels."""
 
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
@@ -19,13 +18,13 @@ from mindone_opensora.training.step import TrainStep
 class Validation:
     """Its batches and noise depend on the seed alone, and it changes no state of the run."""
 
-    def __init__(self, config: TrainConfig, output: Path, needs_captions: bool) -> None:
+    def __init__(self, config: TrainConfig, needs_captions: bool) -> None:
         held_out = config.validation
         own = {"csv_path": held_out.val_csv_path, "video_folder": held_out.val_video_folder, "drop_remainder": False}
         uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
         self.data = config.data.model_copy(update={**own, **uncached})
         self.seed, self.levels = config.run.seed, held_out.num_eval_timesteps
-        self.dataset = load_dataset(self.data, state_folder=output, need_captions=needs_captions)
+        self.dataset = load_dataset(self.data, need_captions=needs_captions)
         planner = Planner(self.dataset, self.data, self.seed, 1)
         count = min(held_out.val_batches, planner.updates_in_epoch(0))
         self.batches = [update.micro_batches[0] for update in islice(planner.updates(Cursor()), count)]

@@ -78,14 +78,24 @@ def test_pipeline(case):
     assert_close(codec.decode(data.get("out.z", data["out.z_mean"]), case["num_frames"]), data["out.decoded"])
 
 
-def test_bytes_encode_like_floats():
+@pytest.fixture
+def small_codec():
     case = next(
         case for case in find_cases("vae", lambda meta: meta.get("kind") == "vae_pipeline") if not case.full_size
     )
-    codec = shared_codec(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["config"]["micro_batch_size"] or 64)
+    return shared_codec(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["config"]["micro_batch_size"] or 64)
+
+
+@pytest.mark.parametrize("frames", [2, 16, 17, 18, 35])
+def test_frames_out_equal_frames_in(frames, small_codec):
+    video = np.random.default_rng(0).uniform(-1, 1, (1, 3, frames, 16, 16)).astype(np.float32)
+    assert small_codec.decode(small_codec.encode(video), frames).shape == video.shape
+
+
+def test_bytes_encode_like_floats(small_codec):
     pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 16, 24, 3), np.uint8)
     floats = (pixels.transpose(0, 4, 1, 2, 3) / 127.5 - 1).astype(np.float32)
-    assert_close(codec.encode(pixels), codec.encode(floats))
+    assert_close(small_codec.encode(pixels), small_codec.encode(floats))
 
 
 def test_latent_sizes():

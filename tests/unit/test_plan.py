@@ -1,0 +1,110 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.load import read_layers, resolve
+from mindone_opensora.jobs.bench import WORKLOADS
+from mindone_opensora.jobs.train import build_steps
+from mindone_opensora.models import stdit3
+from mindone_opensora.models.vae import opensora
+from mindone_opensora.parallel.topology import Topology
+from mindone_opensora.recipes import loading
+from mindone_opensora.recipes.cost import training_flops
+from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
+from mindone_opensora.recipes.protocol import BatchShape
+
+CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
+
+
+def planned(script, name, flags=""):
+    return json.loads(script("plan", f"--json {flags} -c", CONFIGS / f"{name}.yaml").out)
+
+
+@pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
+def test_the_stages_fit_eight_cards_with_both_encoders(stage, script):
+    report = planned(script, stage, "--cards 8")
+    assert report["fits"] and report["encoders"] == ["the VAE", "T5"]
+    assert all(row["largest_batch"] >= row["batch_size"] for row in report["buckets"])
+    assert "workspace" in report["caveat"] and report["budget_gib"] == 46.75
+
+
+def test_the_largest_batch_is_the_last_that_fits(script):
+    largest = planned(script, "720x1280x51")["buckets"][0]["largest_batch"]
+    fits = [planned(script, "720x1280x51", f"--batch_size {size}")["fits"] for size in (largest, largest + 1)]
+    assert fits == [True, False]
+
+
+def test_the_suggested_settings_make_a_long_clip_fit(script):
+    report = planned(script, "720x1280x51", "--num_frames 408")
+    assert not report["fits"] and report["cheapest"]["sequence_parallel_shards"] == 4
+    flags = " ".join(f"--{name} {value}" for name, value in report["cheapest"].items())
+    assert planned(script, "720x1280x51", f"--num_frames 408 {flags}")["fits"]
+    assert "No settings fit" in script("plan", "--num_frames 408 --cards 1 -c", CONFIGS / "720x1280x51.yaml").out
+
+
+def cost_spread(config):
+    from mindone_opensora.config.buckets import resolution
+
+    model, vae, costs = stdit3.PRESETS["XL/2"], opensora.PRESETS["full"], []
+    for name, lengths in config.data.bucket_config.items():
+        size = next(iter(resolution(name).sizes.values()))
+        shapes = [BatchShape(batch, frames, *size) for frames, (_, batch) in lengths.items() if batch]
+        costs += [training_flops(shape, model, vae, 300).flops for shape in shapes]
+    return max(costs) / min(costs)
+
+
+def test_a_rebalanced_table_is_a_config_with_batches_of_like_cost(script, tmp_path):
+    script("plan", "-c", CONFIGS / "stage2.yaml", "--write_buckets", tmp_path / "even.yaml")
+    before, after = (resolve(OpenSoraConfig, read_layers(p)) for p in (CONFIGS / "stage2.yaml", tmp_path / "even.yaml"))
+    assert cost_spread(after) < 2 < cost_spread(before)
+    assert (after.model, after.vae, after.text) == (before.model, before.vae, before.text)
+    assert (
+        "exists"
+        in script("plan", "-c", CONFIGS / "stage2.yaml", "--write_buckets", tmp_path / "even.yaml", status=2).err
+    )
+
+
+@pytest.mark.usefixtures("graph_mode")
+def test_the_formula_counts_the_parameters_that_training_builds():
+    config = resolve(OpenSoraConfig, read_layers(CONFIGS / "tiny.yaml"))
+    recipe, shapes = OpenSoraRecipe(config), [BatchShape(1, 5, 32, 32)]
+    (step,) = build_steps(config, recipe, shapes, Topology(), None).values()
+    held, trained = (
+        sum(p.size for p in group) for group in (step.sharding.parameters.values(), step.sharding.trainable)
+    )
+    assert MemoryModel(recipe, shapes).state_bytes(Setup.of(config, 1)) == 2 * held + 12 * trained
+
+
+def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():
+    counts = {}
+    for name in ("XL/2", "3B/2"):
+        network = loading.build_network(stdit3.PRESETS[name], PORTABLE)
+        counts[name] = sum(p.size for key, p in network.parameters_and_names() if key != "y_embedder.y_embedding")
+    assert counts["XL/2"] == 1_207_643_972 and 3.1e9 < counts["3B/2"] < 3.3e9
+
+
+@pytest.mark.parametrize("name", ["narrow", "wide"])
+def test_our_flop_count_agrees_with_the_baselines(name):
+    workload = WORKLOADS[name]
+    recipe = OpenSoraRecipe(workload.config())
+    cost = training_flops(workload.shape, recipe.architecture, recipe.video.architecture, workload.text_tokens)
+    assert cost.tokens == 1280 and cost.flops / 1e9 == pytest.approx(workload.nominal_gflop, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "message"),
+    [
+        ("plan", "--cards 0", "--cards is 0"),
+        ("plan", "", "size to train at"),
+        ("plan", "--image_size 64 64 --dtype fp32", "bf16 and fp16"),
+        ("plan", "--family opensora-vae", "no memory model"),
+        ("bench", "narow", "Did you mean 'narrow'"),
+        ("bench", "narrow card-720p", "two commands"),
+    ],
+)
+def test_mistakes(command, line, message, script):
+    assert message in script(command, line, status=2).err

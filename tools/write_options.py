@@ -1,0 +1,42 @@
+"""Writes docs/options.md from the config schema: python tools/write_options.py"""
+
+import json
+from pathlib import Path
+
+from mindone_opensora.base.files import write_text
+from mindone_opensora.config.families import FAMILIES, SampleConfig
+from mindone_opensora.config.load import options_of
+from mindone_opensora.config.section import Section
+
+PAGE = Path(__file__).parents[1] / "docs" / "options.md"
+HEAD = """# Options
+
+Each option is a key of its section in a config, and a flag under the same name. `tools/write_options.py` writes
+this page from the schema.
+"""
+
+
+def _tables(schema: type[Section], shown: set[tuple[str | None, str, str]]) -> str:
+    rows: dict[str | None, str] = {}
+    for name, option in options_of(schema).items():
+        text = str(option.field.description).replace("|", "\\|")
+        if (option.section, name, text) not in shown:
+            shown.add((option.section, name, text))
+            rows[option.section] = (
+                f"{rows.get(option.section, '')}| `{name}` | `{json.dumps(option.field.default)}` | {text} |\n"
+            )
+    return "".join(
+        f"\n### {f'`{section}`' if section else 'Top level'}\n\n| Option | Default | Meaning |\n|---|---|---|\n{lines}"
+        for section, lines in rows.items()
+    )
+
+
+def page() -> str:
+    """An option that an earlier heading has shown is not repeated."""
+    shown: set[tuple[str | None, str, str]] = set()
+    parts = {f"`train` with `family: {name}`": schema for name, schema in FAMILIES.items()} | {"`sample`": SampleConfig}
+    return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())
+
+
+if __name__ == "__main__":
+    write_text(PAGE, page())
