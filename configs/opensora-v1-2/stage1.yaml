@@ -2,7 +2,6 @@
 base: base.yaml
 
 model:
-  preset: XL/2
   pretrained_model_path: PixArt-Sigma-XL-2-2K-MS.pth  # download it from PixArt-alpha/PixArt-Sigma
 optimizer:
   warmup_steps: 1000

@@ -9,15 +9,15 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import device, versions
 from mindone_opensora.base.files import file_digest, value_digest
 
 log = logging.getLogger(__name__)
@@ -25,24 +25,32 @@ log = logging.getLogger(__name__)
 _uses = count()
 
 
+class CompileCache(NamedTuple):
+    folder: Path
+    settings: Any  # all that the graph was built from, as JSON
+    # A loaded graph and a fresh one might order their collectives differently, so all ranks reuse theirs or none does.
+    on_every_rank: Callable[[bool], bool]
+
+
 def _file_digests(folder: Path, pattern: str) -> list[str]:
     return [file_digest(path) for path in sorted(folder.rglob(pattern)) if path.is_file()]
 
 
 @contextmanager
-def cached_compilation(root: Path, settings: Any) -> Iterator[None]:
-    """The block must compile exactly one graph, which `settings` and this package's code determine."""
+def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
+    """The block must compile exactly one graph."""
     if next(_uses):  # MindSpore keeps the first folder for the life of the process
         yield
         return
-    key = value_digest([settings, ms.__version__, device.current(), _file_digests(Path(__file__).parents[1], "*.py")])
+    root, source = cache.folder, _file_digests(Path(__file__).parents[1], "*.py")
+    key = value_digest([cache.settings, shapes, source, ms.__version__, device.current(), versions.cann_version()])
+    # An entry's name ends in its checksum, so one that is cut short or damaged is never loaded.
+    whole = [e for e in root.glob(f"{key[:32]}-*") if e.name.endswith(value_digest(_file_digests(e, "*"))[:16])]
     with tempfile.TemporaryDirectory(prefix="compile-") as name:
         working = Path(name, "cache")
-        # An entry's name ends in its checksum, so one that is cut short or damaged is never loaded.
-        for entry in root.glob(f"{key[:32]}-*"):
-            if entry.name.endswith(value_digest(_file_digests(entry, "*"))[:16]) and not working.exists():
-                shutil.copytree(entry, working)
-                log.info("Reusing the compiled graph in %s", root)
+        if cache.on_every_rank(bool(whole)):
+            shutil.copytree(whole[0], working)
+            log.info("Reusing the compiled graph in %s", root)
         os.environ.update(MS_COMPILER_CACHE_ENABLE="1", MS_COMPILER_CACHE_PATH=str(working))
         try:
             yield
@@ -50,7 +58,7 @@ def cached_compilation(root: Path, settings: Any) -> Iterator[None]:
             del os.environ["MS_COMPILER_CACHE_ENABLE"], os.environ["MS_COMPILER_CACHE_PATH"]
         entry = root / f"{key[:32]}-{value_digest(_file_digests(working, '*'))[:16]}"
         try:
-            if working.exists() and not entry.exists():
+            if working.exists() and entry not in whole:
                 for outdated in root.glob("*"):
                     shutil.rmtree(outdated)
                 shutil.copytree(working, entry)

@@ -109,8 +109,3 @@ def discard(tensors: Iterable[ms.Tensor]) -> None:
 def has_native_collectives() -> bool:
     """The CPU back end has only AllReduce in subgroups, and no ReduceScatter or AlltoAll at all."""
     return current() == "Ascend"
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("memory not enough", "memory isn't enough", "out of memory", "alloc failed", "bad_alloc")
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -1,7 +1,6 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -11,7 +10,7 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.common.initializer import initializer
 
 from mindone_opensora.backend import device
-from mindone_opensora.backend.compile_cache import cached_compilation
+from mindone_opensora.backend.compile_cache import CompileCache, cached_compilation
 
 Batch = dict[str, np.ndarray]
 
@@ -59,13 +58,9 @@ class Graph:
         self.cell = cell
         self.fields = tuple(fields)
         self.dynamic = dynamic
-        self._cache: tuple[Path, Any] | None = None
+        self.cache: CompileCache | None = None  # serves the next call
         if dynamic and ms.get_context("mode") == ms.GRAPH_MODE:
             cell.set_inputs(*self._signature())
-
-    def keep_compiled(self, folder: Path, settings: Any) -> None:
-        """Store or reuse the first compilation. `settings` must hold all that the Cell was built from."""
-        self._cache = (folder, settings)
 
     def _signature(self) -> list[Tensor]:
         symbols = {axis: ms.Symbol(unique=True) for f in self.fields for axis in f.shape if isinstance(axis, str)}
@@ -89,8 +84,8 @@ class Graph:
             if len(shape) != len(field.shape) or shape != expected:
                 raise ValueError(f"{field.name} has the shape {shape}, which is not {field.shape} with {lengths}.")
         inputs = [Tensor(np.array(batch[f.name], f.dtype, order="C", copy=False)) for f in self.fields]
-        if self._cache:
-            (folder, settings), self._cache = self._cache, None
-            with cached_compilation(folder, [settings, self.dynamic or lengths]):
+        if self.cache:
+            cache, self.cache = self.cache, None
+            with cached_compilation(cache, self.dynamic or lengths):
                 return self.cell(*inputs)
         return self.cell(*inputs)

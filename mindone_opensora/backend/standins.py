@@ -34,11 +34,19 @@ _SPECIAL_BODIES = {
     r"aclCreate": "static long object[64]; return (long) object;",
 }
 _CLASSES = """
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <string>
 
 extern "C" const char *aclrtGetSocName() { return "Ascend910B1"; }
+
+// The fusion pass writes its longer programs, such as a sum over all blocks, into this memory.
+extern "C" int aclrtMallocHost(void **block, size_t size) { return (*block = malloc(size)) == nullptr; }
+extern "C" int aclrtFreeHost(void *block) {
+  free(block);
+  return 0;
+}
 
 namespace ge {
 class AscendString {

@@ -26,3 +26,9 @@ def listing(items: Sequence[str], limit: int = 10) -> str:
     """The first `limit` items, and how many more there are."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MindSpore has no exception class for it."""
+    signs = ("memory not enough", "memory isn't enough", "out of memory", "alloc failed", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -59,6 +59,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_config_bytes(path: Path, limit: int) -> bytes:
+    """Never reads past the limit, so a weight file given by mistake is refused at once."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from error
+    if len(data) > limit:
+        raise UserError(f"{path} is larger than {limit // 1024} KiB.", "Check that it is a config.")
+    return data
+
+
 def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:

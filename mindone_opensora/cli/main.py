@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from tqdm import tqdm
 
 from mindone_opensora import __version__
-from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.errors import UserError, is_out_of_memory, suggest
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.flags import Parser
 
@@ -62,6 +62,14 @@ def run(action: Callable[[], int | None]) -> int:
             raise
         where = f" ({error.filename})" if error.filename else ""
         print(f"error: {error.strerror}{where}. Check the path, its permissions and the free space.", file=sys.stderr)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(
+            "error: Out of memory. Use a smaller size, length, batch_size or vae_micro_batch_size, "
+            "more sequence_parallel_shards, or a higher max_device_memory.",
+            file=sys.stderr,
+        )
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

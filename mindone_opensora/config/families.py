@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
+from mindone_opensora.config.buckets import Frames, Side
 from mindone_opensora.config.masks import MaskRatios
 from mindone_opensora.config.schema import CommandConfig, Fraction, ParallelConfig, Precision, TrainConfig
 from mindone_opensora.config.section import Section, option
@@ -50,7 +51,7 @@ class FlowConfig(DenoisingConfig):
 
 class PreviewConfig(Section):
     preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
-    preview_size: tuple[int, int, int] | None = option(None, "Frames, height and width; by default a bucket's.")
+    preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
     preview_steps: int = option(30, "Denoising steps of a preview.", ge=1)
 
 
@@ -146,7 +147,7 @@ class SamplingConfig(Section):
 
 
 class VideoConfig(Section):
-    image_size: tuple[int, int] | None = option(None, "Height and width; by default a run's own, or else 240p.")
+    image_size: tuple[Side, Side] | None = option(None, "Height and width; by default a run's own, or else 240p.")
     resolution: str | None = option(None, "A named size such as 720p, instead of image_size.")
     aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.")
     num_frames: str | None = option(None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or else 51.")

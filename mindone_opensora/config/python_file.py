@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.files import read_config_bytes
 
 MAX_BYTES = 1 << 16  # upstream's configs have about 3 kB
 MAX_DEPTH = 32
@@ -39,13 +40,7 @@ def read_python_config(path: str | Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> ast.Module:
-    try:
-        with path.open("rb") as file:
-            source = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
-    if len(source) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KiB.", "Check that it is a config.")
+    source = read_config_bytes(path, MAX_BYTES)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about odd escapes and literals, which Python accepts

@@ -95,6 +95,8 @@ class CommandConfig(Section):
 class TrainConfig(CommandConfig):
     """What the training loop reads. Each family adds the sections that its recipe reads."""
 
+    alternatives = (("train_steps", "epochs"),)
+
     family: str = option("opensora-v1-2", "What to train: opensora-v1-2 or opensora-vae.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()

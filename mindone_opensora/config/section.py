@@ -1,5 +1,6 @@
 """The base of every config section."""
 
+import os
 from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -20,6 +21,13 @@ class Section(BaseModel):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
     # Options that the weights may supply. They are printed only if set, as a printed default would override those.
     deferred: ClassVar[tuple[str, ...]] = ()
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any, info: ValidationInfo) -> Any:
+        """No shell does this for a config file, or for --flag=~/path."""
+        is_path = str(info.field_name).endswith(("_path", "_folder", "_checkpoint", "resume"))
+        return os.path.expanduser(value) if is_path and isinstance(value, str) else value
 
     @field_validator("*", mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import read_config_bytes
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
@@ -79,13 +80,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the config {path}: {error.strerror}.", "Check the path.") from error
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, which no config is.", "Check the path.")
+    data = read_config_bytes(path, MAX_BYTES)
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:

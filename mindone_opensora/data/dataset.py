@@ -24,6 +24,7 @@ from mindone_opensora.media.video import probe_clip
 
 logger = logging.getLogger(__name__)
 
+_NO_CAPTION = "it has no caption"
 PROBE_VERSION = 1
 _DIGEST_ROWS = 10_000
 
@@ -117,7 +118,7 @@ def inspect_table(
             else:
                 sizes[row] = fact
     if need_captions:
-        reasons = {row: "it has no caption" for row, text in enumerate(table.captions) if not text} | reasons
+        reasons = {row: _NO_CAPTION for row, text in enumerate(table.captions) if not text} | reasons
     return sizes, dict(sorted(reasons.items()))
 
 
@@ -138,9 +139,13 @@ def load_dataset(config: DataConfig, *, state_folder: Path | None = None, need_c
     dataset = usable_clips(table, *inspect_table(table, config, need_captions, state_folder))
     if not len(dataset):
         name, reason = dataset.rejected[0]
+        if reason == _NO_CAPTION:
+            remedy = "Give every clip a caption, or name the column that holds them with caption_column."
+        else:
+            remedy = f"Paths start from {table.root}, which video_folder changes."
         raise UserError(
             f"None of the {len(table.names)} clips in {config.csv_path} can be used; the first is {name!r}: {reason}.",
-            f"Paths start from {table.root}, which video_folder changes. `scan` gives the reason for every row.",
+            f"{remedy} `scan` gives the reason for every row.",
         )
     for name, reason in dict.fromkeys(dataset.rejected):
         logger.warning("Leaving out %s: %s.", printable(name) or "a row", printable(reason))

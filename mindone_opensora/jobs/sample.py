@@ -82,8 +82,11 @@ def _request(config: SampleConfig) -> Request:
     video, settings = config.video, config.sampling
     if video.image_size and video.resolution:
         raise UserError("Both image_size and resolution are set.", "Keep one, and set the other to None.")
+    if video.image_size and "aspect_ratio" in video.model_fields_set:
+        log.warning("aspect_ratio has no effect: it belongs to resolution, and image_size is set.")
     height, width = video.image_size or aspect.image_size(video.resolution or "240p", video.aspect_ratio)
     frames = aspect.frame_count(video.num_frames or 51)
+    log.info("Making %d frame(s) of %dx%d", frames, height, width)
     timing = (video.fps, settings.sampling_steps, settings.guidance_scale, settings.use_timestep_transform)
     return Request(frames, height, width, *timing)
 

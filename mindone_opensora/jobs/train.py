@@ -89,6 +89,12 @@ def _last_step(config: TrainConfig, planner: Planner, step: int, cursor: Cursor)
     return step + sum(planner.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
 
 
+def _mention_unused_options(config: TrainConfig) -> None:
+    for name in ("batch_size", "num_frames"):
+        if not config.data.image_size and getattr(config.data, name) != type(config.data).model_fields[name].default:
+            log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
+
+
 def _prepare(
     config: TrainConfig, output: Path, found: Checkpoint | None, topology: Topology, exchange: Exchange
 ) -> Trainer | None:
@@ -96,6 +102,7 @@ def _prepare(
     recipe_type = recipe_class(config.family)
     dataset = load_dataset(config.data, need_captions=recipe_type.needs_captions)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
+    _mention_unused_options(config)
     planner = Planner(dataset, config.data, config.run.seed, group)
     step, cursor, skipped, resumed = 0, Cursor(), 0, None
     if found:
@@ -121,7 +128,7 @@ def _prepare(
     if config.run.compile_cache:
         settings = config.model_dump(mode="json", exclude={"run"}) | {"use_recompute": config.run.use_recompute}
         for name, train_step in steps.items():
-            train_step.keep_compiled(output / "compile_cache" / name, settings)
+            train_step.keep_compiled(output / "compile_cache" / name, settings, exchange)
     if topology.leads:
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))

@@ -36,16 +36,12 @@ NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
 }
-# Fields of other libraries' configs that change the mathematics, with the only values that are implemented.
-_FIXED_FIELDS = {"skip_y_embedder": (False,), "act_fn": ("silu", "swish"), "activation_fn": ("silu", "swish")}
 
 
 def parse_architecture(config_class: Any, fields: Mapping[str, Any], origin: str) -> Any:
     """A network's config dataclass from a config.json, whose other fields only choose kernels or the like."""
-    for part in (fields, *(value for value in fields.values() if isinstance(value, dict))):
-        for name, allowed in _FIXED_FIELDS.items():
-            if part.get(name, allowed[0]) not in allowed:
-                raise UserError(f"{origin} sets {name} to {part[name]}.", f"Only {allowed[0]} is supported.")
+    if fields.get("skip_y_embedder"):
+        raise UserError(f"{origin} sets skip_y_embedder, which is not supported.", "Set it to false.")
     try:
         return TypeAdapter(config_class).validate_python(dict(fields))
     except ValidationError as error:

@@ -20,7 +20,7 @@ from mindone_opensora.recipes.protocol import BatchShape
 GIB = 2**30
 # In units of one half-precision activation, tokens x width:
 WORKING_SET = 33.6  # the backward pass of one block
-KEPT_BY_A_BLOCK = 27.0  # without recomputation; with it, only the block's input
+KEPT_BY_A_BLOCK = 29.4  # without recomputation; with it, only the block's input
 # In bytes:
 PER_TEXT_VALUE = 6  # for each token and channel of the captions
 PER_VAE_VALUE = 10  # for each pixel and channel of the per-frame VAE's first level

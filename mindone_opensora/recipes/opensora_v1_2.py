@@ -61,6 +61,8 @@ class OpenSoraRecipe:
         elif self.pretrained and model.preset is None:
             fields = loading.describe_architecture(loading.architecture_of(self.pretrained, "STDiT3"))
         else:
+            if self.pretrained:
+                log.warning("preset %s decides the size, not %s's own config.", model.preset, self.pretrained.origin)
             fields = loading.describe_architecture(stdit3.PRESETS[model.preset or "XL/2"])
         given = {name: getattr(model, name) for name in _SIZE_OPTIONS if getattr(model, name) is not None}
         return loading.parse_architecture(stdit3.STDiT3Config, {**fields, **given}, "The model section")

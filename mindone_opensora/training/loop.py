@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mindone_opensora.backend import device
 from mindone_opensora.backend.profiler import profiled
-from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.errors import UserError, is_out_of_memory, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
@@ -57,7 +56,7 @@ def _naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not device.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         frames, height, width = batch.micro.bucket
         raise UserError(
@@ -111,11 +110,12 @@ class Trainer:
                     metrics.advance(entry["loss"], entry["samples_per_s"])
                 if self.is_due(settings.log_interval) or "skipped" in entry:
                     self.log(metrics, entry)
-                if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
-                    self.validate(metrics)
                 if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
                     self.save(metrics)
                     saved_at = time.monotonic()
+                # After the save, so that a preview which runs out of memory costs no training.
+                if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
+                    self.validate(metrics)
                 if stopping:
                     name = signal.Signals(int(stop)).name
                     log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, name)

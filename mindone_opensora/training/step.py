@@ -14,8 +14,10 @@ import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend import device
+from mindone_opensora.backend.compile_cache import CompileCache
 from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import Bucket, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import Group
@@ -81,9 +83,11 @@ class TrainStep:
         self._sum: Sequence[Tensor] = ()
         self._results: list[tuple[Tensor, Tensor]] = []
 
-    def keep_compiled(self, folder: Path, settings: Any) -> None:
+    def keep_compiled(self, folder: Path, settings: Any, exchange: Exchange) -> None:
         """The gradient graph takes nearly all of the compile time."""
-        self._gradients.keep_compiled(folder / f"rank-{self.world.rank}", [settings, self.objective.config, self.world])
+        key = [settings, self.objective.config, self.world]
+        own = folder / f"rank-{self.world.rank}"
+        self._gradients.cache = CompileCache(own, key, lambda found: bool(exchange.numbers([found]).all()))
 
     def load(self, readers: dict[str, Reader]) -> None:
         """Fill the network and the optimizer. Slots that have no reader start as in a new run."""
@@ -174,13 +178,13 @@ class TrainStep:
             "shapes": self.objective.start.shapes,
             "has_ema": bool(self._average),
             "updates": self.updates,
-            "loss_scale": self.loss_scale.value,
+            "loss_scale": self.loss_scale.value if self.loss_scale.factor != 1 else None,  # a static one is a setting
             "calm_updates": self.loss_scale.calm_updates,
         }
 
     def restore(self, record: dict[str, Any]) -> None:
         self.updates = record["updates"]
-        if self.loss_scale.factor != 1:
+        if self.loss_scale.factor != 1 and record["loss_scale"] is not None:
             self.loss_scale.value, self.loss_scale.calm_updates = record["loss_scale"], record["calm_updates"]
 
 

@@ -13,6 +13,8 @@ from mindspore.graph import api
 
 import mindone_opensora
 from mindone_opensora.cli.main import main
+from mindone_opensora.recipes.encoders import FrozenEncoder
+from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
 from mindone_opensora.training.metrics import read_metrics
 
 REPOSITORY = Path(__file__).parents[2]
@@ -102,9 +104,9 @@ def test_a_prompt_and_seed_give_one_image_whatever_the_batch(trained, tmp_path):
     assert np.abs(cat - alone).max() <= 1 < np.abs(cat - dog).max()
 
 
-def test_cached_training_has_the_same_losses_and_loads_no_encoder(trained, tmp_path, capsys, monkeypatch):
-    from mindone_opensora.recipes.encoders import FrozenEncoder
-
+def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_before_previews(
+    trained, tmp_path, capsys, monkeypatch
+):
     cached = [*TINY, "--cache_folder", tmp_path / "cache"]
     assert run("cache", *cached, "--decode", 2) == 0
     assert mindone_opensora.read_clip(tmp_path / "cache/decoded/000.mp4").shape == (17, 24, 40, 3)
@@ -114,8 +116,11 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder(trained, tmp_p
     monkeypatch.setattr(FrozenEncoder, "load", lambda *_: pytest.fail("an encoder was loaded"))
     assert run("cache", *cached) == 0
     assert len(re.findall(" 0 written", capsys.readouterr().err)) == 2
-    assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS) == 0
+    monkeypatch.setattr(OpenSoraRecipe, "write_previews", lambda *_: np.empty(2**60, np.uint8))
+    assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS, "--batch_size", 8) == 2
     log = capsys.readouterr().err
+    assert "Out of memory" in log and (tmp_path / "run/checkpoints/step-00000016").is_dir(), "a preview cost the run"
+    assert "batch_size has no effect" in log
     assert [log.count(f"clips/{name}.mp4") for name in ("cut_off", "empty", "error_page", "missing")] == [1] * 4
     losses = [
         [entry["loss"] for entry in read_metrics(out / "metrics.jsonl")] for out in (tmp_path / "run", trained[0])

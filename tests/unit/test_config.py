@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.cli.main import main
+from mindone_opensora.cli.main import main, run
 from mindone_opensora.config.families import FAMILIES, OpenSoraConfig, SampleConfig
 from mindone_opensora.config.load import options_of, read_layers, resolve
 from mindone_opensora.config.section import Section
@@ -56,6 +56,19 @@ def test_flags_override_the_file_and_the_file_its_base(capsys, tmp_path):
     assert config["flow"]["mask_ratios"] == {"identity": 1.0}
 
 
+def test_a_length_in_epochs_replaces_the_files_steps_and_home_is_expanded(capsys):
+    config = parse_yaml(printed(capsys, "train", "-c", TINY, "--epochs", "2", "--output_path=~/run"), "")["run"]
+    assert (config["epochs"], config["train_steps"], config["output_path"]) == (2, None, str(Path.home() / "run"))
+
+
+def test_running_out_of_memory_gives_one_message(capsys):
+    def action():
+        raise RuntimeError("Device(id:0) memory isn't enough and alloc failed")
+
+    assert run(action) == 2
+    assert "Out of memory" in capsys.readouterr().err
+
+
 def test_text_stays_text(capsys):
     captions = ["None", "1e5", "yes", "a: b # c", "9:16", "{x}", "007", "猫\n"]
     config = parse_yaml(printed(capsys, "sample", "--captions", *captions, "--output_path", "1.50"), "")
@@ -97,7 +110,7 @@ ALIAS_BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("seed: " + "[" * 5000, "nests deeper"),
         (ALIAS_BOMB, "more than 100000 values"),
         ("seed: &a [*a]", "more than 100000 values"),
-        ("#" * 2**20, "larger than 1 MiB"),
+        ("#" * 2**20, "larger than 1024 KiB"),
     ],
     ids=lambda value: value[:24],
 )
@@ -122,6 +135,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         (["train", "--zero_stage", "4"], "zero_stage = '4' is not valid"),
         (["train", "--seed"], "--seed"),
         (["train", "--offload_parameters", "True"], "needs zero_stage 3"),
+        (["train", "--preview_size", "0", "32", "32"], "preview_size.0 = '0' is not valid"),
         (["scan"], "TABLE"),
     ],
 )

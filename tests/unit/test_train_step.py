@@ -92,6 +92,14 @@ def test_an_overflow_changes_nothing_but_the_loss_scale():
     assert (step.updates, step.loss_scale.value) == (1, 32768)
 
 
+def test_only_a_dynamic_loss_scale_is_carried_over_a_resume():
+    resumed = make_step(loss_scaler_type="dynamic")
+    resumed.restore(make_step().record())
+    assert resumed.loss_scale.value == 65536
+    resumed.restore(make_step(loss_scaler_type="dynamic", init_loss_scale=64).record())
+    assert resumed.loss_scale.value == 64
+
+
 def test_master_weights_keep_updates_that_half_precision_would_round_away():
     class Scaled(nn.Cell):
         def __init__(self):
