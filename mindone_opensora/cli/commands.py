@@ -110,7 +110,7 @@ def doctor(parser: Parser, arguments: Sequence[str]) -> int:
 
 def bench(parser: Parser, arguments: Sequence[str]) -> None:
     """Measure the training step: memory and kernels in the Ascend dry run, and time on the CPU or a card."""
-    names = "720p, 720p-zero2, narrow, wide; with a card, card-720p and card-360p."
+    names = "720p, 720p-zero2, 720p-traffic, narrow, wide; with a card, card-720p and card-360p."
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=names)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--card_tflops", type=float, metavar="N", help="Rated TFLOP/s for MFU; by default measured.")

@@ -4,6 +4,7 @@ import json
 import logging
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ _FULL_SIZE = {"use_recompute": True, "dynamic_shapes": False}
 
 
 class Workload(NamedTuple):
-    where: str  # "dry run", "CPU" or "Ascend"
+    where: str  # "dry run", "traced dry run", "CPU" or "Ascend"
     shape: BatchShape
     settings: dict[str, Any]
     ranks: int = 1
@@ -52,6 +53,7 @@ _720P, _SMALL = BatchShape(1, 51, 720, 1280), BatchShape(1, 17, 256, 256)
 WORKLOADS = {
     "720p": Workload("dry run", _720P, _FULL_SIZE),
     "720p-zero2": Workload("dry run", _720P, {**_FULL_SIZE, "zero_stage": 2}, ranks=8),
+    "720p-traffic": Workload("traced dry run", _720P, _FULL_SIZE),  # apart, since tracing slows the first step
     "narrow": Workload(
         "CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4, "dynamic_shapes": True}, 1, 40, 78
     ),
@@ -108,7 +110,15 @@ def step_seconds(workload: Workload) -> tuple[float, OpenSoraRecipe]:
     return statistics.median(_seconds(update) for _ in range(TIMED_STEPS)), recipe
 
 
+def traffic(workload: Workload) -> dict[str, float]:
+    """GiB read and written in one step: in all, and by the ten costliest kinds of kernel."""
+    moved = Counter(dry_run(workload.config(), [workload.shape], workload.ranks, trace=True).bytes_moved)
+    return {"moved_gib": moved.total() / 2**30} | {kernel: size / 2**30 for kernel, size in moved.most_common(10)}
+
+
 def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
+    if workload.where == "traced dry run":
+        return traffic(workload)
     if workload.where == "dry run":
         report = dry_run(workload.config(), [workload.shape], workload.ranks)
         figures = {"peak_gib": report.peak_gib, "kernels": sum(report.kernels.values())}
@@ -135,9 +145,9 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
 
 
 def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> None:
-    """By default a card's workloads where there is one, and otherwise all the others."""
-    on_card = device.detect() == "Ascend"
-    names = names or [name for name, workload in WORKLOADS.items() if (workload.where == "Ascend") == on_card]
+    """By default a card's workloads where there is one, and otherwise those of the dry run and the CPU."""
+    usual = ("Ascend",) if device.detect() == "Ascend" else ("dry run", "CPU")
+    names = names or [name for name, workload in WORKLOADS.items() if workload.where in usual]
     for name in names:
         if name not in WORKLOADS:
             raise UserError(

@@ -56,5 +56,7 @@ class CrossAttention(nn.Cell):
     def construct(self, x: Tensor, text: Tensor, keep: Tensor | None) -> Tensor:
         batch = x.shape[0]
         query = self.q_linear(x).reshape(batch, -1, self.heads, self.head_size)
+        # Or the compiler projects the text for all blocks at once: 34 GiB for a batch of 475 images.
+        text = ops.depend(text, x)
         key, value = self.split(self.kv_linear(text).reshape(batch, -1, 2 * self.heads, self.head_size))
         return self.proj(self.attend(query, key, value, keep).reshape(x.shape))
