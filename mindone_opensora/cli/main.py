@@ -23,7 +23,7 @@ class _AboveProgressBar(logging.Handler):
 
 def _set_up_output() -> None:
     log = logging.getLogger("mindone_opensora")
-    if not log.handlers:
+    if not any(isinstance(handler, _AboveProgressBar) for handler in log.handlers):
         log.addHandler(_AboveProgressBar())
         log.setLevel(logging.INFO)
         log.propagate = False

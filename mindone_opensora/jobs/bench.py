@@ -54,10 +54,8 @@ WORKLOADS = {
     "720p": Workload("dry run", _720P, _FULL_SIZE),
     "720p-zero2": Workload("dry run", _720P, {**_FULL_SIZE, "zero_stage": 2}, ranks=8),
     "720p-traffic": Workload("traced dry run", _720P, _FULL_SIZE),  # apart, since tracing slows the first step
-    "narrow": Workload(
-        "CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4, "dynamic_shapes": True}, 1, 40, 78
-    ),
-    "wide": Workload("CPU", _SMALL, {"depth": 1, "dynamic_shapes": True}, 1, 40, 295),
+    "narrow": Workload("CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4}, 1, 40, 78),
+    "wide": Workload("CPU", _SMALL, {"depth": 1}, 1, 40, 295),
     "card-720p": Workload("Ascend", _720P, _FULL_SIZE),
     "card-360p": Workload("Ascend", BatchShape(8, 51, 360, 640), {"use_recompute": True, "dynamic_shapes": True}),
 }
