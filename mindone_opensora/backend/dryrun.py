@@ -10,9 +10,10 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mindone_opensora.backend import standins
@@ -66,3 +67,32 @@ def bytes_moved(folder: Path) -> Counter[str]:
                 for bits, shape in _TENSOR.findall(tensors):
                     moved[kernel] += int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
     return moved
+
+
+def _thread_seconds() -> dict[int, float]:
+    seconds = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            seconds[int(path.parent.name)] = int(path.read_text().split()[0]) / 1e9
+    return seconds
+
+
+def work_clock() -> Callable[[], float]:
+    """Inside the simulation: a clock of CPU seconds from now, without the threads that poll its streams.
+
+    On a card those block in aclrtProcessReport. Simulated, it returns at once, so each spins on any core it gets.
+    They are the threads that stay busy while this one sleeps, and from here on they get only idle cores.
+    """
+    time.sleep(1)  # workers that spin briefly before they sleep
+    before = _thread_seconds()
+    time.sleep(1)
+    pollers = [thread for thread, seconds in _thread_seconds().items() if seconds - before.get(thread, seconds) > 0.05]
+    for thread in pollers:
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+
+    def worked() -> float:
+        seconds = _thread_seconds()
+        return time.process_time() - sum(seconds[thread] for thread in pollers)
+
+    started = worked()
+    return lambda: worked() - started

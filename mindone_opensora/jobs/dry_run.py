@@ -3,7 +3,6 @@
 import json
 import resource
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -107,12 +106,12 @@ def _simulate(request: dict[str, Any]) -> None:
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
     work = (_sample if request["sampling"] else _train)(config, shapes, topology, request["with_vae"])
     next(work)
-    started = time.process_time()
+    clock = dryrun.work_clock()
     peaks, held = zip(*((device.peak_memory(), device.held_memory()) for _ in work), strict=True)
     report = {
         "peaks_gib": [peak / 2**30 for peak in peaks],
         "held_gib": held[-1] / 2**30,
-        "cpu_s": time.process_time() - started,
+        "cpu_s": clock(),
         "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
     write_json(Path("report.json"), report)
