@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` and the loader processes never load MindSpore.
 _HOMES = {
+    "Pipeline": "jobs.pipeline",
     "UserError": "base.errors",
     "load_model": "recipes.loading",
     "read_clip": "media.video",

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 from mindone_opensora.base.files import write_text
-from mindone_opensora.config.families import FAMILIES, SampleConfig
+from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.load import options_of
+from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
+from mindone_opensora.config.tools import DecodeConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options
@@ -34,7 +36,8 @@ def _tables(schema: type[Section], shown: set[tuple[str | None, str, str]]) -> s
 def page() -> str:
     """An option that an earlier heading has shown is not repeated."""
     shown: set[tuple[str | None, str, str]] = set()
-    parts = {f"`train` with `family: {name}`": schema for name, schema in FAMILIES.items()} | {"`sample`": SampleConfig}
+    parts = {f"`train` with `family: {name}`": schema for name, schema in FAMILIES.items()}
+    parts |= {"`sample`": SampleConfig, "`calibrate`": CalibrateConfig, "`decode`": DecodeConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())
 
 

@@ -1,6 +1,6 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -13,6 +13,7 @@ from mindone_opensora.backend import device
 from mindone_opensora.backend.compile_cache import CompileCache, cached_compilation
 
 Batch = dict[str, np.ndarray]
+_HOST_TYPES = {ms.float32: np.float32, ms.float16: np.float16, ms.bfloat16: ml_dtypes.bfloat16}
 
 
 class Field(NamedTuple):
@@ -30,8 +31,7 @@ def to_array(tensor: Tensor) -> np.ndarray:
 
 def from_array(array: np.ndarray, dtype: Any) -> Tensor:
     """A copy of a floating-point array, rounded on the host so that the device never holds a wider one."""
-    host_dtype = {ms.float32: np.float32, ms.float16: np.float16, ms.bfloat16: ml_dtypes.bfloat16}[dtype]
-    return Tensor(np.ascontiguousarray(array, host_dtype), dtype)
+    return Tensor(np.ascontiguousarray(array, _HOST_TYPES[dtype]), dtype)
 
 
 def to_device(tensor: Tensor) -> Tensor:
@@ -49,6 +49,15 @@ def device_parameter(values: np.ndarray, name: str) -> Parameter:
 def scalar(value: float) -> Tensor:
     """A Python number as a graph's argument would compile a new graph for each value."""
     return Tensor(np.float32(value))
+
+
+def _as_tensor(value: np.ndarray | Tensor, dtype: str) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(np.array(value, dtype, order="C", copy=False))
+
+
+def dtype_name(dtype: Any) -> str:
+    """MindSpore's floating-point type as a Field names it."""
+    return np.dtype(_HOST_TYPES[dtype]).name
 
 
 class Graph:
@@ -73,17 +82,18 @@ class Graph:
                 signature.append(Tensor(np.zeros(shape, field.dtype)))
         return signature
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: Mapping[str, np.ndarray | Tensor]) -> Any:
+        """A Tensor, such as another graph's result, is passed as it is and so stays on the device."""
         lengths: dict[str, int] = {}
         for field in self.fields:
-            shape = batch[field.name].shape
+            shape = tuple(batch[field.name].shape)
             expected = tuple(
                 lengths.setdefault(axis, length) if isinstance(axis, str) else axis
                 for axis, length in zip(field.shape, shape, strict=False)
             )
             if len(shape) != len(field.shape) or shape != expected:
                 raise ValueError(f"{field.name} has the shape {shape}, which is not {field.shape} with {lengths}.")
-        inputs = [Tensor(np.array(batch[f.name], f.dtype, order="C", copy=False)) for f in self.fields]
+        inputs = [_as_tensor(batch[field.name], field.dtype) for field in self.fields]
         if self.cache:
             cache, self.cache = self.cache, None
             with cached_compilation(cache, self.dynamic or lengths):

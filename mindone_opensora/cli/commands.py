@@ -6,8 +6,9 @@ from typing import Any
 
 from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.families import SampleConfig
 from mindone_opensora.config.load import dump, train_schema
+from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.tools import DecodeConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
 
@@ -43,11 +44,27 @@ def train(parser: Parser, arguments: Sequence[str]) -> int | None:
 
 
 def sample(parser: Parser, arguments: Sequence[str]) -> None:
-    """Make videos or images from prompts."""
+    """Make videos or images from prompts, and from images or videos."""
     if config := _printable_config(parser, arguments, lambda layers: SampleConfig):
         from mindone_opensora.jobs import sample
 
         sample.sample(config)
+
+
+def decode(parser: Parser, arguments: Sequence[str]) -> None:
+    """Decode the latents that `sample` has left or kept."""
+    if config := _printable_config(parser, arguments, lambda layers: DecodeConfig):
+        from mindone_opensora.jobs import decode
+
+        decode.decode(config)
+
+
+def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
+    """Fit step reuse to your weights, and write configs that make `sample` faster."""
+    if config := _printable_config(parser, arguments, lambda layers: CalibrateConfig):
+        from mindone_opensora.jobs import calibrate
+
+        calibrate.calibrate(config)
 
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
@@ -81,6 +98,8 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--to", choices=("safetensors", "ckpt", "pth"), help="By default DST's suffix decides.")
     parser.add_argument("--dtype", metavar="fp32|bf16|fp16", help="By default each tensor keeps its type.")
     parser.add_argument("--use_ema", choices=("True", "False"), default="True", type=str.capitalize, help="[True]")
+    parser.add_argument("--lora_path", metavar="LORA", help="A LoRA run or its export, to merge into SRC.")
+    parser.add_argument("--lora_strength", type=float, default=1.0, metavar="X", help="[%(default)s]")
     values = parser.parse(arguments)
     from mindone_opensora.jobs import convert
 
@@ -121,5 +140,6 @@ def bench(parser: Parser, arguments: Sequence[str]) -> None:
 
 
 COMMANDS: dict[str, Command] = {
-    command.__name__: command for command in (demo, scan, cache, plan, train, sample, convert, doctor, bench)
+    command.__name__: command
+    for command in (demo, scan, cache, plan, train, sample, decode, calibrate, convert, doctor, bench)
 }

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import AutoencoderConfig, OpenSoraV11Config, SampleConfig
+from mindone_opensora.config.families import AutoencoderConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import ReconstructConfig
-
-_USE_V1_2 = "Use Open-Sora 1.2."
 
 
 def missing_feature(feature: str, remedy: str) -> UserError:
@@ -15,22 +13,10 @@ def missing_feature(feature: str, remedy: str) -> UserError:
 
 
 def _missing(config: Section) -> Iterator[tuple[str, str]]:
-    if isinstance(config, OpenSoraV11Config):
-        yield "Open-Sora 1.1 (family opensora-v1-1)", _USE_V1_2
     if isinstance(config, AutoencoderConfig) and config.loss.perceptual_loss_weight:
         yield "the LPIPS loss", "Pass --perceptual_loss_weight 0 to train without it."
     if isinstance(config, ReconstructConfig) and config.reconstruction.eval_lpips:
         yield "the LPIPS score", "Leave eval_lpips and eval_loss False."
-    if isinstance(config, SampleConfig):
-        sampling, conditioning = config.sampling, config.conditioning
-        if sampling.sampler != "rflow":
-            yield f"Open-Sora 1.1 and its {sampling.sampler} sampler", _USE_V1_2
-        if sampling.guidance_channels is not None:
-            yield "guidance_channels, which belongs to Open-Sora 1.1", "Leave it unset."
-        if any(conditioning.reference_path) or any(conditioning.mask_strategy):
-            yield "generation from images or videos", "Leave reference_path and mask_strategy unset."
-        if conditioning.loop > 1:
-            yield "long videos by loop", "Set loop to 1."
 
 
 def refuse_missing_features(config: Section) -> None:

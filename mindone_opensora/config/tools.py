@@ -7,6 +7,7 @@ from pydantic import model_validator
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Side
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.families import TextConfig, VaeConfig
+from mindone_opensora.config.sampling import DecoderConfig
 from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
 
@@ -73,13 +74,15 @@ class DecodingConfig(Section):
     latent_folder: list[str] = option(["samples/denoised_latents"], "Folders of .npy or .safetensors latents.")
     output_path: str = option("samples", "Folder for the results.")
     save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
-    fps: float = option(24, "Frame rate that is written to the file.", ge=0.01, le=1000)
+    fps: float = option(24, "Frame rate of the file; by default what the sample's settings say.", ge=0.01, le=1000)
     num_frames: int | None = option(None, "Frames to decode; by default what the sample's settings say.", ge=1)
 
 
 class DecodeConfig(ToolConfig):
+    deferred = ("vae_checkpoint", "fps")
+
     decoding: DecodingConfig = DecodingConfig()
-    vae: VaeConfig = VaeConfig()
+    vae: DecoderConfig = DecoderConfig()
 
 
 class ReconstructionConfig(Section):

@@ -51,9 +51,17 @@ def _position(start: int, frames: int, align: int | None) -> int:
 
 
 def apply_strategy(
-    noise: np.ndarray, references: Sequence[np.ndarray], strategy: str, loop: int = 0, align: int | None = None
+    noise: np.ndarray,
+    references: Sequence[np.ndarray],
+    strategy: str,
+    loop: int = 0,
+    align: int | None = None,
+    repeats_one_frame: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Copy reference frames into `noise`, all [C, T, H, W]. Also returns the edit ratio of each frame, [T]."""
+    """Copy reference frames into `noise`, all [C, T, H, W]. Also returns the edit ratio of each frame, [T].
+
+    A length is cut to fit both clips. In Open-Sora 1.1 a single frame is repeated to that length instead.
+    """
     latent, mask = noise.copy(), np.ones(noise.shape[1], np.float32)
     for group in parse_strategy(strategy):
         if group.loop != loop:
@@ -67,7 +75,9 @@ def apply_strategy(
         source = _position(group.reference_start, reference.shape[1], align)
         target = _position(group.target_start, len(mask), align)
         length = min(group.length, reference.shape[1] - source, len(mask) - target)
-        taken, place = reference[:, source : source + length], slice(target, target + length)
+        taken = reference[:, source : source + length]
+        is_repeated = repeats_one_frame and source == reference.shape[1] - 1
+        place = slice(target, target + (group.length if is_repeated else length))
         lengths = f"Reference {group.reference} has {reference.shape[1]} latent frames, and the sample {len(mask)}."
         if taken.shape[1] not in (1, len(mask[place])):
             raise UserError(f"The mask strategy {strategy!r} starts outside a clip.", lengths)

@@ -1,15 +1,17 @@
 """Prompts for sampling: files of them, trailing JSON, a text per loop, and score suffixes."""
 
 import json
+import logging
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.data.captions import clean_caption
 from mindone_opensora.data.columns import Wanted
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.text_files import filled_lines
+
+log = logging.getLogger(__name__)
 
 _JSON_KEYS = ("reference_path", "mask_strategy")
 
@@ -32,8 +34,8 @@ def read_prompts(path: Path | str) -> list[str]:
     return prompts
 
 
-def split_json(prompt: str) -> Prompt:
-    """Separate the text from a JSON object at its end."""
+def split_json(prompt: str, lenient: bool = False) -> Prompt:
+    """Separate the text from a JSON object at its end. Open-Sora 1.1 is `lenient`, and passes over unknown keys."""
     text, brace, rest = prompt.partition("{")
     if not brace:
         return Prompt(text)
@@ -42,9 +44,12 @@ def split_json(prompt: str) -> Prompt:
         settings = json.loads(brace + rest)
     except (ValueError, RecursionError) as error:
         raise UserError(f"The prompt {prompt[:200]!r} does not end in one JSON object ({error}).", example) from None
-    for key, value in settings.items():
-        if key not in _JSON_KEYS:
+    for key in [key for key in settings if key not in _JSON_KEYS]:
+        if not lenient:
             raise UserError(f"The prompt {prompt[:200]!r} sets {key!r}.", suggest(key, _JSON_KEYS) or example)
+        log.warning("The prompt %r sets %r, which has no effect. %s", prompt[:200], key, suggest(key, _JSON_KEYS))
+        del settings[key]
+    for key, value in settings.items():
         if not isinstance(value, str):
             raise UserError(f"In the prompt {prompt[:200]!r}, {key} is not a string.", example)
     return Prompt(text, **settings)
@@ -78,16 +83,10 @@ def add_suffixes(
 
 
 def loop_texts(
-    prompt: str,
-    loops: int,
-    aes: float | None = None,
-    flow: float | None = None,
-    camera_motion: str | None = None,
-    clean: bool = True,
+    text: str, loops: int, aes: float | None = None, flow: float | None = None, camera_motion: str | None = None
 ) -> list[str]:
-    """What the tokenizer is given in each loop."""
-    texts = {
-        start: clean_caption(add_suffixes(text, aes, flow, camera_motion), clean)
-        for start, text in split_segments(split_json(prompt).text)
-    }
+    """What the text encoder is given in each loop."""
+    texts = {start: add_suffixes(part, aes, flow, camera_motion) for start, part in split_segments(text)}
+    if max(texts) >= loops:
+        log.warning("The prompt %r has a text for loop %d, and loop is %d.", text[:200], max(texts), loops)
     return [texts[max(start for start in texts if start <= loop)] for loop in range(loops)]

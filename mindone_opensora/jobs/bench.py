@@ -130,7 +130,7 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
             "gemm_share": workload.nominal_gflop * 1e9 / seconds / rate,
             "gemm_gflops": rate / 1e9,
         }
-    cost = training_flops(workload.shape, recipe.architecture, recipe.video.architecture, workload.text_tokens)
+    cost = training_flops(workload.shape, recipe.architecture, recipe.video.space, workload.text_tokens)
     rates = {"samples_per_s": workload.shape.samples / seconds, "tokens_per_s": cost.tokens / seconds}
     peak, rate = device.peak_memory() / 2**30, card_tflops * 1e12 if card_tflops else card_matrix_rate()
     return {

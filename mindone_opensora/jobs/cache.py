@@ -12,7 +12,7 @@ from mindone_opensora.base.files import write_text
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.media.write import to_pixels, write_clip
+from mindone_opensora.media.write import write_clip
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
@@ -51,8 +51,8 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     if decode and world.rank == 0:
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):
-            latents = recipe.video.architecture.normalise(draw_latents(view.moments[None], None))
-            pixels = to_pixels(recipe.video.codec.decode(latents, view.bucket[0])[0])
+            latents = recipe.video.space.normalise(draw_latents(view.moments[None], None))
+            pixels = recipe.video.decode(latents[0], view.bucket[0])
             path = Path(folder, f"{number:03d}.{'mp4' if len(pixels) > 1 else 'png'}")
             write_clip(path, pixels, view.fps)
             write_text(path.with_suffix(".txt"), f"{view.name}, from frame {view.start}\n{view.caption}\n")

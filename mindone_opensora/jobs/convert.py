@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
 from mindone_opensora.weights.export import FOLDER_WEIGHTS, TOKENIZER_FILES, float_type, write_file, write_folder
@@ -19,7 +20,7 @@ from mindone_opensora.weights.measure import recognise
 from mindone_opensora.weights.names import SPATIAL_PREFIX
 from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.released import PIPELINE, PIXART, SPATIAL_VAE, T5
-from mindone_opensora.weights.run import is_run
+from mindone_opensora.weights.run import is_run, sampling_defaults
 from mindone_opensora.weights.start import fit_to_model
 from mindone_opensora.weights.store import Weights
 
@@ -43,10 +44,12 @@ def convert(
     to: str | None = None,
     dtype: str | None = None,
     ema: bool = True,
+    lora_path: str | None = None,
+    lora_strength: float = 1.0,
 ) -> None:
     """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
     file_format = _file_format(target, to)
-    weights, kind, settings = _open(source, target, file_format, config, dtype, ema)
+    weights, kind, settings = _open(source, target, file_format, config, dtype, ema, lora_path, lora_strength)
     weights = _checked(weights, kind, settings, complete_pixart=file_format != "ckpt")
     _write(weights, settings, target, file_format, dtype)
     if kind == T5 and not ((target.parent if file_format else target) / "spiece.model").is_file():
@@ -81,7 +84,14 @@ def _file_format(target: Path, to: str | None) -> str | None:
 
 
 def _open(
-    source: str, target: Path, file_format: str | None, config: Path | None, dtype: str | None, ema: bool
+    source: str,
+    target: Path,
+    file_format: str | None,
+    config: Path | None,
+    dtype: str | None,
+    ema: bool,
+    lora_path: str | None = None,
+    lora_strength: float = 1.0,
 ) -> tuple[Weights, str, dict[str, Any]]:
     """Everything that can be refused before a download is refused first."""
     if dtype is not None:
@@ -89,9 +99,15 @@ def _open(
     with _writing(target):
         _refuse_source(target, [Path(source).expanduser()])
         _refuse_foreign(target, file_format)
-    weights = open_weights(source, ema=ema)
+    merges = lora_path or lora_strength != 1
+    weights = lora.open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
-    kind, settings = identify(weights, read_overrides(config, weights) if config else None)
+    if lora.is_adapter(weights):
+        kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
+    else:
+        kind, settings = identify(weights, read_overrides(config, weights) if config else None)
+    if defaults := sampling_defaults(weights):
+        settings["sampling_defaults"] = defaults
     log.info(_WHICH_WEIGHTS[weights.ema], weights.origin)
     return weights, kind, settings
 
@@ -137,8 +153,8 @@ def _checked(weights: Weights, kind: str, settings: dict[str, Any], complete_pix
     from mindone_opensora.backend.kernels import PORTABLE  # MindSpore takes seconds to import
     from mindone_opensora.recipes import loading
 
-    if kind not in loading.NETWORKS:
-        log.warning("%s has no network here yet, so its tensors are not checked and the result cannot be loaded.", kind)
+    if kind == lora.LORA:
+        lora.adapted_layers(weights)
         return weights
     expected = loading.parameter_shapes(kind, settings)
     if recognise(weights.shapes) != PIXART:

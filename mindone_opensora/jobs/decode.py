@@ -1,34 +1,36 @@
-"""infer_vae_decode.py: stored latents to videos."""
+"""`decode`: stored latents to videos."""
 
 import logging
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import TensorFile
 from mindone_opensora.config.tools import DecodeConfig
 from mindone_opensora.data.stored_prompts import files_in
-from mindone_opensora.jobs.sample_files import LATENT_FOLDER, reserve_stem, write_video
+from mindone_opensora.jobs.gallery import write_gallery
+from mindone_opensora.jobs.sample_files import LATENT_FOLDER, read_settings, reserve_stem, write_video
 from mindone_opensora.jobs.shares import all_ranks, own_share
-from mindone_opensora.media.write import to_pixels
-from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE
-from mindone_opensora.recipes.either_vae import EitherVae
+from mindone_opensora.recipes.encoders import VideoEncoder
+from mindone_opensora.recipes.generation import join_clips
 
 log = logging.getLogger(__name__)
 
 
-def _read_latents(path: Path, channels: int) -> np.ndarray:
-    """[1, C, T, h, w]. The .safetensors form is what sampling leaves behind if decoding fails."""
+def _read_latents(path: Path, channels: int, loops: int) -> np.ndarray:
+    """[clips, C, T, h, w]. The .safetensors form is what sampling leaves behind if decoding fails."""
     try:
         # Mapped, so that a header which overstates the size allocates nothing.
         latents = np.lib.format.open_memmap(path, "r") if path.suffix == ".npy" else TensorFile(path).read("latents")
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} holds no latents ({error}).", "Move it out of latent_folder.") from error
     latents = latents[None] if latents.ndim == 4 else latents
-    if latents.ndim != 5 or latents.shape[:2] != (1, channels) or not latents.size or latents.dtype.kind != "f":
+    fits = latents.size and latents.dtype.kind == "f" and latents.ndim and len(latents) <= loops
+    if latents.ndim != 5 or latents.shape[1] != channels or not fits:
         raise UserError(
             f"{path} holds {latents.dtype} of shape {latents.shape}, not floats of shape (1, {channels}, T, h, w).",
             "Give the latents that save_latent wrote.",
@@ -36,19 +38,10 @@ def _read_latents(path: Path, channels: int) -> np.ndarray:
     return np.array(latents, np.float32)
 
 
-def _sampled_frames(path: Path) -> int | None:
-    settings = (path.parent.parent if path.parent.name == LATENT_FOLDER else path.parent) / f"{path.stem}.json"
-    frames = read_json(settings).get("frames") if settings.is_file() else None
-    return frames if isinstance(frames, int) and frames > 0 else None
-
-
-def _decode(path: Path, vae: EitherVae, frames: int | None) -> np.ndarray:
-    frames = frames or _sampled_frames(path)
-    latents = _read_latents(
-        path, vae.architecture.vae_temporal.embed_dim if vae.is_temporal else vae.spatial.latent_channels
-    )
+def _decode(path: Path, vae: VideoEncoder, sampled: dict[str, Any], config: DecodeConfig) -> np.ndarray:
+    frames, length_of = config.decoding.num_frames or sampled.get("frames"), vae.space.latent_frames
+    latents = _read_latents(path, vae.space.channels, sampled.get("loops", 1))
     held = latents.shape[2]
-    length_of = vae.architecture.latent_frames if vae.is_temporal else int
     if frames is None:
         frames = next(n for n in count(held) if length_of(n) >= held)
         log.info("%s has no settings beside it, so it is decoded to %d frames; num_frames changes that.", path, frames)
@@ -57,20 +50,31 @@ def _decode(path: Path, vae: EitherVae, frames: int | None) -> np.ndarray:
             f"{path} holds {held} latent frames; for {frames} frames, {vae.source} needs {length_of(frames)}.",
             "Set vae_checkpoint to the VAE that the model was trained with, or correct num_frames.",
         )
-    if vae.is_temporal:
-        return vae.codec.decode(latents, frames)
-    return vae.frames.decode_frames(latents / np.float32(FRAME_LATENT_SCALE))
+    clips = [vae.decode(latent, frames, tile_size=config.vae.vae_tile_size) for latent in latents]
+    return join_clips(clips, sampled.get("overlap", 0))
+
+
+def _open_vae(config: DecodeConfig, source: str) -> VideoEncoder:
+    settings = config.vae.model_copy(update={"vae_checkpoint": source})
+    return VideoEncoder(settings, config.runtime.enable_flash_attention, kind=None)
 
 
 def decode(config: DecodeConfig) -> None:
-    settings = config.decoding
+    """A sample's settings name its VAE and its frame rate. What the user has set wins."""
+    settings, output = config.decoding, Path(config.decoding.output_path)
     folders = [Path(folder).expanduser() for folder in settings.latent_folder]
     paths = [path for folder in folders for path in files_in(folder, "latent_folder", (".npy", ".safetensors"))]
+    given = config.vae.model_dump(exclude_unset=True) | settings.model_dump(exclude_unset=True)
+    open_vae = lru_cache(1)(partial(_open_vae, config))
     with all_ranks(config) as world:
-        vae = EitherVae(config.vae, config.runtime.enable_flash_attention)
         for path in own_share(paths, world, "video"):
-            pixels = to_pixels(_decode(path, vae, settings.num_frames)[0])
-            record = {"latents": str(path), "frames": len(pixels), "config": config.model_dump(mode="json")}
-            stem = reserve_stem(Path(settings.output_path), path.stem, record)
-            write_video(stem, pixels, settings.save_format, settings.fps)
-    log.info("Wrote %d video(s) to %s", len(paths), settings.output_path)
+            home = path.parent.parent if path.parent.name == LATENT_FOLDER else path.parent
+            sampled = read_settings(home / f"{path.stem}.json")
+            source = given.get("vae_checkpoint") or sampled.get("vae_checkpoint", config.vae.vae_checkpoint)
+            pixels = _decode(path, open_vae(source), sampled, config)
+            record = {"prompt": sampled.get("prompt", ""), "latents": str(path), "frames": len(pixels)}
+            stem = reserve_stem(output, path.stem, record | {"config": config.model_dump(mode="json")})
+            write_video(stem, pixels, settings.save_format, given.get("fps") or sampled.get("save_fps", settings.fps))
+    if world.rank == 0:
+        write_gallery(output)
+    log.info("Wrote %d video(s) to %s", len(paths), output)

@@ -11,8 +11,9 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.base.rng import generator
-from mindone_opensora.config.families import AutoencoderConfig, OpenSoraConfig, SampleConfig, VaeConfig
+from mindone_opensora.config.families import AutoencoderConfig, OpenSoraConfig, VaeConfig
 from mindone_opensora.config.load import Config, Layer, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.jobs import cache, demo_pictures, sample, train
 from mindone_opensora.jobs.demo_clips import FPS, FRAMES, PROMPTS, SIDE, draw_clip, judge, write_dataset
 from mindone_opensora.media.video import read_clip

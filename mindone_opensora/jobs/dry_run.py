@@ -1,5 +1,6 @@
 """Puts a config's real training step, or the sampler, through the Ascend dry run."""
 
+import dataclasses
 import json
 import resource
 import sys
@@ -11,15 +12,16 @@ import numpy as np
 
 from mindone_opensora.backend import device, dryrun
 from mindone_opensora.base.files import read_json, write_json
-from mindone_opensora.config.families import FAMILIES, SampleConfig
+from mindone_opensora.config.families import FAMILIES
+from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.data.plan import MicroBatch
-from mindone_opensora.jobs.sample import build_sampler
 from mindone_opensora.jobs.train import build_steps
 from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.recipes import loading, recipe_class
-from mindone_opensora.recipes.generator import Request, noise_source
+from mindone_opensora.recipes.generation import Generation, Networks
 from mindone_opensora.recipes.protocol import BatchShape
 
 
@@ -41,10 +43,13 @@ def dry_run(
     shapes: Sequence[BatchShape],
     ranks: int = 1,
     with_vae: bool = False,
-    sampling: bool = False,
+    sampling: dict[str, Any] | None = None,
     trace: bool = False,
 ) -> Report:
-    """One update, or one guided step, for each shape as rank 0 of `ranks`. Captions have the greatest length."""
+    """One update for each shape, as rank 0 of `ranks`. Captions have the greatest length.
+
+    With `sampling`, which holds options of `sample`, each shape is sampled in two steps instead.
+    """
     request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
     request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
     with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
@@ -62,7 +67,7 @@ def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool, tokens: int 
     if with_vae or not recipe.needs_captions:
         pixels = np.zeros((*shape, 3), np.uint8)
     else:
-        size = recipe.video.architecture.latent_size(*shape[1:])
+        size = recipe.video.space.latent_size(*shape[1:])
         moments = np.ones((shape.samples, 2 * recipe.architecture.in_channels, *size), np.float32)
     text = _captions(recipe, shape.samples, tokens) if recipe.needs_captions else None
     micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
@@ -82,20 +87,25 @@ def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, wi
         yield
 
 
-def _sample(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
+def _sample(
+    config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool, options: dict[str, Any]
+) -> Iterator[None]:
+    """`with_vae` runs T5 too, as `sample` does."""
     recipe = recipe_class(config.family)(config)
-    largest = max(shapes, key=np.prod)
-    settings = SampleConfig(runtime=config.runtime, sampling={"batch_size": largest.samples})  # type: ignore[arg-type]
-    weights = loading.new_weights(recipe.architecture, config.run.seed)
-    sampler = build_sampler(
-        settings, weights, recipe.architecture, recipe.video, Request(*largest[1:]), topology.sequence
-    )
+    described = loading.describe_architecture(recipe.architecture)
+    weights = dataclasses.replace(loading.new_weights(recipe.architecture, config.run.seed), config=described)
+    shared = config.runtime.model_dump() | recipe.config.vae.model_dump() | recipe.config.text.model_dump()
+    shared |= {"use_vae_decode": with_vae, "sampling_steps": 2, **options}
+    networks = Networks(resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence, weights)
     yield
-    for shape in shapes:
-        sources = [noise_source(0, "")] * shape.samples
-        latents = sampler(Request(*shape[1:], steps=1), _captions(recipe, shape.samples), sources)
+    for count, frames, *size in shapes:
+        own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
+        generation = Generation(networks, resolve(SampleConfig, [Layer("The dry run", shared | own)]))
         if with_vae:
-            recipe.video.codec.decode(latents, shape.frames)
+            embeddings = networks.embed(generation.shots)
+        else:
+            embeddings = {generation.shots[0].texts[0]: _captions(recipe, 1)[0]}
+        list(generation.videos(generation.shots, embeddings))
         yield
 
 
@@ -104,7 +114,8 @@ def _simulate(request: dict[str, Any]) -> None:
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
-    work = (_sample if request["sampling"] else _train)(config, shapes, topology, request["with_vae"])
+    arguments = (config, shapes, topology, request["with_vae"])
+    work = _train(*arguments) if request["sampling"] is None else _sample(*arguments, request["sampling"])
     next(work)
     clock = dryrun.work_clock()
     peaks, held = zip(*((device.peak_memory(), device.held_memory()) for _ in work), strict=True)

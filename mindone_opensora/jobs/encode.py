@@ -17,7 +17,7 @@ from mindone_opensora.media.source import BadClip
 from mindone_opensora.media.transforms import fit_frames
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.models.vae.codec import FrameCodec
-from mindone_opensora.recipes.either_vae import EitherVae
+from mindone_opensora.recipes.encoders import VideoEncoder
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def encode(config: EncodeConfig) -> None:
     with all_ranks(config) as world:
         dataset = load_dataset(config.table.as_data(), need_captions=False)
         folder = Path(settings.output_path or table_folder(str(config.table.csv_path))).expanduser()
-        vae = EitherVae(config.vae, config.runtime.enable_flash_attention)
+        vae = VideoEncoder(config.vae, config.runtime.enable_flash_attention, kind=None)
         vae.check_size(*settings.image_size)
         kept, failed = 0, []
         for path, clip in own_share(list(_targets(dataset, folder).items()), world, "clip"):
@@ -62,7 +62,7 @@ def encode(config: EncodeConfig) -> None:
                 kept += 1
                 continue
             try:
-                _encode_clip(clip, path, vae.frames, settings)
+                _encode_clip(clip, path, vae.codec, settings)
                 written += 1
             except BadClip as error:
                 failed.append(error)

@@ -14,8 +14,8 @@ from typing import Any
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
-from mindone_opensora.config.families import SampleConfig
 from mindone_opensora.config.load import Config, dump
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs import sample as sampling
 from mindone_opensora.jobs import train as training

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, resolution
-from mindone_opensora.config.families import RANDOM_PREFIX, OpenSoraConfig
+from mindone_opensora.config.families import RANDOM_PREFIX, STDiTTrainConfig
 from mindone_opensora.config.load import Layer, dump, resolve
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs.dry_run import dry_run
+from mindone_opensora.recipes import recipe_class
 from mindone_opensora.recipes.cost import training_flops
 from mindone_opensora.recipes.memory import MemoryModel, Setup
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
 from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.recipes.stdit import STDiTRecipe
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,11 @@ class Entry(NamedTuple):
     shapes: list[BatchShape]
 
 
-def _changed(config: OpenSoraConfig, **changes: Any) -> OpenSoraConfig:
-    return resolve(OpenSoraConfig, [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
+def _changed(config: STDiTTrainConfig, **changes: Any) -> STDiTTrainConfig:
+    return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
 
 
-def _without_downloads(config: OpenSoraConfig) -> OpenSoraConfig:
+def _without_downloads(config: STDiTTrainConfig) -> STDiTTrainConfig:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
     sources = config.model.model_dump() | config.vae.model_dump() | config.text.model_dump()
     changes: dict[str, str | None] = {}
@@ -58,7 +59,7 @@ def _without_downloads(config: OpenSoraConfig) -> OpenSoraConfig:
     return _changed(config, **changes)
 
 
-def _entries(config: OpenSoraConfig) -> list[Entry]:
+def _entries(config: STDiTTrainConfig) -> list[Entry]:
     data = config.data
     if data.image_size:
         return [Entry("fixed", [BatchShape(data.batch_size, data.num_frames, *data.image_size)])]
@@ -89,11 +90,11 @@ def _setups_by_cost(given: Setup) -> Iterator[Setup]:
         yield Setup(given.cards, stage, recompute, count, offload)
 
 
-def _rebalanced(config: OpenSoraConfig, recipe: OpenSoraRecipe, rows: list[dict[str, Any]]) -> OpenSoraConfig:
+def _rebalanced(config: STDiTTrainConfig, recipe: STDiTRecipe, rows: list[dict[str, Any]]) -> STDiTTrainConfig:
     """Batch sizes whose arithmetic is near that of the median batch, and that fit."""
     if not config.data.bucket_config or config.data.image_size:
         raise UserError("There is only one bucket, so nothing to balance.", "Leave out --write_buckets.")
-    model, vae = recipe.architecture, recipe.video.architecture
+    model, vae = recipe.architecture, recipe.video.space
     costs = [training_flops(BatchShape(1, *row["shape"]), model, vae, model.model_max_length).flops for row in rows]
     target = statistics.median(cost * row["batch_size"] for cost, row in zip(costs, rows, strict=True))
     table = {name: dict(lengths) for name, lengths in config.data.bucket_config.items()}
@@ -122,15 +123,17 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bool, as_json: bool) -> dict[str, Any]:
-    if not isinstance(given, OpenSoraConfig):
-        raise UserError(f"There is no memory model for the family {given.family}.", "Use opensora-v1-2.")
+    if not isinstance(given, STDiTTrainConfig):
+        raise UserError(
+            f"There is no memory model for the family {given.family}.", "Use opensora-v1-2 or opensora-v1-1."
+        )
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
-    recipe, entries = OpenSoraRecipe(config), _entries(config)
+    recipe, entries = recipe_class(config.family)(config), _entries(config)
     shapes = [shape for entry in entries for shape in entry.shapes]
     memory, setup = MemoryModel(recipe, shapes), Setup.of(config, cards)
     cap = float(config.runtime.max_device_memory[:-2]) if config.runtime.max_device_memory else USUAL_CAP_GIB

@@ -14,6 +14,7 @@ SCALAR_FEATURES = 256
 # Indices are sliced from a table of this length, because `arange` has a shape that depends on a value.
 MAX_POSITIONS = 4096
 _batch_matmul = ops.BatchMatMul()
+Patch = tuple[int, int, int]
 
 
 def _frequencies(count: int) -> np.ndarray:
@@ -47,11 +48,11 @@ class ScalarEmbedder(nn.Cell):
 class PatchProjection(nn.Cell):
     """A convolution whose stride is its kernel, stored as one and computed as a matrix product."""
 
-    def __init__(self, channels: int, width: int, patch: tuple[int, int, int], kernels: Kernels) -> None:
+    def __init__(self, channels: int, width: int, patch: Patch, kernels: Kernels, draw: Draw | None) -> None:
         super().__init__()
-        draw = uniform((channels * math.prod(patch)) ** -0.5)
-        self.weight = parameter((width, channels, *patch), kernels.dtype, draw)
-        self.bias = parameter((width,), kernels.dtype, draw)
+        usual = uniform((channels * math.prod(patch)) ** -0.5)
+        self.weight = parameter((width, channels, *patch), kernels.dtype, draw or usual)
+        self.bias = parameter((width,), kernels.dtype, usual)
         self.linear = kernels.linear
 
     def construct(self, patches: Tensor) -> Tensor:
@@ -61,10 +62,10 @@ class PatchProjection(nn.Cell):
 class PatchEmbedder(nn.Cell):
     """[B, C, T, H, W], padded at the end of each axis, to tokens [B, T', H', W', D]."""
 
-    def __init__(self, channels: int, width: int, patch: tuple[int, int, int], kernels: Kernels) -> None:
+    def __init__(self, channels: int, width: int, patch: Patch, kernels: Kernels, draw: Draw | None = None) -> None:
         super().__init__()
         self.channels, self.patch = channels, patch
-        self.proj = PatchProjection(channels, width, patch, kernels)
+        self.proj = PatchProjection(channels, width, patch, kernels, draw)
         self.pad = kernels.pad
 
     def construct(self, x: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class PatchEmbedder(nn.Cell):
         return self.proj(x.reshape(batch, steps, rows, columns, self.channels * pt * ph * pw))
 
 
-def unpatchify(tokens: Tensor, patch: tuple[int, int, int], channels: int, like: Tensor) -> Tensor:
+def unpatchify(tokens: Tensor, patch: Patch, channels: int, like: Tensor) -> Tensor:
     """[B, T', H' x W', values with the channel last] to [B, channels, T, H, W], cropped to the size of `like`."""
     batch, _, frames, height, width = like.shape
     pt, ph, pw = patch
@@ -131,10 +132,10 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 class CaptionEmbedder(nn.Cell):
-    def __init__(self, channels: int, width: int, length: int, kernels: Kernels) -> None:
+    def __init__(self, channels: int, width: int, length: int, kernels: Kernels, draw: Draw = xavier) -> None:
         super().__init__()
         self.y_embedding = parameter((length, channels), ms.float32, normal(channels**-0.5), trainable=False)
-        self.y_proj = FeedForward(channels, width, width, kernels)
+        self.y_proj = FeedForward(channels, width, width, kernels, draw, draw)
         self.compute_dtype = kernels.dtype
 
     def construct(self, y: Tensor) -> Tensor:

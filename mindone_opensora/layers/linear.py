@@ -25,9 +25,15 @@ class Linear(nn.Cell):
         self.bias = parameter((outputs,), kernels.dtype, ZEROS) if bias else None
         self.fetch = Whole()
         self.linear = kernels.linear
+        self.lora_A: Linear | None = None  # `lora.attach` sets these
+        self.lora_B: Linear | None = None
+        self.lora_scale = 1.0
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.linear(x, self.fetch(self.weight), self.bias)
+        result = self.linear(x, self.fetch(self.weight), self.bias)
+        if self.lora_A is None or self.lora_B is None:
+            return result
+        return result + self.lora_B(self.lora_A(x) * self.lora_scale)
 
 
 class Embedding(nn.Cell):
@@ -40,9 +46,11 @@ class Embedding(nn.Cell):
 
 
 class FeedForward(nn.Cell):
-    def __init__(self, inputs: int, hidden: int, outputs: int, kernels: Kernels, output_draw: Draw = xavier) -> None:
+    def __init__(
+        self, inputs: int, hidden: int, outputs: int, kernels: Kernels, output_draw: Draw = xavier, draw: Draw = xavier
+    ) -> None:
         super().__init__()
-        self.fc1 = Linear(inputs, hidden, kernels)
+        self.fc1 = Linear(inputs, hidden, kernels, draw=draw)
         self.fc2 = Linear(hidden, outputs, kernels, draw=output_draw)
         self.gelu = kernels.gelu
 

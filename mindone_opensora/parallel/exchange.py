@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
@@ -21,8 +22,14 @@ class Exchange:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._gather = all_gather(group)
-        self._gather_any = Graph(all_gather(group), [Field("x", "float32", ("N",))])
+
+    @cached_property
+    def _gather(self) -> nn.Cell:
+        return all_gather(self.group)
+
+    @cached_property
+    def _gather_any(self) -> Graph:
+        return Graph(all_gather(self.group), [Field("x", "float32", ("N",))])
 
     def numbers(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """[ranks, len(values)] in fp32."""
@@ -31,6 +38,10 @@ class Exchange:
         message = np.zeros((1, _WIDTH), np.float32)
         message[0, : len(values)] = values
         return to_array(self._gather(Tensor(message)))[:, : len(values)]
+
+    def as_on_first_rank(self, values: np.ndarray) -> np.ndarray:
+        """For a vector that all ranks compute, and that must not differ even by rounding."""
+        return np.concatenate([self.numbers(values[at : at + _WIDTH])[0] for at in range(0, len(values), _WIDTH)])
 
     def texts(self, text: str) -> list[str]:
         if self.group.size == 1:
@@ -44,6 +55,8 @@ class Exchange:
 
     def share(self, items: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`compute(items)` in fp32, where all ranks hold the same items and each computes a share of them."""
+        if self.group.size == 1:
+            return compute(items)
         count = -(-len(items) // self.group.size)
         own = compute(items[np.minimum(self.group.rank * count + np.arange(count), len(items) - 1)])
         return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape[1:])[: len(items)]

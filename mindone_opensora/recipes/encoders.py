@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,23 @@ from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.families import RANDOM_PREFIX, TextConfig, VaeConfig
 from mindone_opensora.data.captions import clean_caption
+from mindone_opensora.media.write import to_pixels
 from mindone_opensora.models import t5, tokenizer
 from mindone_opensora.models.vae import opensora
-from mindone_opensora.models.vae.codec import VideoCodec, draw_latents
+from mindone_opensora.models.vae.codec import FrameCodec, VideoCodec, draw_latents
+from mindone_opensora.models.vae.tiles import by_squares
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.recipes import loading
 from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.released import PIPELINE, SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_CALL = 16  # a batch of images has hundreds, and T5's attention scores would take gigabytes
+_ALONE = Exchange(ALONE)
 _RANDOM_SEED = 0  # never changes: runs that were trained on a random encoder rebuild it from this
 
 
@@ -118,30 +124,44 @@ class TextEncoder(FrozenEncoder):
 
 
 class VideoEncoder(FrozenEncoder):
-    kind, title = "VideoAutoencoderPipeline", "VAE"
-    presets = opensora.PRESETS
+    """Open-Sora 1.2's VAE or a per-frame VAE, as `kind` demands. If it is None, the weights decide."""
 
-    def __init__(self, config: VaeConfig, fused_attention: bool | None = None) -> None:
+    title = "VAE"
+
+    def __init__(self, config: VaeConfig, fused_attention: bool | None = None, kind: str | None = PIPELINE) -> None:
         super().__init__(config.vae_checkpoint, config.vae_dtype, {})
         self.frames_per_call = config.vae_micro_batch_size
         self.fused_attention = False if fused_attention is False else None
+        per_frame = kind == SPATIAL_VAE or not (kind or self.is_random or identify(self.weights)[0] != SPATIAL_VAE)
+        self.is_temporal, self.kind = not per_frame, SPATIAL_VAE if per_frame else PIPELINE
+        self.presets = {name: sizes.vae_2d if per_frame else sizes for name, sizes in opensora.PRESETS.items()}
+
+    @property
+    def space(self) -> opensora.LatentSpace:
+        return self.architecture if self.is_temporal else opensora.FrameLatents(self.architecture)
+
+    def check_size(self, height: int, width: int, least: int = 1) -> None:
+        check_size(self.space, height, width, least)
 
     @cached_property
-    def codec(self) -> VideoCodec:
+    def codec(self) -> Any:
+        """A `VideoCodec`, or just a `FrameCodec`."""
         kernel_set = kernels.select(self.title, self.precision, self.fused_attention)
-        return VideoCodec(self.load(kernel_set.within(kernels.Bounds(self.frames_per_call))), self.frames_per_call)
+        network = self.load(kernel_set.within(kernels.Bounds(self.frames_per_call)))
+        return (VideoCodec if self.is_temporal else FrameCodec)(network, self.frames_per_call)
 
-    def moments(self, pixels: np.ndarray, exchange: Exchange | None = None) -> np.ndarray:
-        """The per-frame stage gives its mean, so that a clip has one posterior and a cache can hold it.
+    def moments(self, pixels: np.ndarray, exchange: Exchange = _ALONE) -> np.ndarray:
+        """Of uint8 [B, T, H, W, 3]. The ranks of `exchange` hold the same pixels, and share out frames and chunks.
 
-        The ranks of `exchange` hold the same pixels, and each encodes a share of the frames and of the chunks.
+        Of two stages, the per-frame one gives its mean, so that a clip has one posterior and a cache can hold it.
         """
-        if exchange is None or exchange.group.size == 1:
-            return self.codec.moments(draw_latents(self.codec.frame_moments(pixels), None))
-        frames = exchange.share(
-            pixels.reshape(-1, 1, *pixels.shape[2:]), lambda own: draw_latents(self.codec.frame_moments(own), None)
-        )
+        frames = exchange.share(pixels.reshape(-1, 1, *pixels.shape[2:]), self.codec.frame_moments)
         by_frame = frames.reshape(*pixels.shape[:2], -1, *frames.shape[3:])
+        if not self.is_temporal:
+            return by_frame.swapaxes(1, 2)
+        by_frame = np.split(by_frame, 2, axis=2)[0]
+        if exchange.group.size == 1:
+            return self.codec.moments(by_frame.swapaxes(1, 2))
         size = self.architecture.chunks(pixels.shape[1])[0]
         whole = pixels.shape[1] // size * size
         results = []
@@ -151,13 +171,31 @@ class VideoEncoder(FrozenEncoder):
                 results += list(chunks.reshape(len(pixels), -1, *chunks.shape[1:]).swapaxes(0, 1))
         return np.concatenate(results, axis=2)
 
-    def decode(self, latent: np.ndarray, frames: int, exchange: Exchange) -> np.ndarray:
-        """One video, [C, T, H, W]. The ranks of `exchange` hold the same latent, and share out its frames."""
-        if exchange.group.size == 1:
-            return self.codec.decode(latent[None], frames)[0]
-        by_frame = self.codec.frame_latents(latent[None], frames).swapaxes(0, 2)
+    def encode(self, pixels: np.ndarray, exchange: Exchange = _ALONE) -> np.ndarray:
+        """One clip to the denoiser's latents [C, T, h, w], through the posterior's mean."""
+        return self.space.normalise(draw_latents(self.moments(pixels[None], exchange), None))[0]
+
+    def decode(
+        self, latent: np.ndarray, frames: int, exchange: Exchange = _ALONE, tile_size: int | None = None
+    ) -> np.ndarray:
+        """The inverse of `encode`. The ranks of `exchange` hold the same latent, and share out its frames."""
+        unscale = partial(self.codec.frame_latents, frames=frames) if self.is_temporal else self.space.denormalise
+        by_frame = unscale(latent[None]).swapaxes(0, 2)
+        decode = self.codec.decode_frames
+        if tile_size:
+            factor = self.space.vae_2d.downscale
+            side = max(tile_size // factor // 4, 1) * 4  # so that the overlap is whole latents
+            if max(by_frame.shape[3:]) > side:
+                decode = partial(by_squares, decode, side=side, side_out=side * factor, overlap=0.25)
         rounds = np.split(by_frame, range(0, frames, self.frames_per_call * exchange.group.size)[1:])
-        return np.concatenate([exchange.share(part, self.codec.decode_frames) for part in rounds]).swapaxes(0, 2)[0]
+        return np.concatenate([to_pixels(exchange.share(part, decode).swapaxes(0, 2)[0]) for part in rounds])
+
+
+def check_size(space: opensora.LatentSpace, height: int, width: int, least: int = 1) -> None:
+    """`least` is the smallest side that the caller can use, of what the decoder gives back."""
+    needed = -(-least // space.vae_2d.downscale) * space.vae_2d.downscale
+    if min(height, width) < needed:
+        raise UserError(f"{height}x{width} is too small for the VAE.", f"Use sides of at least {needed}.")
 
 
 def pad_embeddings(embeddings: Sequence[np.ndarray], length: int | None = None) -> dict[str, np.ndarray]:

@@ -18,20 +18,22 @@ from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.models.stdit2 import STDiT2, STDiT2Config
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.models.t5 import T5Config, T5Encoder
 from mindone_opensora.models.vae.opensora import OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.weights.check import check_tensors
-from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import COMPUTED
+from mindone_opensora.weights.lora import open_model
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "STDiT3": (STDiT3Config, STDiT3),
+    "STDiT2": (STDiT2Config, STDiT2),
     "VideoAutoencoderPipeline": (OpenSoraVAEConfig, OpenSoraVAE),
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
@@ -57,10 +59,10 @@ def describe_architecture(architecture: Any) -> dict[str, Any]:
     return {"architectures": [kind], **json.loads(json.dumps(dataclasses.asdict(architecture)))}
 
 
-def architecture_of(weights: Weights, wanted: str | None = None) -> Any:
+def architecture_of(weights: Weights, *wanted: str) -> Any:
     kind, fields = identify(weights)
-    if kind not in NETWORKS or wanted not in (None, kind):
-        expected = wanted or " or ".join(NETWORKS)
+    if kind not in (wanted or NETWORKS):
+        expected = " or ".join(wanted or NETWORKS)
         raise UserError(f"{weights.origin} holds a {kind}, and {expected} is needed here.", "Check the path.")
     return parse_architecture(NETWORKS[kind][0], fields, weights.origin)
 
@@ -109,10 +111,12 @@ def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), s
     )
 
 
-def load_into(network: nn.Cell, weights: Weights) -> nn.Cell:
-    source = completed(weights, network)
+def load_into(network: nn.Cell, weights: Weights, later: tuple[str, ...] = ()) -> nn.Cell:
+    """The parameters named in `later` are left for the trainer to load."""
+    source = completed(weights, network, later)
     for name, parameter in named_parameters(network).items():
-        parameter.set_data(to_device(from_array(source.read(name), parameter.dtype)))
+        if name not in later:
+            parameter.set_data(to_device(from_array(source.read(name), parameter.dtype)))
     return network
 
 
@@ -129,6 +133,6 @@ def load_model(path: str | Path, *, dtype: str = "auto", ema: bool = True) -> nn
     if dtype not in ("auto", "fp32", "bf16", "fp16"):
         raise UserError(f"The dtype {dtype!r} is unknown.", "Use auto, fp32, bf16 or fp16.")
     device.refuse_simulation()
-    weights = open_weights(path, ema=ema)
+    weights = open_model(path, ema=ema)
     say_which_weights(weights)
     return load_into(build_network(architecture_of(weights), kernels.select("model", dtype)), weights)

@@ -1,4 +1,4 @@
-"""A formula for the peak memory of Open-Sora 1.2 training on one card.
+"""A formula for the peak memory of Open-Sora training on one card.
 
 The sizes of the state are exact. The constants below were fitted to the dry run; docs/performance.md says how.
 """
@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.families import STDiTTrainConfig
+from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.parallel.layout import BUCKET_ELEMENTS
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.cost import token_grid
-from mindone_opensora.recipes.generator import check_size
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
+from mindone_opensora.recipes.encoders import check_size
 from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.recipes.stdit import STDiTRecipe
+from mindone_opensora.weights.released import STDIT2, STDIT3
 
 GIB = 2**30
 # In units of one half-precision activation, tokens x width:
-WORKING_SET = 33.6  # the backward pass of one block
-KEPT_BY_A_BLOCK = 29.4  # without recomputation; with it, only the block's input
+WORKING_SET = {STDIT3: 33.6, STDIT2: 42.0}  # the backward pass of one block
+KEPT_BY_A_BLOCK = {STDIT3: 29.4, STDIT2: 40.0}  # without recomputation; with it, only the block's input
 # In bytes:
 PER_TEXT_VALUE = 6  # for each token and channel of the captions
 PER_VAE_VALUE = 10  # for each pixel and channel of the per-frame VAE's first level
@@ -34,7 +36,7 @@ class Setup(NamedTuple):
     offload_optimizer: bool
 
     @classmethod
-    def of(cls, config: OpenSoraConfig, cards: int) -> "Setup":
+    def of(cls, config: STDiTTrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
         shards = parallel.sequence_parallel_shards
         return cls(cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer)
@@ -56,19 +58,20 @@ def _width(precision: str) -> int:
 
 
 class MemoryModel:
-    def __init__(self, recipe: OpenSoraRecipe, shapes: Sequence[BatchShape]) -> None:
+    def __init__(self, recipe: STDiTRecipe, shapes: Sequence[BatchShape]) -> None:
         config = recipe.config
         if config.runtime.dtype == "fp32" or config.runtime.enable_flash_attention is False:
             raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
-        self.model, self.vae, self.config = recipe.architecture, recipe.video.architecture, config
+        self.model, self.vae, self.config = recipe.architecture, recipe.video.space, config
         for shape in shapes:
             check_size(self.vae, shape.height, shape.width)
-        sizes = loading.network_shapes(loading.build_network(self.model, kernels.PORTABLE))
-        self.parameters = sum(map(math.prod, sizes.values()))
-        self.trained = sum(math.prod(size) for name, size in sizes.items() if recipe.trains(name))
+        self.kind, (denoiser, held) = recipe.kind, recipe.network(kernels.PORTABLE)
+        self.parameters = sum(parameter.size for parameter in named_parameters(held).values())
+        self.trained = sum(parameter.size for parameter in named_parameters(held).values() if parameter.requires_grad)
+        self._base_weights = 0 if held is denoiser else 2 * _parameter_count(self.model)  # of a LoRA; never split
         data = config.data
         self.holds_vae = not data.cache_folder
-        self._vae_weights = self.holds_vae * _parameter_count(self.vae) * _width(config.vae.vae_dtype)
+        self._vae_weights = self.holds_vae * _parameter_count(recipe.video.architecture) * _width(config.vae.vae_dtype)
         self.text_encoder_gib = 0.0
         if not (data.cache_folder or data.text_embed_folder) or config.preview.preview_prompts:
             self.text_encoder_gib = _parameter_count(recipe.text.architecture) * _width(config.text.t5_dtype) / GIB
@@ -84,14 +87,14 @@ class MemoryModel:
         batch = max(self._activations(shape, setup), self._packing(setup) + gradients, self._encoding(shape, setup))
         summed = gradients / setup.parts_from(1) if setup.cards > 1 and setup.zero_stage < 2 else 0
         between = max(3 * gradients * accumulates, gradients + summed)
-        resident = self.state_bytes(setup) + self._vae_weights
+        resident = self.state_bytes(setup) + self._base_weights + self._vae_weights
         return (resident + max(batch + gradients * accumulates, between)) / GIB + self.text_encoder_gib
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         frames, sites = token_grid(shape, self.model, self.vae)
         tokens = shape.samples * frames * -(-sites // setup.sequence_parallel_shards)
-        blocks = 2 * self.model.depth
-        units = WORKING_SET + (blocks if setup.use_recompute else KEPT_BY_A_BLOCK * (blocks - 1))
+        blocks = self.model.blocks_per_level * self.model.depth
+        units = WORKING_SET[self.kind] + (blocks if setup.use_recompute else KEPT_BY_A_BLOCK[self.kind] * (blocks - 1))
         text = shape.samples * self.model.model_max_length
         keys_and_values = 0 if setup.use_recompute else blocks * text * 2 * self.model.hidden_size
         gathered = 2 * self.parameters if setup.parts_from(3) > 1 and not setup.use_recompute else 0

@@ -19,7 +19,7 @@ from mindone_opensora.models.vae import opensora
 from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.generator import check_size
+from mindone_opensora.recipes.encoders import check_size
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify

@@ -158,5 +158,12 @@ def newest_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(found[-1])
 
 
+def sampling_defaults(weights: Weights) -> dict[str, Any]:
+    """What the run that made these weights remembers for `sample`."""
+    if weights.folder and (weights.folder / RECORD).is_file():
+        return dict(Checkpoint(weights.folder).record["recipe"])
+    return dict(weights.config.get("sampling_defaults", {}))
+
+
 def open_run(path: Path, ema: bool = True) -> Weights:
     return newest_checkpoint(path).weights(ema)

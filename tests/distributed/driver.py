@@ -15,8 +15,9 @@ from unittest.mock import patch
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import OpenSoraConfig, SampleConfig
+from mindone_opensora.config.families import OpenSoraConfig
 from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.jobs.cache import cache
 from mindone_opensora.jobs.sample import sample

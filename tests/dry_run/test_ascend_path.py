@@ -53,7 +53,7 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
 @pytest.mark.parametrize(("dtype", "dynamic"), [("bf16", True), ("fp16", False)])
 def test_the_sampler_and_decoder_run(dtype, dynamic):
     shapes = [BatchShape(1, 17, 240, 426), BatchShape(2, 1, 480, 854)][: 1 + dynamic]
-    report = dry_run(stage_2(dtype=dtype, dynamic_shapes=dynamic), shapes, with_vae=dynamic, sampling=True)
+    report = dry_run(stage_2(dtype=dtype, dynamic_shapes=dynamic), shapes, with_vae=dynamic, sampling={})
     assert launches(report, "FlashAttentionScore") >= 4 * len(shapes)
     assert not launches(report, "FlashAttentionScoreGrad")
     assert bool(launches(report, "UpsampleNearest2D")) == dynamic

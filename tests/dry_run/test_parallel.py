@@ -32,7 +32,7 @@ def stages():
     for option in ("offload_optimizer", "offload_parameters"):
         variants.append(variants[-1] | {option: True})
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda settings: simulated(SMALL, False, settings), variants))
+        return list(pool.map(lambda settings: simulated(SMALL, None, settings), variants))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def sequence_parallel():
     """Training, then sampling."""
     settings = {"zero_stage": 3, "sequence_parallel_shards": 4}
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda sampling: simulated(UNEVEN, sampling, settings), (False, True)))
+        return list(pool.map(lambda sampling: simulated(UNEVEN, sampling, settings), (None, {})))
 
 
 def collectives(report):

@@ -1,10 +1,14 @@
 """Networks filled with a case's formula weights."""
 
 import json
+from functools import cache
 
-from mindspore import Tensor
+from mindspore import ParameterTuple, Tensor, nn, ops
 
+from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.diffusion.guidance import SamplingGraphs
+from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.recipes import loading
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import weight_formula
@@ -33,3 +37,28 @@ def network_of(case, config_class, network_class):
 
 def inputs_of(case, *names):
     return {name: Tensor(case.tensors[f"in.{name}"]) for name in names if f"in.{name}" in case.tensors}
+
+
+class LossAndGradients(nn.Cell):
+    def __init__(self, loss, parameters):
+        super().__init__(auto_prefix=False)
+        self.loss = loss
+        self.differentiate = ops.value_and_grad(loss, None, ParameterTuple(parameters), has_aux=True)
+
+    def construct(self, *inputs):
+        return self.differentiate(*inputs)
+
+
+@cache
+def training_graph(model, loss_class):
+    """With dynamic shapes and recomputation, as in training."""
+    for block in model.units():
+        block.recompute()
+    trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
+    loss = loss_class(model)
+    return Graph(LossAndGradients(loss, trainable.values()), loss.fields()), list(trainable)
+
+
+@cache
+def sampling_graphs(model):
+    return SamplingGraphs(model, dynamic=True)

@@ -1,11 +1,11 @@
-"""Caption cleaning and prompt handling against Open-Sora 1.2."""
+"""Caption cleaning and prompt handling against Open-Sora 1.1 and 1.2."""
 
 import pytest
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.captions import clean_caption, clean_once
 from mindone_opensora.data.mask_strategy import continue_strategy
-from mindone_opensora.data.prompts import add_suffixes, loop_texts, split_json
+from mindone_opensora.data.prompts import Prompt, add_suffixes, loop_texts, split_json
 from tests.reference_cases import each_case, find_cases
 
 CLEANING = find_cases("text", lambda meta: any("once" in row for row in meta.get("cases", ())))
@@ -34,10 +34,36 @@ def test_trailing_json(case):
             assert split_json(row["prompt"])._asdict() == row["result"]
 
 
+@each_case("text", having="json_in_prompt", upstream="v1.1")
+def test_trailing_json_in_1_1(case):
+    for row in case["json_in_prompt"]:
+        if "error" not in row["result"]:
+            known = {key: value for key, value in row["result"]["fields"].items() if key in Prompt._fields}
+            assert split_json(row["prompt"], lenient=True) == Prompt(row["result"]["text"], **known)
+        elif "{" in row["prompt"]:
+            with pytest.raises(UserError):
+                split_json(row["prompt"], lenient=True)
+        else:  # upstream fails on square brackets
+            assert split_json(row["prompt"], lenient=True) == Prompt(row["prompt"])
+
+
+def tokenizer_texts(row):
+    return list(map(clean_caption, loop_texts(split_json(row["prompt"]).text, row["loops"], **row.get("options", {}))))
+
+
 @each_case("text", having="pipeline", upstream="v1.2")
 def test_text_of_each_loop(case):
     for row in case["pipeline"]:
-        assert loop_texts(row["prompt"], row["loops"], **row["options"]) == row["per_loop"]
+        assert tokenizer_texts(row) == row["per_loop"]
+
+
+@each_case("text", having="loops", upstream="v1.1")
+def test_text_of_each_loop_in_1_1(case):
+    for row in case["loops"]:
+        if isinstance(row["per_loop"], list):
+            assert tokenizer_texts(row) == row["per_loop"]
+        else:  # upstream fails on a segment beyond the last loop
+            assert len(tokenizer_texts(row)) == row["loops"]
 
 
 @each_case("text", having="continuation_strategy", upstream="v1.2")

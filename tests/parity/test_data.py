@@ -1,4 +1,4 @@
-"""Aspect tables, buckets, frame selection, transforms and masks against Open-Sora 1.2."""
+"""Aspect tables, buckets, frame selection, transforms and masks against Open-Sora 1.1 and 1.2."""
 
 import itertools
 from collections import Counter
@@ -23,7 +23,7 @@ from tests.reference_cases import assert_close, each_case, find_cases
 
 
 def with_rows_that_have(key):
-    cases = find_cases("data", lambda m: m["upstream"] == "v1.2" and any(key in row for row in m.get("cases", ())))
+    cases = find_cases("data", lambda m: any(key in row for row in m.get("cases", ())))
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.path.stem)
 
 
@@ -39,16 +39,16 @@ def assert_frequencies(counts, probabilities):
         assert abs(counts[outcome] - p * draws) <= 5 * np.sqrt(max(p * (1 - p), 0) * draws) + 2, outcome
 
 
-@each_case("data", having="resolutions", upstream="v1.2")
+@each_case("data", having="resolutions")
 def test_aspect_tables(case):
     for name, table in case["resolutions"].items():
         ours = named_resolutions()[name]
         assert ours.pixels == table["pixels"]
         assert [(key, list(size)) for key, size in ours.sizes.items()] == list(table["sizes"].items())
-        for ratio, key in case["aspect_ratio_names"].items():
+        for ratio, key in case.meta.get("aspect_ratio_names", {}).items():
             if key in table["sizes"]:
                 assert list(image_size(name, ratio)) == table["sizes"][key]
-    for name, frames in case["num_frames_names"].items():
+    for name, frames in case.meta.get("num_frames_names", {}).items():
         assert frame_count(name) == frames
 
 
@@ -94,7 +94,7 @@ def outcome_of(bucket):
     return (bucket.resolution, *bucket.shape, bucket.batch_size)
 
 
-@each_case("data", having="groups", upstream="v1.2")
+@each_case("data", having="groups")
 def test_bucket_assignment(case):
     tables, copies = aspect_tables(), 3000
     for group in case["groups"]:
@@ -126,7 +126,7 @@ def test_a_clip_exactly_as_long_as_a_bucket_fits_it(stride):
     assert shorter == TOO_SHORT
 
 
-@each_case("data", having="stages", upstream="v1.2")
+@each_case("data", having="stages")
 def test_training_presets_are_accepted_unchanged(case):
     for stage in case["stages"].values():
         parsed = DataConfig(bucket_config=stage["bucket_config"]).model_dump(mode="json")["bucket_config"]
@@ -172,8 +172,8 @@ def test_transforms(case, tmp_path):
 
 def mask_odds(kind, length):
     """Every mask of a kind with its probability."""
-    odds = Counter()
-    if length == 1 or kind == "identity":
+    odds, kind = Counter(), kind.removeprefix("mask_")
+    if length == 1 or kind in ("identity", "no"):
         odds["1" * length] = 1
     elif kind == "intepolate":
         odds.update({("01" * length)[:length]: 0.5, ("10" * length)[:length]: 0.5})
@@ -200,7 +200,7 @@ def draw_masks(length, ratios, draws):
     return Counter("".join("01"[bit] for bit in draw_frame_mask(rng, length, ratios).tolist()) for _ in range(draws))
 
 
-@each_case("data", having="possible_masks", upstream="v1.2")
+@each_case("data", having="possible_masks")
 def test_each_kind_of_mask(case):
     for kind, lengths in case["possible_masks"].items():
         for length, expected in lengths.items():
@@ -216,7 +216,7 @@ def test_each_kind_of_mask(case):
                 assert ("0" * int(length) in counts) == expected["all_false_seen"]
 
 
-@each_case("data", having="possible_masks", upstream="v1.2")
+@each_case("data", having="possible_masks")
 def test_mixture_of_masks(case):
     ratios, masks = case["seeded"]["mask_ratios"], case["seeded"]["masks"]
     odds = Counter()
@@ -242,7 +242,9 @@ def test_mask_strategies(case):
             np.tile(np.stack([np.full(length, number), np.arange(length)])[..., None, None], 1)
             for number, length in enumerate(row["reference_lengths"])
         ]
-        arguments = (noise, references, row["strategy"], row["loop"], row["align"])
+        arguments = (noise, references, row["strategy"] or "", row["loop"], row["align"], case["upstream"] == "v1.1")
+        if case["upstream"] == "v1.1" and row["result"] == {"error": "RuntimeError"}:
+            continue  # a length that does not fit, which we cut as 1.2 does
         if "error" in row["result"]:
             with pytest.raises(UserError):
                 apply_strategy(*arguments)
@@ -250,3 +252,9 @@ def test_mask_strategies(case):
         latent, mask = apply_strategy(*arguments)
         assert mask.tolist() == pytest.approx(row["result"]["mask"])
         assert latent[:, :, 0, 0].T.tolist() == [source or [-1, -1] for source in row["result"]["source"]]
+
+
+@pytest.mark.parametrize(("repeats", "given"), [(False, 1), (True, 3)])
+def test_only_1_1_repeats_a_single_reference_frame(repeats, given):
+    latent, mask = apply_strategy(np.zeros((1, 5)), [np.ones((1, 1))], "0,0,0,0,3", repeats_one_frame=repeats)
+    assert latent[0].tolist() == (1 - mask).tolist() == [1] * given + [0] * (5 - given)

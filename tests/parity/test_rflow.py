@@ -1,16 +1,13 @@
-from functools import cache
-
 import numpy as np
 import pytest
-from mindspore import ParameterTuple, nn, ops
 
-from mindone_opensora.backend.graph import Graph, to_array
+from mindone_opensora.backend.graph import to_array
 from mindone_opensora.config.schema import OptimizerConfig
 from mindone_opensora.diffusion import rflow
-from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.diffusion.guidance import Guided
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.training.schedule import learning_rates
-from tests.parity.networks import network_of
+from tests.parity.networks import network_of, sampling_graphs, training_graph
 from tests.reference_cases import assert_close, each_case
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
@@ -66,29 +63,9 @@ def test_warm_up(case):
     assert [rate(step) for step in range(len(case["lr"]))] == pytest.approx(case["lr"], rel=1e-9)
 
 
-class LossAndGradients(nn.Cell):
-    def __init__(self, loss, parameters):
-        super().__init__(auto_prefix=False)
-        self.loss = loss
-        self.differentiate = ops.value_and_grad(loss, None, ParameterTuple(parameters), has_aux=True)
-
-    def construct(self, *inputs):
-        return self.differentiate(*inputs)
-
-
-@cache
-def training_graph(model):
-    """With dynamic shapes and recomputation, as in training."""
-    for block in model.blocks():
-        block.recompute()
-    trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
-    loss = rflow.FlowLoss(model)
-    return Graph(LossAndGradients(loss, trainable.values()), loss.fields()), list(trainable)
-
-
 @each_case("rflow", "rflow_train")
 def test_loss_and_gradients(case):
-    graph, names = training_graph(network_of(case, STDiT3Config, STDiT3))
+    graph, names = training_graph(network_of(case, STDiT3Config, STDiT3), rflow.FlowLoss)
     data = case.tensors
     batch, _, frames = data["in.x_start"].shape[:3]
     scale = case["scheduler"].get("transform_scale", 1.0)
@@ -114,21 +91,15 @@ def test_loss_and_gradients(case):
     assert_close([np.linalg.norm(list(norms.values()))], data["out.grad_global_norm"], 1e-3)
 
 
-@cache
-def sampling_graph(model):
-    guided = rflow.GuidedVelocity(model)
-    return Graph(guided, guided.fields())
-
-
 @each_case("rflow", "rflow_sample")
 def test_sampling_trajectory(case):
-    graph = sampling_graph(network_of(case, STDiT3Config, STDiT3))
+    graphs = sampling_graphs(network_of(case, STDiT3Config, STDiT3))
     data, scheduler = case.tensors, case["scheduler"]
     start = data["in.z"]
     discrete = scheduler.get("use_discrete_timesteps", False)
     times = rflow.sampling_times(scheduler["num_sampling_steps"], shift_ratios(case), discrete)
     assert_close(times[:-1], data["mid.timesteps"], 1e-5)
-    velocity = rflow.guided(graph, conditions(case), scheduler["cfg_scale"])
+    velocity = Guided(graphs, conditions(case), scheduler["cfg_scale"])
     edit_ratios = data.get("in.frame_mask", np.ones((len(start), start.shape[2])))
     steps = list(rflow.euler_steps(velocity, start, times, edit_ratios, lambda step: data["in.step_noise"][step]))
     assert_close([step.model_input for step in steps], data["mid.model_inputs"], 2e-4)

@@ -7,8 +7,9 @@ import pytest
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.main import main, run
-from mindone_opensora.config.families import FAMILIES, OpenSoraConfig, SampleConfig
+from mindone_opensora.config.families import FAMILIES, OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import options_of, read_layers, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
 from tests.reference_cases import BUNDLED
@@ -22,7 +23,9 @@ def printed(capsys, *arguments):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(CONFIGS.parent.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
 def test_shipped_configs_print_and_load_again(path, capsys, tmp_path):
     command = "sample" if path.stem == "sample" else "train"
     text = printed(capsys, command, "-c", path)
@@ -40,6 +43,15 @@ def test_stages_hold_the_published_buckets_and_masks(stage):
     assert (config.data.bucket_config, config.flow) == (expected.data.bucket_config, expected.flow)
     assert config.optimizer.optim_eps == 1e-15
     assert config.optimizer.warmup_steps == (0 if stage == "stage2" else 1000)
+
+
+@pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
+def test_stages_of_1_1_hold_the_published_buckets_and_masks(stage):
+    published = json.loads((BUNDLED / "data" / "training_presets_v1_1.json").read_text())["stages"][stage]
+    data = {"bucket_config": published["bucket_config"], "frame_stride": published["frame_interval"]}
+    expected = OpenSoraV11Config(data=data, diffusion={"mask_ratios": published["mask_ratios"]})
+    config = resolve(OpenSoraV11Config, read_layers(CONFIGS.with_name("opensora-v1-1") / f"{stage}.yaml"))
+    assert (config.data, config.diffusion) == (expected.data, expected.diffusion)
 
 
 def test_only_the_tiny_config_asks_for_random_encoders():

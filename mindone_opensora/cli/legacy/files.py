@@ -14,8 +14,8 @@ from mindone_opensora.cli.legacy.tables.train import TRAIN
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
 from mindone_opensora.cli.legacy.tables.upstream import GROUPS, UPSTREAM_SAMPLE, UPSTREAM_TRAIN
 from mindone_opensora.cli.legacy.translate import DEFAULTS, known_options, translate
-from mindone_opensora.config.families import SampleConfig
 from mindone_opensora.config.load import Layer, read_layers
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 

@@ -17,9 +17,10 @@ from mindone_opensora.cli.legacy.tables.train import TRAIN
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
 from mindone_opensora.cli.legacy.translate import chosen_schema, known_options, loosely_flat, translate
 from mindone_opensora.cli.main import run
-from mindone_opensora.config.families import AutoencoderConfig, SampleConfig
+from mindone_opensora.config.families import AutoencoderConfig
 from mindone_opensora.config.features import refuse_missing_features
 from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, read_layers, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import ConvertConfig, DecodeConfig, EmbedConfig, EncodeConfig, ReconstructConfig

@@ -30,6 +30,10 @@ class OpenSoraVAEConfig:
         if not len(self.shift) == len(self.scale) == self.vae_temporal.embed_dim:
             raise ValueError("shift and scale need one value for each latent channel")
 
+    @property
+    def channels(self) -> int:
+        return self.vae_temporal.embed_dim
+
     def chunks(self, frames: int) -> list[int]:
         """The length of each chunk of a clip."""
         size = self.micro_frame_size or frames
@@ -37,6 +41,15 @@ class OpenSoraVAEConfig:
 
     def latent_frames(self, frames: int) -> int:
         return sum(-(-length // self.vae_temporal.downscale) for length in self.chunks(frames))
+
+    def frames_of_first(self, count: int, frames: int) -> int:
+        """How many of a clip's frames its first `count` latent frames stand for."""
+        covered = 0
+        for length in self.chunks(frames):
+            left_over = max(self.latent_frames(length) - count, 0)
+            covered += max(length - left_over * self.vae_temporal.downscale, 0)  # the padding is at a chunk's front
+            count = max(count - self.latent_frames(length), 0)
+        return covered
 
     def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         return self.latent_frames(frames), height // self.vae_2d.downscale, width // self.vae_2d.downscale
@@ -46,6 +59,38 @@ class OpenSoraVAEConfig:
 
     def denormalise(self, latents: np.ndarray) -> np.ndarray:
         return latents * _by_channel(self.scale) + _by_channel(self.shift)
+
+
+@dataclass(frozen=True)
+class FrameLatents:
+    """The latents of the per-frame VAE by itself, as Open-Sora 1.1 uses them."""
+
+    vae_2d: SpatialConfig
+
+    @property
+    def channels(self) -> int:
+        return self.vae_2d.latent_channels
+
+    def chunks(self, frames: int) -> list[int]:
+        return [1] * frames
+
+    def latent_frames(self, frames: int) -> int:
+        return frames
+
+    def frames_of_first(self, count: int, frames: int) -> int:
+        return min(count, frames)
+
+    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
+        return frames, height // self.vae_2d.downscale, width // self.vae_2d.downscale
+
+    def normalise(self, latents: np.ndarray) -> np.ndarray:
+        return latents * np.float32(FRAME_LATENT_SCALE)
+
+    def denormalise(self, latents: np.ndarray) -> np.ndarray:
+        return latents / np.float32(FRAME_LATENT_SCALE)
+
+
+LatentSpace = OpenSoraVAEConfig | FrameLatents
 
 
 def _by_channel(values: tuple[float, ...]) -> np.ndarray:
@@ -85,6 +130,6 @@ class OpenSoraVAE(nn.Cell):
         self.spatial_vae = _PerFrame(config.vae_2d, kernels)
         self.temporal_vae = TemporalVAE(config.vae_temporal, kernels)
 
-    def blocks(self) -> list[nn.Cell]:
+    def units(self) -> list[nn.Cell]:
         """The units of recomputation."""
         return [cell for _, cell in self.cells_and_names() if isinstance(cell, ResidualUnit)]

@@ -33,7 +33,7 @@ def condition_frame_length(value: int, old: Context) -> Settings:
     return {old.name: value if old.family == V1_1 else round(value / _PIXEL_FRAMES * _LATENT_FRAMES)}
 
 
-@rule(int, "`save_fps`, which is `fps` divided by it")
+@rule(int, "`save_fps`, which is `fps` divided by it", 1)
 def frame_interval(value: int, old: Context) -> Settings:
     fps = old.values.get("fps") or old.current.get("fps", 24)
     if value < 1 or not isinstance(fps, int | float):

@@ -1,0 +1,102 @@
+"""The configs of `sample` and `calibrate`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from mindone_opensora.config.buckets import Side
+from mindone_opensora.config.families import TextConfig, VaeConfig
+from mindone_opensora.config.schema import CommandConfig, ParallelConfig
+from mindone_opensora.config.section import Section, option
+
+
+class SamplingConfig(Section):
+    ckpt_path: str = option(
+        "hpcai-tech/OpenSora-STDiT-v3", "A run's folder, a checkpoint, a weight file or a hub name."
+    )
+    use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
+    lora_path: str | None = option(None, "A LoRA run or its export, to merge into those weights.")
+    lora_strength: float = option(1.0, "Factor on the LoRA; 1 is as trained.")
+    captions: list[str] = option([], "Prompts.")
+    prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
+    text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
+    output_path: str = option("samples", "Folder for the results.")
+    save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.")
+    use_vae_decode: bool = option(True, "False keeps only the latents, for `decode`.")
+    save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
+    num_samples: int = option(1, "Videos for each prompt.", ge=1)
+    batch_size: int = option(1, "Videos that are denoised together.", ge=1)
+    seed: int = option(42, "With the prompt, decides the noise.", ge=0)
+    sampler: Literal["rflow", "ddpm", "ddim"] = option("rflow", "rflow for 1.2; ddpm, or else ddim, for 1.1.")
+    sampling_steps: int = option(30, "Denoising steps; 100 for 1.1.", ge=1, le=1000)
+    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance.", ge=0)
+    guidance_channels: int | None = option(None, "Guide only the first channels; 3 for 1.1.", ge=1)
+    use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
+    aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
+    flow: float | None = option(None, "Motion score to append to prompts.")
+    camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
+
+
+class VideoConfig(Section):
+    image_size: tuple[Side, Side] | None = option(None, "Height and width; by default a run's own, or else 240p.")
+    resolution: str | None = option(None, "A named size such as 720p, instead of image_size.")
+    aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.")
+    num_frames: str | None = option(None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or the model's.")
+    fps: float = option(24, "Frame rate that conditions the model and is written to the file.", ge=1, le=240)
+    save_fps: float | None = option(None, "Frame rate of the file alone, in place of fps.", ge=0.01, le=1000)
+
+
+class ConditioningConfig(Section):
+    reference_path: list[str] = option([], "For each prompt, or once for all: images or videos joined by `;`.")
+    mask_strategy: list[str] = option([], "Likewise: where the references go; by default 0, the first frame.")
+    loop: int = option(1, "Clips to chain into one video.", ge=1, le=1000)
+    condition_frame_length: int = option(5, "Latent frames by which chained clips overlap; 4 for 1.1.", ge=0)
+    condition_frame_edit: float = option(0.0, "How far the overlap may change.", ge=0, le=1)
+    align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", ge=1)
+
+
+class ReuseConfig(Section):
+    teacache_threshold: float | None = option(None, "Skip the blocks until their estimated change reaches this.", gt=0)
+    teacache_polynomial: list[float] = option([], "From `calibrate`; by default the fit to the released 1.2 weights.")
+    computed_steps: list[Annotated[int, Field(ge=0)]] = option([], "Run the blocks in these steps only, from 0.")
+
+    @model_validator(mode="after")
+    def _is_one_method(self) -> "ReuseConfig":
+        if self.teacache_threshold and self.computed_steps:
+            raise ValueError("teacache_threshold and computed_steps are two ways to choose the steps; keep one")
+        if self.computed_steps and 0 not in self.computed_steps:
+            raise ValueError("computed_steps lacks 0, and the first step has nothing to reuse")
+        return self
+
+
+class DecoderConfig(VaeConfig):
+    vae_tile_size: int | None = option(None, "Decode frames in overlapping squares of about this many pixels.", ge=32)
+
+
+class SampleConfig(CommandConfig):
+    alternatives = (
+        ("captions", "prompt_path", "text_embed_folder"),
+        ("image_size", "resolution"),
+        ("teacache_threshold", "computed_steps"),
+    )
+    deferred = (
+        *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
+        *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
+        *("sampler", "sampling_steps", "guidance_channels", "condition_frame_length"),
+    )
+
+    sampling: SamplingConfig = SamplingConfig()
+    video: VideoConfig = VideoConfig()
+    conditioning: ConditioningConfig = ConditioningConfig()
+    reuse: ReuseConfig = ReuseConfig()
+    vae: DecoderConfig = DecoderConfig()
+    text: TextConfig = TextConfig()
+    parallel: ParallelConfig = ParallelConfig()
+
+
+class CalibrationConfig(Section):
+    speedup: float = option(2.0, "Steps in all for each step that is computed.", gt=1, le=10)
+
+
+class CalibrateConfig(SampleConfig):
+    calibration: CalibrationConfig = CalibrationConfig()

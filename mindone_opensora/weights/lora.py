@@ -1,0 +1,113 @@
+"""Stored adapters, and merging them into the weights that they were trained on.
+
+An adapter holds `<layer>.lora_A.weight` [rank, inputs] and `<layer>.lora_B.weight` [outputs, rank] for each layer.
+"""
+
+import dataclasses
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.lazy import LazyTensor, tensors_of, with_tensors
+from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+LORA = "LoRA"
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+
+
+def is_adapter(weights: Weights) -> bool:
+    return named_class(weights.config) == LORA or any(name.endswith(_DOWN) for name in weights.shapes)
+
+
+def _fingerprint(base: Weights, layers: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for layer in (min(layers), max(layers)):
+        digest.update(base.read(f"{layer}.weight").astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def adapter_config(base: Weights, layers: Sequence[str], rank: int, alpha: float) -> dict[str, Any]:
+    """Remembers the base by its place, and by a digest of two of its tensors."""
+    source = str(Path(base.origin).resolve()) if Path(base.origin).exists() else base.origin
+    origin = {"base_model": source, "base_ema": base.ema is not False, "base_digest": _fingerprint(base, layers)}
+    return {"architectures": [LORA], "r": rank, "lora_alpha": alpha, **origin}
+
+
+def open_base(config: dict[str, Any], origin: str) -> Weights:
+    remedy = "Name the model in ckpt_path or pretrained_model_path; sampling then takes the LoRA as lora_path."
+    if not isinstance(config.get("base_model"), str):
+        raise UserError(f"The LoRA {origin} does not say which model it belongs to.", remedy)
+    try:
+        return open_weights(config["base_model"], ema=config.get("base_ema") is not False)
+    except UserError as error:
+        raise UserError(f"The model of the LoRA {origin} cannot be opened: {error.message}", remedy) from error
+
+
+def adapted_layers(adapter: Weights) -> list[str]:
+    """After checking that `adapter` holds whole pairs and nothing else."""
+    shapes = adapter.shapes
+    layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
+    whole = [x for x in layers if len(up := shapes.get(x + _UP, ())) == 2 == len(shapes[x + _DOWN]) and up[1]]
+    whole = [layer for layer in whole if shapes[layer + _UP][1] == shapes[layer + _DOWN][0]]
+    if strays := sorted(shapes.keys() - {layer + half for layer in whole for half in (_DOWN, _UP)}):
+        raise UserError(
+            f"{adapter.origin} is no LoRA: {listing(strays, 3)} are not pairs of lora_A and lora_B.",
+            "Give a run that was trained with lora_rank, or its export.",
+        )
+    alpha = adapter.config.get("lora_alpha")
+    if type(alpha) not in (int, float) or not math.isfinite(alpha):  # type: ignore[arg-type]
+        raise UserError(f"{adapter.origin} does not state lora_alpha.", "Put it in the config.json beside it.")
+    return layers
+
+
+def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
+    """Lazily, and in fp32, so that a small change is not rounded away before the weights are loaded."""
+    layers, tensors = adapted_layers(adapter), tensors_of(base)
+    sizes = {layer: (adapter.shapes[layer + _UP][0], adapter.shapes[layer + _DOWN][1]) for layer in layers}
+    if misfits := [layer for layer in layers if base.shapes.get(f"{layer}.weight") != sizes[layer]]:
+        raise UserError(
+            f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
+            f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
+        )
+    if adapter.config.get("base_digest") not in (None, _fingerprint(base, layers)):
+        log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
+
+    def merged(layer: str) -> np.ndarray:
+        down, up = (adapter.read(layer + half).astype(np.float32) for half in (_DOWN, _UP))
+        scale = np.float32(strength * adapter.config["lora_alpha"] / len(down))
+        return base.read(f"{layer}.weight").astype(np.float32) + (scale * up) @ down
+
+    for layer in layers:
+        tensors[f"{layer}.weight"] = LazyTensor(sizes[layer], np.dtype(np.float32), partial(merged, layer))
+    kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
+    log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)
+    config = {**base.config, "sampling_defaults": sampling_defaults(base) or sampling_defaults(adapter)}
+    return dataclasses.replace(with_tensors(base, tensors), config=config, files=(*base.files, *adapter.files))
+
+
+def open_model(source: str | Path, lora: str | Path | None = None, strength: float = 1.0, ema: bool = True) -> Weights:
+    """Whole weights. If `source` is itself a LoRA, they are those of the model that it names, with it merged in."""
+    if not math.isfinite(strength):
+        raise UserError(f"lora_strength is {strength}.", "Use a number; 1 is as trained.")
+    weights = open_weights(source, ema=ema)
+    if is_adapter(weights):
+        if lora:
+            raise UserError(f"Both {source} and {lora} are LoRAs.", "Merge one first, with `convert --lora_path`.")
+        return merge(open_base(weights.config, weights.origin), weights, strength)
+    if lora:
+        return merge(weights, open_weights(lora, ema=ema), strength)
+    if strength != 1:
+        raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
+    return weights

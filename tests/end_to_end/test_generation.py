@@ -1,0 +1,303 @@
+"""References, loops, reuse and the files of `sample`, on small models with random weights."""
+
+import dataclasses
+import gc
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mindone_opensora import Pipeline, UserError, read_clip
+from mindone_opensora.diffusion.guidance import Guided
+from mindone_opensora.diffusion.reuse import Reusing
+from mindone_opensora.models import stdit2, stdit3
+from mindone_opensora.models.t5 import T5Encoder
+from mindone_opensora.recipes import loading
+from mindone_opensora.recipes.encoders import VideoEncoder
+from mindone_opensora.recipes.generation import Generation, Networks
+from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.recipes.sampler import Request
+from mindone_opensora.weights.export import write_folder
+from tests.made_clips import write_video
+
+ENCODERS = {"vae_checkpoint": "random:tiny", "t5_model_name_or_path": "random:tiny"}
+SMALL = {"num_frames": 9, "height": 16, "width": 24, "num_inference_steps": 4, "progress_bar": False}
+LINEAR = {"teacache_polynomial": [1, 0]}
+
+
+def write_model(presets, folder, **defaults):
+    """Every tensor is drawn anew, since a new model's zeros would hide mistakes."""
+    architecture = dataclasses.replace(presets["tiny"], depth=1, caption_channels=64, model_max_length=8)
+    new, rng = loading.new_weights(architecture, 0), np.random.default_rng(0)
+    tensors = {
+        name: new.read(name) + (name != "rope.freqs") * 0.05 * rng.standard_normal(shape, np.float32)
+        for name, shape in new.shapes.items()
+    }
+    config = loading.describe_architecture(architecture) | defaults
+    write_folder(dataclasses.replace(new, read=lambda name: tensors[name].astype(np.float32)), config, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(stdit3.PRESETS, tmp_path_factory.mktemp("model"), sampling_defaults=ENCODERS)
+
+
+@pytest.fixture(scope="module")
+def pipe(model):
+    return Pipeline.from_pretrained(model, dynamic_shapes=True, keep_text_encoder=True)
+
+
+@pytest.fixture
+def command(script, model, pipe, monkeypatch, tmp_path):
+    """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
+    for job in ("sample", "calibrate"):
+        monkeypatch.setattr(f"mindone_opensora.jobs.{job}.Networks", lambda *_: pipe._networks)
+    monkeypatch.setattr(pipe._networks.text, "release", lambda: None)
+    line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
+    return lambda *more, name="sample", status=0: script(
+        name, line, model, "--output_path", tmp_path / "out", *more, status=status
+    )
+
+
+@pytest.fixture(scope="module")
+def media(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("media"), np.random.default_rng(0)
+    Image.fromarray(rng.integers(0, 255, (40, 50, 3), np.uint8)).save(folder / "still.png")
+    write_video(folder / "clip.mkv", rng.integers(0, 255, (9, 16, 24, 3), np.uint8), "ffv1", pix_fmt="bgr0")
+    return folder
+
+
+@pytest.fixture
+def denoised(monkeypatch):
+    """The latents of every clip that is made."""
+    seen, denoise = [], Generation._denoise
+    monkeypatch.setattr(Generation, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
+    return seen
+
+
+def encoded(pipe, path):
+    return pipe._networks.video.encode(read_clip(path, (16, 24)))
+
+
+def test_the_pipeline_gives_frames(pipe):
+    video = pipe("a cat", **SMALL)
+    assert video.shape == (9, 16, 24, 3) and video.dtype == np.uint8
+    assert np.array_equal(video, pipe("a cat", **SMALL))
+    assert not np.array_equal(video, pipe("a cat", seed=1, **SMALL))
+    assert pipe(["a cat"], num_videos_per_prompt=2, **SMALL | {"num_frames": 1}).shape == (2, 1, 16, 24, 3)
+
+
+def test_guidance_of_1_needs_no_null_caption(pipe, denoised):
+    for scale in (1, 1 + 1e-6):
+        pipe("a cat", guidance_scale=scale, **SMALL)
+    np.testing.assert_allclose(denoised[0].latents, denoised[1].latents, atol=1e-4)
+
+
+def test_references_are_kept_where_the_strategy_puts_them(pipe, media, denoised):
+    still, clip = (encoded(pipe, media / name) for name in ("still.png", "clip.mkv"))
+    pipe("a cat", reference_path=media / "still.png", **SMALL)
+    settings = {"reference_path": f"{media / 'clip.mkv'};{media / 'still.png'}", "mask_strategy": "0,0,-1;0,1,0,-1"}
+    pipe("a cat" + json.dumps(settings), reference_path="absent.png", **SMALL)
+    animated, connected = (clips.latents[0] for clips in denoised)
+    assert np.array_equal(animated[:, :1], still)
+    assert np.array_equal(connected[:, 0], clip[:, -1]) and np.array_equal(connected[:, -1:], still)
+    assert np.abs(connected[:, 1] - clip[:, 1]).mean() > 0.1
+
+
+def test_a_higher_edit_ratio_changes_a_clip_more(pipe, media, denoised):
+    for ratio in (0, 0.3, 0.9):
+        edit = {"reference_path": media / "clip.mkv", "mask_strategy": f"0,0,0,0,3,{ratio}"}
+        pipe("a cat", use_timestep_transform=False, **edit, **SMALL)
+    none, some, much = (np.abs(clips.latents[0] - encoded(pipe, media / "clip.mkv")).mean() for clips in denoised)
+    assert none == 0 < some < much
+
+
+@pytest.mark.parametrize(("frames", "shared", "overlap"), [(9, 1, 1), (9, 2, 5), (20, 5, 17)])
+def test_each_loop_starts_from_the_end_of_the_one_before(pipe, denoised, frames, shared, overlap):
+    options = SMALL | {"num_frames": frames, "loop": 2, "condition_frame_length": shared}
+    video = pipe("|0|a cat|1|a dog", **options)
+    assert len(video) == 2 * frames - overlap
+    expected = pipe._networks.video.encode(video[frames - overlap : frames])
+    np.testing.assert_allclose(denoised[1].latents[0, :, :shared], expected, atol=1e-4)
+
+
+def test_each_loop_has_its_own_text(pipe, monkeypatch):
+    texts, embed = [], pipe._networks.text.embed
+    monkeypatch.setattr(pipe._networks.text, "embed", lambda captions: texts.extend(captions) or embed(captions))
+    used, init = [], Guided.__init__
+    monkeypatch.setattr(Guided, "__init__", lambda *given: used.append(given[2]["y"].sum()) or init(*given))
+    pipe("|0|a cat|2|a dog", loop=3, condition_frame_length=1, flow=3, **SMALL)
+    assert texts == ["a cat motion score: 3.0.", "a dog motion score: 3.0."]
+    assert used[0] == used[1] != used[2]
+
+
+def test_a_video_does_not_depend_on_its_batch_even_with_edits_and_reuse(pipe, media, denoised, monkeypatch):
+    decisions, due = [], Reusing._due
+    monkeypatch.setattr(Reusing, "_due", lambda *given: decisions.append(due(*given)) or decisions[-1])
+    edits = [json.dumps({"mask_strategy": f"0,0,0,0,3,{ratio}"}) for ratio in (0.3, 0.9)]
+    prompts = ["a cat" + edits[0], "a very small dog" + edits[1]]
+    options = SMALL | LINEAR | {"reference_path": media / "clip.mkv", "num_inference_steps": 12}
+    for size in (2, 1):
+        pipe(prompts, batch_size=size, teacache_threshold=0.9, **options)
+    assert any(len(set(step.tolist())) == 2 for step in decisions), "the samples always decided alike"
+    together, *alone = denoised
+    assert together.computed.tolist() == [clips.computed[0] for clips in alone]
+    np.testing.assert_allclose(together.latents, [clips.latents[0] for clips in alone], atol=1e-4)
+
+
+def test_reuse_that_skips_nothing_changes_nothing(pipe, denoised):
+    for reuse in ({}, {"computed_steps": [0, 1, 2, 3]}, LINEAR | {"teacache_threshold": 1e-9}):
+        pipe("a cat", **reuse, **SMALL)
+    assert [clips.computed.tolist() for clips in denoised] == [[4]] * 3
+    for clips in denoised[1:]:
+        np.testing.assert_allclose(clips.latents, denoised[0].latents, atol=1e-5)
+
+
+@pytest.mark.parametrize("reuse", [{"computed_steps": [0, 2]}, LINEAR | {"teacache_threshold": 1e9}])
+def test_reuse_goes_by_step_and_starts_afresh_for_each_video_and_size(pipe, denoised, reuse, monkeypatch):
+    calls, with_residual = [], Guided.with_residual
+    monkeypatch.setattr(Guided, "with_residual", lambda *given: calls.append(1) or with_residual(*given))
+    for size in ({}, {"num_frames": 18, "height": 32}, {}):
+        pipe("a cat", **SMALL | reuse | size)
+    assert len(calls) == 6 and [clips.computed.tolist() for clips in denoised] == [[2]] * 3
+    assert np.array_equal(denoised[0].latents, denoised[2].latents)
+
+
+def test_a_skipped_step_with_its_own_residual_is_the_full_step(pipe):
+    sampler = pipe._networks.sampler(BatchShape(1, 9, 16, 24))
+    guided = sampler.guided(Request(9, 16, 24), pipe._networks.text.embed(["a cat"]))
+    state = np.random.default_rng(0).standard_normal((1, 4, 3, 2, 3)), np.array([500.0]), np.array([[0, 1, 1]])
+    prediction, residual = guided.with_residual(*state)
+    np.testing.assert_allclose(guided.from_residual(residual, *state), prediction, atol=1e-4)
+    assert guided.change(*state[:2], *state[:2]) == 0 < guided.change(*state[:2], state[0], np.array([600.0]))
+
+
+def test_calibrate_writes_configs_that_compute_half_the_steps(command, script, tmp_path):
+    command("--sampling_steps", 12, "--captions", "a cat", "a dog", name="calibrate")
+    for name, leeway in (("teacache", 1), ("computed_steps", 0)):  # TeaCache decides anew on the path that it takes
+        config = tmp_path / f"out/{name}.yaml"
+        script("sample", "--captions", "a cat", "a dog", "-c", config, "--output_path", tmp_path / name)
+        computed = [json.loads(path.read_text())["computed_steps"] for path in (tmp_path / name).glob("*.json")]
+        assert computed == pytest.approx([6, 6], abs=leeway)
+    assert "exists" in command("--captions", "a", name="calibrate", status=2).err
+
+
+def test_tiles_decode_a_large_picture_piece_by_piece(pipe, monkeypatch):
+    codec, sides = pipe._networks.video.codec, []
+
+    def enlarge(latents):  # a decoder that looks at no neighbour, so tiles must give exactly its whole result
+        sides.append(max(latents.shape[3:]))
+        return np.tanh(latents[:, :3]).repeat(8, 3).repeat(8, 4)
+
+    monkeypatch.setattr(codec, "decode_frames", enlarge)
+    options = SMALL | {"num_frames": 1, "height": 72, "width": 104}
+    whole, tiled = (pipe("a cat", vae_tile_size=size, **options).astype(int) for size in (None, 32))
+    assert sides[0] == 13 and max(sides[1:]) == 4
+    assert whole.shape == tiled.shape and np.abs(whole - tiled).max() <= 1
+
+
+def test_a_failing_decoder_loses_nothing_and_decoding_runs_alone(command, script, pipe, tmp_path, monkeypatch):
+    looped = ("--captions", "a cat", "--loop", 2, "--condition_frame_length", 2, "--fps", 10)
+    decode, calls = Generation.decode, []
+
+    def fail_on_the_last_clip(*given):
+        calls.append(1)
+        return decode(*given) if len(calls) == 1 else np.empty(2**60, np.uint8)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Generation, "decode", fail_on_the_last_clip)
+        said = command(*looped, status=2).err
+    assert "The latents are safe" in said and "Out of memory" in said
+    assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".safetensors"]
+
+    monkeypatch.setattr(VideoEncoder, "codec", pipe._networks.video.codec)
+    script("decode", "--save_format png --latent_folder", tmp_path / "out", "--output_path", tmp_path / "decoded")
+    frames = np.concatenate([read_clip(path) for path in sorted(tmp_path.glob("decoded/*.png"))])
+    assert np.array_equal(frames, pipe("a cat", loop=2, condition_frame_length=2, fps=10, **SMALL))
+
+
+def test_t5_is_gone_before_the_denoiser_loads(model, script, tmp_path, monkeypatch):
+    def live_encoders():
+        gc.collect()
+        return sum(type(item) is T5Encoder for item in gc.get_objects())
+
+    def stop(*_):
+        raise UserError(f"{live_encoders() - before} more alive")
+
+    before = live_encoders()
+    monkeypatch.setattr(Networks, "sampler", stop)
+    assert (
+        "error: 0 more" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name == "src"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, tmp_path):
+    prompt, folder = '</figure><script>alert("x")</script> & more', tmp_path / "out"
+    command("--captions", prompt)
+    command("--captions", "a still", "--num_frames", 1)
+    page = Page(folder / "index.html")
+    assert "script" not in page.tags and prompt in page.text and "a still" in page.text
+    assert sorted((folder / source).suffix for source in page.sources if (folder / source).is_file()) == [
+        ".mp4",
+        ".png",
+    ]
+    (folder / "index.html").write_text("mine")
+    (folder / "notes.json").write_text("[")
+    command("--captions", "a third")
+    assert (folder / "index.html").read_text() == "mine" and len(Page(folder / "index-2.html").sources) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reference_path": "absent.png"}, "absent.png"),
+        ({"reference_path": ["a.png", "b.png"]}, "2 entries for 1 prompt"),
+        ({"mask_strategy": "0"}, "uses reference 0, but there are 0"),
+        ({"mask_strategy": "first"}, "five integers"),
+        ({"loop": 2}, "condition_frame_length is 5"),
+        ({"loop": 2, "condition_frame_length": 1, "align": 5}, "no multiple of align"),
+        ({"sampler": "ddim"}, "Set sampler to rflow"),
+        ({"guidance_channels": 5}, "at most 4"),
+        ({"teacache_threshold": 0.1}, "Run `calibrate`"),
+        ({"computed_steps": [0, 4]}, "last of sampling_steps is 3"),
+        ({"computed_steps": [1]}, "lacks 0"),
+        ({"width": None}, "only one of height and width"),
+        ({"dtype": "fp32"}, "Pass it to from_pretrained"),
+        ({"output_path": "here"}, "does not take output_path"),
+        ({"guidance": 3}, "guidance_scale"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_computed(pipe, options, message, monkeypatch):
+    monkeypatch.setattr(Networks, "embed", lambda *_: pytest.fail("the text was embedded"))
+    with pytest.raises(UserError, match=message):
+        pipe("a cat", **SMALL | options)
+
+
+def test_open_sora_1_1_samples_with_its_own_defaults(tmp_path, media, denoised):
+    pipe = Pipeline.from_pretrained(write_model(stdit2.PRESETS, tmp_path), keep_text_encoder=True, **ENCODERS)
+    options = {"height": 16, "width": 24, "num_inference_steps": 3, "progress_bar": False}
+    assert pipe('a cat{"unknown": 1}', loop=2, reference_path=media / "still.png", **options).shape == (28, 16, 24, 3)
+    for change in ({}, {"sampler": "ddim"}, {"guidance_channels": 4}, {"guidance_channels": 3}):
+        pipe("a cat", **options | change)
+    usual, ddim, all_guided, three_guided = (clips.latents for clips in denoised[2:])
+    assert usual.shape == (1, 4, 16, 2, 3) and np.array_equal(usual, three_guided)
+    assert not np.allclose(usual, ddim) and not np.allclose(usual, all_guided)
+    with pytest.raises(UserError, match="Set sampler to ddpm or ddim"):
+        pipe("a cat", sampler="rflow")
