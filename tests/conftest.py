@@ -4,6 +4,7 @@ import os
 import pytest
 
 os.environ.setdefault("GLOG_v", "3")
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # or a test of `bench` would lift it for all tests after it
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,11 +9,12 @@ from pathlib import Path
 import mindspore as ms
 from mindspore import communication
 
-from mindone_opensora.backend import standins
+from mindone_opensora.backend import onednn, standins
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import RuntimeConfig
 
 log = logging.getLogger(__name__)
+onednn.favour_convolutions()  # on import, since `load_model` does not call `start`
 
 # With any of these MindSpore compiles but computes nothing, and every tensor reads as zeros.
 _NO_VALUES = ("MS_SIMULATION_LEVEL", "MS_DEV_PRECOMPILE_ONLY")

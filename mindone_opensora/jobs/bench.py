@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Tensor, bfloat16, nn, ops
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import device, onednn
 from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.config.families import OpenSoraConfig
@@ -153,6 +153,7 @@ def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> Non
             )
     if {"CPU", "Ascend"} <= {WORKLOADS[name].where for name in names}:
         raise UserError("One process cannot time both the CPU and a card.", "Run those workloads in two commands.")
+    onednn.favour_products()  # no workload has a VAE
     results = {}
     for name in names:
         log.info("Measuring %s (%s)", name, WORKLOADS[name].where)
