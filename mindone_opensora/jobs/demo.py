@@ -15,9 +15,18 @@ from mindone_opensora.config.families import AutoencoderConfig, OpenSoraConfig, 
 from mindone_opensora.config.load import Config, Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.jobs import cache, demo_pictures, sample, train
-from mindone_opensora.jobs.demo_clips import FPS, FRAMES, PROMPTS, SIDE, draw_clip, judge, write_dataset
+from mindone_opensora.jobs.demo_clips import (
+    ALL_PROMPTS,
+    FPS,
+    FRAMES,
+    PROMPTS,
+    SIDE,
+    captioned_clips,
+    judge,
+    stills,
+    write_dataset,
+)
 from mindone_opensora.media.video import read_clip
-from mindone_opensora.media.write import to_pixels
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.encoders import VideoEncoder
@@ -26,7 +35,8 @@ from mindone_opensora.weights.export import write_folder
 
 log = logging.getLogger(__name__)
 
-CLIPS_PER_PROMPT, SAMPLES_PER_PROMPT = 16, 4
+STILLS_PER_PROMPT, CLIPS_PER_PROMPT, SAMPLES_PER_PROMPT = 50, 16, 4
+GUIDANCE = 1.5  # more overshoots the small VAE's colours
 _EVERY_STAGE = {
     "image_size": (SIDE, SIDE),
     "num_frames": FRAMES,
@@ -50,7 +60,7 @@ _FRAME_VAE = {
     "num_frames": 1,
     "batch_size": 8,
     "start_learning_rate": 3e-3,
-    "train_steps": 700,
+    "train_steps": 900,
 }
 _TEMPORAL_VAE = {
     "family": "opensora-vae",
@@ -59,21 +69,22 @@ _TEMPORAL_VAE = {
     "pixel_loss_weight": 0,
     "feature_loss_weight": 1,
     "kl_loss_weight": 1e-6,
+    "mixed_image_ratio": 0.2,  # so that an image encodes like a clip's first frame
     "batch_size": 4,
     "start_learning_rate": 4e-3,
-    "train_steps": 500,
+    "train_steps": 700,
 }
 _DENOISER = {
     "preset": "tiny",
     "model_max_length": 8,
     "t5_model_name_or_path": "random:tiny",
     "use_timestep_transform": False,
-    "mask_ratios": {"image_head": 0.1},
-    "num_heads": 4,
-    "batch_size": 32,
-    "logit_loc": 0.7,  # colour and direction are decided at high noise
-    "start_learning_rate": 3e-3,
-    "train_steps": 1800,
+    "mask_ratios": {"image_head": 0.05},
+    "num_heads": 8,
+    "batch_size": 16,
+    "logit_loc": 1.3,  # colour and direction are decided at high noise
+    "start_learning_rate": 4e-3,
+    "train_steps": 4000,
 }
 
 
@@ -90,9 +101,9 @@ def _train(config: AutoencoderConfig | OpenSoraConfig) -> list[float]:
 def _export_vae(run: Path, folder: Path, rng: np.random.Generator) -> float:
     """Give the trained VAE the shift and scale that make its latents standard. Return its PSNR on fresh clips."""
     video = VideoEncoder(VaeConfig(vae_checkpoint=str(run), vae_micro_batch_size=64))
-    pixels = np.stack([draw_clip(*wanted, rng) for wanted in PROMPTS.values()])
+    pixels = np.stack([clip for clip, _ in captioned_clips(PROMPTS, 1, rng)])
     latents = draw_latents(video.moments(pixels), None)
-    restored = np.stack([to_pixels(clip) for clip in video.codec.decode(video.architecture.normalise(latents), FRAMES)])
+    restored = np.stack([video.decode(latent, FRAMES) for latent in video.space.normalise(latents)])
     measured = {"shift": latents.mean((0, 2, 3, 4)), "scale": latents.std((0, 2, 3, 4))}
     architecture = dataclasses.replace(video.architecture, **{k: tuple(v.tolist()) for k, v in measured.items()})
     stored = video.weights
@@ -118,30 +129,40 @@ def _fresh_folder(output: Path) -> Path:
 def run_demo(output: Path, seed: int) -> dict[str, Any]:
     if seed < 0:
         raise UserError(f"The seed is {seed}.", "Use 0 or more.")
-    started, output, rng = time.monotonic(), _fresh_folder(output), generator(seed, "demo")
-    log.info("1/5 Drawing %d clips into %s", CLIPS_PER_PROMPT * len(PROMPTS), output / "clips")
-    common = {**_EVERY_STAGE, "seed": seed, "csv_path": str(write_dataset(output / "clips", CLIPS_PER_PROMPT, rng))}
+    started, output, rng = time.monotonic(), _fresh_folder(output).resolve(), generator(seed, "demo")
+    log.info("1/5 Drawing images and clips into %s", output / "clips")
+    footage = {
+        "stills": stills(ALL_PROMPTS, STILLS_PER_PROMPT, rng),
+        "vae": captioned_clips(ALL_PROMPTS, CLIPS_PER_PROMPT, rng),
+        "model": captioned_clips(PROMPTS, CLIPS_PER_PROMPT, rng),
+    }
+    images, every_colour, four_colours = (
+        {**_EVERY_STAGE, "seed": seed, "csv_path": str(write_dataset(output / "clips" / name, clips))}
+        for name, clips in footage.items()
+    )
     frame_run, temporal_run, vae, model = (
         str(output / name) for name in ("vae-frames", "vae-temporal", "vae", "model")
     )
 
     log.info("2/5 Training the per-frame VAE")
-    losses = {"Per-frame VAE": _train(_config(AutoencoderConfig, common, _FRAME_VAE, {"output_path": frame_run}))}
+    losses = {"Per-frame VAE": _train(_config(AutoencoderConfig, images, _FRAME_VAE, {"output_path": frame_run}))}
     log.info("3/5 Training the causal temporal VAE")
     paths = {"pretrained_model_path": frame_run, "output_path": temporal_run}
-    losses["Temporal VAE"] = _train(_config(AutoencoderConfig, common, _TEMPORAL_VAE, paths))
+    losses["Temporal VAE"] = _train(_config(AutoencoderConfig, every_colour, _TEMPORAL_VAE, paths))
     psnr = _export_vae(Path(temporal_run), Path(vae), rng)
 
     log.info("4/5 Training STDiT3 on the VAE's latents (the VAE reaches %.1f dB)", psnr)
     paths = {"vae_checkpoint": vae, "cache_folder": str(output / "cache"), "output_path": model}
-    denoiser = _config(OpenSoraConfig, common, _DENOISER, paths, {"vae_micro_batch_size": FRAMES})
+    denoiser = _config(OpenSoraConfig, four_colours, _DENOISER, paths, {"vae_micro_batch_size": FRAMES})
     cache.cache(denoiser)
     losses["STDiT3"] = _train(denoiser)
 
     log.info("5/5 Sampling every prompt")
     request = {"captions": list(PROMPTS), "num_samples": SAMPLES_PER_PROMPT, "batch_size": 16, "seed": seed, "fps": FPS}
     paths = {"ckpt_path": model, "output_path": str(output / "samples")}
-    files = sample.sample(_config(SampleConfig, request, paths, {"guidance_scale": 3, "vae_micro_batch_size": FRAMES}))
+    files = sample.sample(
+        _config(SampleConfig, request, paths, {"guidance_scale": GUIDANCE, "vae_micro_batch_size": FRAMES})
+    )
     samples = []
     for path, prompt in zip(files, np.repeat(list(PROMPTS), SAMPLES_PER_PROMPT).tolist(), strict=True):
         seen = judge(read_clip(path))

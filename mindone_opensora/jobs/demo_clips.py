@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 
@@ -12,10 +13,15 @@ from mindone_opensora.media.write import write_clip
 
 FRAMES, SIDE, FPS = 9, 32, 8
 COLOURS = {"red": (230, 40, 40), "green": (40, 210, 60), "blue": (50, 90, 240), "yellow": (235, 220, 40)}
+COLOURS["white"] = (230, 230, 230)
 DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}  # rows, columns
 BACKGROUND = 20
 RADIUS, TRAVEL = 5.5, 16.0
-PROMPTS = {f"a {colour} ball moving {way}": (colour, way) for colour, way in product(COLOURS, DIRECTIONS)}
+Prompts = dict[str, tuple[str, str]]
+ALL_PROMPTS = {f"a {colour} ball moving {way}": (colour, way) for colour, way in product(COLOURS, DIRECTIONS)}
+# Only the VAE sees white, which leaves a colour for a LoRA to teach the model.
+PROMPTS = {prompt: (colour, way) for prompt, (colour, way) in ALL_PROMPTS.items() if colour != "white"}
+Clip = tuple[np.ndarray, str]  # pixels and caption
 
 
 def draw_clip(colour: str, direction: str, rng: np.random.Generator) -> np.ndarray:
@@ -28,11 +34,21 @@ def draw_clip(colour: str, direction: str, rng: np.random.Generator) -> np.ndarr
     return np.round(BACKGROUND + cover * (np.array(COLOURS[colour]) - BACKGROUND)).astype(np.uint8)
 
 
-def write_dataset(folder: Path, clips_per_prompt: int, rng: np.random.Generator) -> Path:
+def captioned_clips(prompts: Prompts, each: int, rng: np.random.Generator) -> Iterator[Clip]:
+    for (prompt, (colour, direction)), _ in product(prompts.items(), range(each)):
+        yield draw_clip(colour, direction, rng), prompt
+
+
+def stills(prompts: Prompts, each: int, rng: np.random.Generator) -> Iterator[Clip]:
+    for pixels, caption in captioned_clips(prompts, each, rng):
+        yield pixels[[rng.integers(FRAMES)]], caption
+
+
+def write_dataset(folder: Path, clips: Iterable[Clip]) -> Path:
     rows = [("path", "text")]
-    for (prompt, (colour, direction)), number in product(PROMPTS.items(), range(clips_per_prompt)):
-        rows.append((f"{colour}-{direction}-{number}.mp4", prompt))
-        write_clip(folder / rows[-1][0], draw_clip(colour, direction, rng), FPS)
+    for number, (pixels, caption) in enumerate(clips):
+        rows.append((f"{number:04d}.{'mp4' if len(pixels) > 1 else 'png'}", caption))
+        write_clip(folder / rows[-1][0], pixels, FPS)
     table = io.StringIO()
     csv.writer(table, lineterminator="\n").writerows(rows)
     write_text(folder / "clips.csv", table.getvalue())

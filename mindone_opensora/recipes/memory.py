@@ -21,8 +21,8 @@ from mindone_opensora.weights.released import STDIT2, STDIT3
 
 GIB = 2**30
 # In units of one half-precision activation, tokens x width:
-WORKING_SET = {STDIT3: 33.6, STDIT2: 42.0}  # the backward pass of one block
-KEPT_BY_A_BLOCK = {STDIT3: 29.4, STDIT2: 40.0}  # without recomputation; with it, only the block's input
+WORKING_SET = {STDIT3: 33.6, STDIT2: 44.7}  # the backward pass of one block
+KEPT_BY_A_BLOCK = {STDIT3: 29.4, STDIT2: 45.6}  # without recomputation; with it, only the block's input
 # In bytes:
 PER_TEXT_VALUE = 6  # for each token and channel of the captions
 PER_VAE_VALUE = 10  # for each pixel and channel of the per-frame VAE's first level

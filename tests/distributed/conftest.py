@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.distributed import jobs
-from tests.distributed.jobs import MIDWAY, STEPS, TABLE, TRAINING, Job
+from tests.distributed.jobs import MIDWAY, STAGE_3_OF_1_1, STEPS, TABLE, TRAINING, Job
 
 VARIANTS = {
     f"stage{stage}{'-offload' * offload}": {
@@ -22,7 +22,10 @@ WATCHED = {
     **{"preview_prompts": ["a red corner"], "preview_size": (5, 24, 24), "preview_steps": 2},
 }
 # 9 sites in a frame, which 2 ranks cannot share evenly.
-SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 2, "save_latent": True, "save_format": "png"}
+SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 5, "save_latent": True, "save_format": "png"}
+SAMPLING |= {"reference_path": [str(TABLE.parent / "clips/still.png")], "use_timestep_transform": False}
+SAMPLING |= {"teacache_threshold": 1.5, "teacache_polynomial": [1e-3, 1]}  # every other step
+PROMPTS = ["a", "b c", "d"]
 
 
 def sampling(one_process, **settings):
@@ -40,7 +43,8 @@ def one_process(tmp_path_factory, cached):
     job.add("cache", "cache", TRAINING | cached)
     job.train("whole", gradient_accumulation_steps=2, **cached)
     job.train("begun", gradient_accumulation_steps=2, train_steps=MIDWAY, **cached, **WATCHED)
-    job.add("sample", "sample", sampling(job.folder))
+    job.add("sample", "sample", sampling(job.folder, captions=PROMPTS))
+    job.add("1.1", "train-1.1", STAGE_3_OF_1_1 | {"gradient_accumulation_steps": 2})
     return job.run(jobs.alone)
 
 
@@ -67,7 +71,7 @@ def new_process(tmp_path_factory, cached, one_process, saved_by_two):
 
 
 @pytest.fixture(scope="session")
-def under_mpirun(tmp_path_factory, cached, two_nodes):
+def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     job = Job(tmp_path_factory.mktemp("under_mpirun"))
     # As a job that died while it saved its last step: the steps are logged, and one file is cut short.
     shutil.copytree(two_nodes / "stage3", job.folder / "continued")
@@ -92,6 +96,9 @@ def under_mpirun(tmp_path_factory, cached, two_nodes):
     job.train("smaller", resume=start, **smaller, toy=True)
     job.train("accepted", resume=start, accept_changes=True, **smaller, toy=True)
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
+    job.add("1.1", "train-1.1", STAGE_3_OF_1_1)
+    (job.folder / "prompts.txt").write_text("\n".join(PROMPTS))
+    job.add("sample", "sample", sampling(one_process, captions=[], prompt_path=job.folder / "prompts.txt"))
     return job.run(jobs.mpirun(2))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import flatten, options_of, read_layers
 from mindone_opensora.parallel.launcher import free_port
 from mindone_opensora.training.metrics import FILE, read_metrics
@@ -30,6 +30,15 @@ TRAINING = {
     **{"max_grad_norm": 0.1, "weight_decay": 0.01, "warmup_steps": 2},
     # Some gradients, such as those of the keys' biases, are rounding noise, which a smaller epsilon makes whole steps.
     "optim_eps": 1e-6,
+}
+STAGE_3_OF_1_1 = {
+    name: value
+    for layer in read_layers(ROOT / "configs/opensora-v1-1/stage3.yaml")
+    for name, value in flatten(layer, options_of(OpenSoraV11Config)).items()
+} | {
+    **{name: value for name, value in TRAINING.items() if name not in ("family", "mask_ratios")},
+    **{"pretrained_model_path": None, "t5_dtype": "fp32", "epochs": None},
+    "bucket_config": {"32": {1: (1.0, 2), 4: (1.0, 2), 8: (0.5, 1)}},
 }
 
 

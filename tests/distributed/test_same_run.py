@@ -1,5 +1,6 @@
 """However the work is divided, the run is the one that a single process makes."""
 
+import json
 from itertools import islice
 
 import numpy as np
@@ -51,8 +52,19 @@ def test_only_the_first_rank_tells_what_all_ranks_know(two_nodes):
     assert two_nodes.said("stage1", rank=1) == ""
 
 
-def pictures(folder):
-    return np.stack([np.asarray(Image.open(path), int) for path in sorted(folder.glob("*.png"))])
+def test_stage_3_of_open_sora_1_1_on_two_ranks_matches_one_process(under_mpirun, one_process):
+    assert_equivalent(under_mpirun / "1.1", one_process / "1.1")
+
+
+def pictures(folder, pattern="000-*.png"):
+    return np.stack([np.asarray(Image.open(path), int) for path in sorted(folder.glob(pattern))])
+
+
+def test_ranks_share_a_prompt_file_and_make_the_same_videos(under_mpirun, one_process):
+    shared, alone = (pictures(job / "sample", "*.png") for job in (under_mpirun, one_process))
+    assert len(shared) == 15 and np.abs(shared - alone).max() <= 1
+    assert [len(under_mpirun.report("sample", rank)["result"]) for rank in range(2)] == [2, 1]
+    assert (under_mpirun / "sample" / "index.html").read_text().count("<figure>") == 3
 
 
 def test_sharded_ranks_validate_and_preview_as_one_process_does(two_nodes, one_process):
@@ -65,10 +77,11 @@ def test_sharded_ranks_validate_and_preview_as_one_process_does(two_nodes, one_p
     assert previews == [f"step-{step:08d}" for step in (2, 4, STEPS)]
 
 
-def test_sequence_parallel_sampling_with_more_replicas_than_prompts(four_ranks, one_process):
+def test_sequence_parallel_sampling_with_a_reference_reuse_and_more_replicas_than_prompts(four_ranks, one_process):
     shared, alone = four_ranks / "sample", one_process / "sample"
-    (latents,), (expected,) = ([np.load(path) for path in folder.rglob("*.npy")] for folder in (shared, alone))
+    (latents,), (expected,) = ([np.load(path) for path in folder.rglob("000-*.npy")] for folder in (shared, alone))
     np.testing.assert_allclose(latents, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
+    assert json.loads((shared / "000-a.json").read_text())["computed_steps"] == 3
     assert len(pictures(shared)) == 5 and np.abs(pictures(shared) - pictures(alone)).max() <= 1
     assert [len(four_ranks.report("sample", rank)["result"]) for rank in range(4)] == [1, 0, 0, 0]
 

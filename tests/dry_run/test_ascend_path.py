@@ -1,25 +1,30 @@
 """The Ascend path through the real compiler, at full width and small depth. The dry run computes no values."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from mindone_opensora.backend import dryrun, standins
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.jobs.bench import WORKLOADS
 from mindone_opensora.jobs.dry_run import dry_run
 from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.recipes.opensora_v1_1 import OpenSoraV11Recipe
 from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
 from mindone_opensora.recipes.protocol import BatchShape
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
-STAGE_2 = Path(__file__).parents[2] / "configs" / "opensora-v1-2" / "stage2.yaml"
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def stage_2(**changes):
+def shrunk(schema, path, **changes):
     sizes_only = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
-    return resolve(OpenSoraConfig, [*read_layers(STAGE_2), Layer("test", {**sizes_only, "depth": 1, **changes})])
+    return resolve(schema, [*read_layers(CONFIGS / path), Layer("test", {**sizes_only, "depth": 1, **changes})])
+
+
+stage_2 = partial(shrunk, OpenSoraConfig, "opensora-v1-2/stage2.yaml")
 
 
 def launches(report, name):
@@ -50,10 +55,21 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
+def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
+    config = shrunk(OpenSoraV11Config, "opensora-v1-1/stage3.yaml", depth=2, lora_rank=16, cache_folder="cache")
+    shapes = [BatchShape(3, 16, 480, 854), BatchShape(40, 1, 706, 1306)]
+    report = dry_run(config, shapes)
+    assert launches(report, "FlashAttentionScoreGrad") >= len(shapes) * 2 * 3
+    memory = MemoryModel(OpenSoraV11Recipe(config), shapes)
+    assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
+
+
 @pytest.mark.parametrize(("dtype", "dynamic"), [("bf16", True), ("fp16", False)])
 def test_the_sampler_and_decoder_run(dtype, dynamic):
     shapes = [BatchShape(1, 17, 240, 426), BatchShape(2, 1, 480, 854)][: 1 + dynamic]
-    report = dry_run(stage_2(dtype=dtype, dynamic_shapes=dynamic), shapes, with_vae=dynamic, sampling={})
+    config = stage_2(dtype=dtype, dynamic_shapes=dynamic, t5_model_name_or_path="random:tiny")
+    reuse = {"teacache_threshold": 0.1, "teacache_polynomial": [1, 0], "sampling_steps": 3}
+    report = dry_run(config, shapes, with_vae=dynamic, sampling=reuse if dynamic else {})
     assert launches(report, "FlashAttentionScore") >= 4 * len(shapes)
     assert not launches(report, "FlashAttentionScoreGrad")
     assert bool(launches(report, "UpsampleNearest2D")) == dynamic

@@ -1,22 +1,77 @@
+"""The demo, and what its model can do besides."""
+
 import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from mindone_opensora import read_clip
-from mindone_opensora.jobs.demo_clips import PROMPTS, judge
+from mindone_opensora import Pipeline, read_clip
+from mindone_opensora.base.files import file_digest
+from mindone_opensora.jobs.demo import GUIDANCE
+from mindone_opensora.jobs.demo_clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
+
+pytestmark = pytest.mark.slow
+SAMPLING = {"guidance_scale": GUIDANCE, "fps": FPS, "batch_size": 16, "vae_micro_batch_size": 9}
 
 
-@pytest.mark.slow
-def test_the_demo_learns_to_follow_its_prompts(tmp_path):
-    subprocess.run([sys.executable, "-m", "mindone_opensora", "demo", "--output_path", "out"], cwd=tmp_path, check=True)
-    output = tmp_path / "out"
-    report = json.loads((output / "report.json").read_text())
-    seen = [judge(read_clip(output / sample["file"])) for sample in report["samples"]]
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, "-m", "mindone_opensora", "demo", "--output_path", "out"], cwd=folder, check=True)
+    assert list(folder.iterdir()) == [folder / "out"]
+    return folder / "out"
+
+
+@pytest.fixture(scope="module")
+def pipe(demo):
+    return Pipeline.from_pretrained(demo / "model", keep_text_encoder=True, **SAMPLING)
+
+
+def accuracy(videos, wanted):
+    return np.mean([judge(video) == each for video, each in zip(videos, wanted, strict=True)])
+
+
+def test_the_demo_learns_to_follow_its_prompts(demo):
+    report = json.loads((demo / "report.json").read_text())
+    videos = [read_clip(demo / sample["file"]) for sample in report["samples"]]
     wanted = [PROMPTS[sample["prompt"]] for sample in report["samples"]]
-    assert len(seen) >= 48 and set(wanted) == set(PROMPTS.values())
-    assert report["prompt_accuracy"] == sum(map(tuple.__eq__, wanted, (found or () for found in seen))) / len(seen)
-    assert report["prompt_accuracy"] >= 0.8
-    assert all(read_clip(output / name).std() > 0 for name in ("contact_sheet.png", "loss.png"))
-    assert list(tmp_path.iterdir()) == [output]
+    assert len(videos) >= 48 and set(wanted) == set(PROMPTS.values())
+    assert report["prompt_accuracy"] == accuracy(videos, wanted) >= 0.8
+    assert all(read_clip(demo / name).std() > 0 for name in ("contact_sheet.png", "loss.png"))
+
+
+def test_image_to_video_keeps_the_frame_and_moves_as_prompted(pipe, tmp_path):
+    rng = np.random.default_rng(7)
+    stills = np.stack([clip[0] for clip, _ in captioned_clips(PROMPTS, 1, rng)])
+    paths = [tmp_path / f"{number}.png" for number in range(len(stills))]
+    for still, path in zip(stills, paths, strict=True):
+        Image.fromarray(still).save(path)
+    videos, free = (pipe(list(PROMPTS), reference_path=given) for given in (paths, []))
+    kept, by_chance = (10 * np.log10(255**2 / np.square(v[:, 0] - stills.astype(float)).mean()) for v in (videos, free))
+    print(
+        f"First frame {kept:.1f} dB, {by_chance:.1f} without the image; accuracy {accuracy(videos, PROMPTS.values())}"
+    )
+    assert kept > 25 and kept > by_chance + 5
+    assert accuracy(videos, PROMPTS.values()) >= 0.8
+
+
+def test_a_lora_learns_a_new_colour_and_leaves_the_model_as_it_is(demo, pipe, script, tmp_path):
+    new = {prompt: wanted for prompt, wanted in ALL_PROMPTS.items() if prompt not in PROMPTS}
+    table = write_dataset(tmp_path / "clips", captioned_clips(new, 8, np.random.default_rng(0)))
+    digests = {path: file_digest(path) for path in demo.glob("model/checkpoints/*/*")}
+    settings = [
+        *("-c", demo / "model/config.yaml", "--csv_path", table, "--cache_folder", tmp_path / "cache"),
+        *("--pretrained_model_path", demo / "model", "--output_path", tmp_path / "lora"),
+    ]
+    script("cache", "", *settings)
+    script("train", "--preset None --lora_rank 8 --train_steps 300", *settings)
+    assert digests and digests == {path: file_digest(path) for path in digests}
+
+    adapted = Pipeline.from_pretrained(demo / "model", lora_path=tmp_path / "lora", **SAMPLING)
+    wanted = [each for each in new.values() for _ in range(4)]
+    before, after = (accuracy(each(list(new), num_samples=4), wanted) for each in (pipe, adapted))
+    print(f"White balls that move as prompted: {before} before, {after} after")
+    assert before <= 0.1 and after >= 0.8

@@ -1,17 +1,16 @@
 import numpy as np
 
-from mindone_opensora.jobs.demo_clips import BACKGROUND, PROMPTS, draw_clip, judge, write_dataset
+from mindone_opensora.jobs.demo_clips import ALL_PROMPTS, BACKGROUND, captioned_clips, draw_clip, judge, write_dataset
 from mindone_opensora.media.video import read_clip
 
-WANTED = list(PROMPTS.values())
+WANTED = list(ALL_PROMPTS.values())
 
 
 def test_drawn_clips_score_one_and_mismatched_clips_zero(tmp_path):
-    write_dataset(tmp_path, 2, np.random.default_rng(0))
-    for colour, direction in WANTED:
-        for number in range(2):
-            seen = judge(read_clip(tmp_path / f"{colour}-{direction}-{number}.mp4"))
-            assert [wanted for wanted in WANTED if seen == wanted] == [(colour, direction)]
+    write_dataset(tmp_path, captioned_clips(ALL_PROMPTS, 2, np.random.default_rng(0)))
+    for number, path in zip(range(2 * len(WANTED)), sorted(tmp_path.glob("*.mp4")), strict=True):
+        seen = judge(read_clip(path))
+        assert [wanted for wanted in WANTED if seen == wanted] == [WANTED[number // 2]]
 
 
 def test_a_reversed_clip_moves_the_other_way():
