@@ -1,0 +1,139 @@
+"""Runs CogVideoX's autoencoder on host arrays: one sample, one tile and one batch of frames at a time.
+
+Each half has two graphs with dynamic shapes, for a clip's first batch and for the later ones. The caches that pass
+between batches stay on the device.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+
+from mindone_opensora.backend.graph import from_array, to_array
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.models.vae.blocks import LOG_VARIANCE_RANGE
+from mindone_opensora.models.vae.cogvideox import CogVideoXVAE
+
+ENCODED_FRAMES, DECODED_FRAMES = 8, 2  # in a batch; the first also takes the remainder
+OVERLAPS = (1 / 6, 1 / 5)  # of a tile's height and width
+
+
+class _Call(nn.Cell):
+    """A Cell has one signature, so each graph of a half needs a Cell of its own."""
+
+    def __init__(self, half: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.half = half
+        self.is_declared = False
+
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.half(*inputs)
+
+    def run(self, x: Tensor, caches: list[Tensor]) -> tuple[Tensor, ...]:
+        if not self.is_declared and ms.get_context("mode") == ms.GRAPH_MODE:
+            shapes = [(*x.shape[:2], None), *(cache.shape[:3] for cache in caches)]
+            inputs = zip(shapes, (x, *caches), strict=True)
+            self.set_inputs(*(Tensor(shape=[*shape, None, None], dtype=like.dtype) for shape, like in inputs))
+            self.is_declared = True
+        return self(x, *caches)
+
+
+class _Batched:
+    def __init__(self, half: nn.Cell, frames: int) -> None:
+        self.first, self.later, self.frames = _Call(half), _Call(half), frames
+
+    def __call__(self, clip: np.ndarray) -> np.ndarray:
+        length = clip.shape[2]
+        results: list[np.ndarray] = []
+        caches: list[Tensor] = []
+        for batch in np.split(clip, range(self.frames + length % self.frames, length, self.frames), axis=2):
+            if batch.dtype == np.uint8:  # here, so that a whole clip never exists as floats
+                batch = batch.astype(np.float32) / 127.5 - 1
+            result, *caches = (self.later if caches else self.first).run(from_array(batch, ms.float32), caches)
+            results.append(to_array(result))
+        return np.concatenate(results, axis=2)
+
+
+class _Tiling(NamedTuple):
+    """Along one axis."""
+
+    size: int  # of a tile going in
+    stride: int
+    blend: int  # lines of a tile coming out
+    keep: int
+
+    @classmethod
+    def of(cls, size_in: int, size_out: int, overlap: float) -> "_Tiling":
+        blend = int(size_out * overlap)
+        return cls(size_in, int(size_in * (1 - overlap)), blend, size_out - blend)
+
+
+def _blend(neighbour: np.ndarray, tile: np.ndarray, lines: int, axis: int) -> None:
+    """Fade from the neighbour's last lines into the tile's first, in place."""
+    before, own = neighbour.swapaxes(axis, -1), tile.swapaxes(axis, -1)
+    if lines := min(lines, before.shape[-1], own.shape[-1]):
+        share = np.arange(lines, dtype=np.float32) / lines
+        own[..., :lines] = before[..., -lines:] * (1 - share) + own[..., :lines] * share
+
+
+def _tiled(run: Callable[[np.ndarray], np.ndarray], clip: np.ndarray, down: _Tiling, across: _Tiling) -> np.ndarray:
+    strips = []
+    above: list[np.ndarray] = []
+    for top in range(0, clip.shape[3], down.stride):
+        row: list[np.ndarray] = []
+        for left in range(0, clip.shape[4], across.stride):
+            tile = run(clip[..., top : top + down.size, left : left + across.size])
+            if above:
+                _blend(above[len(row)], tile, down.blend, 3)
+            if row:
+                _blend(row[-1], tile, across.blend, 4)
+            row.append(tile)
+        strips.append(np.concatenate([tile[..., : down.keep, : across.keep] for tile in row], axis=4))
+        above = row
+    return np.concatenate(strips, axis=3)
+
+
+class CogVideoXCodec:
+    """Videos and latents are [B, C, T, H, W], without the scaling factor. `tiling` saves memory and changes values."""
+
+    def __init__(self, vae: CogVideoXVAE, tiling: bool) -> None:
+        self.config, self.tiling = vae.config, tiling
+        self._encode = _Batched(vae.encoder, ENCODED_FRAMES)
+        self._decode = _Batched(vae.decoder, DECODED_FRAMES)
+
+    def raw_moments(self, video: np.ndarray) -> np.ndarray:
+        """The mean and log-variance, joined on axis 1, of floats in [-1, 1] or of uint8 pixels [B, T, H, W, 3]."""
+        video = video.transpose(0, 4, 1, 2, 3) if video.dtype == np.uint8 else video
+        step = self.config.downscale
+        if any(side % step for side in video.shape[3:]):
+            nearest = "x".join(str(max(1, round(side / step)) * step) for side in video.shape[3:])
+            raise UserError(
+                f"The VAE cannot encode frames of {video.shape[3]}x{video.shape[4]}.",
+                f"Use multiples of {step}, such as {nearest}.",
+            )
+        return self._apply(self._encode, video, step, 1)
+
+    def moments(self, video: np.ndarray) -> np.ndarray:
+        """The posterior's mean and deviation, as `draw_latents` takes them."""
+        mean, log_variance = np.split(self.raw_moments(video), 2, axis=1)
+        return np.concatenate((mean, np.exp(np.clip(log_variance, *LOG_VARIANCE_RANGE) / 2)), axis=1)
+
+    def decode(self, latents: np.ndarray) -> np.ndarray:
+        return self._apply(self._decode, latents, 1, self.config.downscale)
+
+    def _apply(self, half: _Batched, clips: np.ndarray, scale_in: int, scale_out: int) -> np.ndarray:
+        """The scales are the lines, going in and coming out, for each line of the latents."""
+        config = self.config
+        sizes = [side // 2 // config.downscale for side in (config.sample_height, config.sample_width)]
+        down, across = (_Tiling.of(n * scale_in, n * scale_out, o) for n, o in zip(sizes, OVERLAPS, strict=True))
+        if not self.tiling or (clips.shape[3] <= down.size and clips.shape[4] <= across.size):
+            return np.concatenate([half(clip[None]) for clip in clips])
+        if any(not axis.stride or axis.stride * scale_out != axis.keep * scale_in for axis in (down, across)):
+            raise UserError(
+                f"Tiles of half the VAE's sample size, {config.sample_height}x{config.sample_width}, do not join up.",
+                f"Turn tiling off, or make sample_height a multiple of {12 * config.downscale} and sample_width of "
+                f"{10 * config.downscale} in its config.json.",
+            )
+        return np.concatenate([_tiled(half, clip[None], down, across) for clip in clips])

@@ -1,0 +1,40 @@
+"""The parts of a diffusers pipeline of CogVideoX, from a folder or the hub. Each is fetched when it is asked for."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import read_json
+from mindone_opensora.weights.cogvideox import SCHEDULER_DEFAULTS
+from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.store import Weights
+
+PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
+
+
+def part_source(pipeline: str | Path, part: str) -> str:
+    """The path or hub name of a subfolder or file of the pipeline."""
+    folder = Path(pipeline).expanduser()
+    if not str(pipeline) or not folder.exists():
+        return f"{str(pipeline).rstrip('/')}/{part}"
+    if not (folder / part).exists():
+        raise UserError(
+            f"{pipeline} is not a whole diffusers pipeline: it has no {part}.",
+            f"Name the folder that holds {', '.join(PARTS)}.",
+        )
+    return str(folder / part)
+
+
+def open_part(pipeline: str | Path, part: Literal["transformer", "vae", "text_encoder"]) -> Weights:
+    return open_weights(part_source(pipeline, part))
+
+
+def tokenizer_file(pipeline: str | Path) -> Path:
+    """A pipeline keeps it apart from the text encoder."""
+    return locate(part_source(pipeline, "tokenizer/spiece.model"))
+
+
+def scheduler_config(pipeline: str | Path) -> dict[str, Any]:
+    """With the meaning that it has in diffusers, whose defaults are not the released values."""
+    return SCHEDULER_DEFAULTS | read_json(locate(part_source(pipeline, "scheduler/scheduler_config.json")))

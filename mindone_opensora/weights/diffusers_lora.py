@@ -1,0 +1,113 @@
+"""A transformer's LoRA in the file that diffusers' pipelines load."""
+
+import json
+import logging
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.tensorfile import TensorFile, damaged, write_tensors
+from mindone_opensora.weights.hub import locate
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "pytorch_lora_weights.safetensors"
+_PREFIX = "transformer."
+_SETTINGS = "lora_adapter_metadata"  # JSON in the header: peft's LoraConfig, with the prefix on every key
+_KEY = re.compile(r"transformer\.(.+)\.lora_[AB]\.weight")
+_UNSUPPORTED = ("use_dora", "use_rslora", "lora_bias", "alpha_pattern", "rank_pattern")
+
+
+class Adapter(NamedTuple):
+    """Each layer's weight grows by alpha / rank x up @ down."""
+
+    layers: dict[str, tuple[np.ndarray, np.ndarray]]  # down [rank, in] and up [out, rank]
+    alpha: float
+
+    @property
+    def rank(self) -> int:
+        return len(next(iter(self.layers.values()))[0])
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def _keys(layer: str) -> tuple[str, str]:
+    return f"{_PREFIX}{layer}.lora_A.weight", f"{_PREFIX}{layer}.lora_B.weight"
+
+
+def _misfits(adapter: Adapter) -> list[str]:
+    first = next(iter(adapter.layers.values()))[0].shape[:1]
+    return [
+        name
+        for name, (down, up) in adapter.layers.items()
+        if not (down.ndim == up.ndim == 2 and down.size and down.shape[:1] == up.shape[1:] == first)
+    ]
+
+
+def write_lora(path: Path, adapter: Adapter) -> None:
+    """The matrices stay unscaled, and alpha goes in the header, where diffusers 0.34 and later look for it."""
+    if not adapter.layers or _misfits(adapter):
+        raise ValueError("A LoRA needs at least one layer, and matrices of one rank.")
+    tensors = {key: m for name, pair in adapter.layers.items() for key, m in zip(_keys(name), pair, strict=True)}
+    settings = {"r": adapter.rank, "lora_alpha": adapter.alpha, "target_modules": sorted(adapter.layers)}
+    metadata = {"format": "pt", _SETTINGS: json.dumps({_PREFIX + name: value for name, value in settings.items()})}
+    write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
+
+
+def _settings(file: TensorFile) -> dict[str, Any]:
+    try:
+        stored = json.loads(file.metadata.get(_SETTINGS, "{}"))
+    except (ValueError, RecursionError) as error:
+        raise damaged(file.path, f"its {_SETTINGS} is not JSON") from error
+    if not isinstance(stored, dict):
+        raise damaged(file.path, f"its {_SETTINGS} is not a JSON object")
+    settings = {name.removeprefix(_PREFIX): value for name, value in stored.items()}
+    if used := [name for name in _UNSUPPORTED if settings.get(name)]:
+        raise UserError(f"{file.path} uses {listing(used)}, which is not supported.", "Use a plain LoRA of one rank.")
+    return settings
+
+
+def _find(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir() and not (path / FILE_NAME).is_file():
+        raise UserError(f"{source} holds no {FILE_NAME}.", "Name the LoRA's file, or the folder that it is in.")
+    return locate(str(source) if path.is_file() or path.suffix == ".safetensors" else f"{source}/{FILE_NAME}")
+
+
+def read_lora(source: str | Path, alpha: float | None = None) -> Adapter:
+    """From a file, its folder or a hub name, in fp32. `alpha` takes the place of the one in the file."""
+    file = TensorFile(_find(source))
+    names = list(dict.fromkeys(found[1] for key in file.shapes if (found := _KEY.fullmatch(key))))
+    expected = {key for name in names for key in _keys(name)}
+    if not names or expected != set(file.shapes):
+        odd = [f"{key} is {'missing' if key in expected else 'unexpected'}" for key in expected ^ set(file.shapes)]
+        raise UserError(
+            f"{file.path} is not a LoRA of a transformer: {listing(sorted(odd), 3) or 'it is empty'}.",
+            f"It must hold pairs such as {' and '.join(_keys('NAME'))}.",
+        )
+
+    def read(key: str) -> np.ndarray:
+        return file.read(key).astype(np.float32)
+
+    adapter = Adapter({name: (read(_keys(name)[0]), read(_keys(name)[1])) for name in names}, 0)
+    if misfits := _misfits(adapter):
+        raise UserError(f"In {file.path}, {listing(misfits, 3)} has another rank.", "Use a plain LoRA of one rank.")
+    stored = _settings(file).get("lora_alpha")
+    if alpha is None and stored is None:
+        log.warning(
+            "%s does not record its alpha, so its rank, %d, is taken, as in diffusers. If it was trained with "
+            "another, give that: upstream's default is half the rank.",
+            file.path,
+            adapter.rank,
+        )
+        stored = adapter.rank
+    chosen = stored if alpha is None else alpha
+    if not isinstance(chosen, int | float) or not 0 < chosen < math.inf:
+        raise UserError(f"The alpha for {file.path} is {chosen!r}.", "Give a number above 0.")
+    return adapter._replace(alpha=chosen)

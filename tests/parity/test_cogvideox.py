@@ -1,0 +1,275 @@
+import copy
+import dataclasses
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+from mindspore import Tensor, nn, ops
+
+from mindone_opensora.backend.graph import Graph, to_array
+from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.diffusion import cogvideox as diffusion
+from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.models.cogvideox import CogVideoXConfig, CogVideoXTransformer
+from mindone_opensora.models.vae.codec import draw_latents
+from mindone_opensora.models.vae.cogvideox import CogVideoXVAE, CogVideoXVAEConfig
+from mindone_opensora.models.vae.cogvideox_codec import CogVideoXCodec
+from mindone_opensora.recipes import loading
+from mindone_opensora.weights import cogvideox as released
+from tests.parity.networks import network_of
+from tests.parity.test_rflow import LossAndGradients
+from tests.reference_cases import ROOT, Case, assert_close, each_case, find_cases
+
+pytestmark = pytest.mark.usefixtures("graph_mode")
+FOLDER = "cogvideox"
+LOOSE = 5e-4  # for gradients and sampling runs
+
+
+def cases(kind, **options):
+    """`each_case`, for cases that have a manifest for each of several networks."""
+    found = find_cases(FOLDER, lambda meta: meta.get("kind") == kind)
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case.path.stem) for case in found], **options)
+
+
+def part(case, name):
+    if isinstance(case["manifest"], str):
+        return case
+    return Case(case.path, {**case.meta, "config": case["config"][name], "manifest": case["manifest"][name]})
+
+
+def parsed(config_class, fields):
+    return loading.parse_architecture(config_class, fields, "The case")
+
+
+def transformer_of(case):
+    return network_of(part(case, "transformer"), CogVideoXConfig, CogVideoXTransformer)
+
+
+@cache
+def shared_codec(vae):
+    return CogVideoXCodec(vae, tiling=False)
+
+
+def codec_of(case, tiling=False):
+    """Cases whose VAEs differ only in what the host reads share the compiled graphs."""
+    own = part(case, "vae")
+    host_fields = ("sample_height", "sample_width", "scaling_factor", "invert_scale_latents")
+    network = {name: value for name, value in own["config"].items() if name not in host_fields}
+    vae = network_of(Case(own.path, {**own.meta, "config": network}), CogVideoXVAEConfig, CogVideoXVAE)
+    codec = copy.copy(shared_codec(vae))
+    codec.config, codec.tiling = parsed(CogVideoXVAEConfig, own["config"]), tiling
+    return codec
+
+
+def numbered(case, prefix):
+    found = {int(key.removeprefix(prefix)): value for key, value in case.tensors.items() if key.startswith(prefix)}
+    assert found
+    return found.items()
+
+
+def model_inputs(model, data):
+    latents = data["in.hidden_states"]
+    tables = model.config.tables(latents.shape[1], *latents.shape[3:])
+    if "in.rope_cos" in data:
+        tables["rotation"] = np.stack((data["in.rope_cos"], data["in.rope_sin"]))
+    arrays = (latents, data["in.encoder_hidden_states"], data["in.timestep"])
+    optional = (tables.get("rotation"), tables.get("positions"), data.get("in.ofs"))
+    return [None if array is None else Tensor(array) for array in (*arrays, *optional)]
+
+
+class WithStages(nn.Cell):
+    def __init__(self, model):
+        super().__init__(auto_prefix=False)
+        self.model = model
+
+    def construct(self, latents, text, timestep, rotation, positions, ofs):
+        condition = self.model.condition(timestep, ofs)
+        tokens = self.model.patch_embed(latents, text, positions)
+        turns = self.model.turns(rotation, text)
+        first = self.model.transformer_blocks[0](tokens[0], tokens[1], ops.silu(condition), *turns)
+        output = self.model(latents, text, timestep, rotation, positions, ofs)
+        return condition, ops.cat(tokens, 1), first[0], first[1], output
+
+
+@each_case(FOLDER, "cogvideox_transformer")
+def test_forward(case):
+    model = transformer_of(case)
+    results = WithStages(model)(*model_inputs(model, case.tensors))
+    names = ("mid.conditioning", "mid.tokens", "mid.block0_text", "mid.block0_video", "out.sample")
+    for name, result in zip(names, results, strict=True):
+        assert_close(result, case.tensors[name], name=name)
+
+
+@cases("cogvideox_rotary_tables")
+def test_rotary_tables(case):
+    for name, entry in case["config"].items():
+        config = parsed(CogVideoXConfig, {**entry, "use_rotary_positional_embeddings": True})
+        size = (entry[f"latent_{axis}"] for axis in ("frames", "height", "width"))
+        table = config.tables(*size, sampling=entry["prepared_by"] == "sampler")["rotation"]
+        assert table.shape[1] == entry["total_rows"]
+        for wave, values in zip(("cos", "sin"), table, strict=True):
+            assert_close(values[case.tensors[f"in.{name}.rows"]], case.tensors[f"out.{name}.{wave}"], name=name)
+
+
+@cases("cogvideox_sincos_table")
+def test_additive_table(case):
+    config = parsed(CogVideoXConfig, case["config"])
+    rows = case.tensors["in.rows"] - config.max_text_seq_length
+    table = config.additive_table(config.sample_grid)
+    assert_close(np.where(rows[:, None] < 0, 0, table[rows]), case.tensors["out.table"])
+
+
+@cases("cogvideox_scheduler_tables")
+def test_schedule(case):
+    schedule = parsed(diffusion.Schedule, case["config"])
+    for key, expected in case.tensors.items():
+        what, _, setting = key.removeprefix("out.").partition("_shift_")
+        shift, plain, _ = setting.partition("_no_rescale")
+        alphas = dataclasses.replace(schedule, snr_shift_scale=float(shift), rescale_betas_zero_snr=not plain).alphas
+        assert_close(1 / (1 - alphas) if what == "loss_weight" else alphas, expected, 1e-6, name=key)
+        for time, exact in case["float64"].get(key.removeprefix("out."), {}).items():
+            assert alphas[int(time)] == pytest.approx(exact, rel=1e-9, abs=0)
+    for name, expected in case["timesteps"].items():
+        spacing, steps = name.split("_")
+        assert dataclasses.replace(schedule, timestep_spacing=spacing).timesteps(int(steps)) == expected
+
+
+def test_trailing_timesteps_are_upstreams_without_its_stray_last_one():
+    for steps in range(1, 201):
+        upstreams = np.round(np.arange(1000, 0, -1000 / steps)).astype(int) - 1
+        assert diffusion.Schedule().timesteps(steps) == list(upstreams[upstreams >= 0])
+
+
+@pytest.mark.slow
+@each_case(FOLDER, "cogvideox_vae_encode")
+def test_vae_encodes(case):
+    for frames, expected in numbered(case, "out.moments_"):
+        assert_close(codec_of(case).raw_moments(case.tensors["in.video"][:, :, :frames]), expected, name=str(frames))
+
+
+@pytest.mark.slow
+@each_case(FOLDER, "cogvideox_vae_encode")
+def test_vae_encodes_bytes_as_it_does_floats(case):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 17, 16, 8, 3), np.uint8)
+    floats = pixels.transpose(0, 4, 1, 2, 3).astype(np.float32) / 127.5 - 1
+    codec = codec_of(case)
+    assert_close(codec.moments(pixels), np.concatenate([codec.moments(clip[None]) for clip in floats]), 1e-6)
+
+
+@pytest.mark.slow
+@each_case(FOLDER, "cogvideox_vae_decode")
+def test_vae_decodes(case):
+    for frames, expected in numbered(case, "out.video_"):
+        assert_close(codec_of(case).decode(case.tensors["in.latent"][:, :, :frames]), expected, name=str(frames))
+
+
+@pytest.mark.slow
+@each_case(FOLDER, "cogvideox_vae_tiled")
+def test_vae_with_tiles(case):
+    codec, data = codec_of(case, tiling=True), case.tensors
+    assert_close(codec.raw_moments(data["in.video_small"].repeat(8, 3).repeat(8, 4)), data["out.moments"])
+    video = codec.decode(data["in.latent"])
+    assert list(video.shape) == case["video_shape"]
+    assert_close(video[:, :, ::4, ::3, ::3], data["out.video_sub"])
+
+
+def image_latents(case, images, sampling):
+    codec = codec_of(case)
+    latents = draw_latents(codec.moments(images), case.tensors["in.image_posterior_noise"])
+    return latents * codec.config.image_scale(sampling)
+
+
+def check_loss_and_gradients(case, model, prefix="grad."):
+    """With dynamic shapes and recomputation."""
+    data, config = case.tensors, model.config
+    latents = diffusion.pad_frames(data["in.encoded_videos"], config.patch_frames)
+    batch = {
+        **config.tables(*latents.shape[2:]),
+        "latents": latents,
+        "noise": data["in.noise"].swapaxes(1, 2),
+        "timestep": data["in.timesteps"],
+        "text": data["in.prompt_embedding"],
+    }
+    if config.takes_image:
+        draws = data["in.image_log_sigma"].item(), data["in.image_noise"]
+        batch["image"] = image_latents(case, diffusion.noisy_images(data["in.images"][:, :, None], *draws), False)
+    for block in model.blocks():
+        block.recompute()
+    trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
+    loss = diffusion.VelocityLoss(model, latents.shape[2], parsed(diffusion.Schedule, case["config"]["scheduler"]))
+    (value, by_sample), gradients = Graph(LossAndGradients(loss, trainable.values()), loss.fields())(batch)
+    assert_close(to_array(value).reshape(1), data["out.loss"])
+    assert_close(to_array(by_sample).mean(keepdims=True), data["out.loss"])
+    gradients = dict(zip(trainable, map(to_array, gradients), strict=True))
+    for key in (key for key in data if key.startswith("grad.")):
+        assert_close(gradients[key.removeprefix(prefix)], data[key], LOOSE, name=key)
+    norm = np.linalg.norm([np.linalg.norm(gradient.astype(np.float64)) for gradient in gradients.values()])
+    assert_close([norm], data["out.grad_norm"], LOOSE)
+
+
+@pytest.mark.slow
+@cases("cogvideox_loss")
+def test_loss_and_gradients(case):
+    check_loss_and_gradients(case, transformer_of(case))
+
+
+@cache
+def sampling_graph(model, frames):
+    prediction = diffusion.GuidedPrediction(model, frames)
+    return Graph(prediction, prediction.fields())
+
+
+@pytest.mark.slow
+@cases("cogvideox_sample")
+def test_sampling(case):
+    model, codec, data, settings = transformer_of(case), codec_of(case), case.tensors, case["config"]["sampling"]
+    schedule = parsed(diffusion.Schedule, case["config"]["scheduler"])
+    steps, guidance = settings["num_inference_steps"], (settings["guidance_scale"], settings["use_dynamic_cfg"])
+    assert schedule.timesteps(steps) == case["timesteps"]
+    weights = [diffusion.guidance_weight(*guidance, time, steps) for time in case["timesteps"]]
+    assert weights == pytest.approx(case["guidance_per_step"], rel=1e-6)
+
+    start = data["in.latents"].swapaxes(1, 2)
+    kept, *sides = codec.config.latent_size(settings["num_frames"], settings["height"], settings["width"])
+    frames = diffusion.padded_frames(kept, model.config.patch_frames)
+    assert start.shape[2:] == (frames, *sides)
+    conditions = model.config.tables(frames, *sides, sampling=True)
+    conditions |= {"text": data["in.prompt_embeds"], "negative": data["in.negative_prompt_embeds"]}
+    if model.config.takes_image:
+        conditions["image"] = image_latents(case, data["in.image"][:, :, None], True)
+        assert_close(conditions["image"][:, :, 0], data["mid.image_latents"][:, 0])
+    velocity = diffusion.guided(sampling_graph(model, frames), conditions, *guidance, steps)
+    if settings["scheduler"] == "dpm":
+        noise = data["in.step_noise"].swapaxes(2, 3)
+        trajectory = list(diffusion.dpm_steps(velocity, start, schedule, steps, noise.__getitem__))
+    else:
+        trajectory = list(diffusion.ddim_steps(velocity, start, schedule, steps))
+    for latents, expected in zip(trajectory, data["out.trajectory"], strict=True):
+        assert_close(latents.swapaxes(1, 2), expected, LOOSE)
+    video = codec.decode(trajectory[-1][:, :, -kept:] / codec.config.scaling_factor)
+    assert list(video.shape) == case["video_shape"]
+    assert_close(video[:, :, ::2, ::4, ::4], data["out.video_sub"], LOOSE)
+
+
+def full_size_models():
+    def lists_models(meta):
+        return all(isinstance(entry, dict) and "num_parameters" in entry for entry in meta.values())
+
+    return [
+        pytest.param(entry, id=name) for case in find_cases(FOLDER, lists_models) for name, entry in case.meta.items()
+    ]
+
+
+@pytest.mark.parametrize("entry", full_size_models())
+def test_full_size_manifest_and_released_settings(entry):
+    manifest = {name: tuple(shape) for name, shape in json.loads((ROOT / entry["manifest"]).read_text()).items()}
+    kind = released.recognise(manifest)
+    is_vae = kind == released.VAE
+    classes = (CogVideoXVAEConfig, CogVideoXVAE) if is_vae else (CogVideoXConfig, CogVideoXTransformer)
+    config = parsed(classes[0], entry["config"])
+    network = classes[1](config, PORTABLE)
+    assert loading.network_shapes(network) == manifest
+    assert sum(p.size for p in named_parameters(network).values() if p.requires_grad) == entry["num_parameters"]
+    stated = {"scaling_factor": config.scaling_factor} if is_vae else {}
+    assert parsed(classes[0], released.complete_config(kind, manifest, stated, "The manifest")) == config
