@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, lazy_inline, nn, ops
+from mindspore import Tensor, lazy_inline, mint, nn, ops
 
 from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.backend.kernels import Kernels
@@ -221,7 +221,10 @@ class _FeedForward(nn.Cell):
 
 
 class Block(nn.Cell):
-    """Text and video share the weights but not the modulation, so they are joined only inside each branch."""
+    """Text and video share the weights but not the modulation, so they part for the norms and the gates.
+
+    The block takes and gives one tensor. With two, the compiler recomputes blocks before their turn.
+    """
 
     @lazy_inline(policy="front")
     def __init__(self, config: CogVideoXConfig, kernels: Kernels) -> None:
@@ -231,12 +234,18 @@ class Block(nn.Cell):
         self.norm2 = _Modulation(config, 6, kernels)
         self.ff = _FeedForward(config.width, kernels)
         self.spread = kernels.spread
+        self.text_rows = config.max_text_seq_length
 
-    def construct(self, text: Tensor, video: Tensor, condition: Tensor, *rotation: Tensor) -> tuple[Tensor, Tensor]:
+    def construct(self, tokens: Tensor, condition: Tensor, *rotation: Tensor) -> Tensor:
+        text, video = self.parted(tokens)
         joined, gates = self.enter(self.norm1, text, video, condition)
         text, video = self.leave(self.attn1(joined, rotation), text, video, gates)
         joined, gates = self.enter(self.norm2, text, video, condition)
-        return self.leave(self.ff(joined), text, video, gates)
+        return ops.cat(self.leave(self.ff(joined), text, video, gates), 1)
+
+    def parted(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of a split is one concatenation; that of two slices is two fills and a sum."""
+        return mint.split(tokens, (self.text_rows, tokens.shape[1] - self.text_rows), 1)
 
     def enter(self, modulation: Any, text: Tensor, video: Tensor, condition: Tensor) -> tuple[Tensor, Any]:
         shift, scale, gate, text_shift, text_scale, text_gate = modulation(condition, video)
@@ -244,9 +253,8 @@ class Block(nn.Cell):
         return ops.cat(parts, 1), (text_gate, gate)
 
     def leave(self, branch: Tensor, text: Tensor, video: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
-        length = text.shape[1]
-        text = text + self.spread(gates[0], text) * branch[:, :length]
-        return text, video + self.spread(gates[1], video) * branch[:, length:]
+        for_text, for_video = self.parted(branch)
+        return text + self.spread(gates[0], text) * for_text, video + self.spread(gates[1], video) * for_video
 
 
 class _ScalarEmbedding(Sinusoid):
@@ -276,7 +284,7 @@ class _Tokens(nn.Cell):
             if not config.patch_bias:
                 self.proj.bias = None
         self.text_proj = Linear(config.text_embed_dim, config.width, kernels)
-        self.text_rows = rows = config.max_text_seq_length
+        rows = config.max_text_seq_length
         self.is_learned = config.use_learned_positional_embeddings
         if self.is_learned:
             self.pos_embedding = parameter(
@@ -286,7 +294,7 @@ class _Tokens(nn.Cell):
                 trainable=False,
             )
 
-    def construct(self, latents: Tensor, text: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+    def construct(self, latents: Tensor, text: Tensor, positions: Tensor | None) -> Tensor:
         batch, _, _, height, width = latents.shape
         x = latents.astype(self.compute_dtype).reshape(-1, self.depth, self.channels, height, width)
         x = x.transpose(0, 2, 1, 3, 4)
@@ -294,10 +302,9 @@ class _Tokens(nn.Cell):
         video = self.proj(x.transpose(0, 2, 4, 1, 3, 5).reshape(batch, -1, self.values))
         text = self.text_proj(text.astype(self.compute_dtype))
         if positions is not None:
-            return text, video + positions.astype(self.compute_dtype)
-        if self.is_learned:
-            return text + self.pos_embedding[:, : self.text_rows], video + self.pos_embedding[:, self.text_rows :]
-        return text, video
+            return ops.cat((text, video + positions.astype(self.compute_dtype)), 1)
+        tokens = ops.cat((text, video), 1)
+        return tokens + self.pos_embedding if self.is_learned else tokens
 
 
 class CogVideoXTransformer(nn.Cell):
@@ -306,6 +313,7 @@ class CogVideoXTransformer(nn.Cell):
         self.config = config
         self.side, self.depth, self.channels = config.patch_size, config.patch_frames, config.out_channels
         self.heads, self.head_size = config.num_attention_heads, config.attention_head_dim
+        self.text_rows = config.max_text_seq_length
         self.is_rotary = config.use_rotary_positional_embeddings
         self.compute_dtype = kernels.dtype
         self.spread = kernels.spread
@@ -336,15 +344,18 @@ class CogVideoXTransformer(nn.Cell):
     ) -> Tensor:
         """Latents [B, F, C, H, W], with the frames first as in diffusers, to fp32 predictions in that layout.
 
-        `text` is [B, L, C], padding included. `rotation` and `positions` come from `config.tables`.
+        `text` is [B, max_text_seq_length, C]. `rotation` and `positions` come from `config.tables`.
         """
         if (rotation is None) == self.is_rotary or (rotation is None and positions is None):
             raise TypeError("CogVideoX needs the tables that `config.tables` gives.")
+        if ops.isconstant(text.shape[1]) and text.shape[1] != self.text_rows:
+            raise ValueError("CogVideoX needs text that is padded to max_text_seq_length.")
         condition = ops.silu(self.condition(timestep, ofs))
-        text, video = self.patch_embed(latents, text, positions)
+        tokens = self.patch_embed(latents, text, positions)
         turns = self.turns(rotation, text)
         for block in self.transformer_blocks:
-            text, video = block(text, video, condition, *turns)
+            tokens = block(tokens, condition, *turns)
+        video = tokens[:, self.text_rows :]
         shift, scale = self.norm_out(condition, video)
         patches = self.proj_out(self.norm_out.norm(self.norm_final(video), shift, scale)).astype(ms.float32)
 

@@ -87,9 +87,9 @@ class WithStages(nn.Cell):
         condition = self.model.condition(timestep, ofs)
         tokens = self.model.patch_embed(latents, text, positions)
         turns = self.model.turns(rotation, text)
-        first = self.model.transformer_blocks[0](tokens[0], tokens[1], ops.silu(condition), *turns)
+        first = self.model.transformer_blocks[0](tokens, ops.silu(condition), *turns)
         output = self.model(latents, text, timestep, rotation, positions, ofs)
-        return condition, ops.cat(tokens, 1), first[0], first[1], output
+        return condition, tokens, first[:, : text.shape[1]], first[:, text.shape[1] :], output
 
 
 @each_case(FOLDER, "cogvideox_transformer")
