@@ -245,6 +245,8 @@ class Block(nn.Cell):
 
     def parted(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of a split is one concatenation; that of two slices is two fills and a sum."""
+        if not ops.isconstant(tokens.shape[1]):  # the dry run cannot follow a split whose sizes vary
+            return tokens[:, : self.text_rows], tokens[:, self.text_rows :]
         return mint.split(tokens, (self.text_rows, tokens.shape[1] - self.text_rows), 1)
 
     def enter(self, modulation: Any, text: Tensor, video: Tensor, condition: Tensor) -> tuple[Tensor, Any]:
