@@ -76,6 +76,10 @@ class CogVideoXConfig:
         return self.num_attention_heads * self.attention_head_dim
 
     @property
+    def caption_channels(self) -> int:
+        return self.text_embed_dim
+
+    @property
     def patch_frames(self) -> int:
         return self.patch_size_t or 1
 
@@ -282,7 +286,7 @@ class _Tokens(nn.Cell):
             self.proj = Linear(self.values, config.width, kernels)
         else:
             square: Any = (self.side, self.side)
-            self.proj = PatchProjection(self.channels, config.width, square, kernels)
+            self.proj = PatchProjection(self.channels, config.width, square, kernels, None)
             if not config.patch_bias:
                 self.proj.bias = None
         self.text_proj = Linear(config.text_embed_dim, config.width, kernels)
@@ -331,8 +335,8 @@ class CogVideoXTransformer(nn.Cell):
         self.norm_out = _Modulation(config, 2, kernels)
         self.proj_out = Linear(config.width, self.channels * self.depth * self.side**2, kernels)
 
-    def blocks(self) -> list[nn.Cell]:
-        """The units of recomputation."""
+    def units(self) -> list[nn.Cell]:
+        """The blocks, which are the units of recomputation."""
         return list(self.transformer_blocks)
 
     def construct(

@@ -6,7 +6,7 @@ a model's own file always comes first.
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
@@ -76,10 +76,10 @@ SCHEDULER_DEFAULTS: dict[str, Any] = {
 }
 
 
-def recognise(shapes: Shapes) -> str | None:
-    if "patch_embed.text_proj.weight" in shapes and "norm_final.weight" in shapes:
+def recognise(names: Collection[str]) -> str | None:
+    if "patch_embed.text_proj.weight" in names and "norm_final.weight" in names:
         return TRANSFORMER
-    return VAE if "decoder.norm_out.conv_y.conv.weight" in shapes else None
+    return VAE if "decoder.norm_out.conv_y.conv.weight" in names else None
 
 
 def _count(prefix: str, shapes: Shapes) -> int:

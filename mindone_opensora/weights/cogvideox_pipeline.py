@@ -1,20 +1,19 @@
 """The parts of a diffusers pipeline of CogVideoX, from a folder or the hub. Each is fetched when it is asked for."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_json
-from mindone_opensora.weights.cogvideox import SCHEDULER_DEFAULTS
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.cogvideox import SCHEDULER_DEFAULTS, TRANSFORMER
 from mindone_opensora.weights.hub import locate
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.identify import named_class
 
 PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
 
 
 def part_source(pipeline: str | Path, part: str) -> str:
-    """The path or hub name of a subfolder or file of the pipeline."""
+    """The path or hub name of a subfolder or file of the pipeline. `open_weights` takes that of a network."""
     folder = Path(pipeline).expanduser()
     if not str(pipeline) or not folder.exists():
         return f"{str(pipeline).rstrip('/')}/{part}"
@@ -26,8 +25,14 @@ def part_source(pipeline: str | Path, part: str) -> str:
     return str(folder / part)
 
 
-def open_part(pipeline: str | Path, part: Literal["transformer", "vae", "text_encoder"]) -> Weights:
-    return open_weights(part_source(pipeline, part))
+def transformer_config(pipeline: str | Path) -> dict[str, Any]:
+    """Without fetching its weights."""
+    config = read_json(locate(part_source(pipeline, "transformer/config.json")))
+    if named_class(config) != TRANSFORMER:
+        raise UserError(
+            f"The transformer of {pipeline} is a {named_class(config)}, not a {TRANSFORMER}.", "Check the path."
+        )
+    return config
 
 
 def tokenizer_file(pipeline: str | Path) -> Path:

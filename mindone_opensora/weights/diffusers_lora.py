@@ -12,6 +12,8 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.tensorfile import TensorFile, damaged, write_tensors
 from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.lora import adapted_layers
+from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +34,29 @@ class Adapter(NamedTuple):
     def rank(self) -> int:
         return len(next(iter(self.layers.values()))[0])
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def as_weights(self, origin: str) -> Weights:
+        """In the form that `weights.lora` merges."""
+        tensors = {key.removeprefix(_PREFIX): matrix for key, matrix in _tensors(self).items()}
+        config = {"r": self.rank, "lora_alpha": self.alpha}
+        return Weights(origin, {name: matrix.shape for name, matrix in tensors.items()}, tensors.__getitem__, config)
+
+    @classmethod
+    def from_weights(cls, weights: Weights) -> "Adapter":
+        """Of a LoRA run, or of its export."""
+
+        def read(key: str) -> np.ndarray:
+            return weights.read(key.removeprefix(_PREFIX))
+
+        layers = {name: (read(_keys(name)[0]), read(_keys(name)[1])) for name in adapted_layers(weights)}
+        return cls(layers, weights.config["lora_alpha"])
 
 
 def _keys(layer: str) -> tuple[str, str]:
     return f"{_PREFIX}{layer}.lora_A.weight", f"{_PREFIX}{layer}.lora_B.weight"
+
+
+def _tensors(adapter: Adapter) -> dict[str, np.ndarray]:
+    return {key: m for name, pair in adapter.layers.items() for key, m in zip(_keys(name), pair, strict=True)}
 
 
 def _misfits(adapter: Adapter) -> list[str]:
@@ -51,11 +69,12 @@ def _misfits(adapter: Adapter) -> list[str]:
 
 
 def write_lora(path: Path, adapter: Adapter) -> None:
-    """The matrices stay unscaled, and alpha goes in the header, where diffusers 0.34 and later look for it."""
+    """The matrices stay unscaled, and alpha goes in the header, where diffusers 0.35 looks for it."""
     if not adapter.layers or _misfits(adapter):
         raise ValueError("A LoRA needs at least one layer, and matrices of one rank.")
-    tensors = {key: m for name, pair in adapter.layers.items() for key, m in zip(_keys(name), pair, strict=True)}
+    tensors = _tensors(adapter)
     settings = {"r": adapter.rank, "lora_alpha": adapter.alpha, "target_modules": sorted(adapter.layers)}
+    settings |= {"rank_pattern": {}, "alpha_pattern": {}}  # the loader wants them even when they are empty
     metadata = {"format": "pt", _SETTINGS: json.dumps({_PREFIX + name: value for name, value in settings.items()})}
     write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
 

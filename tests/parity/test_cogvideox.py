@@ -10,6 +10,7 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.diffusion import cogvideox as diffusion
+from mindone_opensora.layers.lora import attach
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.models.cogvideox import CogVideoXConfig, CogVideoXTransformer
 from mindone_opensora.models.vae.codec import draw_latents
@@ -17,8 +18,9 @@ from mindone_opensora.models.vae.cogvideox import CogVideoXVAE, CogVideoXVAEConf
 from mindone_opensora.models.vae.cogvideox_codec import CogVideoXCodec
 from mindone_opensora.recipes import loading
 from mindone_opensora.weights import cogvideox as released
-from tests.parity.networks import network_of
-from tests.parity.test_rflow import LossAndGradients
+from mindone_opensora.weights import lora
+from mindone_opensora.weights.diffusers_lora import read_lora
+from tests.parity.networks import LossAndGradients, formula_weights, network_of
 from tests.reference_cases import ROOT, Case, assert_close, each_case, find_cases
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
@@ -26,10 +28,10 @@ FOLDER = "cogvideox"
 LOOSE = 5e-4  # for gradients and sampling runs
 
 
-def cases(kind, **options):
+def cases(kind):
     """`each_case`, for cases that have a manifest for each of several networks."""
     found = find_cases(FOLDER, lambda meta: meta.get("kind") == kind)
-    return pytest.mark.parametrize("case", [pytest.param(case, id=case.path.stem) for case in found], **options)
+    return pytest.mark.parametrize("case", [pytest.param(case, id=case.path.stem) for case in found])
 
 
 def part(case, name):
@@ -181,7 +183,7 @@ def image_latents(case, images, sampling):
 
 
 def check_loss_and_gradients(case, model, prefix="grad."):
-    """With dynamic shapes and recomputation."""
+    """With recomputation. Dynamic shapes take longer to compile, so only the forms with the most inputs have them."""
     data, config = case.tensors, model.config
     latents = diffusion.pad_frames(data["in.encoded_videos"], config.patch_frames)
     batch = {
@@ -194,11 +196,12 @@ def check_loss_and_gradients(case, model, prefix="grad."):
     if config.takes_image:
         draws = data["in.image_log_sigma"].item(), data["in.image_noise"]
         batch["image"] = image_latents(case, diffusion.noisy_images(data["in.images"][:, :, None], *draws), False)
-    for block in model.blocks():
+    for block in model.units():
         block.recompute()
     trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
     loss = diffusion.VelocityLoss(model, latents.shape[2], parsed(diffusion.Schedule, case["config"]["scheduler"]))
-    (value, by_sample), gradients = Graph(LossAndGradients(loss, trainable.values()), loss.fields())(batch)
+    graph = Graph(LossAndGradients(loss, trainable.values()), loss.fields(), dynamic=config.takes_image)
+    (value, by_sample), gradients = graph(batch)
     assert_close(to_array(value).reshape(1), data["out.loss"])
     assert_close(to_array(by_sample).mean(keepdims=True), data["out.loss"])
     gradients = dict(zip(trainable, map(to_array, gradients), strict=True))
@@ -214,10 +217,39 @@ def test_loss_and_gradients(case):
     check_loss_and_gradients(case, transformer_of(case))
 
 
+def adapter_of(case, alpha):
+    return read_lora(ROOT / FOLDER / case["config"]["lora"]["file"], alpha).as_weights("The adapter")
+
+
+def unloaded_transformer(case):
+    return CogVideoXTransformer(parsed(CogVideoXConfig, case["config"]["transformer"]), PORTABLE)
+
+
+@cases("cogvideox_lora_forward")
+def test_merged_adapter(case):
+    base, model = formula_weights(part(case, "transformer")), unloaded_transformer(case)
+    trained, loaded = (lora.merge(base, adapter_of(case, a)) for a in (case["config"]["lora"]["lora_alpha"], None))
+    for name, weights in (("base", base), ("training_scale", trained), ("loaded", loaded)):
+        output = loading.load_into(model, weights)(*model_inputs(model, case.tensors))
+        assert_close(output, case.tensors[f"out.sample_{name}"], name=name)
+    (fused,) = (key for key in case.tensors if key.startswith("out.fused."))
+    assert_close(loaded.read(fused.removeprefix("out.fused.")), case.tensors[fused])
+
+
+@pytest.mark.slow
+@cases("cogvideox_lora_loss")
+def test_adapter_loss_and_gradients(case):
+    settings, model = case["config"]["lora"], unloaded_transformer(case)
+    adapters = attach(model, settings["target_modules"], settings["rank"], settings["lora_alpha"], PORTABLE)
+    loading.load_into(model, formula_weights(part(case, "transformer")), tuple(loading.network_shapes(adapters)))
+    loading.load_into(adapters, adapter_of(case, settings["lora_alpha"]))
+    check_loss_and_gradients(case, model, "grad.transformer.")
+
+
 @cache
 def sampling_graph(model, frames):
     prediction = diffusion.GuidedPrediction(model, frames)
-    return Graph(prediction, prediction.fields())
+    return Graph(prediction, prediction.fields(), dynamic=not model.config.takes_image and model.is_rotary)
 
 
 @pytest.mark.slow

@@ -50,6 +50,10 @@ class CogVideoXVAEConfig:
             raise ValueError(f"block_out_channels {list(widths)} must be multiples of norm_num_groups {groups}")
 
     @property
+    def channels(self) -> int:
+        return self.latent_channels
+
+    @property
     def downscale(self) -> int:
         return int(2 ** (len(self.block_out_channels) - 1))
 
@@ -57,9 +61,18 @@ class CogVideoXVAEConfig:
         """For 8N + 1 frames."""
         return (frames - 1) // self.temporal_compression_ratio + 1, height // self.downscale, width // self.downscale
 
+    def normalise(self, latents: np.ndarray) -> np.ndarray:
+        return latents * np.float32(self.scaling_factor)
+
     def image_scale(self, sampling: bool) -> float:
         """The factor on a conditioning image's latents. Upstream's trainer ignores `invert_scale_latents`."""
         return 1 / self.scaling_factor if sampling and self.invert_scale_latents else self.scaling_factor
+
+
+PRESETS = {
+    "full": CogVideoXVAEConfig(),
+    "tiny": CogVideoXVAEConfig(3, 3, 4, (8, 8, 16, 16), layers_per_block=1, norm_num_groups=4),
+}
 
 
 class _CachedConv(nn.Cell):

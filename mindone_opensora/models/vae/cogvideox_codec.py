@@ -7,11 +7,10 @@ between batches stay on the device.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
 
-from mindone_opensora.backend.graph import from_array, to_array
+from mindone_opensora.backend.graph import Field, Graph, dtype_name, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.models.vae.blocks import LOG_VARIANCE_RANGE
 from mindone_opensora.models.vae.cogvideox import CogVideoXVAE
@@ -26,23 +25,23 @@ class _Call(nn.Cell):
     def __init__(self, half: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
         self.half = half
-        self.is_declared = False
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.half(*inputs)
 
-    def run(self, x: Tensor, caches: list[Tensor]) -> tuple[Tensor, ...]:
-        if not self.is_declared and ms.get_context("mode") == ms.GRAPH_MODE:
-            shapes = [(*x.shape[:2], None), *(cache.shape[:3] for cache in caches)]
-            inputs = zip(shapes, (x, *caches), strict=True)
-            self.set_inputs(*(Tensor(shape=[*shape, None, None], dtype=like.dtype) for shape, like in inputs))
-            self.is_declared = True
-        return self(x, *caches)
-
 
 class _Batched:
     def __init__(self, half: nn.Cell, frames: int) -> None:
-        self.first, self.later, self.frames = _Call(half), _Call(half), frames
+        self.half, self.frames = half, frames
+        self._graphs: dict[int, Graph] = {}  # by the number of caches
+
+    def _run(self, x: np.ndarray, caches: list[Tensor]) -> tuple[Tensor, ...]:
+        named = {f"cache {n}": cache for n, cache in enumerate(caches)}
+        if len(caches) not in self._graphs:
+            fields = [Field(n, dtype_name(c.dtype), (*c.shape[:3], f"{n} H", f"{n} W")) for n, c in named.items()]
+            clip = Field("x", "float32", (*x.shape[:2], "T", "H", "W"))
+            self._graphs[len(caches)] = Graph(_Call(self.half), [clip, *fields])
+        return self._graphs[len(caches)]({"x": x, **named})
 
     def __call__(self, clip: np.ndarray) -> np.ndarray:
         length = clip.shape[2]
@@ -51,7 +50,7 @@ class _Batched:
         for batch in np.split(clip, range(self.frames + length % self.frames, length, self.frames), axis=2):
             if batch.dtype == np.uint8:  # here, so that a whole clip never exists as floats
                 batch = batch.astype(np.float32) / 127.5 - 1
-            result, *caches = (self.later if caches else self.first).run(from_array(batch, ms.float32), caches)
+            result, *caches = self._run(batch, caches)
             results.append(to_array(result))
         return np.concatenate(results, axis=2)
 

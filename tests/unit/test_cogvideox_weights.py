@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import write_json
+from mindone_opensora.weights import cogvideox, cogvideox_pipeline
+from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, read_lora, write_lora
+from tests.reference_cases import BUNDLED
+
+DOWN, UP = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((5, 2), np.float32)
+PAIR = {"transformer.a.lora_A.weight": DOWN, "transformer.a.lora_B.weight": UP}
+
+
+def shapes_of(name):
+    return {k: tuple(v) for k, v in json.loads((BUNDLED / "cogvideox/manifests" / f"{name}.json").read_text()).items()}
+
+
+def test_a_lora_keeps_its_matrices_and_its_alpha(tmp_path):
+    write_lora(tmp_path / FILE_NAME, Adapter({"blocks.0.to_out.0": (DOWN, UP)}, 0.5))
+    for source in (tmp_path, tmp_path / FILE_NAME):
+        adapter = Adapter.from_weights(read_lora(source).as_weights("It"))
+        assert (adapter.alpha, adapter.rank, list(adapter.layers)) == (0.5, 2, ["blocks.0.to_out.0"])
+        assert all(map(np.array_equal, adapter.layers["blocks.0.to_out.0"], (DOWN, UP)))
+    assert read_lora(tmp_path, alpha=3).alpha == 3
+
+
+def test_a_lora_without_an_alpha_counts_once_and_says_so(tmp_path, caplog):
+    save_file(PAIR, tmp_path / FILE_NAME)
+    assert read_lora(tmp_path).alpha == 2
+    assert "does not record its alpha" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tensors", "settings", "message"),
+    [
+        ({"transformer.a.lora_A.weight": DOWN}, "{}", "lora_B.weight is missing"),
+        ({**PAIR, "text_encoder.a.lora_A.weight": DOWN}, "{}", "text_encoder.a.lora_A.weight is unexpected"),
+        ({**PAIR, "transformer.a.lora_B.weight": DOWN}, "{}", "a has another rank"),
+        (PAIR, '{"transformer.use_rslora": true}', "uses use_rslora"),
+        (PAIR, '{"transformer.lora_alpha": "big"}', "is 'big'"),
+        (PAIR, "[", "not JSON"),
+    ],
+)
+def test_other_loras_are_refused(tmp_path, tensors, settings, message):
+    save_file(tensors, tmp_path / FILE_NAME, {"lora_adapter_metadata": settings})
+    with pytest.raises(UserError, match=message):
+        read_lora(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "stated", "message"),
+    [
+        ("transformer_2b", {}, "do not tell use_rotary_positional_embeddings"),
+        ("vae", {}, "do not tell scaling_factor or norm_num_groups"),
+        ("full_vae", {}, "do not tell scaling_factor\\."),
+        ("transformer_2b", {"_class_name": cogvideox.TRANSFORMER, "num_layers": 10**9}, "its tensors have 2"),
+    ],
+)
+def test_settings_are_never_guessed(manifest, stated, message):
+    shapes = shapes_of(manifest)
+    with pytest.raises(UserError, match=message):
+        cogvideox.complete_config(cogvideox.recognise(shapes), shapes, stated, "It")
+
+
+def test_a_config_of_diffusers_gets_its_defaults_and_not_a_released_models_values():
+    stated = {"_class_name": cogvideox.TRANSFORMER}
+    config = cogvideox.complete_config(cogvideox.TRANSFORMER, shapes_of("full_transformer_5b"), stated, "It")
+    assert (config["num_layers"], config["use_rotary_positional_embeddings"]) == (42, False)
+
+
+def test_a_pipeline_names_what_it_lacks(tmp_path):
+    write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
+    write_json(tmp_path / "transformer/config.json", {"_class_name": "FluxTransformer2DModel"})
+    scheduler = cogvideox_pipeline.scheduler_config(tmp_path)
+    assert (scheduler["prediction_type"], scheduler["snr_shift_scale"]) == ("v_prediction", 3)
+    with pytest.raises(UserError, match=r"it has no tokenizer/spiece\.model"):
+        cogvideox_pipeline.tokenizer_file(tmp_path)
+    with pytest.raises(UserError, match="is a FluxTransformer2DModel"):
+        cogvideox_pipeline.transformer_config(tmp_path)
