@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, lazy_inline, mint, nn, ops
+from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.backend.kernels import Kernels
@@ -248,10 +248,8 @@ class Block(nn.Cell):
         return ops.cat(self.leave(self.ff(joined), text, video, gates), 1)
 
     def parted(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of a split is one concatenation; that of two slices is two fills and a sum."""
-        if not ops.isconstant(tokens.shape[1]):  # the dry run cannot follow a split whose sizes vary
-            return tokens[:, : self.text_rows], tokens[:, self.text_rows :]
-        return mint.split(tokens, (self.text_rows, tokens.shape[1] - self.text_rows), 1)
+        """`mint.split` would move fewer bytes, but the compiler keeps what it views instead of recomputing it."""
+        return tokens[:, : self.text_rows], tokens[:, self.text_rows :]
 
     def enter(self, modulation: Any, text: Tensor, video: Tensor, condition: Tensor) -> tuple[Tensor, Any]:
         shift, scale, gate, text_shift, text_scale, text_gate = modulation(condition, video)
