@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from mindspore import Tensor, nn
 
+from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import Field, Graph, dtype_name, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.models.vae.blocks import LOG_VARIANCE_RANGE
@@ -50,8 +51,11 @@ class _Batched:
         for batch in np.split(clip, range(self.frames + length % self.frames, length, self.frames), axis=2):
             if batch.dtype == np.uint8:  # here, so that a whole clip never exists as floats
                 batch = batch.astype(np.float32) / 127.5 - 1
-            result, *caches = self._run(batch, caches)
+            result, *later = self._run(batch, caches)
             results.append(to_array(result))
+            device.discard(caches)
+            caches = later
+        device.discard(caches)
         return np.concatenate(results, axis=2)
 
 
@@ -98,7 +102,7 @@ class CogVideoXCodec:
     """Videos and latents are [B, C, T, H, W], without the scaling factor. `tiling` saves memory and changes values."""
 
     def __init__(self, vae: CogVideoXVAE, tiling: bool) -> None:
-        self.config, self.tiling = vae.config, tiling
+        self.vae, self.config, self.tiling = vae, vae.config, tiling
         self._encode = _Batched(vae.encoder, ENCODED_FRAMES)
         self._decode = _Batched(vae.decoder, DECODED_FRAMES)
 
