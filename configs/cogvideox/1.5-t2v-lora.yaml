@@ -1,0 +1,8 @@
+base: base.yaml
+
+model:
+  model_path: THUDM/CogVideoX1.5-5B
+data:
+  train_resolution: 81x768x1360
+preview:
+  gen_fps: 16

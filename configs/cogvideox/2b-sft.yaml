@@ -1,0 +1,6 @@
+base: 2b-lora.yaml
+
+tuning:
+  training_type: sft
+parallel:
+  zero_stage: 3

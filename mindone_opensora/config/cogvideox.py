@@ -1,0 +1,171 @@
+"""The config of the `cogvideox` family. What is particular to it has the name of upstream's flag."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import field_validator, model_validator
+
+from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.schema import Precision, TrainConfig
+from mindone_opensora.config.section import Section, option
+
+FRAME_STEP, SIDE_STEP = 8, 16
+_USUAL_RESOLUTION = "49x480x720"
+
+
+def _nearest(value: int, step: int, least: int, most: int) -> int:
+    return least + step * min(max((value - least + step // 2) // step, 0), (most - least) // step)
+
+
+def _nearest_size(frames: int, *sides: int) -> list[int]:
+    return [
+        _nearest(frames, FRAME_STEP, 1, MAX_BUCKET_FRAMES),
+        *(_nearest(s, SIDE_STEP, SIDE_STEP, MAX_SIDE) for s in sides),
+    ]
+
+
+def check_resolution(frames: int, height: int, width: int) -> None:
+    valid, *sides = _nearest_size(frames, height, width)
+    rules = [f"the frames must be {FRAME_STEP}N + 1"] * (valid != frames)
+    rules += [f"height and width must be multiples of {SIDE_STEP}"] * (sides != [height, width])
+    if rules:
+        raise ValueError(f"{', and '.join(rules)}; the nearest valid size is {valid}x{sides[0]}x{sides[1]}")
+
+
+def parse_resolution(text: str) -> tuple[int, int, int]:
+    numbers = [int(digits) for digits in re.findall(r"[0-9]{1,9}", text)]
+    if not re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}x[0-9]{1,9}", text):
+        guess = {3: numbers, 2: [49, *numbers]}.get(len(numbers))
+        example = "x".join(map(str, _nearest_size(*guess))) if guess else _USUAL_RESOLUTION
+        raise ValueError(f"write frames x height x width, as in {example}")
+    frames, height, width = numbers
+    check_resolution(frames, height, width)
+    return frames, height, width
+
+
+class ListsConfig(DataConfig):
+    data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
+    video_column: str | None = option(
+        None, "With data_root, its list of videos (videos.txt); else the column of paths."
+    )
+    caption_column: str | None = option(None, "With data_root, its list of prompts (prompts.txt); else their column.")
+    image_column: str | None = option(None, "List of images in data_root; by default each video's first frame.")
+    train_resolution: str | None = option(None, f"Sets num_frames and image_size, as in {_USUAL_RESOLUTION}.")
+    num_frames: int = option(49, "Frames of a clip.", ge=1, le=MAX_BUCKET_FRAMES)
+    transform_name: Literal["resize_crop", "center", "stretch"] = option("stretch", "How clips are fitted to the size.")
+    short_clips: Literal["drop", "repeat_last"] = option("repeat_last", "What becomes of a clip with too few frames.")
+    views_per_clip: int | None = option(1, "Choose each window among this many fixed ones, unless stretched.", ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_usual_options(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        implied: dict[str, Any] = {}
+        if root := given.get("data_root"):
+            root = os.path.expanduser(str(root))
+            named = given.get("video_column") or ("videos.txt" if given.get("caption_column") else "")
+            implied["csv_path"] = str(Path(root, str(named)))
+            given = {"cache_folder": str(Path(root, "cache")), **given, "data_root": root}
+        try:
+            frames, *sides = parse_resolution(str(given.get("train_resolution")))
+        except ValueError:  # the field's own validator reports it, under its name
+            return given | implied
+        return given | implied | {"num_frames": frames, "image_size": sides}
+
+    @field_validator("train_resolution")
+    @classmethod
+    def _is_a_resolution(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_resolution(text)
+        return text
+
+    @model_validator(mode="after")
+    def _suits_cogvideox(self) -> "ListsConfig":
+        if self.image_size:
+            check_resolution(self.num_frames, *self.image_size)
+        for name in ("bucket_config", "text_embed_folder", "vae_latent_folder"):
+            if getattr(self, name):
+                raise ValueError(f"{name} belongs to Open-Sora; CogVideoX takes train_resolution and cache_folder")
+        if self.image_column and not self.data_root:
+            raise ValueError("image_column names a list in data_root, which is not set")
+        if self.transform_name == "stretch" and (self.frame_stride != 1 or self.views_per_clip != 1):
+            raise ValueError("a stretched clip is used whole, so frame_stride and views_per_clip must be 1")
+        return self
+
+    @property
+    def prompt_list(self) -> Path | None:
+        # A copy for held-out clips has another csv_path, and finds its own prompts.
+        if self.data_root and self.csv_path == str(Path(self.data_root, self.video_column or "videos.txt")):
+            return Path(self.data_root, self.caption_column or "prompts.txt")
+        return None
+
+
+class PipelineConfig(Section):
+    model_path: str | None = option(None, "Folder or hub name of a diffusers pipeline, which supplies every network.")
+    pretrained_model_path: str | None = option(None, "Transformer weights, in place of the pipeline's.")
+    preset: Literal["2b", "5b", "5b-i2v", "1.5-t2v", "1.5-i2v"] | None = option(
+        None, "Without model_path: the released model whose form and schedule to take."
+    )
+    transformer: dict[str, Any] = option({}, "Fields of a new transformer, in place of the preset's.")
+    model_type: Literal["t2v", "i2v"] | None = option(None, "Refuse a model of the other type; by default any.")
+    vae_checkpoint: str | None = option(None, "VAE weights, in place of the pipeline's; random:tiny is untrained.")
+    vae_dtype: Precision = option("auto", "Compute type of the VAE.")
+    enable_tiling: bool = option(True, "Run the VAE on overlapping tiles, which saves memory and changes the values.")
+    t5_model_name_or_path: str | None = option(None, "T5 weights, in place of the pipeline's; or random:tiny.")
+    t5_dtype: Precision = option("auto", "Compute type of T5; fp16 can overflow.")
+    invert_image_scale: bool = option(
+        False, "Scale 1.5's image latents as its sampler does; upstream's trainer makes them 2.04 times smaller."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_transformer(self) -> "PipelineConfig":
+        if self.model_path and self.preset:
+            raise ValueError("model_path and preset both say what the model is; unset one")
+        if self.transformer and (self.model_path or self.pretrained_model_path):
+            raise ValueError("transformer describes a new model, so it does not go with weights")
+        return self
+
+
+class TuningConfig(Section):
+    training_type: Literal["lora", "sft"] = option("lora", "Train adapters, or the whole transformer.")
+    rank: int = option(128, "Rank of the adapters.", ge=1, le=4096)
+    lora_alpha: float = option(64.0, "The adapters count alpha / rank times.", gt=0)
+    target_modules: list[str] = option(
+        ["to_q", "to_k", "to_v", "to_out.0"], "Endings of the names of the blocks' layers to adapt.", min_length=1
+    )
+
+
+class PreviewListsConfig(Section):
+    validation_dir: str | None = option(None, "Folder with the lists for the previews of each validation.")
+    validation_prompts: str = option("prompts.txt", "Its list of prompts.")
+    validation_images: str = option("images.txt", "Its list of images, for image to video.")
+    preview_steps: int = option(50, "Denoising steps of a preview.", ge=1, le=1000)
+    gen_fps: int = option(15, "Frame rate of a preview.", ge=1, le=240)
+
+
+class CogVideoXTrainConfig(TrainConfig):
+    alternatives = (
+        ("train_steps", "epochs"),
+        ("data_root", "csv_path"),
+        ("model_path", "preset"),
+        ("model_path", "transformer"),
+        ("pretrained_model_path", "transformer"),
+        ("train_resolution", "num_frames"),
+        ("train_resolution", "image_size"),
+    )
+    fills_cache = True
+
+    data: ListsConfig = ListsConfig()
+    model: PipelineConfig = PipelineConfig()
+    tuning: TuningConfig = TuningConfig()
+    preview: PreviewListsConfig = PreviewListsConfig()
+
+    @model_validator(mode="after")
+    def _keeps_samples_whole(self) -> "CogVideoXTrainConfig":
+        if self.parallel.sequence_parallel_shards != 1:
+            raise ValueError("CogVideoX has no sequence parallelism, so sequence_parallel_shards must be 1")
+        return self

@@ -1,0 +1,97 @@
+"""What the CogVideoX trainer refuses before it opens any weights, and how it reads upstream's lists."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import write_json
+from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
+from mindone_opensora.config.load import Layer, dump, read_layers, resolve
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.start_images import read_images, start_files
+from mindone_opensora.data.windows import stretched_indices
+from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
+from mindone_opensora.weights.cogvideox import TRANSFORMER, TRANSFORMERS
+from tests.reference_cases import each_case
+
+CONFIGS = Path(__file__).parents[2] / "configs" / "cogvideox"
+
+
+def config_of(name="tiny-i2v", **changes):
+    return resolve(CogVideoXTrainConfig, [*read_layers(CONFIGS / f"{name}.yaml"), Layer("test", changes)])
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*-*.yaml")))
+def test_every_config_resolves_again_from_its_dump(name, tmp_path):
+    config = config_of(name, data_root=str(tmp_path), caption_column="words.txt")
+    (tmp_path / "dump.yaml").write_text(dump(config))
+    assert resolve(CogVideoXTrainConfig, read_layers(tmp_path / "dump.yaml")) == config
+    assert config.data.train_resolution == "x".join(map(str, (config.data.num_frames, *config.data.image_size)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train_resolution": "48x480x720"}, "8N + 1; the nearest valid size is 49x480x720"),
+        ({"train_resolution": "49x481x730"}, "multiples of 16; the nearest valid size is 49x480x736"),
+        ({"train_resolution": "0x0x0"}, "the nearest valid size is 1x16x16"),
+        ({"train_resolution": "80*768*1360"}, "as in 81x768x1360"),
+        ({"train_resolution": "480x720"}, "as in 49x480x720"),
+        ({"num_frames": 12, "image_size": [32, 32]}, "the nearest valid size is 9x32x32"),
+        ({"frame_stride": 2}, "frame_stride and views_per_clip must be 1"),
+        ({"image_column": "images.txt"}, "data_root, which is not set"),
+        ({"sequence_parallel_shards": 2}, "no sequence parallelism"),
+        ({"model_type": "t2v"}, "Use i2v"),
+        ({"transformer": {"num_layer": 1}}, "Did you mean 'num_layers'"),
+        ({"transformer": {"attention_head_dim": 24}}, "must be a multiple of 16"),
+    ],
+)
+def test_mistakes_are_named(changes, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        CogVideoXRecipe(config_of(**changes))
+
+
+@pytest.mark.parametrize("form", ["5b", "5b-i2v"])
+def test_the_5b_models_refuse_other_sizes_from_their_config_alone(form, tmp_path):
+    write_json(tmp_path / "transformer/config.json", {"_class_name": TRANSFORMER, **TRANSFORMERS[form]})
+    write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
+    with pytest.raises(UserError, match="--train_resolution 17x480x720"):
+        CogVideoXRecipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
+
+
+@each_case("cogvideox", having="frame_selection")
+def test_frames_are_chosen_as_upstream_chooses_them(case):
+    for entry in case["frame_selection"]:
+        assert list(stretched_indices(entry["video_frames"], entry["train_frames"])) == entry["indices"]
+
+
+@pytest.fixture
+def lists(tmp_path):
+    """The second clip is missing, and the third is the first again."""
+    for level in (10, 20, 30):
+        Image.new("RGB", (20, 8), (level,) * 3).save(tmp_path / f"{level}.png")
+    (tmp_path / "clips.txt").write_text("10.png\nabsent.mp4\n\n10.png\n")
+    (tmp_path / "words.txt").write_text("a\n b \nc\n")
+    (tmp_path / "starts.txt").write_text("20.png\n10.png\n30.png\n")
+    return {"data_root": str(tmp_path), "video_column": "clips.txt", "caption_column": "words.txt"}
+
+
+@pytest.mark.parametrize(("image_column", "levels"), [("starts.txt", [20, 30]), (None, [10, 10])])
+def test_each_clip_keeps_its_image_when_others_are_left_out(lists, image_column, levels):
+    data = config_of(**lists, image_column=image_column).data
+    dataset = load_dataset(data)
+    images = read_images(start_files(dataset, data), (16, 16), data.transform_name)
+    assert dataset.captions == ["a", "c"]
+    assert np.array_equal(images, np.broadcast_to(np.reshape(levels, (2, 1, 1, 1, 1)), (2, 1, 16, 16, 3)))
+
+
+@pytest.mark.parametrize(("name", "message"), [("starts.txt", "List exactly 3"), ("words.txt", "has 1 prompts")])
+def test_lists_must_be_equally_long(lists, tmp_path, name, message):
+    (tmp_path / name).write_text("10.png\n")
+    data = config_of(**lists, image_column="starts.txt").data
+    with pytest.raises(UserError, match=message):
+        start_files(load_dataset(data), data)
