@@ -1,5 +1,6 @@
 """The `data` section: the table, its buckets and the loader."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import field_validator
@@ -23,7 +24,9 @@ class DataConfig(Section):
     num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
-    transform_name: Literal["resize_crop", "center"] = option("resize_crop", "How frames are fitted to a bucket.")
+    transform_name: Literal["resize_crop", "center", "stretch"] = option(
+        "resize_crop", "How frames are fitted to a bucket; stretch also spreads them over the whole clip."
+    )
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
     short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
     views_per_clip: int | None = option(
@@ -43,6 +46,11 @@ class DataConfig(Section):
     max_bad_clips: int | None = option(
         None, "Stop when more clips than this fail on one rank; by default 1% of the table, and at least 10.", ge=0
     )
+
+    @property
+    def prompt_list(self) -> Path | None:
+        """If set, csv_path is a list of clips, whatever its name."""
+        return None
 
     @field_validator("table_encoding")
     @classmethod

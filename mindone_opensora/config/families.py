@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from mindone_opensora.config.buckets import Frames, Side
+from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.masks import MaskRatios
 from mindone_opensora.config.schema import Fraction, Precision, TrainConfig
 from mindone_opensora.config.section import Section, option
@@ -133,4 +134,5 @@ FAMILIES: dict[str, type[TrainConfig]] = {
     "opensora-v1-2": OpenSoraConfig,
     "opensora-v1-1": OpenSoraV11Config,
     "opensora-vae": AutoencoderConfig,
+    "cogvideox": CogVideoXTrainConfig,
 }

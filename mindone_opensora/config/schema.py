@@ -1,6 +1,6 @@
 """Sections that every model family shares."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -95,9 +95,10 @@ class CommandConfig(Section):
 class TrainConfig(CommandConfig):
     """What the training loop reads. Each family adds the sections that its recipe reads."""
 
-    alternatives = (("train_steps", "epochs"),)
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
+    fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
 
-    family: str = option("opensora-v1-2", "What to train: opensora-v1-2, opensora-v1-1 or opensora-vae.")
+    family: str = option("opensora-v1-2", "What to train: opensora-v1-2, opensora-v1-1, opensora-vae or cogvideox.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

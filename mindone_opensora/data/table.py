@@ -115,10 +115,10 @@ def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
         raise UserError(f"{path} cannot be read as Parquet ({error}).", "Restore or export it again.") from error
 
 
-def _list_rows(clip_list: Path, encoding: str | None) -> Rows:
+def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None = None) -> Rows:
     """CogVideo's layout: line n of the prompts belongs to line n of the clips."""
     names = filled_lines(clip_list, encoding)
-    prompt_list = _first_file(clip_list.parent, _PROMPT_LISTS)
+    prompt_list = prompt_list or _first_file(clip_list.parent, _PROMPT_LISTS)
     captions = filled_lines(prompt_list, encoding) if prompt_list else None
     if captions is not None and len(captions) != len(names):
         raise UserError(
@@ -126,7 +126,7 @@ def _list_rows(clip_list: Path, encoding: str | None) -> Rows:
             "Give each clip exactly one line in both files.",
         )
     if clip_list.name == "videos.txt" and clip_list.with_name("images.txt").exists():
-        logger.info("Taking the clips from videos.txt; images.txt, their first frames, is not needed.")
+        logger.info("Taking the clips from videos.txt; images.txt is read only if image_column names it.")
     for number, name in enumerate(names):
         yield number + 1, (name, captions[number] if captions else None, "", "", "")
 
@@ -179,7 +179,9 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     wanted = Wanted(True, need_captions, config.video_column, config.caption_column)
     names: list[str] = []
     captions, sizes, has_captions = [], array("i"), False
-    for number, (name, caption, frames, height, width) in _rows(path, wanted, config.table_encoding):
+    prompts, encoding = config.prompt_list, config.table_encoding
+    rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
+    for number, (name, caption, frames, height, width) in rows:
         if caption and len(caption) > MAX_CAPTION_LENGTH:
             raise UserError(
                 f"The caption in row {number} of {path} has {len(caption):,} characters.",

@@ -49,6 +49,11 @@ def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarra
     return np.linspace(start, min(start + frames * stride, total) - 1, frames).astype(np.int64)
 
 
+def stretched_indices(total: int, frames: int) -> np.ndarray:
+    """CogVideo's choice: from the first frame, with the largest whole stride that fits."""
+    return np.minimum(np.arange(frames) * max(total // frames, 1), total - 1)
+
+
 def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) -> float:
     """The rate of the frames used, rounded down as in Open-Sora 1.2, where 29.97 counts as 29."""
     if min(frames, total) == 1:
@@ -59,7 +64,12 @@ def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) 
 def read_window(path: Path, view: View) -> Window:
     source = open_clip(path, view.backend)
     frames, height, width = view.shape
-    distinct, order = np.unique(frame_indices(source.num_frames, frames, view.stride, view.start), return_inverse=True)
+    if view.transform == "stretch":
+        view = view._replace(stride=max(source.num_frames // frames, 1))
+        chosen = stretched_indices(source.num_frames, frames)
+    else:
+        chosen = frame_indices(source.num_frames, frames, view.stride, view.start)
+    distinct, order = np.unique(chosen, return_inverse=True)
     indices = distinct.tolist()
     pixels = fit_frames(source.frames(indices), len(indices), (height, width), view.transform, source.is_still)
     fps = conditioning_rate(source.rate(indices[0], indices[-1]), source.num_frames, frames, view.stride)

@@ -3,24 +3,47 @@
 import logging
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
-from mindone_opensora.parallel.topology import join
+from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.recipes import recipe_class
 from mindone_opensora.recipes.cached import cache_encoder
 
 log = logging.getLogger(__name__)
+
+
+def _fill(recipe: Any, dataset: Dataset, data: DataConfig, world: Group) -> FillSummary:
+    store = Cache(str(data.cache_folder))
+    text = None if data.text_embed_folder else cache_encoder(recipe.text, recipe.text.embed, store)
+
+    def encode_video(pixels: np.ndarray) -> np.ndarray:
+        recipe.text.release()  # captions come first, and T5 is the larger of the two
+        return recipe.video.moments(pixels)
+
+    video = None if data.vae_latent_folder else cache_encoder(recipe.video, encode_video, store)
+    return fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
+
+
+def fill_before_training(config: TrainConfig, world: Group) -> None:
+    """Leaves neither encoder on the card."""
+    dataset, recipe = load_dataset(config.data), recipe_class(config.family)(config)
+    recipe.check_lists(dataset)
+    log.info("%s", _fill(recipe, dataset, config.data, world))
+    recipe.text.release()
+    recipe.video.release()
 
 
 @failure_ends_the_job()
@@ -37,15 +60,8 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     store = Cache(str(data.cache_folder))
     dataset = load_dataset(data)
     recipe = recipe_type(config)
-    text = None if data.text_embed_folder else cache_encoder(recipe.text, recipe.text.embed, store)
-
-    def encode_video(pixels: np.ndarray) -> np.ndarray:
-        recipe.text.release()  # captions come first, and T5 is the larger of the two
-        return recipe.video.moments(pixels)
-
-    video = None if data.vae_latent_folder else cache_encoder(recipe.video, encode_video, store)
     with Exchange(world).together():
-        summary = fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
+        summary = _fill(recipe, dataset, data, world)
     for rank, share in enumerate(Exchange(world).texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
     if decode and world.rank == 0:

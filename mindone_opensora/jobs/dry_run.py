@@ -58,7 +58,7 @@ def dry_run(
 
 
 def _captions(recipe: Any, count: int, tokens: int | None = None) -> list[np.ndarray]:
-    shape = (tokens or recipe.architecture.model_max_length, recipe.architecture.caption_channels)
+    shape = (tokens or recipe.text.max_tokens, recipe.architecture.caption_channels)
     return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
 
 
@@ -68,7 +68,7 @@ def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool, tokens: int 
         pixels = np.zeros((*shape, 3), np.uint8)
     else:
         size = recipe.video.space.latent_size(*shape[1:])
-        moments = np.ones((shape.samples, 2 * recipe.architecture.in_channels, *size), np.float32)
+        moments = np.ones((shape.samples, 2 * recipe.video.space.channels, *size), np.float32)
     text = _captions(recipe, shape.samples, tokens) if recipe.needs_captions else None
     micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
     return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels, moments, None, text, [])

@@ -12,6 +12,7 @@ from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.jobs.cache import fill_before_training
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import Topology, join
@@ -147,6 +148,9 @@ def train(config: TrainConfig) -> int:
     with resume.claim(output, exchange):
         with topology.one_voice():
             found = resume.find_start(config.run.resume, output, exchange)
+            if config.fills_cache and config.data.cache_folder:
+                with exchange.together():
+                    fill_before_training(config, topology.world)
             with exchange.together():
                 trainer = _prepare(config, output, found, topology, exchange)
         digests = exchange.texts(trainer.dataset.digest if trainer else "")

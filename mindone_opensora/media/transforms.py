@@ -56,6 +56,8 @@ def fit_frame(frame: np.ndarray, size: Size, transform: str = "resize_crop", sti
     """Scale [H, W, 3] until it covers `size`, and keep the middle. Video frames may also be float32."""
     if frame.shape[:2] == size:
         return frame
+    if transform == "stretch":
+        return cv2.resize(frame, size[::-1], interpolation=cv2.INTER_LINEAR)
     return (_fit_still if still else _fit_video_frame)(frame, size, transform)
 
 

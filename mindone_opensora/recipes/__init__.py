@@ -7,6 +7,7 @@ _RECIPES = {
     "opensora-v1-2": ("opensora_v1_2", "OpenSoraRecipe"),
     "opensora-v1-1": ("opensora_v1_1", "OpenSoraV11Recipe"),
     "opensora-vae": ("opensora_vae", "AutoencoderRecipe"),
+    "cogvideox": ("cogvideox", "CogVideoXRecipe"),
 }
 
 

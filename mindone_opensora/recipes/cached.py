@@ -12,7 +12,7 @@ from mindone_opensora.data.cache import Cache, Encoder
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo, stamp
 from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder, VideoEncoder
+from mindone_opensora.recipes.encoders import FrozenEncoder
 
 
 def _contents_digest(encoder: FrozenEncoder, cache: Cache) -> str:
@@ -51,7 +51,7 @@ def _difference(encoder: FrozenEncoder, info: dict[str, Any], cache: Cache) -> s
     return None if same else f"other weights ({info['source']}) than {encoder.source} holds now"
 
 
-def open_cache(data: DataConfig, dataset: Dataset, text: TextEncoder, video: VideoEncoder) -> Cache:
+def open_cache(data: DataConfig, dataset: Dataset, text: FrozenEncoder, video: FrozenEncoder) -> Cache:
     """A cache that is complete and made by these encoders. They take their architecture from its record."""
     cache = Cache(str(data.cache_folder))
     for kind, encoder in (("text", text), ("latent", video)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mindspore import nn
 
-from mindone_opensora.backend import kernels
+from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.families import RANDOM_PREFIX, TextConfig, VaeConfig
@@ -119,7 +119,9 @@ class TextEncoder(FrozenEncoder):
         return results
 
     def release(self) -> None:
-        if self.__dict__.pop("_graph", None):
+        if graph := self.__dict__.pop("_graph", None):
+            device.discard(graph.cell.get_parameters())  # a compiled graph outlives its Cell, and holds on to them
+            del graph
             gc.collect()
 
 

@@ -18,9 +18,11 @@ from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.models.cogvideox import CogVideoXConfig, CogVideoXTransformer
 from mindone_opensora.models.stdit2 import STDiT2, STDiT2Config
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.models.t5 import T5Config, T5Encoder
+from mindone_opensora.models.vae.cogvideox import CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.models.vae.opensora import OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.weights.check import check_tensors
@@ -37,6 +39,8 @@ NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "VideoAutoencoderPipeline": (OpenSoraVAEConfig, OpenSoraVAE),
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
+    "CogVideoXTransformer3DModel": (CogVideoXConfig, CogVideoXTransformer),
+    "AutoencoderKLCogVideoX": (CogVideoXVAEConfig, CogVideoXVAE),
 }
 
 

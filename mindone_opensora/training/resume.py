@@ -28,9 +28,9 @@ FREE_OPTIONS = (
     *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
     *("max_skipped_updates", "gradient_accumulation_steps"),
     *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips"),
-    *("pretrained_model_path", "vae_micro_batch_size", "cache_folder"),
+    *("pretrained_model_path", "model_path", "vae_micro_batch_size", "cache_folder"),
     # The dataset's digest tells whether these have changed the clips or captions.
-    *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data"),
+    *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data", "data_root"),
 )
 # The order of the batches follows from these and the dataset.
 ORDERING_OPTIONS = (

@@ -11,6 +11,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
+from mindone_opensora.weights import cogvideox
 from mindone_opensora.weights.ckpt import write_ckpt
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.lazy import FORMAT_VERSION, NOTE_KEY, LazyTensor, Tensors, tensors_of, write_note
@@ -21,6 +22,7 @@ from mindone_opensora.weights.store import Weights
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_OF_DIFFUSERS = (SPATIAL_VAE, *cogvideox.DEFAULTS)
 _FLOAT_TYPES: dict[str, np.dtype] = {
     **dict.fromkeys(("fp32", "float32"), np.dtype("float32")),
     **dict.fromkeys(("fp16", "float16"), np.dtype("float16")),
@@ -46,7 +48,7 @@ def float_type(name: str) -> np.dtype:
 def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtype: str | None = None) -> None:
     """A folder as transformers or diffusers would save it. `config` names its class under `architectures`."""
     kind = named_class(config)
-    name, other_name = FOLDER_WEIGHTS[::-1] if kind == SPATIAL_VAE else FOLDER_WEIGHTS
+    name, other_name = FOLDER_WEIGHTS[::-1] if kind in _OF_DIFFUSERS else FOLDER_WEIGHTS
     tensors = _cast_all(weights, dtype)
     config = _for_pytorch(config, tensors)
     is_new = not folder.exists()
@@ -107,7 +109,7 @@ def _for_pytorch(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
     """With the fields by which transformers and diffusers choose a class and a dtype."""
     kind = named_class(config)
     written = {field: value for field, value in config.items() if field not in ("dtype", "torch_dtype")}
-    if kind == SPATIAL_VAE:
+    if kind in _OF_DIFFUSERS:
         written["_class_name"] = kind
     elif kind:
         written["model_type"] = "t5" if kind == T5 else kind

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.weights import cogvideox
 from mindone_opensora.weights.check import prefix_advice
 from mindone_opensora.weights.measure import measure, recognise
 from mindone_opensora.weights.released import HEADS_BY_WIDTH, PIPELINE, PIXART, RELEASED, SPATIAL_VAE, STDIT3, T5
@@ -46,6 +47,8 @@ def identify(weights: Weights, overrides: Mapping[str, Any] | None = None) -> tu
     overrides = overrides or {}
     kind = kind_of(weights, overrides)
     stated = _merged(weights.config, overrides)
+    if kind in cogvideox.DEFAULTS:
+        return kind, cogvideox.complete_config(kind, weights.shapes, stated, weights.origin)
     known = _merged(measure(kind, weights.shapes), stated)
     if kind == PIPELINE:
         _add_latent_statistics(known, weights)
@@ -81,7 +84,7 @@ def kind_of(weights: Weights, overrides: Mapping[str, Any]) -> str:
         raise UserError(
             f"{weights.origin} is not a known model; its tensors are {listing(list(weights.shapes), 5)}.",
             prefix_advice(weights.shapes, lambda shapes: recognise(shapes) is not None)
-            or "It may be truncated. Known are STDiT3, STDiT2, PixArt, the Open-Sora and diffusers VAEs, and T5.",
+            or "It may be truncated. Known are STDiT3, STDiT2, PixArt, CogVideoX, their VAEs, and T5.",
         )
     kind = _CLASS_ALIASES.get(name, name)
     if kind not in RELEASED:

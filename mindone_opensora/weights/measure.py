@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mindone_opensora.weights import released
+from mindone_opensora.weights import cogvideox, released
 from mindone_opensora.weights.names import NULL_CAPTION, PATCH_KERNEL, SPATIAL_PREFIX
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -18,6 +18,8 @@ def recognise(shapes: Shapes) -> str | None:
     def has(pattern: str) -> bool:
         return any(re.match(pattern, name) for name in shapes)
 
+    if kind := cogvideox.recognise(shapes):
+        return kind
     if has(r"(spatial|temporal)_blocks\."):
         return released.STDIT3
     if has(r"blocks\.\d+\.attn_temp\."):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from mindone_opensora.weights import cogvideox
 from mindone_opensora.weights.lazy import COMPUTED, Tensors, renamed
 
 SPATIAL_PREFIX = "spatial_vae.module."
@@ -25,8 +26,10 @@ _OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": 
 _PORT_ATTENTION = {"norm": "group_norm", "q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"}
 
 
-def _vae_modules(names: Iterable[str]) -> dict[str, str]:
+def _vae_modules(names: Collection[str]) -> dict[str, str]:
     """The port's name to diffusers' for the modules in the per-frame VAE's encoder and decoder."""
+    if cogvideox.recognise(names):  # its VAE has a `norm_out` of its own
+        return {}
     levels = 1 + max((int(found[1]) for name in names if (found := _VAE_LEVEL.search(name))), default=-1)
     modules = {
         "mid.block_1": "mid_block.resnets.0",

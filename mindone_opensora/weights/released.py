@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mindone_opensora.weights import cogvideox
+
 STDIT3, STDIT2, PIPELINE = "STDiT3", "STDiT2", "VideoAutoencoderPipeline"
 SPATIAL_VAE, T5, PIXART = "AutoencoderKL", "T5EncoderModel", "PixArt"
 
@@ -68,4 +70,5 @@ RELEASED: dict[str, dict[str, Any]] = {
         "layer_norm_epsilon": 1e-6,
         "feed_forward_proj": "gated-gelu",
     },
+    **cogvideox.DEFAULTS,
 }
