@@ -17,7 +17,7 @@ from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.jobs.calibrate import calibrate
 from mindone_opensora.jobs.demo import GUIDANCE
 from mindone_opensora.jobs.demo_clips import FPS, FRAMES, PROMPTS, judge
-from mindone_opensora.recipes.generation import Generation, Networks
+from mindone_opensora.recipes.generators import open_networks
 
 ROUNDS = 3
 
@@ -45,8 +45,8 @@ def main() -> None:
         methods[f"{steps} steps"] = [scored, Layer("bench", {"sampling_steps": steps})]
     configs = {name: resolve(SampleConfig, layers) for name, layers in methods.items()}
     device.start(configs["all steps"].runtime)
-    networks = Networks(configs["all steps"])
-    runs = {name: Generation(networks, config) for name, config in configs.items()}
+    networks = open_networks(configs["all steps"])
+    runs = {name: networks.generation(config) for name, config in configs.items()}
     embeddings = networks.embed(runs["all steps"].shots)
 
     seconds, results = {name: [] for name in runs}, {}

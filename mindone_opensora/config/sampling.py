@@ -15,6 +15,7 @@ class SamplingConfig(Section):
         "hpcai-tech/OpenSora-STDiT-v3", "A run's folder, a checkpoint, a weight file or a hub name."
     )
     use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
+    model_path: str | None = option(None, "CogVideoX: the pipeline that supplies the VAE, T5 and the schedule.")
     lora_path: str | None = option(None, "A LoRA run or its export, to merge into those weights.")
     lora_strength: float = option(1.0, "Factor on the LoRA; 1 is as trained.")
     captions: list[str] = option([], "Prompts.")
@@ -27,9 +28,13 @@ class SamplingConfig(Section):
     num_samples: int = option(1, "Videos for each prompt.", ge=1)
     batch_size: int = option(1, "Videos that are denoised together.", ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
-    sampler: Literal["rflow", "ddpm", "ddim"] = option("rflow", "rflow for 1.2; ddpm, or else ddim, for 1.1.")
-    sampling_steps: int = option(30, "Denoising steps; 100 for 1.1.", ge=1, le=1000)
-    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance.", ge=0)
+    sampler: Literal["rflow", "ddpm", "ddim", "dpm"] = option(
+        "rflow", "rflow for 1.2; ddpm or ddim for 1.1; dpm or ddim for CogVideoX."
+    )
+    sampling_steps: int = option(30, "Denoising steps; 100 for 1.1, 50 for CogVideoX.", ge=1, le=1000)
+    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. 6 for CogVideoX.", ge=0)
+    negative_prompt: str = option("", "CogVideoX: what guidance steers away from.")
+    dynamic_guidance: bool = option(False, "CogVideoX: vary that weight from step to step, as upstream can.")
     guidance_channels: int | None = option(None, "Guide only the first channels; 3 for 1.1.", ge=1)
     use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
     aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
@@ -71,6 +76,7 @@ class ReuseConfig(Section):
 
 class DecoderConfig(VaeConfig):
     vae_tile_size: int | None = option(None, "Decode frames in overlapping squares of about this many pixels.", ge=32)
+    enable_tiling: bool = option(True, "CogVideoX: run the VAE on its own overlapping tiles.")
 
 
 class SampleConfig(CommandConfig):
@@ -82,7 +88,15 @@ class SampleConfig(CommandConfig):
     deferred = (
         *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
-        *("sampler", "sampling_steps", "guidance_channels", "condition_frame_length"),
+        *(
+            "model_path",
+            "guidance_scale",
+            "t5_dtype",
+            "sampler",
+            "sampling_steps",
+            "guidance_channels",
+            "condition_frame_length",
+        ),
     )
 
     sampling: SamplingConfig = SamplingConfig()

@@ -16,7 +16,8 @@ from mindone_opensora.diffusion.conditions import Predict
 from mindone_opensora.diffusion.guidance import Guided
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import join
-from mindone_opensora.recipes.generation import Generation, Networks
+from mindone_opensora.recipes.generators import open_networks
+from mindone_opensora.recipes.stdit_generation import STDiTGeneration, STDiTNetworks
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ _LEFT_OUT: dict[str, Any] = {
 }
 
 
-class _Calibration(Generation):
-    def __init__(self, networks: Networks, config: CalibrateConfig) -> None:
+class _Calibration(STDiTGeneration):
+    def __init__(self, networks: STDiTNetworks, config: CalibrateConfig) -> None:
         undecoded = config.sampling.model_copy(update={"use_vae_decode": False})
         super().__init__(networks, config.model_copy(update={"sampling": undecoded}))
         self.records: list[Record] = []
@@ -59,7 +60,9 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
     if topology.replicas > 1:
         raise UserError("calibrate does not split prompts among ranks.", "Start one rank, or one sequence group.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)
-    networks = Networks(config, topology.sequence)
+    networks = open_networks(config, topology.sequence)
+    if not isinstance(networks, STDiTNetworks):
+        raise UserError(f"{networks.weights.origin} has no step reuse.", "Only Open-Sora 1.1 and 1.2 do.")
     run = _Calibration(networks, config)
     embeddings, batches = networks.embed(run.shots), run.batches(run.shots)
     with run.progress(len(batches), topology.leads):

@@ -12,11 +12,13 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
+from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, write_lora
 from mindone_opensora.weights.export import FOLDER_WEIGHTS, TOKENIZER_FILES, float_type, write_file, write_folder
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
 from mindone_opensora.weights.measure import recognise
+from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.names import SPATIAL_PREFIX
 from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.released import PIPELINE, PIXART, SPATIAL_VAE, T5
@@ -34,6 +36,7 @@ _WHICH_WEIGHTS = {
     None: "Taking the weights of %s, which does not say whether they are EMA weights",
 }
 _FRESH_SEED = 0
+_COGVIDEOX_BLOCKS = "transformer_blocks."
 
 
 def convert(
@@ -100,7 +103,7 @@ def _open(
         _refuse_source(target, [Path(source).expanduser()])
         _refuse_foreign(target, file_format)
     merges = lora_path or lora_strength != 1
-    weights = lora.open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
+    weights = open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
     if lora.is_adapter(weights):
         kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
@@ -140,7 +143,7 @@ def _refuse_foreign(target: Path, file_format: str | None) -> None:
         ours = [name for name in FOLDER_WEIGHTS if _is_ours(target / name)]
         names = [name for name in STANDARD_NAMES if name not in ours]
         if not ours:
-            names += ["config.json", *TOKENIZER_FILES]
+            names += ["config.json", *TOKENIZER_FILES, FILE_NAME]
         foreign = [target / name for name in names if (target / name).exists()]
     if foreign:
         raise UserError(
@@ -184,7 +187,14 @@ def _write(
     weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
 ) -> None:
     with _writing(target):
-        if file_format:
+        if (
+            lora.is_adapter(weights)
+            and not file_format
+            and any(n.startswith(_COGVIDEOX_BLOCKS) for n in weights.shapes)
+        ):
+            write_lora(target / FILE_NAME, Adapter.from_weights(weights))
+            log.info("diffusers' load_lora_weights takes %s", target)
+        elif file_format:
             write_file(weights, settings, target, file_format, dtype)
         else:
             write_folder(weights, settings, target, dtype)

@@ -15,8 +15,8 @@ from mindone_opensora.data.stored_prompts import files_in
 from mindone_opensora.jobs.gallery import write_gallery
 from mindone_opensora.jobs.sample_files import LATENT_FOLDER, read_settings, reserve_stem, write_video
 from mindone_opensora.jobs.shares import all_ranks, own_share
-from mindone_opensora.recipes.encoders import VideoEncoder
 from mindone_opensora.recipes.generation import join_clips
+from mindone_opensora.recipes.generators import open_decoder
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def _read_latents(path: Path, channels: int, loops: int) -> np.ndarray:
     return np.array(latents, np.float32)
 
 
-def _decode(path: Path, vae: VideoEncoder, sampled: dict[str, Any], config: DecodeConfig) -> np.ndarray:
+def _decode(path: Path, vae: Any, sampled: dict[str, Any], config: DecodeConfig) -> np.ndarray:
     frames, length_of = config.decoding.num_frames or sampled.get("frames"), vae.space.latent_frames
     latents = _read_latents(path, vae.space.channels, sampled.get("loops", 1))
     held = latents.shape[2]
@@ -54,24 +54,19 @@ def _decode(path: Path, vae: VideoEncoder, sampled: dict[str, Any], config: Deco
     return join_clips(clips, sampled.get("overlap", 0))
 
 
-def _open_vae(config: DecodeConfig, source: str) -> VideoEncoder:
-    settings = config.vae.model_copy(update={"vae_checkpoint": source})
-    return VideoEncoder(settings, config.runtime.enable_flash_attention, kind=None)
-
-
 def decode(config: DecodeConfig) -> None:
     """A sample's settings name its VAE and its frame rate. What the user has set wins."""
     settings, output = config.decoding, Path(config.decoding.output_path)
     folders = [Path(folder).expanduser() for folder in settings.latent_folder]
     paths = [path for folder in folders for path in files_in(folder, "latent_folder", (".npy", ".safetensors"))]
     given = config.vae.model_dump(exclude_unset=True) | settings.model_dump(exclude_unset=True)
-    open_vae = lru_cache(1)(partial(_open_vae, config))
+    open_vae = lru_cache(1)(partial(open_decoder, config.vae, config.runtime.enable_flash_attention))
     with all_ranks(config) as world:
         for path in own_share(paths, world, "video"):
             home = path.parent.parent if path.parent.name == LATENT_FOLDER else path.parent
             sampled = read_settings(home / f"{path.stem}.json")
             source = given.get("vae_checkpoint") or sampled.get("vae_checkpoint", config.vae.vae_checkpoint)
-            pixels = _decode(path, open_vae(source), sampled, config)
+            pixels = _decode(path, open_vae(source, sampled.get("vae_kind")), sampled, config)
             record = {"prompt": sampled.get("prompt", ""), "latents": str(path), "frames": len(pixels)}
             stem = reserve_stem(output, path.stem, record | {"config": config.model_dump(mode="json")})
             write_video(stem, pixels, settings.save_format, given.get("fps") or sampled.get("save_fps", settings.fps))

@@ -21,8 +21,8 @@ from mindone_opensora.data.plan import MicroBatch
 from mindone_opensora.jobs.train import build_steps
 from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.recipes import loading, recipe_class
-from mindone_opensora.recipes.generation import Generation, Networks
 from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.recipes.stdit_generation import STDiTNetworks
 
 
 class Report(NamedTuple):
@@ -96,11 +96,11 @@ def _sample(
     weights = dataclasses.replace(loading.new_weights(recipe.architecture, config.run.seed), config=described)
     shared = config.runtime.model_dump() | recipe.config.vae.model_dump() | recipe.config.text.model_dump()
     shared |= {"use_vae_decode": with_vae, "sampling_steps": 2, **options}
-    networks = Networks(resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence, weights)
+    networks = STDiTNetworks(resolve(SampleConfig, [Layer("The dry run", shared)]), weights, topology.sequence)
     yield
     for count, frames, *size in shapes:
         own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
-        generation = Generation(networks, resolve(SampleConfig, [Layer("The dry run", shared | own)]))
+        generation = networks.generation(resolve(SampleConfig, [Layer("The dry run", shared | own)]))
         if with_vae:
             embeddings = networks.embed(generation.shots)
         else:

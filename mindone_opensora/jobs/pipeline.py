@@ -10,14 +10,15 @@ from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.recipes.generation import Generation, Networks
+from mindone_opensora.recipes.generation import Networks
+from mindone_opensora.recipes.generators import open_networks
 
 _OPTIONS = options_of(SampleConfig)
 _OF_THE_COMMAND = {
     *("ckpt_path", "captions", "prompt_path", "text_embed_folder", "use_parallel", "sequence_parallel_shards"),
     *("output_path", "save_latent", "use_vae_decode", "save_format", "save_fps"),
 }
-_OF_LOADING = {"use_ema", "lora_path", "lora_strength"} | {
+_OF_LOADING = {"use_ema", "model_path", "lora_path", "lora_strength"} | {
     name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")
 } - {"vae_tile_size"}
 _DIFFUSERS_NAMES = {"num_inference_steps": "sampling_steps", "num_videos_per_prompt": "num_samples"}
@@ -58,7 +59,7 @@ class Pipeline:
         layers = [Layer("from_pretrained", {"ckpt_path": str(path)}), _layer("from_pretrained", options)]
         config = resolve(SampleConfig, layers)
         device.start(config.runtime)
-        return cls(Networks(config), layers, keep_text_encoder)
+        return cls(open_networks(config), layers, keep_text_encoder)
 
     def __call__(self, prompt: str | Sequence[str], *, progress_bar: bool = True, **options: Any) -> np.ndarray:
         """uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3]."""
@@ -66,7 +67,7 @@ class Pipeline:
         for name in sorted(layer.settings.keys() & _OF_LOADING):
             raise UserError(f"{name} cannot change between calls.", "Pass it to from_pretrained.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
-        generation = Generation(self._networks, resolve(SampleConfig, [*self._layers, layer, prompts]))
+        generation = self._networks.generation(resolve(SampleConfig, [*self._layers, layer, prompts]))
         embeddings = self._networks.embed(generation.shots, self._keeps_text_encoder)
         batches = generation.batches(generation.shots)
         with generation.progress(len(batches), progress_bar):

@@ -15,7 +15,8 @@ from mindone_opensora.jobs.sample_files import reserve_stem, write_latents, writ
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import join
-from mindone_opensora.recipes.generation import Clips, Embeddings, Generation, Networks
+from mindone_opensora.recipes.generation import Clips, Embeddings, Generation
+from mindone_opensora.recipes.generators import open_networks
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ def sample(config: SampleConfig) -> list[Path]:
     given_prompts(config)  # a mistake here should not wait for a download
     device.start(config.runtime)
     topology = join(config.parallel)
-    networks = Networks(config, topology.sequence)
-    generation = Generation(networks, config)
+    networks = open_networks(config, topology.sequence)
+    generation = networks.generation(config)
     log.info("Making %d frame(s) of %dx%d", *generation.request[:3])
     folder = Path(config.sampling.output_path)
     folder.mkdir(parents=True, exist_ok=True)
@@ -60,10 +61,11 @@ def _reserve(generation: Generation, shot: Shot, computed: int, folder: Path) ->
         "computed_steps": computed,
         "loops": config.conditioning.loop,
         "overlap": generation.overlap,
-        "save_fps": config.video.save_fps or request.fps,
+        "save_fps": config.video.save_fps or config.video.fps,
         "weights": networks.weights.origin,
         "ema": networks.weights.ema,
         "vae_checkpoint": networks.video.source,
+        "vae_kind": networks.video.kind,
         "config": config.model_dump(mode="json", exclude=per_prompt),
     }
     return reserve_stem(folder, prompt_stem(shot.number, shot.prompt), settings)
@@ -71,7 +73,7 @@ def _reserve(generation: Generation, shot: Shot, computed: int, folder: Path) ->
 
 def _make(generation: Generation, batch: Sequence[Shot], embeddings: Embeddings, folder: Path) -> list[Path]:
     """Latents reach the disk before decoding starts, and stay there if it fails."""
-    settings, fps = generation.config.sampling, generation.config.video.save_fps or generation.request.fps
+    settings, fps = generation.config.sampling, generation.config.video.save_fps or generation.config.video.fps
     keeps_latents = settings.save_latent or not settings.use_vae_decode
     stems: list[Path] = []
     stored: list[Path] = []

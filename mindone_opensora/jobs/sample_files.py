@@ -27,6 +27,7 @@ class _Settings(BaseModel):
     overlap: int = Field(0, ge=0)
     save_fps: float = 24
     vae_checkpoint: str = ""
+    vae_kind: str = ""
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """CogVideoX 1.0 and 1.5, text or image to video, as a LoRA or in full."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -33,7 +34,9 @@ from mindone_opensora.recipes.sampler import noise_source
 from mindone_opensora.weights import cogvideox_pipeline as pipeline
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.cogvideox import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.store import Weights
 
 _PIXELS_PER_LATENT = 8  # of every released VAE; known here before any VAE is fetched
@@ -70,7 +73,7 @@ class CogVideoXRecipe:
             path = pipeline.part_source(model.model_path, "transformer")
         if self._adapts:
             return open_base(path, self._resumed)
-        return lora.open_model(path) if path and not self._resumed else None
+        return open_model(path) if path and not self._resumed else None
 
     def _architecture(self) -> CogVideoXConfig:
         """A pipeline's comes from its config.json alone, so that a mistake is found before gigabytes are fetched."""
@@ -228,10 +231,11 @@ class CogVideoXRecipe:
             self.video.release()
 
     def record(self) -> dict[str, Any]:
-        """Defaults for `sample`, under the names of its options."""
+        """The schedule, and defaults for `sample` under the names of its options."""
+        sources = self.config.model.model_dump(include={"model_path", "vae_checkpoint", "t5_model_name_or_path"})
         return {
-            "vae_checkpoint": self.video.source,
-            "t5_model_name_or_path": self.text.source,
+            **{name: absolute_source(source) for name, source in sources.items() if source},
+            "schedule": dataclasses.asdict(self.schedule),
             "fps": self.config.preview.gen_fps,
             "num_frames": str(self._size[0]),
             "image_size": list(self._size[1:]),

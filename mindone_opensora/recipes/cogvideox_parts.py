@@ -86,8 +86,10 @@ class ClipEncoder(FrozenEncoder):
         noise = rng.standard_normal(moments[:, ::2].shape, np.float32)
         return draw_latents(moments, noise) * self.space.image_scale(sampling)
 
-    def decode(self, latent: np.ndarray, frames: int) -> np.ndarray:
+    def decode(self, latent: np.ndarray, frames: int, tile_size: int | None = None) -> np.ndarray:
         """Scaled latents [C, t, h, w] to uint8 [frames, H, W, 3]."""
+        if tile_size:
+            raise UserError("CogVideoX's VAE has tiles of its own.", "Leave vae_tile_size unset.")
         return to_pixels(self.codec.decode(latent[None] / self.space.scaling_factor)[0, :, :frames])
 
     def release(self) -> None:
@@ -125,6 +127,7 @@ class VideoSampler:
         negative: np.ndarray,
         image: np.ndarray | None,
         noise: Callable[[int], np.random.Generator],
+        after_step: Callable[[], object] = lambda: None,
     ) -> np.ndarray:
         """One video's scaled latents [C, t, h, w]. `noise(0)` draws the start, and `noise(n)` the noise of step n."""
         model = self.denoiser.config
@@ -148,4 +151,5 @@ class VideoSampler:
             steps = diffusion.ddim_steps(velocity, draw(0), self.schedule, request.steps)
         for latents in steps:
             result = latents
+            after_step()
         return result[0, :, -kept:]

@@ -24,6 +24,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.recipes import loading
 from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.released import PIPELINE, SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
@@ -42,8 +43,7 @@ class FrozenEncoder:
 
     def __init__(self, source: str, precision: str, settings: dict[str, Any]) -> None:
         self.is_random = source.startswith(RANDOM_PREFIX)
-        # Absolute, so that a run can be sampled from any folder.
-        self.source = str(Path(source).resolve()) if not self.is_random and Path(source).exists() else source
+        self.source = source if self.is_random else absolute_source(source)
         self.precision = precision
         self.settings = settings  # what changes the output, besides the weights and the precision
 

@@ -1,43 +1,25 @@
-"""Prompts and references to pixels, for the commands and the Python API alike."""
+"""What `sample`, `calibrate` and the Python API know of a model family."""
 
-import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.load import Layer
+from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.data.mask_strategy import apply_strategy, continue_strategy
-from mindone_opensora.data.shots import Shot, plan_shots
-from mindone_opensora.data.stored_prompts import read_stored_prompt
-from mindone_opensora.diffusion.conditions import Predict
-from mindone_opensora.diffusion.guidance import Guided
-from mindone_opensora.diffusion.reuse import Reusing
-from mindone_opensora.media.video import probe_clip, read_clip
-from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder, VideoEncoder
-from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.recipes.request import VERSIONS, request_of, reuse_plan, with_defaults
-from mindone_opensora.recipes.sampler import LatentSampler, noise_source, token_bounds
-from mindone_opensora.weights import run
-from mindone_opensora.weights.lora import open_model
-from mindone_opensora.weights.released import STDIT2, STDIT3
+from mindone_opensora.data.shots import Shot
+from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder
 from mindone_opensora.weights.store import Weights
-
-log = logging.getLogger(__name__)
 
 Embeddings = dict[str | Path, np.ndarray]
 
 
-def _check_encoder(encoder: FrozenEncoder, option: str, width: int, wanted: int) -> None:
+def check_encoder(encoder: FrozenEncoder, option: str, width: int, wanted: int) -> None:
     if width != wanted:
         raise UserError(
             f"The {encoder.title} {encoder.source} gives {width} channels, and the model takes {wanted}.",
@@ -46,57 +28,13 @@ def _check_encoder(encoder: FrozenEncoder, option: str, width: int, wanted: int)
     encoder.check()
 
 
-class Networks:
-    """A denoiser with its encoders. Each is loaded when it is first needed, and serves any number of requests."""
-
-    def __init__(self, config: SampleConfig, sequence: Group = ALONE, weights: Weights | None = None) -> None:
-        settings = config.sampling
-        sources = (settings.ckpt_path, settings.lora_path, settings.lora_strength, settings.use_ema)
-        self.weights, self.group = weights or open_model(*sources), Exchange(sequence)
-        self.model = loading.architecture_of(self.weights, STDIT3, STDIT2)
-        self.version = VERSIONS[type(self.model)]
-        loading.say_which_weights(self.weights)
-        self.remembered = Layer(self.weights.origin, run.sampling_defaults(self.weights))
-        config = with_defaults(config, self.version, self.remembered)
-        self.runtime = config.runtime
-        self.text = TextEncoder(config.text, self.model.model_max_length)
-        self.video = VideoEncoder(config.vae, self.runtime.enable_flash_attention, self.version.vae_kind)
-        _check_encoder(self.video, "vae_checkpoint", self.video.space.channels, self.model.in_channels)
-        self._sampler: LatentSampler | None = None
-        self._bounds = kernels.Bounds()
-
-    def sampler(self, shape: BatchShape) -> LatentSampler:
-        """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
-        runtime, sequence = self.runtime, self.group.group
-        needed = token_bounds([shape._replace(samples=2 * shape.samples)], self.model, self.video.space, sequence.size)
-        bounds = kernels.Bounds(*map(max, needed, self._bounds))
-        kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
-        if self._sampler is None or (bounds != self._bounds and runtime.dynamic_shapes and kernel_set.fused_attention):
-            self._sampler, self._bounds = None, bounds  # frees the old one first
-            denoiser = loading.load_into(loading.build_network(self.model, kernel_set, sequence), self.weights)
-            self._sampler = LatentSampler(denoiser, self.video.space, bool(runtime.dynamic_shapes))
-        return self._sampler
-
-    def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:
-        """One text at a time, so that no result depends on the others. T5 is gone before denoising starts."""
-        texts = dict.fromkeys(text for shot in shots for text in shot.texts)
-        if any(isinstance(text, str) for text in texts):
-            width = self.text.architecture.d_model
-            _check_encoder(self.text, "t5_model_name_or_path", width, self.model.caption_channels)
-        embeddings = {x: self._stored(x) if isinstance(x, Path) else self.text.embed([x])[0] for x in texts}
-        if not keep_encoder:
-            self.text.release()
-        return embeddings
-
-    def _stored(self, path: Path) -> np.ndarray:
-        rows, model = read_stored_prompt(path)[1], self.model
-        if rows.shape[1] != model.caption_channels or len(rows) > model.model_max_length:
-            raise UserError(
-                f"{path} is {len(rows)} tokens of width {rows.shape[1]}; the model takes at most "
-                f"{model.model_max_length} of width {model.caption_channels}.",
-                "Embed the prompts again, with the model's T5 and model_max_length.",
-            )
-        return rows
+def refuse_options(config: SampleConfig, model: str, *names: str) -> None:
+    """Those that belong to another family must be left as they are."""
+    options = options_of(SampleConfig)
+    for name in names:
+        section, field = options[name]
+        if getattr(getattr(config, str(section)), name) != field.default:
+            raise UserError(f"{name} does not apply to {model}.", "Leave it unset.")
 
 
 class Clips(NamedTuple):
@@ -106,64 +44,40 @@ class Clips(NamedTuple):
     computed: np.ndarray  # for each sample, in how many steps the blocks counted
 
 
+def finite(latents: np.ndarray) -> np.ndarray:
+    if not np.isfinite(latents).all():
+        raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
+    return latents
+
+
 def join_clips(clips: Sequence[np.ndarray], overlap: int) -> np.ndarray:
     return np.concatenate([clips[0], *(clip[overlap:] for clip in clips[1:])])
 
 
-class Generation:
+class Networks(ABC):
+    """A denoiser with its encoders. Each is loaded when it is first needed, and serves any number of requests."""
+
+    weights: Weights
+    text: TextEncoder
+    video: Any
+
+    @abstractmethod
+    def generation(self, config: SampleConfig) -> "Generation": ...
+
+    @abstractmethod
+    def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:
+        """One text at a time, so that no result depends on the others. T5 is gone before denoising starts."""
+
+
+class Generation(ABC):
     """One request: its completed config and its shots, all checked before any card time is spent."""
 
-    def __init__(self, networks: Networks, config: SampleConfig) -> None:
-        self.networks, self.space = networks, networks.video.space
-        self.config = with_defaults(config, networks.version, networks.remembered)
-        self.conditioning = self.config.conditioning
-        self.request = request_of(self.config, networks.version, networks.model)
-        self.plan = reuse_plan(self.config, networks.model)
-        self.shots = plan_shots(self.config, networks.version.lenient_json)
-        networks.video.check_size(self.request.height, self.request.width)
-        self.overlap = self._overlap() if self.conditioning.loop > 1 else 0  # in frames
-        self._after_step: Callable[[], object] = lambda: None
-        self._references: dict[Path, np.ndarray] = {}
-        for references, strategy in dict.fromkeys((shot.references, shot.strategy) for shot in self.shots):
-            self._rehearse(references, strategy)
-
-    def _overlap(self) -> int:
-        shared, align, frames = self.conditioning.condition_frame_length, self.conditioning.align, self.request.frames
-        if shared >= (length := self.space.latent_frames(frames)):
-            raise UserError(
-                f"Clips of {frames} frame(s) have {length} latent frame(s), and condition_frame_length is {shared}.",
-                "Lower it or raise num_frames, so that each loop adds something.",
-            )
-        if align and shared % align:
-            raise UserError(f"condition_frame_length {shared} is no multiple of align {align}.", "Change one of them.")
-        return self.space.frames_of_first(shared, frames)
-
-    def _continued_from(self) -> int:
-        """The frame of a clip from which it is encoded again, such that the overlap begins a chunk as it will next."""
-        return (self.request.frames - self.overlap) % self.space.chunks(self.request.frames)[0]
-
-    def _start(
-        self, noise: np.ndarray, references: Sequence[np.ndarray], strategy: str, loop: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """From loop 1 on, the last reference is the clip before."""
-        settings = self.conditioning
-        if loop and self.overlap:
-            shared = (settings.condition_frame_length, settings.condition_frame_edit)
-            strategy = continue_strategy(strategy, loop, len(references) - 1, *shared)
-        return apply_strategy(
-            noise, references, strategy, loop, settings.align, self.networks.version.repeats_one_frame
-        )
-
-    def _rehearse(self, paths: Sequence[Path], strategy: str) -> None:
-        """Finds a bad file or strategy, from the lengths alone."""
-
-        def stand_in(frames: int) -> np.ndarray:
-            return np.zeros((1, self.space.latent_frames(frames)))
-
-        references = [stand_in(probe_clip(path).num_frames) for path in paths]
-        for loop in range(self.conditioning.loop):
-            self._start(stand_in(self.request.frames), references, strategy, loop)
-            references.append(stand_in(self.request.frames - self._continued_from()))
+    networks: Networks
+    config: SampleConfig
+    request: Any  # a named tuple that begins with frames, height and width, and has steps
+    shots: list[Shot]
+    overlap = 0  # of loops, in frames
+    _after_step: Callable[[], object] = int
 
     def batches(self, shots: Sequence[Shot]) -> list[Sequence[Shot]]:
         size = self.config.sampling.batch_size
@@ -171,47 +85,12 @@ class Generation:
 
     @contextmanager
     def progress(self, batches: int, shown: bool) -> Iterator[None]:
-        steps = batches * self.conditioning.loop * self.request.steps
+        steps = batches * self.config.conditioning.loop * self.request.steps
         with tqdm(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
             self._after_step = bar.update
             yield
 
-    def _encoded_references(self, batch: Sequence[Shot]) -> list[list[np.ndarray]]:
-        """Those of the batch before are kept, since one reference often serves many prompts."""
-        known, self._references = self._references, {}
-        for path in dict.fromkeys(path for shot in batch for path in shot.references):
-            if path not in known:
-                known[path] = self.networks.video.encode(read_clip(path, self.request[1:3]), self.networks.group)
-            self._references[path] = known[path]
-        return [[self._references[path] for path in shot.references] for shot in batch]
-
-    def predictor(self, guided: Guided) -> Predict:
-        if self.plan is None:
-            return guided
-        return Reusing(guided, self.plan, self.request.steps, self.networks.group.as_on_first_rank)
-
-    def decode(self, latent: np.ndarray) -> np.ndarray:
-        """One clip, as uint8 [T, H, W, 3]."""
-        networks = self.networks
-        return networks.video.decode(latent, self.request.frames, networks.group, self.config.vae.vae_tile_size)
-
-    def _denoise(
-        self, batch: Sequence[Shot], embeddings: Embeddings, references: list[list[np.ndarray]], loop: int
-    ) -> Clips:
-        request = self.request
-        sampler = self.networks.sampler(BatchShape(len(batch), *request[:3]))
-        sources = [noise_source(self.config.sampling.seed, shot.prompt, shot.repeat, loop) for shot in batch]
-        noises = zip(sampler.noise(request, sources), references, batch, strict=True)
-        starts, ratios = zip(*(self._start(z, own, shot.strategy, loop) for z, own, shot in noises), strict=True)
-        predict = self.predictor(sampler.guided(request, [embeddings[shot.texts[loop]] for shot in batch]))
-        for step in sampler.steps(request, predict, sources, (np.stack(starts), np.stack(ratios))):
-            latents = step.latents
-            self._after_step()
-        if not np.isfinite(latents).all():
-            raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
-        computed = predict.computed if isinstance(predict, Reusing) else np.ones((request.steps, len(batch)), bool)
-        return Clips(latents, np.sum(computed, 0))
-
+    @abstractmethod
     def videos(
         self,
         batch: Sequence[Shot],
@@ -219,15 +98,3 @@ class Generation:
         before_decoding: Callable[[Sequence[Clips]], object] = lambda loops: None,
     ) -> Iterator[np.ndarray]:
         """Each shot's whole video, unless use_vae_decode is off. `before_decoding` gets the loops denoised so far."""
-        references = self._encoded_references(batch)
-        loops: list[Clips] = []
-        pixels: list[list[np.ndarray]] = [[] for _ in batch]
-        for loop in range(self.conditioning.loop):
-            for index, latent in enumerate(loops[-1].latents if loop else ()):
-                pixels[index].append(self.decode(latent))
-                tail = pixels[index][-1][self._continued_from() :]
-                references[index].append(self.networks.video.encode(tail, self.networks.group))
-            loops.append(self._denoise(batch, embeddings, references, loop))
-            before_decoding(loops)
-        for latent in loops[-1].latents if self.config.sampling.use_vae_decode else ():
-            yield join_clips([*pixels.pop(0), self.decode(latent)], self.overlap)

@@ -28,7 +28,7 @@ from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import COMPUTED
-from mindone_opensora.weights.lora import open_model
+from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)

@@ -38,6 +38,7 @@ from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.recipes.sampler import LatentSampler, Request, noise_source, size_conditions, token_bounds
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.start import fit_to_model
 from mindone_opensora.weights.store import Weights
 
@@ -85,7 +86,7 @@ class STDiTRecipe(ABC):
         if self._resumed and adapts != (named_class(self._resumed) == lora.LORA):
             raise UserError("A run cannot change between LoRA and full training.", "Start a new run from its weights.")
         if not adapts:
-            return lora.open_model(path) if path and not self._resumed else None
+            return open_model(path) if path and not self._resumed else None
         return open_base(path, self._resumed)
 
     def _sizes(self) -> STDiTConfig:

@@ -25,6 +25,16 @@ def part_source(pipeline: str | Path, part: str) -> str:
     return str(folder / part)
 
 
+def is_pipeline(source: str) -> bool:
+    """A hub name is asked for its transformer's config."""
+    if Path(source).expanduser().exists():
+        return Path(source, "transformer", "config.json").expanduser().is_file()
+    try:
+        return locate(part_source(source, "transformer/config.json")).is_file()
+    except UserError:
+        return False
+
+
 def transformer_config(pipeline: str | Path) -> dict[str, Any]:
     """Without fetching its weights."""
     config = read_json(locate(part_source(pipeline, "transformer/config.json")))

@@ -99,6 +99,14 @@ def _find(source: str | Path) -> Path:
     return locate(str(source) if path.is_file() or path.suffix == ".safetensors" else f"{source}/{FILE_NAME}")
 
 
+def is_diffusers_lora(source: str | Path) -> bool:
+    """A name that is no local path is taken for one on the hub."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return (path / FILE_NAME).is_file()
+    return not path.exists() or (path.suffix == ".safetensors" and any(map(_KEY.fullmatch, TensorFile(path).shapes)))
+
+
 def read_lora(source: str | Path, alpha: float | None = None) -> Adapter:
     """From a file, its folder or a hub name, in fp32. `alpha` takes the place of the one in the file."""
     file = TensorFile(_find(source))

@@ -24,6 +24,11 @@ def locate(source: str) -> Path:
     return _Repository(source, found[1]).fetch_model(found[2].lstrip("/"))
 
 
+def absolute_source(source: str) -> str:
+    """A local path as it can be found from any folder; any other name as it is."""
+    return str(Path(source).resolve()) if Path(source).exists() else source
+
+
 def _no_such_path(source: str, path: Path, advice: str = "") -> UserError:
     nearest = suggest(path.name, [entry.name for entry in path.parent.iterdir()]) if path.parent.is_dir() else ""
     return UserError(

@@ -9,13 +9,13 @@ import logging
 import math
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.lazy import LazyTensor, tensors_of, with_tensors
 from mindone_opensora.weights.run import sampling_defaults
@@ -40,7 +40,7 @@ def _fingerprint(base: Weights, layers: Sequence[str]) -> str:
 
 def adapter_config(base: Weights, layers: Sequence[str], rank: int, alpha: float) -> dict[str, Any]:
     """Remembers the base by its place, and by a digest of two of its tensors."""
-    source = str(Path(base.origin).resolve()) if Path(base.origin).exists() else base.origin
+    source = absolute_source(base.origin)
     origin = {"base_model": source, "base_ema": base.ema is not False, "base_digest": _fingerprint(base, layers)}
     return {"architectures": [LORA], "r": rank, "lora_alpha": alpha, **origin}
 
@@ -93,21 +93,5 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
         tensors[f"{layer}.weight"] = LazyTensor(sizes[layer], np.dtype(np.float32), partial(merged, layer))
     kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
     log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)
-    config = {**base.config, "sampling_defaults": sampling_defaults(base) or sampling_defaults(adapter)}
+    config = {**base.config, "sampling_defaults": sampling_defaults(adapter) or sampling_defaults(base)}
     return dataclasses.replace(with_tensors(base, tensors), config=config, files=(*base.files, *adapter.files))
-
-
-def open_model(source: str | Path, lora: str | Path | None = None, strength: float = 1.0, ema: bool = True) -> Weights:
-    """Whole weights. If `source` is itself a LoRA, they are those of the model that it names, with it merged in."""
-    if not math.isfinite(strength):
-        raise UserError(f"lora_strength is {strength}.", "Use a number; 1 is as trained.")
-    weights = open_weights(source, ema=ema)
-    if is_adapter(weights):
-        if lora:
-            raise UserError(f"Both {source} and {lora} are LoRAs.", "Merge one first, with `convert --lora_path`.")
-        return merge(open_base(weights.config, weights.origin), weights, strength)
-    if lora:
-        return merge(weights, open_weights(lora, ema=ema), strength)
-    if strength != 1:
-        raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
-    return weights

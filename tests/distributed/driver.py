@@ -15,6 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
@@ -28,7 +29,7 @@ from mindone_opensora.training.step import TrainStep
 from tests.distributed.toy import toy_recipe
 
 COMMANDS = {"train": (train, OpenSoraConfig), "cache": (cache, OpenSoraConfig), "sample": (sample, SampleConfig)}
-COMMANDS["train-1.1"] = (train, OpenSoraV11Config)
+COMMANDS |= {"train-1.1": (train, OpenSoraV11Config), "train-cogvideox": (train, CogVideoXTrainConfig)}
 
 
 def before_calls(owner, name, numbers, action):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import flatten, options_of, read_layers
 from mindone_opensora.parallel.launcher import free_port
@@ -40,6 +41,12 @@ STAGE_3_OF_1_1 = {
     **{"pretrained_model_path": None, "t5_dtype": "fp32", "epochs": None},
     "bucket_config": {"32": {1: (1.0, 2), 4: (1.0, 2), 8: (0.5, 1)}},
 }
+COGVIDEOX = {
+    **flatten(read_layers(ROOT / "configs/cogvideox/tiny-t2v.yaml")[-1], options_of(CogVideoXTrainConfig)),
+    **{name: TRAINING[name] for name in ("csv_path", "device_target", "train_steps", "optim_eps", "max_grad_norm")},
+    **{"use_ema": True, "train_resolution": "9x16x32", "use_recompute": True},
+}
+COGVIDEOX["transformer"] |= {"num_layers": 1}
 
 
 def environment(**variables):

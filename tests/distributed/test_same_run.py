@@ -56,6 +56,10 @@ def test_stage_3_of_open_sora_1_1_on_two_ranks_matches_one_process(under_mpirun,
     assert_equivalent(under_mpirun / "1.1", one_process / "1.1")
 
 
+def test_cogvideox_at_stage_3_from_its_own_cache_matches_one_process(under_mpirun, one_process):
+    assert_equivalent(under_mpirun / "cogvideox", one_process / "cogvideox")
+
+
 def pictures(folder, pattern="000-*.png"):
     return np.stack([np.asarray(Image.open(path), int) for path in sorted(folder.glob(pattern))])
 

@@ -8,11 +8,12 @@ import pytest
 import sentencepiece
 from mindspore import Tensor
 
-from mindone_opensora import load_model, read_clip
+from mindone_opensora import Pipeline, UserError, load_model, read_clip
 from mindone_opensora.config.cogvideox import PipelineConfig
+from mindone_opensora.media.write import write_clip
 from mindone_opensora.recipes.cogvideox_parts import PromptEncoder
+from mindone_opensora.recipes.sampler import noise_source
 from mindone_opensora.training.metrics import read_metrics
-from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, write_lora
 from mindone_opensora.weights.formats import open_weights
 from tests.end_to_end.test_real_footage import CAPTIONS
 from tests.end_to_end.test_tiny import run
@@ -77,7 +78,7 @@ def assert_same_outputs(run_folder, theirs):
 def test_a_text_to_video_lora(tmp_path):
     pipeline = write_pipeline(tmp_path / "pipeline", in_channels=4)
     train(tmp_path, "--rank", 16, "--lora_alpha", 40, "--target_modules", "to_q", "to_v", "to_out.0", "ff.net.2")
-    write_lora(tmp_path / "lora" / FILE_NAME, Adapter.from_weights(open_weights(tmp_path / "run")))
+    assert run("convert", tmp_path / "run", tmp_path / "lora") == 0
     pipeline.load_lora_weights(tmp_path / "lora")
     assert_same_outputs(tmp_path / "run", pipeline.transformer)
 
@@ -85,6 +86,20 @@ def test_a_text_to_video_lora(tmp_path):
     with torch.no_grad():
         expected, _ = pipeline.encode_prompt(prompts, do_classifier_free_guidance=False, max_sequence_length=TOKENS)
     assert_close(PromptEncoder(PipelineConfig(model_path=str(tmp_path / "pipeline")), TOKENS).embed(prompts), expected)
+
+    # The exported LoRA on the pipeline's folder, against diffusers' whole pipeline from the same noise.
+    options = "--sampler ddim --sampling_steps 4 --negative_prompt bike --use_vae_decode False --num_frames 9"
+    sources = ["--ckpt_path", tmp_path / "pipeline", "--lora_path", tmp_path / "lora", "--captions", "A car"]
+    assert run("sample", *sources, *options.split(), "--output_path", tmp_path / "out") == 0
+    latents = tmp_path / "out/denoised_latents"
+    assert run("decode", "--latent_folder", latents, "--save_format", "png", "--output_path", tmp_path / "png") == 0
+    noise = noise_source(42, "A car")(0).standard_normal((1, 4, 3, 2, 4), np.float32)
+    pipeline.scheduler = diffusers.CogVideoXDDIMScheduler.from_config(pipeline.scheduler.config)
+    pipeline.vae.enable_tiling()
+    same = {"num_inference_steps": 4, "latents": torch.tensor(noise).transpose(1, 2), "max_sequence_length": TOKENS}
+    theirs = pipeline("A car", "bike", num_frames=9, output_type="np", **same).frames[0]
+    ours = np.concatenate([read_clip(path) for path in sorted(tmp_path.glob("png/*.png"))])
+    assert theirs.std() > 0.02 and np.abs(ours - 255 * theirs).max() < 1
 
 
 def test_image_to_video_in_full_with_previews(tmp_path):
@@ -95,3 +110,19 @@ def test_image_to_video_in_full_with_previews(tmp_path):
     assert [clip.shape for clip in clips] == [(9, 16, 32, 3)] * len(CAPTIONS)
     assert run("convert", tmp_path / "run", tmp_path / "tuned") == 0
     assert_same_outputs(tmp_path / "run", diffusers.CogVideoXTransformer3DModel.from_pretrained(tmp_path / "tuned"))
+
+    pipe, start = Pipeline.from_pretrained(tmp_path / "tuned"), (tmp_path / "videos.txt").read_text().splitlines()[0]
+    video = pipe(next(iter(CAPTIONS.values())), reference_path=start, num_inference_steps=2)
+    write_clip(tmp_path / "again.mp4", video, 15)
+    assert np.array_equal(read_clip(tmp_path / "again.mp4"), read_clip(next(tmp_path.glob("run/previews/*/000.mp4"))))
+    for options, message in (({}, "one image"), ({"num_frames": 16}, "17x16x32"), ({"loop": 2}, "loop does not apply")):
+        with pytest.raises(UserError, match=message):
+            pipe("A car", **options)
+
+
+@pytest.mark.parametrize(("channels", "training_type"), [(4, "sft"), (8, "lora")])
+def test_the_other_two_modes_learn(tmp_path, channels, training_type):
+    write_pipeline(tmp_path / "pipeline", in_channels=channels)
+    adapters = ["--rank", 16, "--lora_alpha", 40, "--target_modules", "to_v", "to_out.0", "ff.net.2"]
+    train(tmp_path, "--training_type", training_type, *adapters * (training_type == "lora"))
+    assert any(".lora_" in name for name in open_weights(tmp_path / "run").shapes) == (training_type == "lora")

@@ -16,9 +16,9 @@ from mindone_opensora.models import stdit2, stdit3
 from mindone_opensora.models.t5 import T5Encoder
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.encoders import VideoEncoder
-from mindone_opensora.recipes.generation import Generation, Networks
 from mindone_opensora.recipes.protocol import BatchShape
 from mindone_opensora.recipes.sampler import Request
+from mindone_opensora.recipes.stdit_generation import STDiTGeneration, STDiTNetworks
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_video
 
@@ -54,7 +54,7 @@ def pipe(model):
 def command(script, model, pipe, monkeypatch, tmp_path):
     """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
     for job in ("sample", "calibrate"):
-        monkeypatch.setattr(f"mindone_opensora.jobs.{job}.Networks", lambda *_: pipe._networks)
+        monkeypatch.setattr(f"mindone_opensora.jobs.{job}.open_networks", lambda *_: pipe._networks)
     monkeypatch.setattr(pipe._networks.text, "release", lambda: None)
     line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
     return lambda *more, name="sample", status=0: script(
@@ -73,8 +73,8 @@ def media(tmp_path_factory):
 @pytest.fixture
 def denoised(monkeypatch):
     """The latents of every clip that is made."""
-    seen, denoise = [], Generation._denoise
-    monkeypatch.setattr(Generation, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
+    seen, denoise = [], STDiTGeneration._denoise
+    monkeypatch.setattr(STDiTGeneration, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
     return seen
 
 
@@ -201,14 +201,14 @@ def test_tiles_decode_a_large_picture_piece_by_piece(pipe, monkeypatch):
 
 def test_a_failing_decoder_loses_nothing_and_decoding_runs_alone(command, script, pipe, tmp_path, monkeypatch):
     looped = ("--captions", "a cat", "--loop", 2, "--condition_frame_length", 2, "--fps", 10)
-    decode, calls = Generation.decode, []
+    decode, calls = STDiTGeneration.decode, []
 
     def fail_on_the_last_clip(*given):
         calls.append(1)
         return decode(*given) if len(calls) == 1 else np.empty(2**60, np.uint8)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Generation, "decode", fail_on_the_last_clip)
+        patch.setattr(STDiTGeneration, "decode", fail_on_the_last_clip)
         said = command(*looped, status=2).err
     assert "The latents are safe" in said and "Out of memory" in said
     assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".safetensors"]
@@ -228,7 +228,7 @@ def test_t5_is_gone_before_the_denoiser_loads(model, script, tmp_path, monkeypat
         raise UserError(f"{live_encoders() - before} more alive")
 
     before = live_encoders()
-    monkeypatch.setattr(Networks, "sampler", stop)
+    monkeypatch.setattr(STDiTNetworks, "sampler", stop)
     assert (
         "error: 0 more" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
     )
@@ -274,6 +274,7 @@ def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, t
         ({"loop": 2}, "condition_frame_length is 5"),
         ({"loop": 2, "condition_frame_length": 1, "align": 5}, "no multiple of align"),
         ({"sampler": "ddim"}, "Set sampler to rflow"),
+        ({"negative_prompt": "blur"}, "does not apply to Open-Sora 1.2"),
         ({"guidance_channels": 5}, "at most 4"),
         ({"teacache_threshold": 0.1}, "Run `calibrate`"),
         ({"computed_steps": [0, 4]}, "last of sampling_steps is 3"),
@@ -285,7 +286,7 @@ def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, t
     ],
 )
 def test_a_mistake_is_found_before_anything_is_computed(pipe, options, message, monkeypatch):
-    monkeypatch.setattr(Networks, "embed", lambda *_: pytest.fail("the text was embedded"))
+    monkeypatch.setattr(STDiTNetworks, "embed", lambda *_: pytest.fail("the text was embedded"))
     with pytest.raises(UserError, match=message):
         pipe("a cat", **SMALL | options)
 

@@ -57,9 +57,12 @@ class CogVideoXVAEConfig:
     def downscale(self) -> int:
         return int(2 ** (len(self.block_out_channels) - 1))
 
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
+    def latent_frames(self, frames: int) -> int:
         """For 8N + 1 frames."""
-        return (frames - 1) // self.temporal_compression_ratio + 1, height // self.downscale, width // self.downscale
+        return (frames - 1) // self.temporal_compression_ratio + 1
+
+    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
+        return self.latent_frames(frames), height // self.downscale, width // self.downscale
 
     def normalise(self, latents: np.ndarray) -> np.ndarray:
         return latents * np.float32(self.scaling_factor)
