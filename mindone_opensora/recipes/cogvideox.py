@@ -28,6 +28,7 @@ from mindone_opensora.parallel.topology import Group
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.adapting import load_base, open_base
 from mindone_opensora.recipes.cached import open_cache
+from mindone_opensora.recipes.cogvideox_memory import CogVideoXMemory
 from mindone_opensora.recipes.cogvideox_parts import ClipEncoder, PromptEncoder, Request, VideoSampler, schedule_of
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.recipes.sampler import noise_source
@@ -171,6 +172,9 @@ class CogVideoXRecipe:
             start = loading.completed(self.pretrained, self.denoiser)
         loss = diffusion.VelocityLoss(self.denoiser, self._latent_size[0], self.schedule)
         return {"denoiser": Objective(loss, loss.fields(), trained, start, config)}
+
+    def memory(self, shapes: Sequence[BatchShape]) -> CogVideoXMemory:
+        return CogVideoXMemory(self)
 
     def _start_images(self, batch: LoadedBatch, listed: bool) -> np.ndarray:
         if batch.pixels is not None and not listed:

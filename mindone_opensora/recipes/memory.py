@@ -1,22 +1,22 @@
-"""A formula for the peak memory of Open-Sora training on one card.
+"""A formula for the peak memory of training a denoiser on one card.
 
 The sizes of the state are exact. The constants below were fitted to the dry run; docs/performance.md says how.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import STDiTTrainConfig
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.parallel.layout import BUCKET_ELEMENTS
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.cost import token_grid
 from mindone_opensora.recipes.encoders import check_size
 from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.recipes.stdit import STDiTRecipe
 from mindone_opensora.weights.released import STDIT2, STDIT3
 
 GIB = 2**30
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     offload_optimizer: bool
 
     @classmethod
-    def of(cls, config: STDiTTrainConfig, cards: int) -> "Setup":
+    def of(cls, config: TrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
         shards = parallel.sequence_parallel_shards
         return cls(cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer)
@@ -49,32 +49,32 @@ class Setup(NamedTuple):
         return self.cards if self.zero_stage >= stage else 1
 
 
-def _parameter_count(architecture: Any) -> int:
-    return sum(map(math.prod, loading.network_shapes(loading.build_network(architecture, kernels.PORTABLE)).values()))
+def weight_bytes(architecture: Any, precision: str) -> int:
+    shapes = loading.network_shapes(loading.build_network(architecture, kernels.PORTABLE))
+    return sum(map(math.prod, shapes.values())) * (4 if precision == "fp32" else 2)
 
 
-def _width(precision: str) -> int:
-    return 4 if precision == "fp32" else 2
+class DenoiserMemory(ABC):
+    """What all denoisers share: their state, and when gradients exist."""
 
+    holds_vae: bool
+    text_encoder_gib = 0.0
+    _vae_weights = 0
 
-class MemoryModel:
-    def __init__(self, recipe: STDiTRecipe, shapes: Sequence[BatchShape]) -> None:
-        config = recipe.config
-        if config.runtime.dtype == "fp32" or config.runtime.enable_flash_attention is False:
+    def __init__(self, recipe: Any) -> None:
+        self.model, self.vae, self.config = recipe.architecture, recipe.video.space, recipe.config
+        if self.config.runtime.dtype == "fp32" or self.config.runtime.enable_flash_attention is False:
             raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
-        self.model, self.vae, self.config = recipe.architecture, recipe.video.space, config
-        for shape in shapes:
-            check_size(self.vae, shape.height, shape.width)
-        self.kind, (denoiser, held) = recipe.kind, recipe.network(kernels.PORTABLE)
+        denoiser, held = recipe.network(kernels.PORTABLE)
         self.parameters = sum(parameter.size for parameter in named_parameters(held).values())
         self.trained = sum(parameter.size for parameter in named_parameters(held).values() if parameter.requires_grad)
-        self._base_weights = 0 if held is denoiser else 2 * _parameter_count(self.model)  # of a LoRA; never split
-        data = config.data
-        self.holds_vae = not data.cache_folder
-        self._vae_weights = self.holds_vae * _parameter_count(recipe.video.architecture) * _width(config.vae.vae_dtype)
-        self.text_encoder_gib = 0.0
-        if not (data.cache_folder or data.text_embed_folder) or config.preview.preview_prompts:
-            self.text_encoder_gib = _parameter_count(recipe.text.architecture) * _width(config.text.t5_dtype) / GIB
+        self._base_weights = 0 if held is denoiser else weight_bytes(self.model, "bf16")  # of a LoRA; never split
+
+    @abstractmethod
+    def _activations(self, shape: BatchShape, setup: Setup) -> float: ...
+
+    @abstractmethod
+    def _encoding(self, shape: BatchShape, setup: Setup) -> float: ...
 
     def state_bytes(self, setup: Setup) -> float:
         """The half-precision weights, and the fp32 masters and moments."""
@@ -90,6 +90,28 @@ class MemoryModel:
         resident = self.state_bytes(setup) + self._base_weights + self._vae_weights
         return (resident + max(batch + gradients * accumulates, between)) / GIB + self.text_encoder_gib
 
+    def _packing(self, setup: Setup) -> float:
+        """Half-precision gradients wait to be joined into fp32 buckets."""
+        return 2 * self.trained / setup.parts_from(3) + 6 * min(BUCKET_ELEMENTS, self.trained) * (setup.zero_stage == 2)
+
+    def _gathered(self, setup: Setup) -> float:
+        """Without recomputation, stage 3 keeps the whole weights for the backward pass."""
+        return 2 * self.parameters if setup.parts_from(3) > 1 and not setup.use_recompute else 0
+
+
+class MemoryModel(DenoiserMemory):
+    """Of Open-Sora."""
+
+    def __init__(self, recipe: Any, shapes: Sequence[BatchShape]) -> None:
+        super().__init__(recipe)
+        config, data, self.kind = recipe.config, recipe.config.data, recipe.kind
+        for shape in shapes:
+            check_size(self.vae, shape.height, shape.width)
+        self.holds_vae = not data.cache_folder
+        self._vae_weights = self.holds_vae * weight_bytes(recipe.video.architecture, config.vae.vae_dtype)
+        if not (data.cache_folder or data.text_embed_folder) or config.preview.preview_prompts:
+            self.text_encoder_gib = weight_bytes(recipe.text.architecture, config.text.t5_dtype) / GIB
+
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         frames, sites = token_grid(shape, self.model, self.vae)
         tokens = shape.samples * frames * -(-sites // setup.sequence_parallel_shards)
@@ -97,13 +119,8 @@ class MemoryModel:
         units = WORKING_SET[self.kind] + (blocks if setup.use_recompute else KEPT_BY_A_BLOCK[self.kind] * (blocks - 1))
         text = shape.samples * self.model.model_max_length
         keys_and_values = 0 if setup.use_recompute else blocks * text * 2 * self.model.hidden_size
-        gathered = 2 * self.parameters if setup.parts_from(3) > 1 and not setup.use_recompute else 0
         halves = units * tokens * self.model.hidden_size + keys_and_values
-        return 2 * halves + PER_TEXT_VALUE * text * self.model.caption_channels + gathered
-
-    def _packing(self, setup: Setup) -> float:
-        """Half-precision gradients wait to be joined into fp32 buckets."""
-        return 2 * self.trained / setup.parts_from(3) + 6 * min(BUCKET_ELEMENTS, self.trained) * (setup.zero_stage == 2)
+        return 2 * halves + PER_TEXT_VALUE * text * self.model.caption_channels + self._gathered(setup)
 
     def _encoding(self, shape: BatchShape, setup: Setup) -> float:
         own_frames = -(-shape.samples * shape.frames // setup.sequence_parallel_shards)

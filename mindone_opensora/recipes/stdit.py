@@ -34,6 +34,7 @@ from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.adapting import load_base, open_base
 from mindone_opensora.recipes.cached import open_cache
 from mindone_opensora.recipes.encoders import TextEncoder, VideoEncoder, pad_embeddings
+from mindone_opensora.recipes.memory import MemoryModel
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.recipes.sampler import LatentSampler, Request, noise_source, size_conditions, token_bounds
 from mindone_opensora.weights import lora
@@ -156,6 +157,9 @@ class STDiTRecipe(ABC):
             start = loading.completed(fitted, self.denoiser, tuple(fresh), seed)
         loss = self.loss_class(self.denoiser)
         return {"denoiser": Objective(loss, loss.fields(), trained, start, config, loss.details)}
+
+    def memory(self, shapes: Sequence[BatchShape]) -> MemoryModel:
+        return MemoryModel(self, shapes)
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:
         if batch.moments is not None:

@@ -1,0 +1,8 @@
+"""Fine-tune CogVideoX. Takes its trainer's options: see --help and docs/cogvideox.md."""
+
+import sys
+
+from mindone_opensora.cli.legacy.scripts import main
+
+if __name__ == "__main__":
+    sys.exit(main("scripts/train_cogvideox.py"))
