@@ -68,7 +68,7 @@ class TrainStep:
             objective.trains, config.parallel.zero_stage, world, config.parallel.offload_parameters
         )
         if config.run.use_recompute:
-            for block in objective.trains.blocks():
+            for block in objective.trains.units():
                 block.recompute()
         fields = (Field("loss_scale", "float32", ()), *objective.inputs)
         self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic)
