@@ -6,6 +6,7 @@ from mindspore import Tensor, mint, nn, ops
 from mindone_opensora.backend import reference
 
 _gelu = ops.GeLU()  # the tanh form
+batch_norm = reference.batch_norm  # the fused kernel would also keep running statistics, which nothing reads
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,6 +46,14 @@ def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
 
 def upsample(x: Tensor) -> Tensor:
     return mint.nn.functional.interpolate(x, scale_factor=2.0, mode="nearest")
+
+
+def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
+    return mint.nn.functional.interpolate(x, size=size, mode="bilinear", align_corners=False)
+
+
+def max_pool(x: Tensor) -> Tensor:
+    return mint.nn.functional.max_pool2d(x, 2, 2)
 
 
 class Convolution(nn.Cell):

@@ -38,6 +38,9 @@ class Kernels:
     group_norm: Callable[..., Tensor]
     pad: Callable[..., Tensor]
     upsample: Callable[..., Tensor]
+    resize: Callable[..., Tensor]
+    max_pool: Callable[..., Tensor]
+    batch_norm: Callable[..., Tensor]
     convolution: Callable[..., nn.Cell]
     bounds: Bounds = Bounds()  # noqa: RUF009
 
@@ -59,7 +62,8 @@ class Kernels:
 
 
 def _kernel_set(module: Any, precision: str, fused_attention: bool) -> Kernels:
-    names = ("linear", "gelu", "spread", "layer_norm", "rms_norm", "group_norm", "pad", "upsample")
+    norms = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
+    names = ("linear", "gelu", "spread", "pad", "upsample", "resize", "max_pool", *norms)
     functions = {name: getattr(module, name) for name in names}
     return Kernels(precision, fused_attention, convolution=module.Convolution, **functions)
 

@@ -13,6 +13,8 @@ _batch_matmul = ops.BatchMatMul()
 _batch_matmul_transposed = ops.BatchMatMul(transpose_b=True)
 _bias_add = ops.BiasAdd()
 _softmax = ops.Softmax(-1)
+_bilinear = ops.ResizeBilinearV2(half_pixel_centers=True)
+_max_pool = ops.MaxPool(2, 2)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -54,6 +56,14 @@ def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float)
     return ops.group_norm(x, groups, weight, bias, eps)
 
 
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """With the statistics of this batch, in fp32."""
+    rows = x.astype(ms.float32).reshape(x.shape[0], weight.shape[0], -1)
+    centred = rows - rows.mean((0, 2), True)
+    gain = weight.reshape(1, -1, 1) * ops.rsqrt((centred * centred).mean((0, 2), True) + eps)
+    return (centred * gain + bias.reshape(1, -1, 1)).reshape(x.shape).astype(x.dtype)
+
+
 def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
     """Zeros; `widths` holds (before, after) pairs from the last axis backwards."""
     # The pad operator has no gradient for widths that vary.
@@ -79,6 +89,16 @@ def upsample(x: Tensor) -> Tensor:
     batch, channels, height, width = x.shape
     wide = _matmul(x.reshape(-1, 1), ops.ones((1, 2), x.dtype)).reshape(-1, 2 * width)
     return ops.cat((wide, wide), 1).reshape(batch, channels, 2 * height, 2 * width)
+
+
+def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Interpolate the last two axes of [N, C, H, W] linearly, between pixel centres."""
+    return _bilinear(x, size)
+
+
+def max_pool(x: Tensor) -> Tensor:
+    """Over squares of 2x2; an odd row or column is dropped."""
+    return _max_pool(x)
 
 
 class Convolution(nn.Cell):

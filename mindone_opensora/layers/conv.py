@@ -6,7 +6,7 @@ from mindspore import Tensor, nn
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.linear import Whole
-from mindone_opensora.layers.parameter import parameter, uniform
+from mindone_opensora.layers.parameter import Draw, parameter, uniform
 
 
 class Conv(nn.Cell):
@@ -21,11 +21,13 @@ class Conv(nn.Cell):
         stride: tuple[int, ...] | None = None,
         padding: tuple[tuple[int, int], ...] | None = None,
         bias: bool = True,
+        weight_draw: Draw | None = None,
+        bias_draw: Draw | None = None,
     ) -> None:
         super().__init__()
         draw = uniform((inputs * math.prod(kernel)) ** -0.5)
-        self.weight = parameter((outputs, inputs, *kernel), kernels.dtype, draw)
-        self.bias = parameter((outputs,), kernels.dtype, draw) if bias else None
+        self.weight = parameter((outputs, inputs, *kernel), kernels.dtype, weight_draw or draw)
+        self.bias = parameter((outputs,), kernels.dtype, bias_draw or draw) if bias else None
         self.fetch = Whole()
         self.convolve = kernels.convolution(
             outputs, kernel, stride or (1,) * len(kernel), padding or tuple((size // 2,) * 2 for size in kernel)

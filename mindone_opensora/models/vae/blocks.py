@@ -19,6 +19,20 @@ def kl_divergence(mean: Tensor, deviation: Tensor) -> Tensor:
     return 0.5 * terms.reshape(mean.shape[0], -1).sum(1)
 
 
+def as_frames(video: Tensor) -> Tensor:
+    """[B, C, T, H, W] to [B·T, C, H, W]."""
+    return video.transpose(0, 2, 1, 3, 4).reshape(-1, video.shape[1], video.shape[3], video.shape[4])
+
+
+def as_video(frames: Tensor, batch: int) -> Tensor:
+    return frames.reshape(batch, -1, frames.shape[1], frames.shape[2], frames.shape[3]).transpose(0, 2, 1, 3, 4)
+
+
+def with_slope(value: Tensor, x: Tensor, slope: Tensor) -> Tensor:
+    """The constant `value`, made to have the gradient `slope` by `x`."""
+    return ops.stop_gradient(value) + ((x - ops.stop_gradient(x)) * ops.stop_gradient(slope)).sum()
+
+
 class ResidualUnit(nn.Cell):
     """Subclasses supply the two norms and convolutions, and a shortcut under the name their checkpoints use."""
 

@@ -1,0 +1,134 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from mindspore import Tensor
+
+from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.backend.kernels import PORTABLE, Bounds
+from mindone_opensora.layers.conv import Conv
+from mindone_opensora.models.discriminator import Discriminator, DiscriminatorConfig
+from mindone_opensora.models.lpips import Lpips, PerceptualTerm
+from mindone_opensora.models.vae.causal import PRESETS, CausalVAE, CausalVAEConfig
+from mindone_opensora.models.vae.causal_blocks import BLOCKS
+from mindone_opensora.models.vae.tiling import CausalCodec, Tiling, time_chunks
+from mindone_opensora.recipes import loading
+from tests.parity.causal_networks import assert_near, cases, filled, key_of, lpips_weights, part
+from tests.parity.networks import formula_weights, network_of
+from tests.reference_cases import ROOT, assert_close, find_cases
+
+pytestmark = pytest.mark.usefixtures("graph_mode")
+_codecs = {}
+
+
+def codec_of(case):
+    case = part(case, "vae")
+    if key_of(case) not in _codecs:
+        _codecs[key_of(case)] = CausalCodec(network_of(case, CausalVAEConfig, CausalVAE))
+    return _codecs[key_of(case)]
+
+
+def numbered(case, prefix):
+    found = {int(name.removeprefix(prefix)): value for name, value in case.tensors.items() if name.startswith(prefix)}
+    assert found
+    return found.items()
+
+
+@cases("blocks")
+def test_blocks(case):
+    for name, sizes in case["config"].items():
+        block = BLOCKS[name](sizes["in_channels"], sizes["out_channels"], PORTABLE)
+        filled(block, formula_weights(part(case, name)))
+        assert_close(block(Tensor(case.tensors[f"in.{name}"])), case.tensors[f"out.{name}"], name=name)
+
+
+@cases("vae_encode")
+def test_encoding(case):
+    for frames, expected in numbered(case, "out.moments_"):
+        assert_close(codec_of(case).encode(case.tensors["in.video"][:, :, :frames]), expected)
+
+
+@cases("vae_decode")
+def test_decoding(case):
+    for frames, expected in numbered(case, "out.video_"):
+        assert_close(codec_of(case).decode(case.tensors["in.latent"][:, :, :frames]), expected)
+
+
+@cases("vae_tiled")
+def test_tiling(case):
+    codec, tiling, data = codec_of(case), Tiling(**case["config"]["tiling"]), case.tensors
+    assert_close(codec.encode(data["in.video_small"].repeat(4, 3).repeat(4, 4), tiling), data["out.moments"])
+    video = codec.decode(data["in.latent"], tiling)
+    assert list(video.shape) == case["video_shape"]
+    assert_close(video[..., ::3, ::3], data["out.video_sub"])
+
+
+def test_time_chunks():
+    for case in find_cases("causalvae", lambda meta: "rows" in meta):
+        for row in case["rows"]:
+            assert list(map(list, time_chunks(row["frames"], row["chunk"]))) == row["ranges"]
+
+
+@pytest.mark.parametrize("tiling", [None, Tiling(16, 2, 5, 2, 0.5)], ids=["whole", "tiled"])
+def test_frames_out_equal_frames_in(tiling):
+    codec = codec_of(find_cases("causalvae", lambda meta: meta.get("kind") == "causalvae_vae_encode")[0])
+    for frames in (1, 2, 4, 5, 7, 10):
+        video = np.zeros((1, 3, frames, 8, 24), np.float32)
+        assert codec.round_trip(video, tiling).shape == video.shape
+
+
+def test_the_full_size_networks_have_the_released_tensors():
+    for case in find_cases("causalvae", lambda meta: "loss_module" in meta):
+        config = loading.parse_architecture(CausalVAEConfig, case["vae"]["config"], "The case")
+        assert config == PRESETS["full"]
+        shapes = loading.network_shapes(CausalVAE(config, PORTABLE))
+        assert {name: list(shape) for name, shape in shapes.items()} == json.loads(
+            (ROOT / case["vae"]["manifest"]).read_text()
+        )
+        assert sum(map(math.prod, shapes.values())) == case["vae"]["num_parameters"]
+        stored = json.loads((ROOT / case["loss_module"]["manifest"]).read_text())
+        critics = {"discriminator": Discriminator(DiscriminatorConfig(), PORTABLE), "perceptual_loss": Lpips(PORTABLE)}
+        for prefix, network in critics.items():
+            shapes = loading.network_shapes(network)
+            assert all(stored[f"{prefix}.{name}"] == list(shape) for name, shape in shapes.items())
+            assert sum(map(math.prod, shapes.values())) == case["loss_module"]["num_parameters"][prefix]
+
+
+@cases("lpips")
+def test_lpips(case):
+    lpips, data = filled(Lpips(PORTABLE), lpips_weights(case)), case.tensors
+    stages = to_array(lpips(Tensor(data["in.a"]), Tensor(data["in.b"])))
+    assert_close(stages, data["mid.per_layer"])
+    assert_close(stages.sum(1), data["out.distance"].reshape(-1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@cases("lpips")
+def test_lpips_and_its_gradient_in_uneven_chunks(case, dynamic):
+    data, count = case.tensors, len(case.tensors["in.a"])
+    term = PerceptualTerm(filled(Lpips(PORTABLE), lpips_weights(case)), count - 1, PORTABLE.within(Bounds(count)))
+    graph = Graph(term, [Field(name, "float32", ("B", 3, "T", "H", "W")) for name in "ab"], dynamic)
+    distance, slope = map(to_array, graph({name: data[f"in.{name}"].swapaxes(0, 1)[None] for name in "ab"}))
+    assert distance == pytest.approx(data["out.distance"].mean(), rel=1e-4)
+    assert_near(slope[0].swapaxes(0, 1) * count, data["out.grad_b"], 1e-2)
+
+
+@cases("discriminator")
+def test_discriminator(case):
+    """It keeps no running statistics, so those of the case are worked out here from what reaches each norm."""
+    network, data = network_of(case, DiscriminatorConfig, Discriminator), case.tensors
+    assert_close(network(Tensor(data["in.video"])), data["out.logits_train"])
+    training = frozen = data["in.video"]
+    for place, layer in enumerate(network.main):
+        if isinstance(layer, Conv) or not hasattr(layer, "weight"):
+            frozen = to_array(layer(Tensor(frozen)))
+        else:
+            mean, variance = 0.1 * training.mean((0, 2, 3, 4)), 0.9 + 0.1 * training.var((0, 2, 3, 4), ddof=1)
+            assert_close(mean, data[f"out.after.main.{place}.running_mean"])
+            assert_close(variance, data[f"out.after.main.{place}.running_var"])
+            scaled = (np.moveaxis(frozen, 1, -1) - mean) / np.sqrt(variance + 1e-5)
+            frozen = np.moveaxis(scaled * to_array(layer.weight) + to_array(layer.bias), -1, 1).astype("f4", order="C")
+        training = to_array(layer(Tensor(training)))
+    assert_close(frozen, data["out.logits_eval_after"])
