@@ -53,7 +53,8 @@ def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def max_pool(x: Tensor) -> Tensor:
-    return mint.nn.functional.max_pool2d(x, 2, 2)
+    """This kernel has no bf16."""
+    return mint.nn.functional.max_pool2d(x.astype(ms.float32), 2, 2).astype(x.dtype)
 
 
 class Convolution(nn.Cell):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, MAX_BUCKET_FRAMES, BucketConfig, Side
 from mindone_opensora.config.section import Section, option
@@ -23,7 +23,10 @@ class DataConfig(Section):
     num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
-    transform_name: Literal["resize_crop", "center"] = option("resize_crop", "How frames are fitted to a bucket.")
+    random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
+    transform_name: Literal["resize_crop", "center", "crop"] = option(
+        "resize_crop", "How frames are fitted to a bucket; crop cuts out the middle, and only ever enlarges."
+    )
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
     short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
     views_per_clip: int | None = option(
@@ -43,6 +46,12 @@ class DataConfig(Section):
     max_bad_clips: int | None = option(
         None, "Stop when more clips than this fail on one rank; by default 1% of the table, and at least 10.", ge=0
     )
+
+    @model_validator(mode="after")
+    def _stride_can_vary(self) -> "DataConfig":
+        if self.random_stride and (self.cache_folder or self.views_per_clip):
+            raise ValueError("random_stride cannot be used with the fixed windows of cache_folder or views_per_clip")
+        return self
 
     @field_validator("table_encoding")
     @classmethod

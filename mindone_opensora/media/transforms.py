@@ -53,9 +53,15 @@ def _fit_still(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
 
 
 def fit_frame(frame: np.ndarray, size: Size, transform: str = "resize_crop", still: bool = False) -> np.ndarray:
-    """Scale [H, W, 3] until it covers `size`, and keep the middle. Video frames may also be float32."""
+    """Scale [H, W, 3] until it covers `size`, and keep the middle. Video frames may also be float32.
+
+    `crop` scales only a frame that is too small.
+    """
     if frame.shape[:2] == size:
         return frame
+    spare = frame.shape[0] - size[0], frame.shape[1] - size[1]
+    if transform == "crop" and min(spare) >= 0:
+        return _crop(frame, round(spare[0] / 2), round(spare[1] / 2), size)
     return (_fit_still if still else _fit_video_frame)(frame, size, transform)
 
 

@@ -2,24 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.families import AutoencoderConfig
-from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.config.autoencoders import AutoencoderConfig
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.models.vae import opensora
-from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights
+from mindone_opensora.models.vae.chunks import Chunks
+from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights, RoundTrip
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.generator import check_size
+from mindone_opensora.recipes.autoencoder import PixelRecipe
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
@@ -28,11 +26,9 @@ from mindone_opensora.weights.names import SPATIAL_PREFIX
 from mindone_opensora.weights.released import SPATIAL_VAE
 
 
-class AutoencoderRecipe:
-    needs_captions = False
-    cache = None
-
+class AutoencoderRecipe(PixelRecipe):
     def __init__(self, config: AutoencoderConfig, resumed: dict[str, Any] | None = None) -> None:
+        super().__init__(config)
         self.config = config
         model = config.model
         path = None if resumed else model.pretrained_model_path
@@ -51,25 +47,24 @@ class AutoencoderRecipe:
                 raise UserError(f"{part} has no field '{name}'.", suggest(name, fields[part]))
             fields = {**fields, part: {**fields[part], **changes}}
         self.architecture = loading.parse_architecture(opensora.OpenSoraVAEConfig, fields, "The model section")
-
-    def check_inputs(self, dataset: Dataset) -> None:
-        data = self.config.data
-        if data.cache_folder or data.text_embed_folder or data.vae_latent_folder:
-            raise UserError(
-                "A VAE trains on pixels, not on stored latents or embeddings.", "Leave those folders unset."
-            )
-        if self.config.parallel.sequence_parallel_shards > 1:
-            raise UserError("A VAE cannot be split along the sequence.", "Leave sequence_parallel_shards at 1.")
+        self.downscale = self.architecture.vae_2d.downscale
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        runtime = self.config.runtime
-        for shape in shapes:
-            check_size(self.architecture, shape.height, shape.width)
-        bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
-        kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        self.check_shapes(shapes)
+        lengths = self.config.lengths
+        varies = lengths.random_lengths or 0 < lengths.mixed_image_ratio < 1
+        if varies and not dynamic and self.config.parallel.zero_stage >= 2:
+            raise UserError(
+                "From zero_stage 2 on all ranks must run one graph, and each length would compile its own.",
+                "Pass --dynamic_shapes True.",
+            )
+        kernel_set = self.kernels_for(shapes)
         vae = loading.build_network(self.architecture, kernel_set)
         weights = LossWeights(*(getattr(self.config.loss, f"{term}_loss_weight") for term in TERMS))
-        loss = AutoencoderLoss(vae, weights, squared=self.config.loss.loss_type == "l2")
+        chunks = Chunks(self.config.model.vae_micro_batch_size, kernel_set)
+        loss = AutoencoderLoss(
+            vae, weights, self.config.loss.loss_type == "l2", self.perceptual_term(kernel_set), chunks
+        )
         frozen = ("spatial_vae.",) * self.config.model.freeze_vae_2d + ("temporal_vae.",) * (not loss.uses_temporal)
         if len(frozen) == 2:
             raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
@@ -80,14 +75,13 @@ class AutoencoderRecipe:
             loading.say_which_weights(self.pretrained)
             fresh = tuple(name for name in start.shapes if name.startswith(self.new_parts))
             start = loading.completed(self.pretrained, vae, fresh, self.config.run.seed)
-        return {
-            "vae": Objective(loss, loss.fields(), vae, start, loading.describe_architecture(self.architecture), TERMS)
-        }
+        described, score = loading.describe_architecture(self.architecture), self.scorer(RoundTrip(loss))
+        return {"vae": Objective(loss, loss.fields(), vae, start, described, TERMS, score=score)}
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
-        assert batch.pixels is not None
+        pixels = self.cropped(batch)
         spatial, temporal = self.architecture.vae_2d, self.architecture.vae_temporal
-        count, frames, height, width, _ = batch.pixels.shape
+        count, frames, height, width, _ = pixels.shape
         lengths = self.config.lengths
         if lengths.mixed_image_ratio and rng.random() < lengths.mixed_image_ratio:
             frames = 1
@@ -96,8 +90,7 @@ class AutoencoderRecipe:
         size = (height // spatial.downscale, width // spatial.downscale)
         latent_frames = -(-frames // temporal.downscale)
         return {
-            # The decoder gives whole multiples of its factor, so the rest could not be compared.
-            "video": normalise(batch.pixels[:, :frames, : size[0] * spatial.downscale, : size[1] * spatial.downscale]),
+            "video": normalise(pixels[:, :frames]),
             "frame_noise": rng.standard_normal((count, spatial.latent_channels, frames, *size), np.float32),
             "noise": rng.standard_normal((count, temporal.embed_dim, latent_frames, *size), np.float32),
             "is_image": np.array(frames == 1),
@@ -105,9 +98,3 @@ class AutoencoderRecipe:
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
         return [self.prepare(batch, rng)]
-
-    def write_previews(self, folder: Path, write: bool) -> None:
-        """An autoencoder has no prompts to preview."""
-
-    def record(self) -> dict[str, Any]:
-        return {}

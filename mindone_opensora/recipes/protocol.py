@@ -1,6 +1,6 @@
 """All that the training loop knows of a model family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,14 @@ class BatchShape(NamedTuple):
     width: int
 
 
+# Each clip's scores, from a held-out batch, the number of its first clip, and a folder for videos (None writes none).
+Scorer = Callable[[LoadedBatch, int, Path | None], list[dict[str, float]]]
+
+
+def _every_update(step: int) -> Batch | None:
+    return {}
+
+
 class Objective(NamedTuple):
     loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
     inputs: tuple[Field, ...]
@@ -29,6 +37,10 @@ class Objective(NamedTuple):
     start: Weights  # the initial values of those parameters
     config: dict[str, Any]  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
+    # For an update, counted from 1: None if this objective rests, else inputs that replace those of `prepare`.
+    turn: Callable[[int], Batch | None] = _every_update
+    averaged: bool = True  # whether use_ema applies to it
+    score: Scorer | None = None
 
 
 class Recipe(Protocol):

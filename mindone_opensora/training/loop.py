@@ -107,7 +107,7 @@ class Trainer:
                 stop, overdue = self.exchange.numbers([max(stop_requests, default=0), overdue]).max(0)
                 stopping = stop and self.step < self.last_step
                 if metrics:
-                    metrics.advance(entry["loss"], entry["samples_per_s"])
+                    metrics.advance(entry.get("loss"), entry["samples_per_s"])
                 if self.is_due(settings.log_interval) or "skipped" in entry:
                     self.log(metrics, entry)
                 if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
@@ -130,6 +130,8 @@ class Trainer:
     def train_once(self, batches: Iterator[LoadedBatch], rate: float) -> dict[str, Any]:
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
+        turns = {name: step.objective.turn(self.step + 1) for name, step in self.steps.items()}
+        due = {name: own_inputs for name, own_inputs in turns.items() if own_inputs is not None}
         for _ in range(self.config.optimizer.gradient_accumulation_steps):
             asked = time.perf_counter()
             batch = next(batches)
@@ -138,25 +140,25 @@ class Trainer:
             with _naming_the_bucket(batch):
                 rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
                 inputs = self.recipe.prepare(batch, rng)
-                for step in self.steps.values():
-                    step.accumulate(inputs)
+                for name, own_inputs in due.items():
+                    self.steps[name].accumulate(inputs | own_inputs)
         with _naming_the_bucket(batch):
-            outcomes = {name: step.update(rate) for name, step in self.steps.items()}
+            outcomes = {name: self.steps[name].update(rate) for name in due}
         entry = self.averaged(outcomes, sum(map(len, names)))
         seconds = time.perf_counter() - started
         entry.update(lr=rate, epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
         entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
-        if all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
-            self.skipped_in_a_row = 0
-        else:
+        if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
             entry.update(skipped=True, clips=self.note_skip(outcomes, names))
+        elif not any(step.was_skipped for step in self.steps.values()):  # one objective must not cover for another
+            self.skipped_in_a_row = 0
         return entry
 
     def averaged(self, outcomes: dict[str, Outcome], samples: int) -> dict[str, Any]:
         """Over all ranks. The first objective's values have plain names, and the others' carry theirs."""
         local, norms = {}, {}
-        for index, (name, outcome) in enumerate(outcomes.items()):
-            prefix = f"{name}_" if index else ""
+        for name, outcome in outcomes.items():
+            prefix = "" if name == next(iter(self.steps)) else f"{name}_"
             local[f"{prefix}loss"] = float(np.mean(outcome.losses))
             local.update(
                 zip((prefix + key for key in self.steps[name].objective.details), outcome.details, strict=True)
@@ -191,10 +193,11 @@ class Trainer:
                 metrics.log({"step": self.step, **entry}, file)
 
     def validate(self, metrics: Metrics | None) -> None:
-        if self.validation:
-            loss = self.validation.run(self.recipe, next(iter(self.steps.values())), self.topology, self.exchange)
-            self.log(metrics, {"val_loss": loss}, VALIDATION_FILE)
         folder = self.output / "previews" / f"step-{self.step:08d}"
+        if self.validation:
+            first = next(iter(self.steps.values()))
+            results = self.validation.run(self.recipe, first, self.topology, self.exchange, folder)
+            self.log(metrics, results, VALIDATION_FILE)
         with writing(folder):
             self.recipe.write_previews(folder, self.topology.leads)
 

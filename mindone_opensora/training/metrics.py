@@ -95,8 +95,10 @@ class Metrics:
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = tqdm(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
-    def advance(self, loss: float, samples_per_second: float) -> None:
-        self._bar.set_postfix_str(f"loss {loss:.4f}, {samples_per_second:.3g} samples/s", refresh=False)
+    def advance(self, loss: float | None, samples_per_second: float) -> None:
+        """The loss is None after an update that trained another objective than the first."""
+        if loss is not None:
+            self._bar.set_postfix_str(f"loss {loss:.4f}, {samples_per_second:.3g} samples/s", refresh=False)
         self._bar.update()
 
     def log(self, values: dict[str, Any], file: str = FILE) -> None:

@@ -5,6 +5,7 @@ Only the gradient graph sees a batch. The others are static, so a new bucket com
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend import device
 from mindone_opensora.backend.compile_cache import CompileCache
-from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
+from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import Bucket, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
-from mindone_opensora.parallel.topology import Group
+from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.recipes.protocol import Objective
 from mindone_opensora.training.ema import MovingAverage
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
@@ -74,11 +77,13 @@ class TrainStep:
         self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic)
         self._loss_only = Graph(objective.loss, objective.inputs)
         self._add = _Add()
+        self._to_owners = all_gather(world if self.sharding.owners.size == 1 else ALONE)
         self.optimizer = HostAdamW() if config.parallel.offload_optimizer else DeviceAdamW()
         fp16 = any(parameter.dtype == ms.float16 for parameter in self.sharding.trainable)
         self.loss_scale = LossScale.from_config(self.config, fp16)
         self.updates = 0  # those that were applied
-        self._average = MovingAverage(self.config.ema_decay) if self.config.use_ema else None
+        self.was_skipped = False  # its latest update
+        self._average = MovingAverage(self.config.ema_decay) if self.config.use_ema and objective.averaged else None
         self._frozen: list[np.ndarray] = []  # this rank's part, so that checkpoints keep them unrounded
         self._sum: Sequence[Tensor] = ()
         self._results: list[tuple[Tensor, Tensor]] = []
@@ -121,6 +126,7 @@ class TrainStep:
         self._sum, self._results = (), []
         scale = 1 / (self.world.size * len(results) * self.loss_scale.value)
         norm = math.sqrt(to_array(squares).sum(dtype=np.float64)) * scale
+        self.was_skipped = not math.isfinite(norm)
         self.loss_scale.observe(math.isfinite(norm))
         if math.isfinite(norm):
             if self.config.max_grad_norm is not None:
@@ -147,6 +153,25 @@ class TrainStep:
         loss = float(to_array(self._loss_only(batch)[0]))
         self.sharding.release()
         return loss
+
+    def score(self, batch: LoadedBatch, first: int, folder: Path | None) -> list[dict[str, float]]:
+        scores = self.objective.score(batch, first, folder) if self.objective.score else []
+        self.sharding.release()
+        return scores
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """The network holds the moving average for the length of the block. Every rank must enter it."""
+        self._publish("ema")
+        yield
+        self._publish("weights")
+
+    def _publish(self, slot: str) -> None:
+        parts = []
+        for index, bucket in enumerate(self.sharding.buckets):
+            dtype = self.sharding.parameters[bucket.members[0].name].dtype
+            parts.append(self._to_owners(from_array(self._own_part(slot, index), dtype)))
+        self.sharding.publish(*parts)
 
     def _own_part(self, slot: str, index: int) -> np.ndarray:
         """At every stage, a rank averages and saves only its own part."""
@@ -178,12 +203,13 @@ class TrainStep:
             "shapes": self.objective.start.shapes,
             "has_ema": bool(self._average),
             "updates": self.updates,
+            "was_skipped": self.was_skipped,
             "loss_scale": self.loss_scale.value if self.loss_scale.factor != 1 else None,  # a static one is a setting
             "calm_updates": self.loss_scale.calm_updates,
         }
 
     def restore(self, record: dict[str, Any]) -> None:
-        self.updates = record["updates"]
+        self.updates, self.was_skipped = record["updates"], record.get("was_skipped", False)
         if self.loss_scale.factor != 1 and record["loss_scale"] is not None:
             self.loss_scale.value, self.loss_scale.calm_updates = record["loss_scale"], record["calm_updates"]
 

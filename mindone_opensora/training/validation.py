@@ -1,13 +1,16 @@
-"""The loss on held-out clips, at fixed noise and noise levels."""
+"""The loss on held-out clips, at fixed noise and noise levels; and their scores, if the objective has any."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.data.loader import Loader
+from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
@@ -20,7 +23,9 @@ class Validation:
 
     def __init__(self, config: TrainConfig, needs_captions: bool) -> None:
         held_out = config.validation
-        own = {"csv_path": held_out.val_csv_path, "video_folder": held_out.val_video_folder, "drop_remainder": False}
+        # An option val_x stands in for the data option x.
+        own = {name: value for name, _ in config.data if (value := getattr(held_out, f"val_{name}", None))}
+        own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
         uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
         self.data = config.data.model_copy(update={**own, **uncached})
         self.seed, self.levels = config.run.seed, held_out.num_eval_timesteps
@@ -29,18 +34,36 @@ class Validation:
         count = min(held_out.val_batches, planner.updates_in_epoch(0))
         self.batches = [update.micro_batches[0] for update in islice(planner.updates(Cursor()), count)]
 
-    def run(self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange) -> float:
-        # Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted.
+    def _own_batches(self, topology: Topology) -> Iterator[tuple[int, LoadedBatch]]:
+        """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""
         places = range(
             topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas
         )
-        total = samples = 0.0
         with Loader(self.dataset, self.data, self.seed) as loader:
-            batches = loader.load(self.batches[place % len(self.batches)] for place in places)
-            for place, batch in zip(places, batches, strict=True):
-                inputs = recipe.validation_inputs(batch, generator(self.seed, "validation", place), self.levels)
+            yield from zip(places, loader.load(self.batches[p % len(self.batches)] for p in places), strict=True)
+
+    def _scores(self, step: TrainStep, place: int, batch: LoadedBatch, folder: Path) -> list[dict[str, float]]:
+        first = sum(len(earlier.clips) for earlier in self.batches[:place])
+        return step.score(batch, first, folder if place < len(self.batches) else None)
+
+    def run(
+        self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange, folder: Path
+    ) -> dict[str, float]:
+        """Means over the clips. Videos go into `folder`."""
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+
+        def count(prefix: str, place: int, clips: list[dict[str, float]]) -> None:
+            for name, value in (pair for clip in clips for pair in clip.items()):
+                sums[prefix + name] += (value, 1) if place < len(self.batches) else 0
+
+        for place, batch in self._own_batches(topology):
+            if inputs := recipe.validation_inputs(batch, generator(self.seed, "validation", place), self.levels):
                 loss = float(np.mean([step.evaluate(one) for one in inputs]))
-                if place < len(self.batches):
-                    total, samples = total + loss * len(batch.clips), samples + len(batch.clips)
-        sums = exchange.numbers([total, samples]).sum(0)
-        return float(sums[0] / sums[1])
+                count("val_", place, [{"loss": loss}] * len(batch.clips))
+            count("val_", place, self._scores(step, place, batch, folder))
+        if step.objective.score and "ema" in step.slots:
+            with step.averaged_weights():
+                for place, batch in self._own_batches(topology):
+                    count("val_ema_", place, self._scores(step, place, batch, folder / "ema"))
+        totals = exchange.numbers(np.concatenate(list(sums.values()))).sum(0).reshape(-1, 2)
+        return {name: float(total / clips) for name, (total, clips) in zip(sums, totals, strict=True)}

@@ -5,8 +5,11 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from mindone_opensora.recipes import loading
+from mindone_opensora.weights.lazy import tensors_of, write_note
+from mindone_opensora.weights.pth import write_pth
 from tests.parity.networks import formula_weights
 from tests.reference_cases import Case, find_cases
 
@@ -33,6 +36,16 @@ def lpips_weights(case):
         return np.abs(values) if name.startswith("lin") else values * np.float32(1.5 if "weight" in name else 1)
 
     return dataclasses.replace(plain, read=read)
+
+
+def write_lpips(folder, weights):
+    """A folder with VGG-16 under torchvision's names, and the linear layers in a PyTorch file."""
+    tensors = tensors_of(weights)
+    folder.mkdir()
+    vgg = {f"features.{name.split('.', 2)[2]}": t.read() for name, t in tensors.items() if name.startswith("net.")}
+    save_file(vgg | {"head.fc.bias": np.zeros(3, np.float32)}, folder / "model.safetensors")
+    write_pth(folder / "vgg.pth", {n: t for n, t in tensors.items() if n.startswith("lin")}, write_note({}, None))
+    return str(folder)
 
 
 def filled(network, weights):

@@ -47,7 +47,6 @@ class GeneratorLoss(nn.Cell):
         self.squared = settings.loss_type == "l2"
         self.perceptual_weight, self.kl_weight, self.logvar, self.disc_weight = map(float, settings[1:])
         self.precision = math.exp(-self.logvar)
-        self.last_kernel = tuple(vae.decoder.conv_out.conv.weight.shape)
         self.fooling_and_slope = ops.value_and_grad(self.fooling)
         self.by_last_kernel = ops.grad(self.through_last_layer)
 
@@ -61,8 +60,9 @@ class GeneratorLoss(nn.Cell):
         return (self.vae.decoder.conv_out.conv.convolve(features, kernel, None).astype(ms.float32) * slope).sum()
 
     def pull(self, features: Tensor, slope: Tensor) -> Tensor:
-        """The norm of a term's gradient by the last kernel. The layer is linear, so any kernel gives the same."""
-        gradient = self.by_last_kernel(ops.zeros(self.last_kernel, features.dtype), features, slope).astype(ms.float32)
+        """The norm of a term's gradient by the last kernel."""
+        layer = self.vae.decoder.conv_out.conv
+        gradient = self.by_last_kernel(ops.stop_gradient(layer.fetch(layer.weight)), features, slope).astype(ms.float32)
         return ops.sqrt((gradient * gradient).sum())
 
     def likelihood(self, video: Tensor, restored: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,8 +5,11 @@ from typing import NamedTuple
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.models.vae.blocks import kl_divergence, posterior
+from mindone_opensora.models.lpips import PerceptualTerm
+from mindone_opensora.models.vae.blocks import as_frames, as_video, kl_divergence, posterior, with_slope
+from mindone_opensora.models.vae.chunks import Chunks, joined
 from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE, OpenSoraVAE
+from mindone_opensora.models.vae.spatial import SpatialVAE
 
 
 class LossWeights(NamedTuple):
@@ -17,27 +20,44 @@ class LossWeights(NamedTuple):
     identity: float = 0.0  # for images, the temporal latent against the per-frame one
     kl: float = 0.0  # of the temporal posterior
     frame: float = 0.0  # pixels, through the per-frame stage alone
+    perceptual: float = 0.0  # LPIPS through both stages, counted once for each value of a frame
 
 
 TERMS = LossWeights._fields
 
 
-def _per_frame(video: Tensor) -> Tensor:
-    return video.transpose(0, 2, 1, 3, 4).reshape(-1, video.shape[1], video.shape[3], video.shape[4])
+class InChunks(nn.Cell):
+    """The per-frame VAE on videos [B, C, T, H, W], one chunk of frames after another."""
 
+    def __init__(self, spatial: SpatialVAE, chunks: Chunks | None = None) -> None:
+        super().__init__(auto_prefix=False)
+        self.spatial, self.chunks = spatial, chunks
 
-def _as_video(frames: Tensor, batch: int) -> Tensor:
-    return frames.reshape(batch, -1, frames.shape[1], frames.shape[2], frames.shape[3]).transpose(0, 2, 1, 3, 4)
+    def construct(self, video: Tensor, encodes: bool) -> Tensor:
+        frames = as_frames(video)
+        results: tuple[Tensor, ...] = ()
+        for chunk in (frames,) if self.chunks is None else self.chunks(frames):
+            if results:  # or the compiler starts all chunks together
+                chunk = ops.depend(chunk, results[-1])
+            results += (self.spatial.encode(chunk) if encodes else self.spatial.decode(chunk / FRAME_LATENT_SCALE),)
+        return as_video(joined(results, frames.shape[0]), video.shape[0])
 
 
 class AutoencoderLoss(nn.Cell):
     """The weighted sum, and each weighted term in the order of TERMS."""
 
-    def __init__(self, vae: OpenSoraVAE, weights: LossWeights, squared: bool = False) -> None:
+    def __init__(
+        self,
+        vae: OpenSoraVAE,
+        weights: LossWeights,
+        squared: bool = False,
+        lpips: PerceptualTerm | None = None,
+        chunks: Chunks | None = None,
+    ) -> None:
         super().__init__(auto_prefix=False)
         self.architecture = vae.config
-        self.spatial, self.temporal = vae.spatial_vae.module, vae.temporal_vae
-        self.pixel, self.feature, self.identity, self.kl, self.frame = map(float, weights)
+        self.per_frame, self.temporal, self.lpips = InChunks(vae.spatial_vae.module, chunks), vae.temporal_vae, lpips
+        self.pixel, self.feature, self.identity, self.kl, self.frame, self.perceptual = map(float, weights)
         self.squared = squared
         self.uses_temporal = any(weights._replace(frame=0))
 
@@ -55,28 +75,44 @@ class AutoencoderLoss(nn.Cell):
         error = first - second
         return (error * error if self.squared else ops.abs(error)).sum((1, 3, 4)).mean()
 
-    def pixel_distance(self, video: Tensor, features: Tensor) -> Tensor:
-        pixels = self.spatial.decode(_per_frame(features) / FRAME_LATENT_SCALE)
-        return self.distance(video, _as_video(pixels, video.shape[0]))
-
     def construct(self, video: Tensor, frame_noise: Tensor, noise: Tensor, is_image: Tensor) -> tuple[Tensor, Tensor]:
-        mean, deviation = posterior(_as_video(self.spatial.encode(_per_frame(video)), video.shape[0]))
+        mean, deviation = posterior(self.per_frame(video, True))
         features = (mean + deviation * frame_noise) * FRAME_LATENT_SCALE
-        pixel = feature = identity = kl = frame = ops.zeros_like(is_image)
+        pixel = feature = identity = kl = frame = perceptual = ops.zeros_like(is_image)
         if self.frame > 0:
-            frame = self.frame * self.pixel_distance(video, features)
+            frame = self.frame * self.distance(video, self.per_frame(features, False))
         if self.uses_temporal:
             mean, deviation = posterior(self.temporal.encode(features))
             latents = mean + deviation * noise
             restored = self.temporal.decode(latents)
             restored = restored[:, :, restored.shape[2] - video.shape[2] :]
-            if self.pixel > 0:
-                pixel = self.pixel * self.pixel_distance(video, restored)
+            if self.pixel > 0 or self.lpips is not None:
+                pixels = self.per_frame(restored, False)
+                pixel = self.pixel * self.distance(video, pixels)
+                if self.lpips is not None:
+                    distance, slope = self.lpips(video, pixels)
+                    values = video.shape[1] * video.shape[3] * video.shape[4]
+                    perceptual = with_slope(distance, pixels, slope) * values * self.perceptual
             if self.feature > 0:
                 feature = self.feature * self.distance(features, restored)
             if self.identity > 0:
                 identity = self.identity * is_image * self.distance(features[:, :, :1], latents[:, :, :1])
             if self.kl > 0:
                 kl = self.kl * kl_divergence(mean, deviation).mean()
-        terms = ops.stack((pixel, feature, identity, kl, frame))
+        terms = ops.stack((pixel, feature, identity, kl, frame, perceptual))
         return terms.sum(), terms
+
+
+class RoundTrip(nn.Cell):
+    """A video through the means of the stages that `loss` trains."""
+
+    def __init__(self, loss: AutoencoderLoss) -> None:
+        super().__init__(auto_prefix=False)
+        self.per_frame, self.temporal, self.uses_temporal = loss.per_frame, loss.temporal, loss.uses_temporal
+
+    def construct(self, video: Tensor) -> Tensor:
+        features = posterior(self.per_frame(video, True))[0] * FRAME_LATENT_SCALE
+        if self.uses_temporal:
+            features = self.temporal.decode(posterior(self.temporal.encode(features))[0])
+            features = features[:, :, features.shape[2] - video.shape[2] :]
+        return self.per_frame(features, False)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, only, rule, same
+from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, only, renamed, rule, same
 from mindone_opensora.cli.legacy.tables import common, train
 from mindone_opensora.cli.legacy.tables.trainers import TRAINER
 
@@ -72,7 +72,6 @@ def vae_checkpoint(value: str, old: Context) -> Settings:
     return {"pretrained_model_path": value}
 
 
-_NO_CHUNKS = "training takes each clip whole; use_recompute saves memory"
 _UNCHANGED = ("training does not vary clips", "Crop or mirror the clips beforehand.")
 
 OBJECTIVE: Table = {
@@ -91,8 +90,8 @@ TRAIN_VAE: Table = {
     "vae_checkpoint": vae_checkpoint,
     "freeze_vae_2d": same(bool, True),
     "use_discriminator": only(bool, (False,), "Open-Sora's VAE trains without one", "Remove it."),
-    "micro_batch_size": needless(int, _NO_CHUNKS),
-    "micro_frame_size": needless(int, _NO_CHUNKS),
+    "micro_batch_size": renamed("vae_micro_batch_size", int),
+    "micro_frame_size": needless(int, "training takes each clip whole; use_recompute saves memory"),
     "image_size": train.image_size.by_default([256]),
     "frame_stride": same(int, 3),
     "random_crop": only(bool, (False,), *_UNCHANGED),

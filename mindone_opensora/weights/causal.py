@@ -1,0 +1,46 @@
+"""How Open-Sora-Plan stores its CausalVAE."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+CAUSAL_VAE = "CausalVAEModel"
+# v1.2's sizes. The network's own config class knows its block types.
+CAUSAL_SIZES = {
+    "hidden_size": 128,
+    "hidden_size_mult": [1, 2, 4, 4],
+    "num_res_blocks": 2,
+    "z_channels": 4,
+    "embed_dim": 4,
+}
+
+
+def is_causal_vae(names: Iterable[str]) -> bool:
+    """Its other names are also those of a per-frame VAE in the layout of latent diffusion."""
+    return any(name.endswith("coder.mid.attn_1.q.conv.weight") for name in names)
+
+
+def without_loss(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Older checkpoints hold LPIPS and the discriminator among the model's tensors."""
+    return {name: tensor for name, tensor in tensors.items() if "loss" not in name}
+
+
+def _under(state: Any, prefix: str = "") -> dict[str, Any]:
+    names = (name for name in state if isinstance(name, str)) if isinstance(state, dict) else ()
+    bare = {name.removeprefix("module."): state[name] for name in names}
+    return {name.removeprefix(prefix): tensor for name, tensor in bare.items() if name.startswith(prefix)}
+
+
+def trained_vae(saved: Any) -> Any:
+    """A checkpoint of its trainer as plain and averaged state dicts. Anything else is left as it is."""
+    match saved:
+        case {"state_dict": {"gen_model": dict(model)}}:
+            plain, averaged = _under(model), _under(saved.get("ema_state_dict"))
+            return {"state_dict": plain, "ema": averaged and plain | averaged}  # a frozen encoder has no average
+    return saved
+
+
+def trained_discriminator(saved: Any) -> dict[str, Any]:
+    match saved:
+        case {"state_dict": {"dics_model": dict(loss)}}:  # upstream's spelling
+            return _under(loss, "discriminator.")
+    return {}
