@@ -48,8 +48,9 @@ def upsample(x: Tensor) -> Tensor:
     return mint.nn.functional.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
-def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
-    return mint.nn.functional.interpolate(x, size=size, mode="bilinear", align_corners=False)
+def stretch(x: Tensor, factors: tuple[int, int]) -> Tensor:
+    scales = (float(factors[0]), float(factors[1]))
+    return mint.nn.functional.interpolate(x, scale_factor=scales, mode="bilinear", align_corners=False)
 
 
 def max_pool(x: Tensor) -> Tensor:
@@ -74,3 +75,40 @@ class Convolution(nn.Cell):
         if self.pads_first:
             x = pad(x, self.uneven)
         return self.convolve(x, weight, bias, self.stride, self.even)
+
+
+class _Conv3d(nn.Cell):
+    """MindSpore's general convolution infers dynamic shapes in 2D only, so here its gradient is called directly."""
+
+    def __init__(self, stride: tuple[int, ...], padding: tuple[int, ...]) -> None:
+        super().__init__()
+        self.stride, self.padding = stride, padding
+        self.gradients = ops.auto_generate.ConvolutionGrad()
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return mint.nn.functional.conv3d(x, weight, bias, self.stride, self.padding)
+
+    def bprop(self, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+        found = self.gradients(
+            dout, x, weight, bias, self.stride, self.padding, (1, 1, 1), False, (0, 0, 0), 1, (1, 1, 1)
+        )
+        return found[0], found[1], found[2]
+
+
+class DynamicConvolution(Convolution):
+    """For gradients under dynamic shapes, where the rules of the `mint` forms branch on the input's rank."""
+
+    def __init__(
+        self, channels: int, kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[tuple[int, int], ...]
+    ) -> None:
+        super().__init__(channels, kernel, stride, padding)
+        self.channels = channels
+        self.in_2d = ops.auto_generate.Convolution()
+        self.in_3d = _Conv3d(stride, self.even) if len(kernel) == 3 else None
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.pads_first:
+            x = pad(x, self.uneven)
+        if self.in_3d is None:
+            return self.in_2d(x, weight, bias, self.stride, self.even, (1, 1), False, (0, 0), 1)
+        return self.in_3d(x, weight, ops.zeros((self.channels,), x.dtype) if bias is None else bias)

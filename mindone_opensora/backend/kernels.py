@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor, nn
 
-from mindone_opensora.backend import ascend, device, reference
+from mindone_opensora.backend import ascend, composed, device, reference
 from mindone_opensora.backend.flash_attention import MAX_LENGTH, FlashAttention
 from mindone_opensora.base.errors import UserError
 
@@ -38,7 +38,7 @@ class Kernels:
     group_norm: Callable[..., Tensor]
     pad: Callable[..., Tensor]
     upsample: Callable[..., Tensor]
-    resize: Callable[..., Tensor]
+    stretch: Callable[..., Tensor]
     max_pool: Callable[..., Tensor]
     batch_norm: Callable[..., Tensor]
     convolution: Callable[..., nn.Cell]
@@ -52,6 +52,11 @@ class Kernels:
         """`largest` is the greatest batch x heads under dynamic shapes."""
         return FlashAttention(head_size, largest) if self.fused_attention else reference.Attention(head_size)
 
+    def for_dynamic_gradients(self) -> "Kernels":
+        """Forms whose gradients the dry run can follow under dynamic shapes."""
+        convolution = ascend.DynamicConvolution if self.convolution is ascend.Convolution else self.convolution
+        return replace(self, upsample=composed.upsample, stretch=composed.stretch, convolution=convolution)
+
     def within(self, bounds: Bounds) -> "Kernels":
         if self.fused_attention and bounds.tokens > MAX_LENGTH:
             raise UserError(
@@ -63,7 +68,7 @@ class Kernels:
 
 def _kernel_set(module: Any, precision: str, fused_attention: bool) -> Kernels:
     norms = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
-    names = ("linear", "gelu", "spread", "pad", "upsample", "resize", "max_pool", *norms)
+    names = ("linear", "gelu", "spread", "pad", "upsample", "stretch", "max_pool", *norms)
     functions = {name: getattr(module, name) for name in names}
     return Kernels(precision, fused_attention, convolution=module.Convolution, **functions)
 

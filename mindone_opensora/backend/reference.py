@@ -91,9 +91,9 @@ def upsample(x: Tensor) -> Tensor:
     return ops.cat((wide, wide), 1).reshape(batch, channels, 2 * height, 2 * width)
 
 
-def resize(x: Tensor, size: tuple[int, int]) -> Tensor:
-    """Interpolate the last two axes of [N, C, H, W] linearly, between pixel centres."""
-    return _bilinear(x, size)
+def stretch(x: Tensor, factors: tuple[int, int]) -> Tensor:
+    """Enlarge the last two axes of [N, C, H, W] by linear interpolation between pixel centres."""
+    return _bilinear(x, (x.shape[2] * factors[0], x.shape[3] * factors[1]))
 
 
 def max_pool(x: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""LPIPS, the perceptual distance on VGG-16's features."""
+"""LPIPS, the perceptual distance on VGG-16's features.
+
+It multiplies by reciprocals: with dynamic shapes, MindSpore's Ascend compiler can crash on a division's gradient.
+"""
 
 from collections import OrderedDict
 
@@ -9,7 +12,7 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.layers.parameter import normal, parameter
-from mindone_opensora.models.vae.blocks import as_frames, as_video
+from mindone_opensora.models.vae.blocks import as_frames, as_video, frame_share, share_of
 from mindone_opensora.models.vae.chunks import Chunks, joined
 
 SMALLEST_SIDE = 16
@@ -45,7 +48,7 @@ class _Features(nn.Cell):
 def _unit_length(features: Tensor) -> Tensor:
     features = features.astype(ms.float32)
     # The floor keeps the root's gradient finite where all features are 0.
-    return features / (ops.sqrt((features * features).sum(1, keepdims=True) + 1e-24) + 1e-10)
+    return features * ops.reciprocal(ops.sqrt((features * features).sum(1, keepdims=True) + 1e-24) + 1e-10)
 
 
 class _Compare(nn.Cell):
@@ -55,7 +58,7 @@ class _Compare(nn.Cell):
 
     def construct(self, first: Tensor, second: Tensor) -> Tensor:
         gap = _unit_length(first) - _unit_length(second)
-        return ((gap * gap).mean((2, 3)) * self.weight.reshape(1, -1)).sum(1)
+        return ((gap * gap).sum((2, 3)) * self.weight.reshape(1, -1)).sum(1) * share_of(gap.shape[2:])
 
 
 class _Linear(nn.Cell):
@@ -70,13 +73,13 @@ class _Linear(nn.Cell):
 
 
 class Lpips(nn.Cell):
-    """Two batches of pictures [N, 3, H, W] in -1..1 to [N, 5]: each stage's share of each pair's distance."""
+    """Two batches of pictures [N, 3, H, W] in -1..1 to the distance of each pair."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self.compute_dtype = kernels.dtype
-        self.shift = Tensor(np.float32([-0.030, -0.088, -0.188]).reshape(1, 3, 1, 1))
-        self.scale = Tensor(np.float32([0.458, 0.448, 0.450]).reshape(1, 3, 1, 1))
+        self.shift = Tensor(np.array([-0.030, -0.088, -0.188], np.float32).reshape(1, 3, 1, 1))
+        self.gain = Tensor(1 / np.array([0.458, 0.448, 0.450], np.float32).reshape(1, 3, 1, 1))
         self.net = _Features(kernels)
         for stage, (width, _) in enumerate(STAGES):
             setattr(self, f"lin{stage}", _Linear(width))
@@ -84,12 +87,16 @@ class Lpips(nn.Cell):
             weight.name, weight.requires_grad = f"lpips.{name}", False
 
     def features(self, pictures: Tensor) -> tuple[Tensor, ...]:
-        return self.net(((pictures - self.shift) / self.scale).astype(self.compute_dtype))
+        return self.net(((pictures - self.shift) * self.gain).astype(self.compute_dtype))
 
-    def construct(self, first: Tensor, second: Tensor) -> Tensor:
+    def stages(self, first: Tensor, second: Tensor) -> list[Tensor]:
         ours, theirs = self.features(first), self.features(second)
         layers = (self.lin0, self.lin1, self.lin2, self.lin3, self.lin4)
-        return ops.stack([layers[stage](ours[stage], theirs[stage]) for stage in range(len(layers))], 1)
+        return [layers[stage](ours[stage], theirs[stage]) for stage in range(len(layers))]
+
+    def construct(self, first: Tensor, second: Tensor) -> Tensor:
+        shares = self.stages(first, second)
+        return shares[0] + shares[1] + shares[2] + shares[3] + shares[4]
 
 
 class PerceptualTerm(nn.Cell):
@@ -108,7 +115,6 @@ class PerceptualTerm(nn.Cell):
         return self.lpips(first, second).sum()
 
     def construct(self, video: Tensor, restored: Tensor) -> tuple[Tensor, Tensor]:
-        count = video.shape[0] * video.shape[2]
         firsts, seconds = self.chunks(as_frames(video)), self.chunks(as_frames(ops.stop_gradient(restored)))
         total, slope = 0.0, seconds[0]
         slopes: tuple[Tensor, ...] = ()
@@ -117,6 +123,5 @@ class PerceptualTerm(nn.Cell):
             distance, slope = self.differentiate(ops.depend(firsts[index], slope), ops.depend(seconds[index], slope))
             slope = ops.depend(slope, distance)
             total, slopes = total + distance, slopes + (slope,)
-        return ops.stop_gradient(total / count), ops.stop_gradient(
-            as_video(joined(slopes, count), video.shape[0]) / count
-        )
+        slope = as_video(joined(slopes, video.shape[0] * video.shape[2]), video.shape[0])
+        return ops.stop_gradient(total * frame_share(video)), ops.stop_gradient(slope * frame_share(video))

@@ -16,6 +16,7 @@ from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels, write_clip
 from mindone_opensora.models.lpips import PerceptualTerm
+from mindone_opensora.recipes.autoencoder_memory import warn_if_too_large
 from mindone_opensora.recipes.perceptual import Perceptual, check_side, clip_scores
 from mindone_opensora.recipes.protocol import BatchShape, Scorer
 
@@ -24,6 +25,7 @@ class PixelRecipe:
     needs_captions = False
     cache = None
     downscale: int
+    frozen: tuple[str, ...]  # how the names of the parameters that are not trained begin
 
     def __init__(self, config: VaeTrainConfig) -> None:
         self.settings = config
@@ -49,10 +51,13 @@ class PixelRecipe:
                 size = held_out.val_image_size or shape[2:]
                 check_side(size, self.downscale, True, trains_lpips or self.scores_lpips)
 
-    def kernels_for(self, shapes: Sequence[BatchShape]) -> kernels.Kernels:
+    def kernels_for(self, shapes: Sequence[BatchShape], dynamic: bool) -> kernels.Kernels:
+        self.check_shapes(shapes)
+        warn_if_too_large(self, shapes)
         runtime = self.settings.runtime
         bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
-        return kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        return kernel_set.for_dynamic_gradients() if dynamic else kernel_set
 
     def perceptual_term(self, kernel_set: kernels.Kernels) -> PerceptualTerm | None:
         if not self.settings.loss.perceptual_loss_weight:

@@ -66,6 +66,7 @@ class CausalVaeRecipe(PixelRecipe):
         elif self.pretrained and not self.inflates and model.preset is None:
             self.architecture = loading.architecture_of(self.pretrained, CAUSAL_VAE)
         self.downscale = self.architecture.downscale
+        self.frozen = ("encoder.", "quant_conv.") * model.freeze_encoder
         if config.adversarial.disc_checkpoint and config.adversarial.disc_start is None:
             raise UserError("disc_checkpoint is set, and no discriminator is trained.", "Set disc_start too.")
 
@@ -113,11 +114,10 @@ class CausalVaeRecipe(PixelRecipe):
         return Objective(loss, loss.fields(), network, start, described, loss.details, turn, averaged=False)
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        self.check_shapes(shapes)
-        config, kernel_set = self.config, self.kernels_for(shapes)
+        config, kernel_set = self.config, self.kernels_for(shapes, dynamic)
         vae = loading.build_network(self.architecture, kernel_set)
         for name, parameter in named_parameters(vae).items():
-            parameter.requires_grad = not (config.model.freeze_encoder and name.startswith(("encoder.", "quant_conv.")))
+            parameter.requires_grad = not name.startswith(self.frozen)
         start = self._start(vae)
         opponent = None if config.adversarial.disc_start is None else self._opponent(vae, kernel_set)
         terms = config.loss

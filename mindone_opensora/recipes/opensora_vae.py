@@ -48,9 +48,12 @@ class AutoencoderRecipe(PixelRecipe):
             fields = {**fields, part: {**fields[part], **changes}}
         self.architecture = loading.parse_architecture(opensora.OpenSoraVAEConfig, fields, "The model section")
         self.downscale = self.architecture.vae_2d.downscale
+        self.weights = LossWeights(*(getattr(config.loss, f"{term}_loss_weight") for term in TERMS))
+        self.frozen = ("spatial_vae.",) * model.freeze_vae_2d + ("temporal_vae.",) * (not self.weights.uses_temporal)
+        if len(self.frozen) == 2:
+            raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        self.check_shapes(shapes)
         lengths = self.config.lengths
         varies = lengths.random_lengths or 0 < lengths.mixed_image_ratio < 1
         if varies and not dynamic and self.config.parallel.zero_stage >= 2:
@@ -58,18 +61,14 @@ class AutoencoderRecipe(PixelRecipe):
                 "From zero_stage 2 on all ranks must run one graph, and each length would compile its own.",
                 "Pass --dynamic_shapes True.",
             )
-        kernel_set = self.kernels_for(shapes)
+        kernel_set = self.kernels_for(shapes, dynamic)
         vae = loading.build_network(self.architecture, kernel_set)
-        weights = LossWeights(*(getattr(self.config.loss, f"{term}_loss_weight") for term in TERMS))
         chunks = Chunks(self.config.model.vae_micro_batch_size, kernel_set)
         loss = AutoencoderLoss(
-            vae, weights, self.config.loss.loss_type == "l2", self.perceptual_term(kernel_set), chunks
+            vae, self.weights, self.config.loss.loss_type == "l2", self.perceptual_term(kernel_set), chunks
         )
-        frozen = ("spatial_vae.",) * self.config.model.freeze_vae_2d + ("temporal_vae.",) * (not loss.uses_temporal)
-        if len(frozen) == 2:
-            raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
         for name, parameter in named_parameters(vae).items():
-            parameter.requires_grad = parameter.requires_grad and not name.startswith(frozen)
+            parameter.requires_grad = parameter.requires_grad and not name.startswith(self.frozen)
         start = loading.random_weights(vae, self.config.run.seed)
         if self.pretrained:
             loading.say_which_weights(self.pretrained)

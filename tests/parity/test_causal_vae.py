@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from mindspore import Tensor
+from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.backend.kernels import PORTABLE, Bounds
@@ -95,12 +95,21 @@ def test_the_full_size_networks_have_the_released_tensors():
             assert sum(map(math.prod, shapes.values())) == case["loss_module"]["num_parameters"][prefix]
 
 
+class WithStages(nn.Cell):
+    def __init__(self, lpips):
+        super().__init__(auto_prefix=False)
+        self.lpips = lpips
+
+    def construct(self, first, second):
+        return self.lpips.stages(first, second), self.lpips(first, second)
+
+
 @cases("lpips")
 def test_lpips(case):
     lpips, data = filled(Lpips(PORTABLE), lpips_weights(case)), case.tensors
-    stages = to_array(lpips(Tensor(data["in.a"]), Tensor(data["in.b"])))
-    assert_close(stages, data["mid.per_layer"])
-    assert_close(stages.sum(1), data["out.distance"].reshape(-1))
+    stages, distance = WithStages(lpips)(Tensor(data["in.a"]), Tensor(data["in.b"]))
+    assert_close(np.stack(list(map(to_array, stages)), 1), data["mid.per_layer"])
+    assert_close(distance, data["out.distance"].reshape(-1))
 
 
 @pytest.mark.slow

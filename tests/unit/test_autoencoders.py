@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from mindone_opensora.models.lpips import Lpips
 from mindone_opensora.models.vae.causal import PRESETS, CausalVAEConfig
 from mindone_opensora.models.vae.spatial import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.recipes import loading
+from mindone_opensora.recipes import autoencoder_memory, loading
 from mindone_opensora.recipes.causal_vae import CausalVaeRecipe
 from mindone_opensora.recipes.perceptual import Perceptual
 from mindone_opensora.recipes.protocol import BatchShape
@@ -82,6 +83,16 @@ def test_lpips_is_read_from_a_folder_and_never_falls_back(tmp_path, monkeypatch)
         with pytest.raises(UserError, match=message):
             Perceptual(LpipsConfig(**options), "auto").check()
     Perceptual(LpipsConfig(vgg_checkpoint=folder, lpips_linear_path=linear), "auto").check()
+
+
+@pytest.mark.skipif(not find_spec("lpips"), reason="needs `pip install --no-deps lpips`")
+def test_the_real_linear_layers_come_from_the_lpips_package(tmp_path):
+    folder = write_lpips(tmp_path / "vgg", loading.random_weights(Lpips(PORTABLE), 5))
+    (tmp_path / "vgg/vgg.pth").unlink()
+    weights = Perceptual(LpipsConfig(vgg_checkpoint=folder), "auto").weights
+    assert weights.origin.endswith("v0.1/vgg.pth")
+    layers = [weights.read(f"lin{stage}.model.1.weight") for stage in range(5)]
+    assert all(layer.min() >= 0 and layer.max() > 0 for layer in layers)  # they were fitted under that constraint
 
 
 def test_a_checkpoint_of_upstreams_trainer_gives_either_weights_and_the_discriminator(tmp_path):
@@ -189,6 +200,30 @@ def test_the_stages_of_open_soras_vae(stage, terms, frozen):
     config = resolve(train_schema(layers), layers)
     assert {name.removesuffix("_loss_weight") for name, value in config.loss if value} == {"loss_type", *terms}
     assert (config.model.freeze_vae_2d, config.lengths.random_lengths) == (frozen, stage == 3)
+
+
+@pytest.mark.parametrize(
+    ("config", "line", "fits"),
+    [
+        ("causalvae/train.yaml", "--image_size 512 512", True),
+        ("causalvae/train.yaml", "--image_size 512 512 --use_recompute False", False),
+        ("opensora-vae/stage1.yaml", "", True),
+        ("opensora-vae/stage3.yaml", "", True),
+    ],
+)
+def test_plan_needs_no_weights_and_finds_settings_that_fit(config, line, fits, script):
+    report = json.loads(script("plan", f"{line} --json -c", CONFIGS / config).out)
+    assert report["fits"] == fits and (fits or report["cheapest"]["use_recompute"])
+
+
+@pytest.mark.parametrize(("side", "warns"), [(320, False), (1024, True)])
+def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monkeypatch):
+    said = []
+    monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
+    monkeypatch.setattr(autoencoder_memory.log, "warning", lambda text, *values: said.append(text % values))
+    recipe = CausalVaeRecipe(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
+    recipe.kernels_for([BatchShape(1, 25, side, side)], False)
+    assert any(f"25x{side}x{side}" in line for line in said) == warns
 
 
 def test_crop_keeps_the_scale_unless_the_frame_is_too_small():

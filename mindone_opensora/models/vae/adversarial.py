@@ -9,7 +9,7 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.models.discriminator import Discriminator
 from mindone_opensora.models.lpips import PerceptualTerm
-from mindone_opensora.models.vae.blocks import kl_divergence, posterior, with_slope
+from mindone_opensora.models.vae.blocks import frame_share, kl_divergence, posterior, values_in_a_frame, with_slope
 from mindone_opensora.models.vae.causal import CausalVAE
 
 
@@ -67,11 +67,10 @@ class GeneratorLoss(nn.Cell):
 
     def likelihood(self, video: Tensor, restored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean error; the loss, which sums it over each frame; and the loss's slope."""
-        batch, colours, frames, height, width = video.shape
         gap = restored - video
         error = (gap * gap if self.squared else ops.abs(gap)).mean((3, 4)).mean()
-        slope = (2 * gap if self.squared else ops.sign(gap)) / (batch * frames)
-        values = colours * height * width
+        slope = (2 * gap if self.squared else ops.sign(gap)) * frame_share(video)
+        values = values_in_a_frame(video)
         if self.perceptual is not None:  # upstream adds a frame's distance to each of its values
             distance, distance_slope = self.perceptual(video, restored)
             error = error + self.perceptual_weight * distance

@@ -28,6 +28,19 @@ def as_video(frames: Tensor, batch: int) -> Tensor:
     return frames.reshape(batch, -1, frames.shape[1], frames.shape[2], frames.shape[3]).transpose(0, 2, 1, 3, 4)
 
 
+def share_of(shape: tuple[int, ...]) -> Tensor:
+    """1 / size. With dynamic shapes, the dry run cannot follow arithmetic on a tensor and an axis's length."""
+    return ops.reciprocal(ops.ones(shape, ms.float32).sum())
+
+
+def frame_share(video: Tensor) -> Tensor:
+    return share_of((video.shape[0], video.shape[2]))
+
+
+def values_in_a_frame(video: Tensor) -> Tensor:
+    return ops.ones((video.shape[1], video.shape[3]), ms.float32).sum() * ops.ones((video.shape[4],), ms.float32).sum()
+
+
 def with_slope(value: Tensor, x: Tensor, slope: Tensor) -> Tensor:
     """The constant `value`, made to have the gradient `slope` by `x`."""
     return ops.stop_gradient(value) + ((x - ops.stop_gradient(x)) * ops.stop_gradient(slope)).sum()

@@ -132,15 +132,15 @@ class _DoubleClip(nn.Cell):
         super().__init__()
         self.channels = inputs
         self.conv = RepeatingConv(inputs, outputs, kernels)
-        self.resize = kernels.resize
+        self.stretch = kernels.stretch
 
     def construct(self, x: Tensor) -> Tensor:
         batch, _, frames, height, width = x.shape
         rows = x.reshape(batch, self.channels, frames, height * width)
         # With a copy of the last frame, even an image has later frames, and no branch on the length is needed.
         later = ops.cat((rows, rows[:, :, -1:]), 2)[:, :, 1:]
-        rows = ops.cat((rows[:, :, :1], self.resize(later, (2 * frames, height * width))), 2)[:, :, :-2]
-        doubled = self.resize(rows.reshape(-1, self.channels, height, width), (2 * height, 2 * width))
+        rows = ops.cat((rows[:, :, :1], self.stretch(later, (2, 1))), 2)[:, :, :-2]
+        doubled = self.stretch(rows.reshape(-1, self.channels, height, width), (2, 2))
         return self.conv(doubled.reshape(batch, self.channels, 2 * frames - 1, 2 * height, 2 * width))
 
 

@@ -6,7 +6,14 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.models.lpips import PerceptualTerm
-from mindone_opensora.models.vae.blocks import as_frames, as_video, kl_divergence, posterior, with_slope
+from mindone_opensora.models.vae.blocks import (
+    as_frames,
+    as_video,
+    kl_divergence,
+    posterior,
+    values_in_a_frame,
+    with_slope,
+)
 from mindone_opensora.models.vae.chunks import Chunks, joined
 from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE, OpenSoraVAE
 from mindone_opensora.models.vae.spatial import SpatialVAE
@@ -21,6 +28,10 @@ class LossWeights(NamedTuple):
     kl: float = 0.0  # of the temporal posterior
     frame: float = 0.0  # pixels, through the per-frame stage alone
     perceptual: float = 0.0  # LPIPS through both stages, counted once for each value of a frame
+
+    @property
+    def uses_temporal(self) -> bool:
+        return any(self._replace(frame=0))
 
 
 TERMS = LossWeights._fields
@@ -59,7 +70,7 @@ class AutoencoderLoss(nn.Cell):
         self.per_frame, self.temporal, self.lpips = InChunks(vae.spatial_vae.module, chunks), vae.temporal_vae, lpips
         self.pixel, self.feature, self.identity, self.kl, self.frame, self.perceptual = map(float, weights)
         self.squared = squared
-        self.uses_temporal = any(weights._replace(frame=0))
+        self.uses_temporal = weights.uses_temporal
 
     def fields(self) -> tuple[Field, ...]:
         spatial, temporal = self.architecture.vae_2d, self.architecture.vae_temporal
@@ -91,8 +102,7 @@ class AutoencoderLoss(nn.Cell):
                 pixel = self.pixel * self.distance(video, pixels)
                 if self.lpips is not None:
                     distance, slope = self.lpips(video, pixels)
-                    values = video.shape[1] * video.shape[3] * video.shape[4]
-                    perceptual = with_slope(distance, pixels, slope) * values * self.perceptual
+                    perceptual = with_slope(distance, pixels, slope) * values_in_a_frame(video) * self.perceptual
             if self.feature > 0:
                 feature = self.feature * self.distance(features, restored)
             if self.identity > 0:

@@ -1,0 +1,53 @@
+"""Objectives that take turns in the loop."""
+
+import numpy as np
+import pytest
+from mindspore import nn, ops
+
+from mindone_opensora.backend.graph import Field
+from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.jobs.dry_run import synthetic_batch
+from mindone_opensora.jobs.train import build_steps
+from mindone_opensora.layers.linear import Linear
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import ALONE, Topology
+from mindone_opensora.recipes.loading import random_weights
+from mindone_opensora.recipes.protocol import BatchShape, Objective
+from mindone_opensora.training.loop import Trainer
+
+
+class Square(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.layer = Linear(2, 1, PORTABLE)
+
+    def construct(self, x):
+        return ops.square(self.layer(x)).sum(), x[0]
+
+
+class OneFails:
+    needs_captions = False
+
+    def build(self, *_):
+        def objective(parity, value):
+            cell, own = Square(), {"x": np.full((1, 2), value)}
+            fields, start = (Field("x", "float32", (1, 2)),), random_weights(cell, 0)
+            return Objective(cell, fields, cell, start, {}, turn=lambda step: own if step % 2 == parity else None)
+
+        return {"sound": objective(0, 1.0), "failing": objective(1, np.inf)}
+
+    def prepare(self, batch, rng):
+        return {}
+
+
+@pytest.mark.usefixtures("graph_mode")
+def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
+    config, recipe, shape = TrainConfig(optimizer={"max_skipped_updates": 3}), OneFails(), BatchShape(1, 1, 1, 1)
+    steps = build_steps(config, recipe, [shape], Topology(), None)
+    trainer = Trainer(config, tmp_path, recipe, steps, None, None, None, Topology(), Exchange(ALONE), 9)
+    with pytest.raises(UserError, match="not finite in 3 updates"):
+        for trainer.step in range(9):
+            trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1)
+    assert (trainer.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)
