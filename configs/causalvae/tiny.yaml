@@ -4,23 +4,27 @@ family: causalvae
 
 model:
   preset: tiny
+loss:
+  loss_type: l2
 adversarial:
-  disc_start: 501
+  disc_start: 961
   disc_channels: 8
   disc_weight: 0.1
 data:
-  image_size: [32, 32]
+  image_size: [16, 16]
   num_frames: 5
+  batch_size: 2
+  drop_remainder: true
   num_parallel_workers: 1
 optimizer:
-  start_learning_rate: 1e-3
+  start_learning_rate: 5e-4
   scheduler: cosine_decay
   end_learning_rate: 5e-5
   warmup_steps: 20
   betas: [0.9, 0.95]
   ema_decay: 0.95
 run:
-  train_steps: 600
-  ckpt_save_steps: 550
+  train_steps: 1000
+  ckpt_save_steps: 980
 validation:
-  val_steps: 100
+  val_steps: 500

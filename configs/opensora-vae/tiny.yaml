@@ -5,9 +5,14 @@ family: opensora-vae
 
 model:
   preset: tiny
+  vae_2d: {block_out_channels: [16, 32, 32], norm_num_groups: 2}
+loss:
+  loss_type: l2
 data:
-  image_size: [32, 32]
+  image_size: [16, 16]
   num_frames: 4
+  batch_size: 4
+  drop_remainder: true
   num_parallel_workers: 1
 optimizer:
   start_learning_rate: 2e-3
@@ -16,6 +21,7 @@ optimizer:
   betas: [0.9, 0.95]
   use_ema: false
 run:
-  train_steps: 1500
+  train_steps: 2000
+  ckpt_save_steps: 1990
 validation:
-  val_steps: 250
+  val_steps: 1000

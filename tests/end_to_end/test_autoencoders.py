@@ -29,7 +29,17 @@ def folder(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(SMALLEST))
     table = write_table(folder, [6, 9, 12])
     train = ["train", "-c", REPOSITORY / "configs/causalvae/tiny.yaml", "--csv_path", table, "--preset", "None"]
-    train += ["--model_config_path", folder / "config.json", "--image_size", 16, 16, "--num_frames", 3]
+    train += [
+        "--model_config_path",
+        folder / "config.json",
+        "--image_size",
+        16,
+        16,
+        "--num_frames",
+        3,
+        "--batch_size",
+        1,
+    ]
     train += ["--disc_start", 3, "--train_steps", 8, "--ckpt_save_steps", 4, "--ema_decay", 0.5, "--warmup_steps", 0]
     watch = ["--val_csv_path", table, "--val_steps", 6, "--val_num_frames", 4, "--val_batch_size", 2]
     watch += ["--eval_lpips", "--vgg_checkpoint", "random:vgg"]

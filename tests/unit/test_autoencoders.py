@@ -252,7 +252,7 @@ def test_random_stride_takes_every_stride_up_to_frame_stride(tmp_path):
         ("train", "--disc_checkpoint absent --disc_start None", "Set disc_start"),
         ("train", "--model_config_path vae/config.json", "both describe the model"),
         ("train", "--preset full --pretrained_model_path vae", "do not match"),
-        ("reconstruct", "--enable_tiling --tile_size 100", "multiples of 8"),
+        ("reconstruct", "--enable_tiling --tile_size 100", "multiples of 4"),
         ("reconstruct", "--enable_tiling --tile_frames 8", "Use 9"),
         ("reconstruct", "--enable_tiling --vae_checkpoint random:tiny", "is for a CausalVAE"),
         ("reconstruct", "--use_temporal_vae False", "no per-frame half"),
@@ -264,5 +264,5 @@ def test_mistakes(command, line, message, script, tmp_path, monkeypatch):
     write_table(tmp_path, [9])
     (tmp_path / "table.csv").write_text("path,num_frames,height,width\n0.mp4,9,48,64\n")
     write_model(tmp_path / "vae", PRESETS["tiny"])
-    start = f"-c {CONFIGS}/causalvae/tiny.yaml" if command == "train" else "--vae_checkpoint vae"
+    start = f"-c {CONFIGS}/causalvae/tiny.yaml --batch_size 1" if command == "train" else "--vae_checkpoint vae"
     assert message in script(command, f"{start} --csv_path table.csv --output_path out {line}", status=2).err

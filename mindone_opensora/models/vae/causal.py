@@ -91,11 +91,15 @@ class CausalVAEConfig:
 
 PRESETS = {
     "full": CausalVAEConfig(),
+    # With 32 channels each norm's group would be one channel, which loses a clip's colour.
     "tiny": CausalVAEConfig(
-        hidden_size=32,
-        hidden_size_mult=(1, 1, 1, 2),
+        hidden_size=64,
+        hidden_size_mult=(1, 1, 1),
         num_res_blocks=1,
-        decoder_resnet_blocks=("ResnetBlock2D", "ResnetBlock2D", "ResnetBlock3D", "ResnetBlock3D"),
+        encoder_resnet_blocks=("ResnetBlock2D", "ResnetBlock2D", "ResnetBlock3D"),
+        encoder_spatial_downsample=(_HALVE, _HALVE, ""),
+        decoder_resnet_blocks=("ResnetBlock2D", "ResnetBlock2D", "ResnetBlock3D"),
+        decoder_spatial_upsample=("", _DOUBLE, _DOUBLE),
     ),
 }
 

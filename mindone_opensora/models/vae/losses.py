@@ -35,6 +35,7 @@ class LossWeights(NamedTuple):
 
 
 TERMS = LossWeights._fields
+_UNSCALE = 1 / FRAME_LATENT_SCALE  # with dynamic shapes, the Ascend compiler can crash on a division's gradient
 
 
 class InChunks(nn.Cell):
@@ -50,7 +51,7 @@ class InChunks(nn.Cell):
         for chunk in (frames,) if self.chunks is None else self.chunks(frames):
             if results:  # or the compiler starts all chunks together
                 chunk = ops.depend(chunk, results[-1])
-            results += (self.spatial.encode(chunk) if encodes else self.spatial.decode(chunk / FRAME_LATENT_SCALE),)
+            results += (self.spatial.encode(chunk) if encodes else self.spatial.decode(chunk * _UNSCALE),)
         return as_video(joined(results, frames.shape[0]), video.shape[0])
 
 
