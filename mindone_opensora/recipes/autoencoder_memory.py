@@ -1,6 +1,6 @@
 """A formula for the peak memory of VAE training on one card, in bf16 or fp16.
 
-It counts the activations of the networks' blocks. The constants were fitted to the dry run; see docs/autoencoders.md.
+It counts the activations of the networks' blocks. docs/autoencoders.md compares it with the dry run.
 """
 
 import logging
