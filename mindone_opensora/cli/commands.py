@@ -8,6 +8,7 @@ from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.families import SampleConfig
 from mindone_opensora.config.load import dump, train_schema
+from mindone_opensora.config.tools import ReconstructConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
 
@@ -48,6 +49,14 @@ def sample(parser: Parser, arguments: Sequence[str]) -> None:
         from mindone_opensora.jobs import sample
 
         sample.sample(config)
+
+
+def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
+    """Send clips through a VAE, score them by PSNR, SSIM and LPIPS, and write them side by side."""
+    if config := _printable_config(parser, arguments, lambda layers: ReconstructConfig):
+        from mindone_opensora.jobs import reconstruct
+
+        reconstruct.reconstruct(config)
 
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
@@ -121,5 +130,6 @@ def bench(parser: Parser, arguments: Sequence[str]) -> None:
 
 
 COMMANDS: dict[str, Command] = {
-    command.__name__: command for command in (demo, scan, cache, plan, train, sample, convert, doctor, bench)
+    command.__name__: command
+    for command in (demo, scan, cache, plan, train, sample, reconstruct, convert, doctor, bench)
 }

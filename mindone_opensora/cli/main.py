@@ -33,7 +33,7 @@ def _set_up_output() -> None:
 
 
 def _overview() -> str:
-    lines = [f"  {name:10}{(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:13}{(command.__doc__ or '').splitlines()[0]}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: mindone-opensora COMMAND [--help]", "", *lines])
 
 

@@ -1,9 +1,8 @@
 """The sections that each model family adds, and the whole config of each command."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import model_validator
-
+from mindone_opensora.config.autoencoders import AutoencoderConfig, CausalVaeConfig
 from mindone_opensora.config.buckets import Frames, Side
 from mindone_opensora.config.masks import MaskRatios
 from mindone_opensora.config.schema import CommandConfig, Fraction, ParallelConfig, Precision, TrainConfig
@@ -79,45 +78,11 @@ class OpenSoraV11Config(TrainConfig):
     preview: PreviewConfig = PreviewConfig()
 
 
-class AutoencoderModelConfig(Section):
-    pretrained_model_path: str | None = option(None, "VAE weights to start from; by default the model is new.")
-    preset: Literal["full", "tiny"] | None = option(None, "Size of a new model; by default full.")
-    vae_2d: dict[str, Any] = option({}, "Fields of the per-frame VAE, in place of the preset's.")
-    vae_temporal: dict[str, Any] = option({}, "Fields of the temporal VAE, in place of the preset's.")
-    freeze_vae_2d: bool = option(False, "Train the temporal VAE alone.")
-
-
-class AutoencoderLossConfig(Section):
-    loss_type: Literal["l1", "l2"] = option("l1", "Whether the distances are absolute or squared differences.")
-    pixel_loss_weight: float = option(1.0, "Distance of the pixels, through both stages.", ge=0)
-    feature_loss_weight: float = option(0.0, "Distance of the per-frame latents, through the temporal stage.", ge=0)
-    identity_loss_weight: float = option(0.0, "For images, distance of the two stages' latents.", ge=0)
-    kl_loss_weight: float = option(1e-6, "KL divergence of the temporal posterior.", ge=0)
-    frame_loss_weight: float = option(0.0, "Distance of the pixels, through the per-frame stage alone.", ge=0)
-    perceptual_loss_weight: float = option(0.0, "LPIPS distance of the pixels (not in this release).", ge=0)
-
-    @model_validator(mode="after")
-    def _has_a_term(self) -> "AutoencoderLossConfig":
-        if not any(self.model_dump(exclude={"loss_type"}).values()):
-            raise ValueError("every loss weight is 0")
-        return self
-
-
-class LengthsConfig(Section):
-    mixed_image_ratio: float = option(0.0, "Share of batches that are cut to their first frame.", ge=0, le=1)
-    random_lengths: bool = option(False, "Cut each batch to a random number of its first frames.")
-
-
-class AutoencoderConfig(TrainConfig):
-    model: AutoencoderModelConfig = AutoencoderModelConfig()
-    loss: AutoencoderLossConfig = AutoencoderLossConfig()
-    lengths: LengthsConfig = LengthsConfig()
-
-
 FAMILIES: dict[str, type[TrainConfig]] = {
     "opensora-v1-2": OpenSoraConfig,
     "opensora-v1-1": OpenSoraV11Config,
     "opensora-vae": AutoencoderConfig,
+    "causalvae": CausalVaeConfig,
 }
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import AutoencoderConfig, OpenSoraV11Config, SampleConfig
+from mindone_opensora.config.families import OpenSoraV11Config, SampleConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.config.tools import ReconstructConfig
 
 _USE_V1_2 = "Use Open-Sora 1.2."
 
@@ -17,10 +16,6 @@ def missing_feature(feature: str, remedy: str) -> UserError:
 def _missing(config: Section) -> Iterator[tuple[str, str]]:
     if isinstance(config, OpenSoraV11Config):
         yield "Open-Sora 1.1 (family opensora-v1-1)", _USE_V1_2
-    if isinstance(config, AutoencoderConfig) and config.loss.perceptual_loss_weight:
-        yield "the LPIPS loss", "Pass --perceptual_loss_weight 0 to train without it."
-    if isinstance(config, ReconstructConfig) and config.reconstruction.eval_lpips:
-        yield "the LPIPS score", "Leave eval_lpips and eval_loss False."
     if isinstance(config, SampleConfig):
         sampling, conditioning = config.sampling, config.conditioning
         if sampling.sampler != "rflow":

@@ -97,7 +97,7 @@ class TrainConfig(CommandConfig):
 
     alternatives = (("train_steps", "epochs"),)
 
-    family: str = option("opensora-v1-2", "What to train: opensora-v1-2 or opensora-vae.")
+    family: str = option("opensora-v1-2", "What to train: opensora-v1-2, opensora-vae or causalvae.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
+from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Side
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.families import TextConfig, VaeConfig
@@ -89,13 +90,16 @@ class ReconstructionConfig(Section):
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
     use_temporal_vae: bool = option(True, "False scores the per-frame VAE alone.")
     save_vis: bool = option(True, "Write each clip beside its reconstruction.")
-    eval_lpips: bool = option(False, "Also score by LPIPS (not in this release).")
+    eval_lpips: bool = option(False, "Score by LPIPS as well as by PSNR and SSIM.")
+    use_ema: bool = option(True, "Take the averaged weights, if the checkpoint has any.")
 
 
 class ReconstructConfig(ToolConfig):
     table: TableConfig = TableConfig()
     reconstruction: ReconstructionConfig = ReconstructionConfig()
     vae: VaeConfig = VaeConfig()
+    tiling: TilingConfig = TilingConfig()
+    lpips: LpipsConfig = LpipsConfig()
 
 
 class ConvertConfig(Section):

@@ -111,12 +111,13 @@ class Loader:
     def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
         config, name = self.config, self.dataset.name(clip)
         rng = generator(self.seed, "window", micro.epoch, micro.index, slot)
-        extent = int(self.dataset.sizes[clip, 0]), micro.bucket[0], config.frame_stride
+        stride = int(rng.integers(config.frame_stride)) + 1 if config.random_stride else config.frame_stride
+        extent = int(self.dataset.sizes[clip, 0]), micro.bucket[0], stride
         if config.views_per_clip or self._latents:
             start = rng.choice(fixed_starts(*extent, config.views_per_clip or 1))
         else:
             start = rng.integers(last_start(*extent) + 1)
-        view = View(micro.bucket, int(start), config.frame_stride, config.transform_name, config.video_backend)
+        view = View(micro.bucket, int(start), stride, config.transform_name, config.video_backend)
         if self._latents:
             return self._readers.submit(self._latents.window, clip, view)
         if self._old_latents:

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.config.autoencoders import VaeTrainConfig
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, resolution
 from mindone_opensora.config.families import RANDOM_PREFIX, OpenSoraConfig
-from mindone_opensora.config.load import Layer, dump, resolve
+from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs.dry_run import dry_run
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.recipes.autoencoder_memory import AutoencoderMemory
 from mindone_opensora.recipes.cost import training_flops
 from mindone_opensora.recipes.memory import MemoryModel, Setup
 from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
@@ -30,6 +33,7 @@ CAVEAT = (
     f"communication buffers are not counted; {MARGIN:.0%} of the cap is kept free for them."
 )
 _RELEASED = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
+_RELEASED |= {"vgg_checkpoint": "random:vgg", "disc_checkpoint": None}
 
 
 class Entry(NamedTuple):
@@ -39,16 +43,16 @@ class Entry(NamedTuple):
     shapes: list[BatchShape]
 
 
-def _changed(config: OpenSoraConfig, **changes: Any) -> OpenSoraConfig:
-    return resolve(OpenSoraConfig, [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
+def _changed(config: Config, **changes: Any) -> Config:
+    return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
 
 
-def _without_downloads(config: OpenSoraConfig) -> OpenSoraConfig:
+def _without_downloads(config: Config) -> Config:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
-    sources = config.model.model_dump() | config.vae.model_dump() | config.text.model_dump()
+    sources = flatten(Layer("", config.model_dump()), options_of(type(config)))
     changes: dict[str, str | None] = {}
     for name, stand_in in _RELEASED.items():
-        source = sources[name]
+        source = sources.get(name)
         if source and not source.startswith(RANDOM_PREFIX):
             if Path(source).exists():
                 changes[name] = str(Path(source).resolve())
@@ -58,7 +62,7 @@ def _without_downloads(config: OpenSoraConfig) -> OpenSoraConfig:
     return _changed(config, **changes)
 
 
-def _entries(config: OpenSoraConfig) -> list[Entry]:
+def _entries(config: TrainConfig) -> list[Entry]:
     data = config.data
     if data.image_size:
         return [Entry("fixed", [BatchShape(data.batch_size, data.num_frames, *data.image_size)])]
@@ -72,7 +76,7 @@ def _entries(config: OpenSoraConfig) -> list[Entry]:
     ]
 
 
-def _largest_batch(memory: MemoryModel, setup: Setup, entry: Entry, budget: float) -> int:
+def _largest_batch(memory: MemoryModel | AutoencoderMemory, setup: Setup, entry: Entry, budget: float) -> int:
     low, high = 0, MAX_BATCH_SIZE
     while low < high:
         middle = (low + high + 1) // 2
@@ -122,17 +126,21 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bool, as_json: bool) -> dict[str, Any]:
-    if not isinstance(given, OpenSoraConfig):
+    if not isinstance(given, OpenSoraConfig | VaeTrainConfig):
         raise UserError(f"There is no memory model for the family {given.family}.", "Use opensora-v1-2.")
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
+    trains_vae = isinstance(given, VaeTrainConfig)
+    if write_buckets and trains_vae:
+        raise UserError("Only a denoiser's batches can be balanced.", "Leave out --write_buckets.")
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
-    recipe, entries = OpenSoraRecipe(config), _entries(config)
+    recipe, entries = recipe_class(config.family)(config), _entries(config)
     shapes = [shape for entry in entries for shape in entry.shapes]
-    memory, setup = MemoryModel(recipe, shapes), Setup.of(config, cards)
+    memory = AutoencoderMemory(recipe, shapes) if trains_vae else MemoryModel(recipe, shapes)
+    setup = Setup.of(config, cards)
     cap = float(config.runtime.max_device_memory[:-2]) if config.runtime.max_device_memory else USUAL_CAP_GIB
     budget = cap * (1 - MARGIN)
     worst = [max(entry.shapes, key=lambda shape: memory.peak_gib(shape, setup)) for entry in entries]
@@ -164,7 +172,7 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         print(json.dumps(report, indent=2))
     else:
         _print(report)
-    if write_buckets:
+    if write_buckets and isinstance(given, OpenSoraConfig):
         write_text(write_buckets, dump(_rebalanced(given, recipe, rows)))
         log.info("Wrote a config with batches of like cost to %s", write_buckets)
     return report

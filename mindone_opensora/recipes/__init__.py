@@ -5,7 +5,11 @@ from typing import Any
 
 from mindone_opensora.config.features import missing_feature
 
-_RECIPES = {"opensora-v1-2": ("opensora_v1_2", "OpenSoraRecipe"), "opensora-vae": ("opensora_vae", "AutoencoderRecipe")}
+_RECIPES = {
+    "opensora-v1-2": ("opensora_v1_2", "OpenSoraRecipe"),
+    "opensora-vae": ("opensora_vae", "AutoencoderRecipe"),
+    "causalvae": ("causal_vae", "CausalVaeRecipe"),
+}
 
 
 def recipe_class(family: str) -> Any:

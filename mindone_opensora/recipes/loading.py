@@ -20,6 +20,7 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.models.t5 import T5Config, T5Encoder
+from mindone_opensora.models.vae.causal import CausalVAE, CausalVAEConfig
 from mindone_opensora.models.vae.opensora import OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
 from mindone_opensora.weights.check import check_tensors
@@ -34,6 +35,7 @@ NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "STDiT3": (STDiT3Config, STDiT3),
     "VideoAutoencoderPipeline": (OpenSoraVAEConfig, OpenSoraVAE),
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
+    "CausalVAEModel": (CausalVAEConfig, CausalVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
 }
 

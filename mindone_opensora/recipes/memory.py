@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.parallel.layout import BUCKET_ELEMENTS
 from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.cost import token_grid
@@ -34,7 +34,7 @@ class Setup(NamedTuple):
     offload_optimizer: bool
 
     @classmethod
-    def of(cls, config: OpenSoraConfig, cards: int) -> "Setup":
+    def of(cls, config: TrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
         shards = parallel.sequence_parallel_shards
         return cls(cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.weights.causal import CAUSAL_VAE
 from mindone_opensora.weights.check import prefix_advice
 from mindone_opensora.weights.measure import measure, recognise
 from mindone_opensora.weights.released import HEADS_BY_WIDTH, PIPELINE, PIXART, RELEASED, SPATIAL_VAE, STDIT3, T5
@@ -58,7 +59,7 @@ def identify(weights: Weights, overrides: Mapping[str, Any] | None = None) -> tu
     elif kind == SPATIAL_VAE:
         if "_class_name" not in stated:  # diffusers' own configs leave out a field that has its default
             _require_groups(known, RELEASED[kind], "norm_num_groups", weights)
-    elif kind != T5 and "num_heads" not in known:
+    elif kind not in (T5, CAUSAL_VAE) and "num_heads" not in known:
         if config["hidden_size"] not in HEADS_BY_WIDTH:
             raise _untold("num_heads", weights)
         config["num_heads"] = HEADS_BY_WIDTH[config["hidden_size"]]

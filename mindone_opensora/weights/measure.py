@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from mindone_opensora.weights import released
+from mindone_opensora.weights.causal import CAUSAL_VAE, is_causal_vae
 from mindone_opensora.weights.names import NULL_CAPTION, PATCH_KERNEL, SPATIAL_PREFIX
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -24,6 +25,8 @@ def recognise(shapes: Shapes) -> str | None:
         return released.STDIT2 if has(r"t_block_temp\.|blocks\.\d+\.scale_shift_table_temporal") else "STDiT"
     if has(r"blocks\.\d+\.cross_attn\.kv_linear\."):
         return released.PIXART
+    if is_causal_vae(shapes):
+        return CAUSAL_VAE
     if has(r"spatial_vae\.module\.|temporal_vae\."):
         return released.PIPELINE
     if has(r"encoder\.down_blocks\.|decoder\.up_blocks\."):
@@ -33,6 +36,8 @@ def recognise(shapes: Shapes) -> str | None:
 
 def measure(kind: str, shapes: Shapes) -> dict[str, Any]:
     """The settings that the shapes tell. Missing and misshapen tensors tell nothing; the check reports them."""
+    if kind == CAUSAL_VAE:  # most block types leave no trace in the shapes, so its config.json must tell
+        return {}
     if kind == released.PIPELINE:
         return {
             "vae_2d": _spatial(_under(SPATIAL_PREFIX, shapes)),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from mindone_opensora.weights.causal import is_causal_vae, without_loss
 from mindone_opensora.weights.lazy import COMPUTED, Tensors, renamed
 
 SPATIAL_PREFIX = "spatial_vae.module."
@@ -101,6 +102,8 @@ def from_port(tensors: Tensors, origin: str) -> Tensors:
 
 def to_current_layout(tensors: Tensors, origin: str) -> Tensors:
     """A VAE as diffusers names it today; T5 reduced to its encoder."""
+    if is_causal_vae(tensors):
+        return without_loss(tensors)
     if _is_t5(tensors):
         unused = unused_t5_names(tensors)
         return {_T5_TABLE if n == _T5_TIED_TABLE else n: t for n, t in tensors.items() if n not in unused}

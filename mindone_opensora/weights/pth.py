@@ -6,6 +6,7 @@ import pickle
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import atomic_path
 from mindone_opensora.base.tensorfile import damaged, is_count, raw_bytes, read_spans
+from mindone_opensora.weights.causal import trained_vae
 from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note, span_crc
 from mindone_opensora.weights.unpickle import STORAGE_DTYPES, ForbiddenGlobal, Unpickler, View
 
@@ -56,11 +58,12 @@ class _Record:
         return self.read(0, self.length).tobytes()
 
 
-def read_pth(path: Path, ema: bool = True) -> Contents:
+def read_pth(path: Path, ema: bool = True, choose: Callable[[Any], Any] = trained_vae) -> Contents:
+    """`choose` picks one model out of a checkpoint that holds several."""
     try:
         is_zip = read_spans(path, [(0, 4)]).tobytes() == ZIP_MAGIC
         saved, storages, note = _open_zip(path) if is_zip else _open_legacy(path)
-        views, averaged = _state_dict(saved, path, ema)
+        views, averaged = _state_dict(choose(saved), path, ema)
         tensors = {name: _tensor(name, view, storages[view.storage.key]) for name, view in views.items()}
     except ForbiddenGlobal as error:
         raise UserError(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mindone_opensora.weights.causal import CAUSAL_SIZES, CAUSAL_VAE
+
 STDIT3, STDIT2, PIPELINE = "STDiT3", "STDiT2", "VideoAutoencoderPipeline"
 SPATIAL_VAE, T5, PIXART = "AutoencoderKL", "T5EncoderModel", "PixArt"
 
@@ -48,6 +50,7 @@ RELEASED: dict[str, dict[str, Any]] = {
     STDIT3: _DENOISER,
     STDIT2: _DENOISER | {"model_max_length": 200, "qk_norm_legacy": True},
     SPATIAL_VAE: _SPATIAL,
+    CAUSAL_VAE: CAUSAL_SIZES,
     PIPELINE: {
         "vae_2d": _SPATIAL,
         "vae_temporal": _TEMPORAL,

@@ -82,6 +82,11 @@ def _call(function: Any, arguments: Any) -> Any:
     match function, arguments:
         case _Global("collections.OrderedDict"), ():
             return {}
+        case _Global("collections.OrderedDict"), (list(pairs),):  # as Python 2 wrote it; LPIPS's vgg.pth is such a file
+            if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+                items: dict[Any, Any] = {}
+                _set_items(items, [part for pair in pairs for part in pair])
+                return items
         case _Global("torch.Size"), (sizes,) if is_shape(sizes):
             return tuple(sizes)
         case _Global("torch._utils._rebuild_tensor_v2"), (Storage() as storage, offset, shape, strides, _, _, *flags):

@@ -214,8 +214,6 @@ def test_each_needless_option_gets_one_line(script):
         (SAMPLE, "--model_version v1.1 --captions a", "This release does not have Open-Sora 1.1"),
         (SAMPLE, "-c sample.yaml --loop 2", "This release does not have long videos"),
         (SAMPLE, "-c sample.yaml --reference_path a.png", "This release does not have generation from"),
-        (VAE, "-c vae.yaml --use_real_rec_loss True", "This release does not have the LPIPS"),
-        ("scripts/inference_vae.py", "--eval_loss True", "This release does not have the LPIPS"),
     ],
 )
 def test_refusal(script, name, line, words):

@@ -14,10 +14,11 @@ from mindone_opensora.cli.legacy.rules import VAE, Table
 from mindone_opensora.cli.legacy.tables import tools
 from mindone_opensora.cli.legacy.tables.inference import INFERENCE
 from mindone_opensora.cli.legacy.tables.train import TRAIN
+from mindone_opensora.cli.legacy.tables.train_causalvae import TRAIN_CAUSALVAE
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
-from mindone_opensora.cli.legacy.translate import chosen_schema, known_options, loosely_flat, translate
+from mindone_opensora.cli.legacy.translate import DEFAULTS, chosen_schema, known_options, loosely_flat, translate
 from mindone_opensora.cli.main import run
-from mindone_opensora.config.families import AutoencoderConfig, SampleConfig
+from mindone_opensora.config.families import FAMILIES, SampleConfig
 from mindone_opensora.config.features import refuse_missing_features
 from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, read_layers, resolve
 from mindone_opensora.config.schema import TrainConfig
@@ -33,6 +34,7 @@ class Script(NamedTuple):
     schema: type[Section]  # TrainConfig stands for all families
     job: str  # module:function in `jobs`
     borrows: tuple[str, ...] = ()  # what it takes from a config for training or sampling
+    family: str | None = None  # the only one that it trains
 
 
 _TABLE = ("csv_path", "video_folder", "video_column", "caption_column", "table_encoding")
@@ -42,7 +44,10 @@ _CONVERT = (ConvertConfig, "old_convert:convert")
 
 SCRIPTS = {
     "scripts/train.py": Script("Train Open-Sora.", TRAIN, TrainConfig, "old_runs:train"),
-    "scripts/train_vae.py": Script("Train Open-Sora 1.2's VAE.", TRAIN_VAE, TrainConfig, "old_runs:train"),
+    "scripts/train_vae.py": Script("Train Open-Sora 1.2's VAE.", TRAIN_VAE, TrainConfig, "old_runs:train", family=VAE),
+    "scripts/train_causalvae.py": Script(
+        "Train Open-Sora-Plan's CausalVAE.", TRAIN_CAUSALVAE, TrainConfig, "train:train", family="causalvae"
+    ),
     "scripts/inference.py": Script("Make videos from prompts.", INFERENCE, SampleConfig, "old_runs:sample"),
     "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "embed:embed", _T5),
     "scripts/infer_vae.py": Script(
@@ -89,19 +94,18 @@ def read_request(name: str, arguments: Sequence[str]) -> Request:
     script = SCRIPTS[name]
     parser = Parser("", script.summary)
     parser.prog = name
-    trains_vae = script.table is TRAIN_VAE
-    options = known_options(AutoencoderConfig if trains_vae else script.schema)
+    options = known_options(FAMILIES[script.family] if script.family else script.schema)
     given, path, printing = parse_flags(parser, arguments, script.table, options)
     if script.schema is ConvertConfig and path and path.lower().endswith(".json"):
         given, path = {"architecture": path, **given}, None  # as `mindone-opensora convert --config` takes it
     flags, layers = Layer(COMMAND_LINE, given), _borrowed(script, read_layers(path))
-    base = [files.VAE_FAMILY] if trains_vae else []
+    base = [Layer(DEFAULTS, {"family": script.family})] if script.family else []
     if not layers or (len(layers) == 1 and files.is_old(layers[0], script.table, script.schema, if_either=True)):
         layers = [*base, *translate(script.table, [*layers, flags], script.schema, base)]
     else:
         base += files.modernised(layers, script.schema)
         layers = [*base, *translate(script.table, [flags], script.schema, base, defaults=False)]
-    if trains_vae and (family := loosely_flat(layers, TrainConfig)["family"]) != VAE:
+    if script.family and (family := loosely_flat(layers, TrainConfig)["family"]) != script.family:
         raise UserError(f"{name} trains a VAE, and the family is {family}.", "Use scripts/train.py.")
     layers, launch = files.split_launch(layers)
     return Request(resolve(chosen_schema(script.schema, layers), layers), loosely_flat(launch, Section), printing)
