@@ -8,7 +8,7 @@ from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.load import dump, train_schema
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
-from mindone_opensora.config.tools import DecodeConfig
+from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
 
@@ -65,6 +65,14 @@ def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
         from mindone_opensora.jobs import calibrate
 
         calibrate.calibrate(config)
+
+
+def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
+    """Send clips through a VAE, score them by PSNR, SSIM and LPIPS, and write them side by side."""
+    if config := _printable_config(parser, arguments, lambda layers: ReconstructConfig):
+        from mindone_opensora.jobs import reconstruct
+
+        reconstruct.reconstruct(config)
 
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
@@ -141,5 +149,5 @@ def bench(parser: Parser, arguments: Sequence[str]) -> None:
 
 COMMANDS: dict[str, Command] = {
     command.__name__: command
-    for command in (demo, scan, cache, plan, train, sample, decode, calibrate, convert, doctor, bench)
+    for command in (demo, scan, cache, plan, train, sample, decode, calibrate, reconstruct, convert, doctor, bench)
 }

@@ -8,12 +8,14 @@ from typing import Any, Literal
 from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import DataConfig, Transform
 from mindone_opensora.config.schema import Precision, TrainConfig
 from mindone_opensora.config.section import Section, option
 
 FRAME_STEP, SIDE_STEP = 8, 16
 _USUAL_RESOLUTION = "49x480x720"
+_RELEASED = {f"cogvideox-{name}": name for name in ("2b", "5b", "5b-i2v")}
+_RELEASED |= {"cogvideox1.5-5b": "1.5-t2v", "cogvideox1.5-5b-i2v": "1.5-i2v"}
 
 
 def _nearest(value: int, step: int, least: int, most: int) -> int:
@@ -55,7 +57,7 @@ class ListsConfig(DataConfig):
     image_column: str | None = option(None, "List of images in data_root; by default each video's first frame.")
     train_resolution: str | None = option(None, f"Sets num_frames and image_size, as in {_USUAL_RESOLUTION}.")
     num_frames: int = option(49, "Frames of a clip.", ge=1, le=MAX_BUCKET_FRAMES)
-    transform_name: Literal["resize_crop", "center", "stretch"] = option("stretch", "How clips are fitted to the size.")
+    transform_name: Transform = option("stretch", "How clips are fitted to the size.")
     short_clips: Literal["drop", "repeat_last"] = option("repeat_last", "What becomes of a clip with too few frames.")
     views_per_clip: int | None = option(1, "Choose each window among this many fixed ones, unless stretched.", ge=1)
 
@@ -163,6 +165,14 @@ class CogVideoXTrainConfig(TrainConfig):
     model: PipelineConfig = PipelineConfig()
     tuning: TuningConfig = TuningConfig()
     preview: PreviewListsConfig = PreviewListsConfig()
+
+    def released_stand_ins(self) -> dict[str, str | None]:
+        model = self.model
+        preset = _RELEASED.get(str(model.model_path).rpartition("/")[2].lower())
+        if not preset or Path(str(model.model_path)).exists():
+            return {}
+        vae, text = model.vae_checkpoint or "random:full", model.t5_model_name_or_path or "random:xxl"
+        return {"model_path": None, "preset": preset, "vae_checkpoint": vae, "t5_model_name_or_path": text}
 
     @model_validator(mode="after")
     def _keeps_samples_whole(self) -> "CogVideoXTrainConfig":

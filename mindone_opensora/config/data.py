@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, MAX_BUCKET_FRAMES, BucketConfig, Side
 from mindone_opensora.config.section import Section, option
+
+Transform = Literal["resize_crop", "center", "crop", "stretch"]
 
 
 class DataConfig(Section):
@@ -24,8 +26,9 @@ class DataConfig(Section):
     num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
-    transform_name: Literal["resize_crop", "center", "stretch"] = option(
-        "resize_crop", "How frames are fitted to a bucket; stretch also spreads them over the whole clip."
+    random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
+    transform_name: Transform = option(
+        "resize_crop", "How frames are fitted; crop only ever enlarges, and stretch also spreads over the whole clip."
     )
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
     short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
@@ -51,6 +54,12 @@ class DataConfig(Section):
     def prompt_list(self) -> Path | None:
         """If set, csv_path is a list of clips, whatever its name."""
         return None
+
+    @model_validator(mode="after")
+    def _stride_can_vary(self) -> "DataConfig":
+        if self.random_stride and (self.cache_folder or self.views_per_clip):
+            raise ValueError("random_stride cannot be used with the fixed windows of cache_folder or views_per_clip")
+        return self
 
     @field_validator("table_encoding")
     @classmethod

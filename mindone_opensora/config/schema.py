@@ -98,9 +98,13 @@ class TrainConfig(CommandConfig):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
 
-    family: str = option("opensora-v1-2", "What to train: opensora-v1-2, opensora-v1-1, opensora-vae or cogvideox.")
+    family: str = option("opensora-v1-2", "opensora-v1-2, opensora-v1-1, cogvideox, opensora-vae or causalvae.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ShardingConfig = ShardingConfig()
     validation: ValidationConfig = ValidationConfig()
+
+    def released_stand_ins(self) -> dict[str, str | None]:
+        """Settings that give networks of the same sizes without a download, where a family knows more than a path."""
+        return {}

@@ -13,12 +13,12 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, resolution
 from mindone_opensora.config.families import RANDOM_PREFIX, STDiTTrainConfig
-from mindone_opensora.config.load import Layer, dump, resolve
+from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs.dry_run import dry_run
 from mindone_opensora.recipes import recipe_class
 from mindone_opensora.recipes.cost import training_flops
-from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.recipes.memory import Setup
 from mindone_opensora.recipes.protocol import BatchShape
 from mindone_opensora.recipes.stdit import STDiTRecipe
 
@@ -31,6 +31,7 @@ CAVEAT = (
     f"communication buffers are not counted; {MARGIN:.0%} of the cap is kept free for them."
 )
 _RELEASED = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
+_RELEASED |= {"vgg_checkpoint": "random:vgg", "disc_checkpoint": None}
 
 
 class Entry(NamedTuple):
@@ -40,16 +41,17 @@ class Entry(NamedTuple):
     shapes: list[BatchShape]
 
 
-def _changed(config: STDiTTrainConfig, **changes: Any) -> STDiTTrainConfig:
+def _changed(config: Config, **changes: Any) -> Config:
     return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
 
 
-def _without_downloads(config: STDiTTrainConfig) -> STDiTTrainConfig:
+def _without_downloads(config: TrainConfig) -> TrainConfig:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
-    sources = config.model.model_dump() | config.vae.model_dump() | config.text.model_dump()
+    config = _changed(config, **config.released_stand_ins())
+    sources = flatten(Layer("", config.model_dump()), options_of(type(config)))
     changes: dict[str, str | None] = {}
     for name, stand_in in _RELEASED.items():
-        source = sources[name]
+        source = sources.get(name)
         if source and not source.startswith(RANDOM_PREFIX):
             if Path(source).exists():
                 changes[name] = str(Path(source).resolve())
@@ -59,7 +61,7 @@ def _without_downloads(config: STDiTTrainConfig) -> STDiTTrainConfig:
     return _changed(config, **changes)
 
 
-def _entries(config: STDiTTrainConfig) -> list[Entry]:
+def _entries(config: TrainConfig) -> list[Entry]:
     data = config.data
     if data.image_size:
         return [Entry("fixed", [BatchShape(data.batch_size, data.num_frames, *data.image_size)])]
@@ -73,7 +75,7 @@ def _entries(config: STDiTTrainConfig) -> list[Entry]:
     ]
 
 
-def _largest_batch(memory: MemoryModel, setup: Setup, entry: Entry, budget: float) -> int:
+def _largest_batch(memory: Any, setup: Setup, entry: Entry, budget: float) -> int:
     low, high = 0, MAX_BATCH_SIZE
     while low < high:
         middle = (low + high + 1) // 2
@@ -82,9 +84,9 @@ def _largest_batch(memory: MemoryModel, setup: Setup, entry: Entry, budget: floa
     return low
 
 
-def _setups_by_cost(given: Setup) -> Iterator[Setup]:
+def _setups_by_cost(given: Setup, splits_samples: bool) -> Iterator[Setup]:
     """Sharding costs least time, then recomputation, then splitting samples, then the host's optimizer."""
-    shards = [count for count in range(1, given.cards + 1) if given.cards % count == 0]
+    shards = [count for count in range(1, given.cards + 1 if splits_samples else 2) if given.cards % count == 0]
     stages = range(4 if given.cards > 1 else 1)
     for offload, count, recompute, stage in product((False, True), shards, (False, True), stages):
         yield Setup(given.cards, stage, recompute, count, offload)
@@ -123,19 +125,18 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bool, as_json: bool) -> dict[str, Any]:
-    if not isinstance(given, STDiTTrainConfig):
-        raise UserError(
-            f"There is no memory model for the family {given.family}.", "Use opensora-v1-2 or opensora-v1-1."
-        )
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
+    if write_buckets and not isinstance(given, STDiTTrainConfig):
+        raise UserError("Only Open-Sora's batches can be balanced.", "Leave out --write_buckets.")
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
     recipe, entries = recipe_class(config.family)(config), _entries(config)
     shapes = [shape for entry in entries for shape in entry.shapes]
-    memory, setup = MemoryModel(recipe, shapes), Setup.of(config, cards)
+    memory = recipe.memory(shapes)
+    setup = Setup.of(config, cards)
     cap = float(config.runtime.max_device_memory[:-2]) if config.runtime.max_device_memory else USUAL_CAP_GIB
     budget = cap * (1 - MARGIN)
     worst = [max(entry.shapes, key=lambda shape: memory.peak_gib(shape, setup)) for entry in entries]
@@ -151,7 +152,11 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         for row, peak in zip(rows, peaks, strict=True):
             peak += memory.text_encoder_gib  # which the dry run does not load
             row.update(dry_run_gib=round(peak, 1), fits=peak <= budget)
-    fitting = (s for s in _setups_by_cost(setup) if all(memory.peak_gib(x, s) <= budget for x in shapes))
+    fitting = (
+        s
+        for s in _setups_by_cost(setup, isinstance(config, STDiTTrainConfig))
+        if all(memory.peak_gib(x, s) <= budget for x in shapes)
+    )
     cheapest = next(fitting, None)
     report = {
         "cards": cards,
@@ -167,7 +172,7 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         print(json.dumps(report, indent=2))
     else:
         _print(report)
-    if write_buckets:
+    if write_buckets and isinstance(given, STDiTTrainConfig):
         write_text(write_buckets, dump(_rebalanced(given, recipe, rows)))
         log.info("Wrote a config with batches of like cost to %s", write_buckets)
     return report

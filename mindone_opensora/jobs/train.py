@@ -7,7 +7,6 @@ from pathlib import Path
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
-from mindone_opensora.config.features import refuse_missing_features
 from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import load_dataset
@@ -140,7 +139,6 @@ def _prepare(
 @failure_ends_the_job()
 def train(config: TrainConfig) -> int:
     """Return the number of the signal that stopped the run early, or 0."""
-    refuse_missing_features(config)
     output = require_settings(config)
     device.start(config.runtime)
     topology = join(config.parallel)

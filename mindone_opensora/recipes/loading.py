@@ -22,6 +22,7 @@ from mindone_opensora.models.cogvideox import CogVideoXConfig, CogVideoXTransfor
 from mindone_opensora.models.stdit2 import STDiT2, STDiT2Config
 from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.models.t5 import T5Config, T5Encoder
+from mindone_opensora.models.vae.causal import CausalVAE, CausalVAEConfig
 from mindone_opensora.models.vae.cogvideox import CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.models.vae.opensora import OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
@@ -38,6 +39,7 @@ NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
     "STDiT2": (STDiT2Config, STDiT2),
     "VideoAutoencoderPipeline": (OpenSoraVAEConfig, OpenSoraVAE),
     "AutoencoderKL": (SpatialConfig, SpatialVAE),
+    "CausalVAEModel": (CausalVAEConfig, CausalVAE),
     "T5EncoderModel": (T5Config, T5Encoder),
     "CogVideoXTransformer3DModel": (CogVideoXConfig, CogVideoXTransformer),
     "AutoencoderKLCogVideoX": (CogVideoXVAEConfig, CogVideoXVAE),

@@ -1,5 +1,6 @@
 """What the CogVideoX trainer refuses before it opens any weights, and how it reads upstream's lists."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from PIL import Image
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
+from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
@@ -95,3 +97,24 @@ def test_lists_must_be_equally_long(lists, tmp_path, name, message):
     data = config_of(**lists, image_column="starts.txt").data
     with pytest.raises(UserError, match=message):
         start_files(load_dataset(data), data)
+
+
+def test_the_script_takes_upstreams_flags(tmp_path):
+    line = (
+        f"--model_path THUDM/CogVideoX-5b --model_name cogvideox-t2v --model_type t2v --training_type sft "
+        f"--output_dir out --report_to tensorboard --data_root {tmp_path} --caption_column a.txt --video_column b.txt "
+        "--train_resolution 49x480x720 --train_epochs 3 --mixed_precision bf16 --beta2 0.99 --num_workers 2 "
+        "--pin_memory True --checkpointing_steps 10 --do_validation false --validation_dir v --zero_stage 3"
+    )
+    config = read_request("scripts/train_cogvideox.py", line.split()).config
+    assert (config.data.csv_path, config.data.prompt_list) == (str(tmp_path / "b.txt"), tmp_path / "a.txt")
+    assert (config.run.output_path, config.run.epochs, config.run.ckpt_save_steps) == ("out", 3, 10)
+    assert (config.optimizer.betas, config.optimizer.start_learning_rate) == ((0.9, 0.99), 2e-5)
+    assert config.run.use_recompute and config.preview.validation_dir is None and config.parallel.zero_stage == 3
+
+
+def test_plan_knows_the_released_models_without_a_download(script):
+    path = Path(__file__).parents[2] / "configs/cogvideox/5b-sft.yaml"
+    sharded, whole = (json.loads(script("plan", f"--json --zero_stage {stage} -c", path).out) for stage in (3, 0))
+    assert 15 < sharded["buckets"][0]["peak_gib"] < 20 and sharded["fits"]
+    assert not whole["fits"] and whole["cheapest"]["sequence_parallel_shards"] == 1

@@ -209,9 +209,7 @@ def test_each_needless_option_gets_one_line(script):
         (TRAIN, "-c train.yaml --epoch_s 1", "Did you mean '--epochs'"),
         (TRAIN, "-c train.yaml --validate True", "Set val_csv_path"),
         (TRAIN, "-c sample.yaml", "sample.yaml: the option 'sampling' is unknown"),
-        (VAE, "-c tiny.yaml", "trains a VAE"),
-        (VAE, "-c vae.yaml --use_real_rec_loss True", "This release does not have the LPIPS"),
-        ("scripts/inference_vae.py", "--eval_loss True", "This release does not have the LPIPS"),
+        (VAE, "-c tiny.yaml", "trains opensora-vae, and"),
     ],
 )
 def test_refusal(script, name, line, words):

@@ -4,9 +4,6 @@ Each half has two graphs with dynamic shapes, for a clip's first batch and for t
 between batches stay on the device.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 from mindspore import Tensor, nn
 
@@ -15,6 +12,7 @@ from mindone_opensora.backend.graph import Field, Graph, dtype_name, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.models.vae.blocks import LOG_VARIANCE_RANGE
 from mindone_opensora.models.vae.cogvideox import CogVideoXVAE
+from mindone_opensora.models.vae.tiles import Cuts, by_tiles
 
 ENCODED_FRAMES, DECODED_FRAMES = 8, 2  # in a batch; the first also takes the remainder
 OVERLAPS = (1 / 6, 1 / 5)  # of a tile's height and width
@@ -59,45 +57,6 @@ class _Batched:
         return np.concatenate(results, axis=2)
 
 
-class _Tiling(NamedTuple):
-    """Along one axis."""
-
-    size: int  # of a tile going in
-    stride: int
-    blend: int  # lines of a tile coming out
-    keep: int
-
-    @classmethod
-    def of(cls, size_in: int, size_out: int, overlap: float) -> "_Tiling":
-        blend = int(size_out * overlap)
-        return cls(size_in, int(size_in * (1 - overlap)), blend, size_out - blend)
-
-
-def _blend(neighbour: np.ndarray, tile: np.ndarray, lines: int, axis: int) -> None:
-    """Fade from the neighbour's last lines into the tile's first, in place."""
-    before, own = neighbour.swapaxes(axis, -1), tile.swapaxes(axis, -1)
-    if lines := min(lines, before.shape[-1], own.shape[-1]):
-        share = np.arange(lines, dtype=np.float32) / lines
-        own[..., :lines] = before[..., -lines:] * (1 - share) + own[..., :lines] * share
-
-
-def _tiled(run: Callable[[np.ndarray], np.ndarray], clip: np.ndarray, down: _Tiling, across: _Tiling) -> np.ndarray:
-    strips = []
-    above: list[np.ndarray] = []
-    for top in range(0, clip.shape[3], down.stride):
-        row: list[np.ndarray] = []
-        for left in range(0, clip.shape[4], across.stride):
-            tile = run(clip[..., top : top + down.size, left : left + across.size])
-            if above:
-                _blend(above[len(row)], tile, down.blend, 3)
-            if row:
-                _blend(row[-1], tile, across.blend, 4)
-            row.append(tile)
-        strips.append(np.concatenate([tile[..., : down.keep, : across.keep] for tile in row], axis=4))
-        above = row
-    return np.concatenate(strips, axis=3)
-
-
 class CogVideoXCodec:
     """Videos and latents are [B, C, T, H, W], without the scaling factor. `tiling` saves memory and changes values."""
 
@@ -130,7 +89,7 @@ class CogVideoXCodec:
         """The scales are the lines, going in and coming out, for each line of the latents."""
         config = self.config
         sizes = [side // 2 // config.downscale for side in (config.sample_height, config.sample_width)]
-        down, across = (_Tiling.of(n * scale_in, n * scale_out, o) for n, o in zip(sizes, OVERLAPS, strict=True))
+        down, across = (Cuts.of(n * scale_in, n * scale_out, o) for n, o in zip(sizes, OVERLAPS, strict=True))
         if not self.tiling or (clips.shape[3] <= down.size and clips.shape[4] <= across.size):
             return np.concatenate([half(clip[None]) for clip in clips])
         if any(not axis.stride or axis.stride * scale_out != axis.keep * scale_in for axis in (down, across)):
@@ -139,4 +98,4 @@ class CogVideoXCodec:
                 f"Turn tiling off, or make sample_height a multiple of {12 * config.downscale} and sample_width of "
                 f"{10 * config.downscale} in its config.json.",
             )
-        return np.concatenate([_tiled(half, clip[None], down, across) for clip in clips])
+        return np.concatenate([by_tiles(half, clip[None], down, across) for clip in clips])

@@ -1,31 +1,52 @@
-"""Runs an encoder or a decoder on overlapping squares, and blends the results."""
+"""Runs an encoder or a decoder on overlapping tiles, and blends the results."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 Convert = Callable[[np.ndarray], np.ndarray]  # on [B, C, T, H, W]
 
 
-def _fade_in(tile: np.ndarray, neighbour: np.ndarray, lines: int, axis: int) -> None:
-    own, other = np.moveaxis(tile, axis, -1), np.moveaxis(neighbour, axis, -1)
-    if lines := min(lines, own.shape[-1], other.shape[-1]):
+class Cuts(NamedTuple):
+    """Along one axis."""
+
+    size: int  # of a tile going in
+    stride: int
+    blend: int  # lines of a tile coming out
+    keep: int
+
+    @classmethod
+    def of(cls, size_in: int, size_out: int, overlap: float) -> "Cuts":
+        blend = int(size_out * overlap)
+        return cls(size_in, int(size_in * (1 - overlap)), blend, size_out - blend)
+
+
+def _blend(neighbour: np.ndarray, tile: np.ndarray, lines: int, axis: int) -> None:
+    """Fade from the neighbour's last lines into the tile's first, in place."""
+    before, own = neighbour.swapaxes(axis, -1), tile.swapaxes(axis, -1)
+    if lines := min(lines, before.shape[-1], own.shape[-1]):
         share = np.arange(lines, dtype=np.float32) / lines
-        own[..., :lines] = share * own[..., :lines] + (1 - share) * other[..., -lines:]
+        own[..., :lines] = before[..., -lines:] * (1 - share) + own[..., :lines] * share
 
 
-def by_squares(convert: Convert, x: np.ndarray, side: int, side_out: int, overlap: float) -> np.ndarray:
-    stride, faded = int(side * (1 - overlap)), int(side_out * overlap)
-    kept = side_out - faded
-    rows: list[np.ndarray] = []
+def by_tiles(run: Convert, clip: np.ndarray, down: Cuts, across: Cuts) -> np.ndarray:
+    strips = []
     above: list[np.ndarray] = []
-    for top in range(0, x.shape[3], stride):
-        row = [convert(x[..., top : top + side, left : left + side]) for left in range(0, x.shape[4], stride)]
-        for column, tile in enumerate(row):
+    for top in range(0, clip.shape[3], down.stride):
+        row: list[np.ndarray] = []
+        for left in range(0, clip.shape[4], across.stride):
+            tile = run(clip[..., top : top + down.size, left : left + across.size])
             if above:
-                _fade_in(tile, above[column], faded, 3)
-            if column:
-                _fade_in(tile, row[column - 1], faded, 4)
-        rows.append(np.concatenate([tile[..., :kept, :kept] for tile in row], 4))
+                _blend(above[len(row)], tile, down.blend, 3)
+            if row:
+                _blend(row[-1], tile, across.blend, 4)
+            row.append(tile)
+        strips.append(np.concatenate([tile[..., : down.keep, : across.keep] for tile in row], axis=4))
         above = row
-    return np.concatenate(rows, 3)
+    return np.concatenate(strips, axis=3)
+
+
+def by_squares(run: Convert, clip: np.ndarray, side: int, side_out: int, overlap: float) -> np.ndarray:
+    cuts = Cuts.of(side, side_out, overlap)
+    return by_tiles(run, clip, cuts, cuts)
