@@ -4,7 +4,6 @@ family: opensora-vae
 
 runtime:
   max_device_memory: 55GB  # of a 64 GB card
-  dynamic_shapes: true  # the length of a batch varies
 model:
   pretrained_model_path: PixArt-alpha/pixart_sigma_sdxlvae_T5_diffusers/vae
   freeze_vae_2d: true
