@@ -8,7 +8,7 @@ from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.config.tools import DecodeConfig
+from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options
@@ -22,7 +22,7 @@ def _tables(schema: type[Section], shown: set[tuple[str | None, str, str]]) -> s
     rows: dict[str | None, str] = {}
     for name, option in options_of(schema).items():
         text = str(option.field.description).replace("|", "\\|")
-        if (option.section, name, text) not in shown:
+        if name not in schema.unused and (option.section, name, text) not in shown:
             shown.add((option.section, name, text))
             rows[option.section] = (
                 f"{rows.get(option.section, '')}| `{name}` | `{json.dumps(option.field.default)}` | {text} |\n"
@@ -38,6 +38,7 @@ def page() -> str:
     shown: set[tuple[str | None, str, str]] = set()
     parts = {f"`train` with `family: {name}`": schema for name, schema in FAMILIES.items()}
     parts |= {"`sample`": SampleConfig, "`calibrate`": CalibrateConfig, "`decode`": DecodeConfig}
+    parts |= {"`reconstruct`": ReconstructConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())
 
 

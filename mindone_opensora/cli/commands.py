@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.load import dump, train_schema
@@ -20,6 +21,7 @@ def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: A
     if others["print_config"]:
         print(dump(config), end="")
         return None
+    config.check_complete()
     return config
 
 
@@ -75,6 +77,16 @@ def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
         reconstruct.reconstruct(config)
 
 
+def report(parser: Parser, arguments: Sequence[str]) -> None:
+    """Write one page about a run: loss, speed, validation, skipped clips and previews."""
+    parser.add_argument("run", metavar="OUT", type=Path, help="The run's output_path. It may still be training.")
+    parser.add_argument("--output_path", type=Path, metavar="FILE", help="By default OUT/report.html.")
+    values = parser.parse(arguments)
+    from mindone_opensora.jobs import report
+
+    report.report(values["run"], values["output_path"])
+
+
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
     """Check every file of a table; with a config, also show its buckets."""
     parser.add_argument("table", metavar="TABLE", help="Table of clips, or a folder of them.")
@@ -93,6 +105,9 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
         "--decode", nargs="?", type=int, const=8, metavar="N", help="Also decode N cached views [8] into its decoded/."
     )
     config, others = parse_config(parser, arguments, train_schema)
+    if "cache_folder" in config.unused:
+        raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
+    config.data.require("csv_path", "cache_folder")
     from mindone_opensora.jobs import cache
 
     cache.cache(config, others["decode"] or 0)
@@ -147,7 +162,5 @@ def bench(parser: Parser, arguments: Sequence[str]) -> None:
     bench.bench(values["workloads"], values["json"], values["card_tflops"])
 
 
-COMMANDS: dict[str, Command] = {
-    command.__name__: command
-    for command in (demo, scan, cache, plan, train, sample, decode, calibrate, reconstruct, convert, doctor, bench)
-}
+_LISTED = (demo, scan, cache, plan, train, report, sample, decode, calibrate, reconstruct, convert, doctor, bench)
+COMMANDS: dict[str, Command] = {command.__name__: command for command in _LISTED}

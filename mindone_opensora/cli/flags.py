@@ -13,6 +13,8 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import parse_yaml
 
+_CONFIG_HELP = "A YAML or Python file, or a name such as opensora-v1-2/tiny or cogvideox/5b-lora; flags override it."
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str = "", add_help: bool = True) -> None:
@@ -69,7 +71,8 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
             groups[option.section] = parser.add_argument_group(option.section)
         default = option.field.default
         text = f"{option.field.description}" + ("" if default in (None, [], {}) else f" [{default}]")
-        add_option(groups[option.section], name, option.field.annotation, text)
+        shown = argparse.SUPPRESS if name in schema.unused else text
+        add_option(groups[option.section], name, option.field.annotation, shown)
 
 
 def parse_config(
@@ -78,7 +81,7 @@ def parse_config(
     """The config from -c and the flags, and the values of the parser's other arguments."""
     first = Parser("", add_help=False)
     for each in (first, parser):
-        each.add_argument("-c", "--config", metavar="FILE", help="YAML or Python config; flags override it.")
+        each.add_argument("-c", "--config", metavar="CONFIG", help=_CONFIG_HELP)
     first.add_argument("--family", default=argparse.SUPPRESS)
     early = vars(first.parse_known_args(arguments)[0])
     usual = choose_schema([])

@@ -52,6 +52,8 @@ class _DistanceConfig(Section):
 class VaeTrainConfig(TrainConfig):
     """What both families have."""
 
+    unused = ("num_eval_timesteps", "cache_folder", "text_embed_folder", "vae_latent_folder")
+
     validation: ScoredValidationConfig = ScoredValidationConfig()
     model: _StartConfig = _StartConfig()
     loss: _DistanceConfig = _DistanceConfig()

@@ -173,9 +173,3 @@ class CogVideoXTrainConfig(TrainConfig):
             return {}
         vae, text = model.vae_checkpoint or "random:full", model.t5_model_name_or_path or "random:xxl"
         return {"model_path": None, "preset": preset, "vae_checkpoint": vae, "t5_model_name_or_path": text}
-
-    @model_validator(mode="after")
-    def _keeps_samples_whole(self) -> "CogVideoXTrainConfig":
-        if self.parallel.sequence_parallel_shards != 1:
-            raise ValueError("CogVideoX has no sequence parallelism, so sequence_parallel_shards must be 1")
-        return self

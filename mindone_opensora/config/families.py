@@ -70,6 +70,8 @@ class PreviewConfig(Section):
 
 
 class STDiTTrainConfig(TrainConfig):
+    splits_samples = True
+
     model: DenoiserConfig = DenoiserConfig()
     lora: LoraConfig = LoraConfig()
     vae: VaeConfig = VaeConfig()

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.config.families import FAMILIES
+from mindone_opensora.config.names import find_config
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
@@ -45,14 +46,14 @@ def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> lis
     """A file and the chain of files that its `base` names, most basic first."""
     if path is None:
         return []
-    path = Path(path)
-    if path.resolve() in children:
+    path = find_config(path, children[-1].parent if children else Path())
+    if path.resolve() in map(Path.resolve, children):
         raise UserError(f"{path} is its own base.", "Remove `base` from one of the files.")
     if path.suffix.lower() == ".py":
         return [Layer(str(path), read_python_config(path))]
     settings = read_yaml(path)
     base = settings.pop("base", None)
-    earlier = [] if base is None else read_layers(path.parent / str(base), (*children, path.resolve()))
+    earlier = [] if base is None else read_layers(str(base), (*children, path))
     return [*earlier, Layer(str(path), settings)]
 
 
@@ -100,9 +101,14 @@ def resolve(schema: type[Config], layers: list[Layer]) -> Config:
         section = options[name].section
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return schema.model_validate(nested)
+        config = schema.model_validate(nested)
     except ValidationError as error:
         raise _explain(error, origins) from None
+    for name in schema.unused:
+        section, field = options[name]
+        if getattr(getattr(config, str(section)), name) != field.default:
+            raise UserError(f"{origins[name]}: {name} would have no effect here.", "Leave it out.")
+    return config
 
 
 def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:

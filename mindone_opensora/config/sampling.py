@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Side
 from mindone_opensora.config.families import TextConfig, VaeConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
@@ -88,15 +89,8 @@ class SampleConfig(CommandConfig):
     deferred = (
         *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
-        *(
-            "model_path",
-            "guidance_scale",
-            "t5_dtype",
-            "sampler",
-            "sampling_steps",
-            "guidance_channels",
-            "condition_frame_length",
-        ),
+        *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
+        "condition_frame_length",
     )
 
     sampling: SamplingConfig = SamplingConfig()
@@ -106,6 +100,13 @@ class SampleConfig(CommandConfig):
     vae: DecoderConfig = DecoderConfig()
     text: TextConfig = TextConfig()
     parallel: ParallelConfig = ParallelConfig()
+
+    def check_complete(self) -> None:
+        given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(self.sampling, name)]
+        if len(given) > 1:
+            raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
+        if not given:
+            raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
 
 
 class CalibrationConfig(Section):

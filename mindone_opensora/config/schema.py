@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.section import Section, option
 
@@ -97,6 +98,7 @@ class TrainConfig(CommandConfig):
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
+    splits_samples: ClassVar[bool] = False  # whether the family has sequence parallelism
 
     family: str = option("opensora-v1-2", "opensora-v1-2, opensora-v1-1, cogvideox, opensora-vae or causalvae.")
     run: RunConfig = RunConfig()
@@ -104,6 +106,18 @@ class TrainConfig(CommandConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ShardingConfig = ShardingConfig()
     validation: ValidationConfig = ValidationConfig()
+
+    @model_validator(mode="after")
+    def _can_split_samples(self) -> "TrainConfig":
+        if self.parallel.sequence_parallel_shards > 1 and not self.splits_samples:
+            raise ValueError(f"{self.family} has no sequence parallelism, so sequence_parallel_shards must be 1")
+        return self
+
+    def check_complete(self) -> None:
+        self.data.require("csv_path")
+        self.run.require("output_path")
+        if self.run.train_steps is None and self.run.epochs is None:
+            raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
 
     def released_stand_ins(self) -> dict[str, str | None]:
         """Settings that give networks of the same sizes without a download, where a family knows more than a path."""

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from mindone_opensora.base.errors import UserError
+
 
 class Section(BaseModel):
     """Option names are unique across a command's sections, so that each is also a flag: `--train_steps`."""
@@ -21,6 +23,16 @@ class Section(BaseModel):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
     # Options that the weights may supply. They are printed only if set, as a printed default would override those.
     deferred: ClassVar[tuple[str, ...]] = ()
+    # Options of a shared section that would have no effect in this command. They are hidden, and refused if changed.
+    unused: ClassVar[tuple[str, ...]] = ()
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if not getattr(self, name):
+                raise UserError(f"{name} is not set.", f"Pass --{name}.")
+
+    def check_complete(self) -> None:
+        """Refuse to start a job without the options that it needs. A config may be printed or planned without them."""
 
     @field_validator("*")
     @classmethod

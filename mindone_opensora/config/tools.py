@@ -14,6 +14,8 @@ from mindone_opensora.config.section import Section, option
 
 
 class ToolConfig(CommandConfig):
+    unused = ("dtype", "sequence_parallel_shards", "dynamic_shapes")
+
     parallel: ParallelConfig = ParallelConfig()
 
     @model_validator(mode="after")
@@ -103,6 +105,9 @@ class ReconstructConfig(ToolConfig):
     vae: VaeConfig = VaeConfig()
     tiling: TilingConfig = TilingConfig()
     lpips: LpipsConfig = LpipsConfig()
+
+    def check_complete(self) -> None:
+        self.table.require("csv_path")
 
 
 class ConvertConfig(Section):

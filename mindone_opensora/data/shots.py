@@ -25,11 +25,7 @@ class Shot(NamedTuple):
 
 def given_prompts(config: SampleConfig) -> Sequence[str | Path]:
     settings = config.sampling
-    given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(settings, name)]
-    if len(given) > 1:
-        raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
-    if not given:
-        raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
+    config.check_complete()
     if not settings.text_embed_folder:
         return prompts.read_prompts(Path(settings.prompt_path)) if settings.prompt_path else settings.captions
     if (settings.aes, settings.flow, settings.camera_motion) != (None, None, None):

@@ -2,19 +2,16 @@
 
 import logging
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import device
-from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import write_text
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
 from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.media.write import write_clip
+from mindone_opensora.media.write import write_numbered
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
@@ -50,11 +47,6 @@ def fill_before_training(config: TrainConfig, world: Group) -> None:
 def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     """Fill this rank's share; then decode the first `decode` views."""
     data, recipe_type = config.data, recipe_class(config.family)
-    if not recipe_type.needs_captions:
-        raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.")
-    for name in ("csv_path", "cache_folder"):
-        if not getattr(data, name):
-            raise UserError(f"{name} is not set.", f"Pass --{name}.")
     device.start(config.runtime)
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
     store = Cache(str(data.cache_folder))
@@ -69,8 +61,6 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):
             latents = recipe.video.space.normalise(draw_latents(view.moments[None], None))
             pixels = recipe.video.decode(latents[0], view.bucket[0])
-            path = Path(folder, f"{number:03d}.{'mp4' if len(pixels) > 1 else 'png'}")
-            write_clip(path, pixels, view.fps)
-            write_text(path.with_suffix(".txt"), f"{view.name}, from frame {view.start}\n{view.caption}\n")
+            write_numbered(folder, number, pixels, view.fps, f"{view.name}, from frame {view.start}\n{view.caption}")
         log.info("Wrote the decoded views to %s", folder)
     return summary

@@ -1,7 +1,6 @@
 """`calibrate`: fits step reuse to a model, and writes the result as configs for `sample`."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,10 @@ from mindone_opensora.base.files import write_text
 from mindone_opensora.config.load import Layer, dump, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.data.shots import given_prompts
-from mindone_opensora.diffusion.calibration import Record, Recording, best_steps, fit_teacache
-from mindone_opensora.diffusion.conditions import Predict
-from mindone_opensora.diffusion.guidance import Guided
+from mindone_opensora.diffusion.calibration import best_steps, fit_teacache
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.recipes.generators import open_networks
-from mindone_opensora.recipes.stdit_generation import STDiTGeneration, STDiTNetworks
 
 log = logging.getLogger(__name__)
 
@@ -29,24 +25,6 @@ _LEFT_OUT: dict[str, Any] = {
     "sampling": {"captions", "prompt_path", "text_embed_folder", "output_path", "num_samples"},
     "conditioning": {"reference_path", "mask_strategy"},
 }
-
-
-class _Calibration(STDiTGeneration):
-    def __init__(self, networks: STDiTNetworks, config: CalibrateConfig) -> None:
-        undecoded = config.sampling.model_copy(update={"use_vae_decode": False})
-        super().__init__(networks, config.model_copy(update={"sampling": undecoded}))
-        self.records: list[Record] = []
-        self.count = int(self.request.steps / config.calibration.speedup)
-        if self.count < 2:
-            raise UserError(
-                f"A speedup of {config.calibration.speedup:g} leaves {self.count} of {self.request.steps} steps.",
-                "Lower it, or raise sampling_steps.",
-            )
-
-    def predictor(self, guided: Guided) -> Predict:
-        recording = Recording(guided, self.request.step_weights(), 2 * math.ceil(self.request.steps / self.count))
-        self.records.append(recording.record)
-        return recording
 
 
 @failure_ends_the_job()
@@ -61,9 +39,7 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
         raise UserError("calibrate does not split prompts among ranks.", "Start one rank, or one sequence group.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     networks = open_networks(config, topology.sequence)
-    if not isinstance(networks, STDiTNetworks):
-        raise UserError(f"{networks.weights.origin} has no step reuse.", "Only Open-Sora 1.1 and 1.2 do.")
-    run = _Calibration(networks, config)
+    run = networks.calibration(config)
     embeddings, batches = networks.embed(run.shots), run.batches(run.shots)
     with run.progress(len(batches), topology.leads):
         for batch in batches:

@@ -12,7 +12,7 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
-from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, write_lora
+from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, has_diffusers_names, write_lora
 from mindone_opensora.weights.export import FOLDER_WEIGHTS, TOKENIZER_FILES, float_type, write_file, write_folder
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
@@ -36,7 +36,6 @@ _WHICH_WEIGHTS = {
     None: "Taking the weights of %s, which does not say whether they are EMA weights",
 }
 _FRESH_SEED = 0
-_COGVIDEOX_BLOCKS = "transformer_blocks."
 
 
 def convert(
@@ -187,11 +186,7 @@ def _write(
     weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
 ) -> None:
     with _writing(target):
-        if (
-            lora.is_adapter(weights)
-            and not file_format
-            and any(n.startswith(_COGVIDEOX_BLOCKS) for n in weights.shapes)
-        ):
+        if lora.is_adapter(weights) and not file_format and has_diffusers_names(weights):
             write_lora(target / FILE_NAME, Adapter.from_weights(weights))
             log.info("diffusers' load_lora_weights takes %s", target)
         elif file_format:

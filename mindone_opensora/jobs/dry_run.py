@@ -21,8 +21,8 @@ from mindone_opensora.data.plan import MicroBatch
 from mindone_opensora.jobs.train import build_steps
 from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.recipes import loading, recipe_class
+from mindone_opensora.recipes.generators import networks_of
 from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.recipes.stdit_generation import STDiTNetworks
 
 
 class Report(NamedTuple):
@@ -96,7 +96,7 @@ def _sample(
     weights = dataclasses.replace(loading.new_weights(recipe.architecture, config.run.seed), config=described)
     shared = config.runtime.model_dump() | recipe.config.vae.model_dump() | recipe.config.text.model_dump()
     shared |= {"use_vae_decode": with_vae, "sampling_steps": 2, **options}
-    networks = STDiTNetworks(resolve(SampleConfig, [Layer("The dry run", shared)]), weights, topology.sequence)
+    networks = networks_of(weights, resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence)
     yield
     for count, frames, *size in shapes:
         own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}

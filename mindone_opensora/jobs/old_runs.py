@@ -113,7 +113,7 @@ def _train_in(folder: Path, config: TrainConfig, rank: int) -> int:
 
 @failure_ends_the_job()
 def train(config: TrainConfig, add_datetime: bool = False, must_resume: bool = False) -> int:
-    output = training.require_settings(config)
+    output = Path(str(config.run.output_path))
     if config.run.resume == "auto":
         newest = output if not add_datetime and list_checkpoints(output) else newest_run(output)
         if newest is None and must_resume:

@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, resolution
-from mindone_opensora.config.families import RANDOM_PREFIX, STDiTTrainConfig
+from mindone_opensora.config.families import RANDOM_PREFIX
 from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.jobs.dry_run import dry_run
 from mindone_opensora.recipes import recipe_class
-from mindone_opensora.recipes.cost import training_flops
 from mindone_opensora.recipes.memory import Setup
 from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.recipes.stdit import STDiTRecipe
 
 log = logging.getLogger(__name__)
 
@@ -92,14 +90,11 @@ def _setups_by_cost(given: Setup, splits_samples: bool) -> Iterator[Setup]:
         yield Setup(given.cards, stage, recompute, count, offload)
 
 
-def _rebalanced(config: STDiTTrainConfig, recipe: STDiTRecipe, rows: list[dict[str, Any]]) -> STDiTTrainConfig:
+def _rebalanced(config: TrainConfig, memory: Any, rows: list[dict[str, Any]]) -> TrainConfig:
     """Batch sizes whose arithmetic is near that of the median batch, and that fit."""
-    if not config.data.bucket_config or config.data.image_size:
-        raise UserError("There is only one bucket, so nothing to balance.", "Leave out --write_buckets.")
-    model, vae = recipe.architecture, recipe.video.space
-    costs = [training_flops(BatchShape(1, *row["shape"]), model, vae, model.model_max_length).flops for row in rows]
+    costs = [memory.arithmetic(BatchShape(1, *row["shape"])) for row in rows]
     target = statistics.median(cost * row["batch_size"] for cost, row in zip(costs, rows, strict=True))
-    table = {name: dict(lengths) for name, lengths in config.data.bucket_config.items()}
+    table = {name: dict(lengths) for name, lengths in (config.data.bucket_config or {}).items()}
     for cost, row in zip(costs, rows, strict=True):
         if not row["largest_batch"]:
             raise UserError(f"Not even one clip of {row['shape']} fits.", "Apply the suggested settings first.")
@@ -128,8 +123,8 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
-    if write_buckets and not isinstance(given, STDiTTrainConfig):
-        raise UserError("Only Open-Sora's batches can be balanced.", "Leave out --write_buckets.")
+    if write_buckets and given.data.image_size:
+        raise UserError("There is only one bucket, so nothing to balance.", "Leave out --write_buckets.")
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
@@ -153,9 +148,7 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
             peak += memory.text_encoder_gib  # which the dry run does not load
             row.update(dry_run_gib=round(peak, 1), fits=peak <= budget)
     fitting = (
-        s
-        for s in _setups_by_cost(setup, isinstance(config, STDiTTrainConfig))
-        if all(memory.peak_gib(x, s) <= budget for x in shapes)
+        s for s in _setups_by_cost(setup, config.splits_samples) if all(memory.peak_gib(x, s) <= budget for x in shapes)
     )
     cheapest = next(fitting, None)
     report = {
@@ -172,7 +165,7 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         print(json.dumps(report, indent=2))
     else:
         _print(report)
-    if write_buckets and isinstance(given, STDiTTrainConfig):
-        write_text(write_buckets, dump(_rebalanced(given, recipe, rows)))
+    if write_buckets:
+        write_text(write_buckets, dump(_rebalanced(given, memory, rows)))
         log.info("Wrote a config with batches of like cost to %s", write_buckets)
     return report

@@ -61,15 +61,6 @@ def build_steps(
     return steps
 
 
-def require_settings(config: TrainConfig) -> Path:
-    for name, value in (("csv_path", config.data.csv_path), ("output_path", config.run.output_path)):
-        if not value:
-            raise UserError(f"{name} is not set.", f"Pass --{name}.")
-    if config.run.train_steps is None and config.run.epochs is None:
-        raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
-    return Path(str(config.run.output_path))
-
-
 def _batch_shapes(planner: Planner) -> list[BatchShape]:
     """Every shape that the config allows, the fullest buckets first."""
     used = sorted(planner.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
@@ -139,7 +130,8 @@ def _prepare(
 @failure_ends_the_job()
 def train(config: TrainConfig) -> int:
     """Return the number of the signal that stopped the run early, or 0."""
-    output = require_settings(config)
+    config.check_complete()
+    output = Path(str(config.run.output_path))
     device.start(config.runtime)
     topology = join(config.parallel)
     exchange = Exchange(topology.world)

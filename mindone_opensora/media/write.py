@@ -9,7 +9,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import atomic_path
+from mindone_opensora.base.files import atomic_path, write_text
 
 _BT709 = 1  # as FFmpeg numbers it among colour spaces, primaries and transfer curves
 _SHORTEST_GIF_DELAY_CS = 2  # browsers slow anything shorter down to 10
@@ -68,3 +68,9 @@ def write_clip(path: Path, frames: np.ndarray, fps: float) -> None:
             writer(temporary, frames, fps)
     except (OSError, av.FFmpegError) as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.", "Check the folder and its free space.") from error
+
+
+def write_numbered(folder: Path, number: int, frames: np.ndarray, fps: float, caption: str) -> None:
+    """NNN.mp4, or NNN.png for one frame, with its caption in NNN.txt."""
+    write_clip(folder / f"{number:03d}.{'mp4' if len(frames) > 1 else 'png'}", frames, fps)
+    write_text(folder / f"{number:03d}.txt", caption.encode(errors="backslashreplace").decode() + "\n")

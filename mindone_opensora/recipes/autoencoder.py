@@ -9,12 +9,11 @@ from mindspore import nn
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
-from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import VaeTrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.media.transforms import normalise
-from mindone_opensora.media.write import to_pixels, write_clip
+from mindone_opensora.media.write import to_pixels, write_numbered
 from mindone_opensora.models.lpips import PerceptualTerm
 from mindone_opensora.recipes.autoencoder_memory import AutoencoderMemory, warn_if_too_large
 from mindone_opensora.recipes.perceptual import Perceptual, check_side, clip_scores
@@ -33,13 +32,6 @@ class PixelRecipe:
         self.scores_lpips = bool(config.validation.val_csv_path) and config.validation.eval_lpips
 
     def check_inputs(self, dataset: Dataset) -> None:
-        data = self.settings.data
-        if data.cache_folder or data.text_embed_folder or data.vae_latent_folder:
-            raise UserError(
-                "A VAE trains on pixels, not on stored latents or embeddings.", "Leave those folders unset."
-            )
-        if self.settings.parallel.sequence_parallel_shards > 1:
-            raise UserError("A VAE cannot be split along the sequence.", "Leave sequence_parallel_shards at 1.")
         if self.scores_lpips or self.settings.loss.perceptual_loss_weight:
             self.perceptual.check()
 
@@ -91,8 +83,8 @@ class PixelRecipe:
                 restored = to_pixels(video)
                 results.append(clip_scores(pixels, restored, self.perceptual if self.scores_lpips else None))
                 if folder and first + index < self.settings.validation.val_videos:
-                    path = folder / f"{first + index:03d}.{'mp4' if frames > 1 else 'png'}"
-                    write_clip(path, np.concatenate([pixels, restored], axis=2), float(batch.fps[index]))
+                    both = np.concatenate([pixels, restored], axis=2)
+                    write_numbered(folder, first + index, both, float(batch.fps[index]), batch.names[index])
             return results
 
         return score

@@ -78,6 +78,10 @@ class AutoencoderMemory:
         self.trained = sum(math.prod(size) for name, size in sizes.items() if not name.startswith(recipe.frozen))
         self.frozen, self.most_frames = recipe.frozen, max(shape.samples * shape.frames for shape in shapes)
 
+    def arithmetic(self, shape: BatchShape) -> float:
+        """Up to a factor: convolutions do the same work for every pixel."""
+        return math.prod(shape)
+
     def _activations(self, shape: BatchShape, recomputes: bool) -> float:
         loss, pixels, frames = self.config.loss, math.prod(shape), shape.samples * shape.frames
         chunk = min(1.0, (self.config.model.vae_micro_batch_size or frames) / min(frames, self.most_frames))

@@ -21,7 +21,7 @@ from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.diffusion import cogvideox as diffusion
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.media.transforms import normalise
-from mindone_opensora.media.write import write_clip
+from mindone_opensora.media.write import write_numbered
 from mindone_opensora.models.cogvideox import CogVideoXConfig
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.topology import Group
@@ -228,8 +228,7 @@ class CogVideoXRecipe:
                 image = self.video.image_latents(pixels, noise(request.steps + 1), sampling=True)[0]
             latent = self._sampler(request, self._preview_text[index], self._preview_text[-1], image, noise)
             if write:
-                name = f"{index:03d}.{'mp4' if request.frames > 1 else 'png'}"
-                write_clip(folder / name, self.video.decode(latent, request.frames), preview.gen_fps)
+                write_numbered(folder, index, self.video.decode(latent, request.frames), preview.gen_fps, prompt)
         if self.cache and not self.architecture.takes_image:
             self.text.release()  # the validation loss may have loaded it
             self.video.release()

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import options_of
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.data.shots import Shot
 from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder
 from mindone_opensora.weights.store import Weights
@@ -63,6 +63,10 @@ class Networks(ABC):
 
     @abstractmethod
     def generation(self, config: SampleConfig) -> "Generation": ...
+
+    def calibration(self, config: CalibrateConfig) -> Any:
+        """A generation that keeps `records` of its steps, of which `count` are to be computed."""
+        raise UserError(f"{self.weights.origin} has no step reuse.", "Only Open-Sora 1.1 and 1.2 do.")
 
     @abstractmethod
     def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:

@@ -14,6 +14,7 @@ from mindone_opensora.weights import cogvideox
 from mindone_opensora.weights.cogvideox_pipeline import is_pipeline, part_source
 from mindone_opensora.weights.identify import kind_of
 from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.store import Weights
 
 
 def open_networks(config: SampleConfig, sequence: Group = ALONE) -> Networks:
@@ -23,6 +24,10 @@ def open_networks(config: SampleConfig, sequence: Group = ALONE) -> Networks:
         source, pipeline = part_source(source, "transformer"), source
     weights = open_model(source, settings.lora_path, settings.lora_strength, settings.use_ema)
     loading.say_which_weights(weights)
+    return networks_of(weights, config, sequence, pipeline)
+
+
+def networks_of(weights: Weights, config: SampleConfig, sequence: Group, pipeline: str | None = None) -> Networks:
     if kind_of(weights, {}) != cogvideox.TRANSFORMER:
         return STDiTNetworks(config, weights, sequence)
     if sequence.size > 1:

@@ -14,7 +14,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.parallel.layout import BUCKET_ELEMENTS
 from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.cost import token_grid
+from mindone_opensora.recipes.cost import token_grid, training_flops
 from mindone_opensora.recipes.encoders import check_size
 from mindone_opensora.recipes.protocol import BatchShape
 from mindone_opensora.weights.released import STDIT2, STDIT3
@@ -111,6 +111,9 @@ class MemoryModel(DenoiserMemory):
         self._vae_weights = self.holds_vae * weight_bytes(recipe.video.architecture, config.vae.vae_dtype)
         if not (data.cache_folder or data.text_embed_folder) or config.preview.preview_prompts:
             self.text_encoder_gib = weight_bytes(recipe.text.architecture, config.text.t5_dtype) / GIB
+
+    def arithmetic(self, shape: BatchShape) -> float:
+        return training_flops(shape, self.model, self.vae, self.model.model_max_length).flops
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         frames, sites = token_grid(shape, self.model, self.vae)

@@ -59,7 +59,7 @@ class Recipe(Protocol):
         """
 
     def memory(self, shapes: Sequence[BatchShape]) -> Any:
-        """The formula that `plan` asks for `peak_gib(shape, setup)`."""
+        """The formula that `plan` asks for `peak_gib(shape, setup)` and, to balance buckets, `arithmetic(shape)`."""
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         """Encode a batch and make every random draw, since graphs make none."""

@@ -25,7 +25,7 @@ from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.conditions import DenoisingLoss
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.media.write import write_clip
+from mindone_opensora.media.write import write_numbered
 from mindone_opensora.models.stdit import STDiTConfig
 from mindone_opensora.models.vae.codec import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
@@ -221,7 +221,7 @@ class STDiTRecipe(ABC):
             latents = self._sampler(request, self.text.embed([prompt]), [noise_source(self.config.run.seed, prompt)])
             if write:
                 pixels = self.video.decode(latents[0], request.frames)
-                write_clip(folder / f"{index:03d}.{'mp4' if request.frames > 1 else 'png'}", pixels, request.fps)
+                write_numbered(folder, index, pixels, request.fps, prompt)
 
     def record(self) -> dict[str, Any]:
         """Defaults for `sample`, under the names of its options."""

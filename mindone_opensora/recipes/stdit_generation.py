@@ -1,5 +1,6 @@
 """Open-Sora 1.1 and 1.2: prompts and references to pixels."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import numpy as np
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.data.mask_strategy import apply_strategy, continue_strategy
 from mindone_opensora.data.shots import Shot, plan_shots
 from mindone_opensora.data.stored_prompts import read_stored_prompt
+from mindone_opensora.diffusion.calibration import Record, Recording
 from mindone_opensora.diffusion.conditions import Predict
 from mindone_opensora.diffusion.guidance import Guided
 from mindone_opensora.diffusion.reuse import Reusing
@@ -56,6 +58,9 @@ class STDiTNetworks(Networks):
 
     def generation(self, config: SampleConfig) -> "STDiTGeneration":
         return STDiTGeneration(self, config)
+
+    def calibration(self, config: CalibrateConfig) -> "STDiTCalibration":
+        return STDiTCalibration(self, config)
 
     def sampler(self, shape: BatchShape) -> LatentSampler:
         """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
@@ -199,3 +204,21 @@ class STDiTGeneration(Generation):
             before_decoding(loops)
         for latent in loops[-1].latents if self.config.sampling.use_vae_decode else ():
             yield join_clips([*pixels.pop(0), self.decode(latent)], self.overlap)
+
+
+class STDiTCalibration(STDiTGeneration):
+    def __init__(self, networks: STDiTNetworks, config: CalibrateConfig) -> None:
+        undecoded = config.sampling.model_copy(update={"use_vae_decode": False})
+        super().__init__(networks, config.model_copy(update={"sampling": undecoded}))
+        self.records: list[Record] = []
+        self.count = int(self.request.steps / config.calibration.speedup)
+        if self.count < 2:
+            raise UserError(
+                f"A speedup of {config.calibration.speedup:g} leaves {self.count} of {self.request.steps} steps.",
+                "Lower it, or raise sampling_steps.",
+            )
+
+    def predictor(self, guided: Guided) -> Predict:
+        recording = Recording(guided, self.request.step_weights(), 2 * math.ceil(self.request.steps / self.count))
+        self.records.append(recording.record)
+        return recording

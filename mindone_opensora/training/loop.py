@@ -28,6 +28,7 @@ from mindone_opensora.recipes.protocol import Recipe
 from mindone_opensora.training import checkpoint
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.schedule import learning_rates
+from mindone_opensora.training.skipped import SkippedClips
 from mindone_opensora.training.step import Outcome, TrainStep
 from mindone_opensora.training.validation import Validation
 
@@ -90,9 +91,10 @@ class Trainer:
         updates, ahead = tee(islice(self.planner.updates(self.cursor), self.last_step - self.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
         with ExitStack() as stack:
-            metrics = None
+            metrics, skipped = None, SkippedClips(self.output, self.exchange)
             with self.exchange.together():
                 loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, self.recipe.cache))
+                skipped.start(self.step, self.dataset.rejected)
                 if topology.leads:
                     metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
             stop_requests = stack.enter_context(_stop_requests())
@@ -100,11 +102,14 @@ class Trainer:
             if settings.profile and topology.leads:
                 updates = profiled(updates, self.last_step - self.step, self.output / "profile")
             for update in updates:
-                entry = self.train_once(batches, rate_of(self.step))
+                entry = self.train_once(batches, rate_of(self.step), skipped)
                 self.ended_epoch = update.next.epoch > self.cursor.epoch
                 self.step, self.cursor = self.step + 1, update.next
                 overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
-                stop, overdue = self.exchange.numbers([max(stop_requests, default=0), overdue]).max(0)
+                news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
+                stop, overdue, failures = self.exchange.numbers(news).max(0)
+                if failures:
+                    skipped.gather(self.step)
                 stopping = stop and self.step < self.last_step
                 if metrics:
                     metrics.advance(entry.get("loss"), entry["samples_per_s"])
@@ -127,7 +132,7 @@ class Trainer:
             return True
         return self.step == self.last_step or (interval is not None and self.step % interval == 0)
 
-    def train_once(self, batches: Iterator[LoadedBatch], rate: float) -> dict[str, Any]:
+    def train_once(self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips) -> dict[str, Any]:
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
         turns = {name: step.objective.turn(self.step + 1) for name, step in self.steps.items()}
@@ -137,6 +142,7 @@ class Trainer:
             batch = next(batches)
             waited += time.perf_counter() - asked
             names.append(list(batch.names))
+            skipped.note(batch.failures)
             with _naming_the_bucket(batch):
                 rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
                 inputs = self.recipe.prepare(batch, rng)

@@ -18,6 +18,7 @@ from mindone_opensora.base.files import flush_to_disk, write_text
 
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
+SKIPPED_FILE = "skipped.jsonl"
 _BOARD_FLUSH_SECONDS = 30
 # Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
 listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
@@ -41,10 +42,10 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with suppress(ValueError):
             entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict) and "step" in entry]
+    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("step"), int)]
 
 
-def _line(values: dict[str, Any]) -> str:
+def json_line(values: dict[str, Any]) -> str:
     """JSON has no NaN, so a value that is not finite is null."""
     plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
     return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
@@ -88,7 +89,7 @@ class Metrics:
             for name in (FILE, VALIDATION_FILE):
                 if name == FILE or (output / name).exists():
                     kept = (entry for entry in read_metrics(output / name) if entry["step"] <= first_step)
-                    write_text(output / name, "".join(map(_line, kept)))
+                    write_text(output / name, "".join(map(json_line, kept)))
                     for listener in listeners:
                         listener(output / name, None)
             self._board = _Board(output / "tensorboard", first_step)
@@ -103,7 +104,7 @@ class Metrics:
 
     def log(self, values: dict[str, Any], file: str = FILE) -> None:
         with writing(self.output / file), (self.output / file).open("a", encoding="utf-8") as stream:
-            stream.write(_line(values))
+            stream.write(json_line(values))
         for listener in listeners:
             listener(self.output / file, values)
         with writing(self.output / "tensorboard"):

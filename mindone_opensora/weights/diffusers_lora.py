@@ -68,6 +68,10 @@ def _misfits(adapter: Adapter) -> list[str]:
     ]
 
 
+def has_diffusers_names(adapters: Weights) -> bool:
+    return any(name.startswith("transformer_blocks.") for name in adapters.shapes)
+
+
 def write_lora(path: Path, adapter: Adapter) -> None:
     """The matrices stay unscaled, and alpha goes in the header, where diffusers 0.35 looks for it."""
     if not adapter.layers or _misfits(adapter):

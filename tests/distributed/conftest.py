@@ -96,6 +96,10 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     start = job.folder / "by-minutes" / "checkpoints" / f"step-{MIDWAY:08d}"
     job.train("smaller", resume=start, **smaller, toy=True)
     job.train("accepted", resume=start, accept_changes=True, **smaller, toy=True)
+    rows = [f"{name}.mp4,a,1,32,32\n" for name in ("clips/plain", "gone0", "gone1", "gone2")]
+    (job.folder / "gone.csv").write_text("".join(["path,text,num_frames,height,width\n", *rows]))
+    stills = {"image_size": (32, 32), "num_frames": 1, "train_steps": 2, "toy": True}
+    job.train("gone", csv_path=job.folder / "gone.csv", video_folder=TABLE.parent, **stills)
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
     job.add("1.1", "train-1.1", STAGE_3_OF_1_1)
     job.add("cogvideox", "train-cogvideox", COGVIDEOX | {"zero_stage": 3, "cache_folder": job.folder / "clips"})

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from mindone_opensora.training.metrics import SKIPPED_FILE, read_metrics
 from tests.distributed.jobs import assert_same_state, logged, output_of, saved_steps, state_of
 
 pytestmark = pytest.mark.slow
@@ -31,6 +32,12 @@ def test_a_failed_save_tells_every_rank_why_and_leaves_the_only_checkpoint(under
     folder = under_mpirun.folder / scenario
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-00000001"]
     assert state_of(folder, 1)["exp_avg"].any()
+
+
+def test_the_clips_that_any_rank_replaced_are_listed_once(under_mpirun):
+    assert all("Replacing gone" in under_mpirun.said("gone", rank) for rank in range(2))
+    listed = read_metrics(under_mpirun / "gone" / SKIPPED_FILE)
+    assert sorted(entry["clip"] for entry in listed) == ["gone0.mp4", "gone1.mp4", "gone2.mp4"]
 
 
 def test_ranks_that_would_compile_different_graphs_are_refused(under_mpirun):

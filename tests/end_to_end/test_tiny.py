@@ -53,6 +53,13 @@ def test_every_update_is_recorded(trained):
     assert b"grad_norm" in next((trained[0] / "tensorboard").iterdir()).read_bytes()
 
 
+def test_the_report_names_the_buckets_and_the_clips_that_were_left_out(trained, tmp_path):
+    assert run("report", trained[0], "--output_path", tmp_path / "page.html") == 0
+    page = (tmp_path / "page.html").read_text()
+    assert all(f"<td>{entry['bucket']}</td>" in page for entry in read_metrics(trained[0] / "metrics.jsonl")[1:])
+    assert page.count("<td>left out</td>") == 4 and "clips/error_page.mp4" in page
+
+
 def test_graphs_are_compiled_in_the_first_step_only(trained):
     output, compiled_at = trained
     shapes = {(entry["bucket"], entry["samples"]) for entry in read_metrics(output / "metrics.jsonl")}
@@ -82,7 +89,7 @@ def test_sampling_needs_only_the_run_and_overwrites_nothing(trained, tmp_path, c
     arguments = ["sample", "--ckpt_path", trained[0], "--output_path", tmp_path / "out", "--sampling_steps", 2]
     assert run(*arguments, "--captions", *prompts) == 0
     assert "Using the EMA weights" in capsys.readouterr().err
-    first = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    first = {path: path.read_bytes() for path in tmp_path.glob("out/0*")}
     videos = sorted(tmp_path.glob("out/*.mp4"))
     assert videos[0].name == "000-a-b-fox-b-runs.mp4" and list(tmp_path.iterdir()) == [tmp_path / "out"]
     assert [mindone_opensora.read_clip(path).shape for path in videos] == [(17, 24, 40, 3)] * 2

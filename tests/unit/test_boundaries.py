@@ -9,9 +9,9 @@ PACKAGE = Path(__file__).parents[2] / "mindone_opensora"
 
 
 def packages_that_mention(pattern):
-    return {
-        path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())
-    }
+    """The tables that translate old configs count as config."""
+    paths = (path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text()))
+    return {"config" if path.parts[:3] == ("cli", "legacy", "tables") else path.parts[0] for path in paths}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,12 @@ def packages_that_mention(pattern):
 )
 def test_only_one_package_may_use(pattern, home):
     assert packages_that_mention(pattern) == {home}
+
+
+def test_no_job_or_trainer_branches_on_a_family():
+    test = r"isinstance\([^)]*(STDiT|OpenSora|CogVideo|Causal|Autoencoder)|\.family (==|!=|in|not in) "
+    assert packages_that_mention(test) <= {"recipes", "config"}
+    assert "recipes" in packages_that_mention(test)
 
 
 def test_the_loop_is_short_and_knows_recipes_only_by_their_protocol():

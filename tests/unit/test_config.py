@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,12 +7,18 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main, run
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.families import FAMILIES, OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import options_of, read_layers, resolve
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.names import shipped_configs
+from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
+from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
+from mindone_opensora.models.vae.losses import TERMS
 from tests.reference_cases import BUNDLED
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
@@ -164,10 +171,61 @@ def test_option_names_are_unique_and_described(schema):
     assert all(option.field.description for option in options_of(schema).values())
 
 
-@pytest.mark.parametrize("arguments", [["train", "--help"], ["sample", "--help"], ["train", "--sed", "1"]])
-def test_help_and_config_errors_need_no_mindspore(arguments):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "mindone_opensora", *arguments], capture_output=True, text=True
-    )
-    assert "--seed" in done.stdout + done.stderr
-    assert " mindspore" not in done.stderr
+@pytest.mark.parametrize("schema", [*FAMILIES.values(), CalibrateConfig, DecodeConfig, ReconstructConfig, DoctorConfig])
+def test_every_option_is_read_outside_the_config(schema):
+    package = CONFIGS.parents[1] / "mindone_opensora"
+    readers = (path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in ("config", "cli"))
+    read = set(re.findall(r'[."](\w+)', "".join(path.read_text() for path in readers)))
+    # Read under a built name, or by the config itself.
+    read |= {f"val_{name}" for name in DataConfig.model_fields} | {f"{term}_loss_weight" for term in TERMS}
+    assert options_of(schema).keys() - read <= {"config_version", "train_resolution"}
+
+
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [("train -c causalvae/tiny", "num_eval_timesteps 3"), ("decode", "dynamic_shapes 1"), ("doctor", "dynamic_shapes")],
+)
+def test_an_option_without_effect_is_hidden_and_refused(command, option, capsys):
+    assert main(f"{command} --{option}".split()) == 2
+    assert "would have no effect" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    assert option.split()[0] not in capsys.readouterr().out
+
+
+def test_help_and_config_errors_need_no_mindspore():
+    lines = {f"{name} --help": f"usage: mindone-opensora {name}" for name in COMMANDS}
+    lines |= {"train --sed 1": "--seed", "train -c cogvideox/5b-lora": "csv_path is not set", "sample": "no prompt"}
+    lines |= {"cache --csv_path a": "cache_folder is not set", "reconstruct": "--csv_path", "report .": "no metrics"}
+    program = """
+import contextlib, sys
+from mindone_opensora.cli.main import main
+sys.stderr = sys.stdout
+for line in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+    print("mindspore" in sys.modules, end="\\0")
+"""
+    printed = subprocess.run([sys.executable, "-c", program, *lines], capture_output=True, text=True, check=True).stdout
+    for expected, answer in zip(lines.values(), printed.split("\0")[:-1], strict=True):
+        assert expected in answer and answer.endswith("False")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_shipped_config_has_a_name_and_can_be_a_base(name, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text(f"base: {name}\n")
+    command = "sample" if name.endswith("sample") else "train"
+    by_path = script(command, "--print_config -c", CONFIGS.parent / f"{name}.yaml").out
+    assert [script(command, f"--print_config -c {given}").out for given in (name, "mine.yaml")] == [by_path] * 2
+
+
+def test_a_file_wins_over_a_name_and_an_unknown_name_gets_the_choices(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(shipped_configs()) == len(list(CONFIGS.parent.rglob("*.yaml"))) > 20
+    error = script("train", "-c cogvideox/5b-lorra", status=2).err
+    assert "Did you mean 'cogvideox/5b-lora'" in error and "cogvideox/2b-sft" in error
+    assert "Cannot read" in script("train", "-c causalvae/tiny.yaml", status=2).err
+    Path("causalvae").mkdir()
+    Path("causalvae/tiny").write_text("config_version: 1\nseed: 77\n")
+    assert "seed: 77" in script("train", "--print_config -c causalvae/tiny").out

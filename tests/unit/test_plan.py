@@ -101,7 +101,7 @@ def test_our_flop_count_agrees_with_the_baselines(name):
         ("plan", "--cards 0", "--cards is 0"),
         ("plan", "", "size to train at"),
         ("plan", "--image_size 64 64 --dtype fp32", "bf16 and fp16"),
-        ("plan", "--family opensora-v1-1", "no memory model"),
+        ("plan", "-c cogvideox/5b-sft --write_buckets absent.yaml", "only one bucket"),
         ("bench", "narow", "Did you mean 'narrow'"),
         ("bench", "narrow card-720p", "two commands"),
     ],

@@ -122,6 +122,7 @@ def _start(name: str, arguments: Sequence[str]) -> int | None:
             log.info("Results go into a start-time folder under output_path, which a config does not record.")
         print(dump(config), end="")
         return None
+    config.check_complete()
     if level := launch.pop("log_level", None):
         logging.getLogger("mindone_opensora").setLevel(level)
     module, function = SCRIPTS[name].job.split(":")

@@ -1,0 +1,38 @@
+"""The charts of a run's report, as SVG."""
+
+import io
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+Series = Mapping[str, np.ndarray]  # each [points, 2]: step and value
+_MOST_POINTS = 400
+_FEW_POINTS = 40
+
+
+def chart(series: Series, unit: str = "") -> bytes:
+    """A long series is drawn as the means of stretches, inside a band of their extremes, so that no spike is lost."""
+    figure = Figure(figsize=(5.4, 2.7), layout="constrained")
+    axes = figure.subplots()
+    for name, points in series.items():
+        stretches = np.array_split(points, min(len(points), _MOST_POINTS))
+        steps, means = np.array([stretch.mean(0) for stretch in stretches]).T
+        (line,) = axes.plot(steps, means, "o-" if len(points) <= _FEW_POINTS else "-", lw=1.2, ms=3, label=name)
+        if len(points) > _MOST_POINTS:
+            low, high = ([extreme(stretch[:, 1]) for stretch in stretches] for extreme in (np.min, np.max))
+            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, lw=0)
+    values = np.concatenate([points[:, 1] for points in series.values()])
+    if values.min() > 0 and values.max() > 30 * values.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
+    if len(series) > 1:
+        axes.legend(frameon=False)
+    axes.set(xlabel="step", ylabel=unit)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    stream = io.BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()
