@@ -16,6 +16,7 @@ data:
   num_frames: 25
   frame_stride: 2
   transform_name: crop
+  short_clips: repeat_last
 optimizer:
   start_learning_rate: 1e-5
   max_grad_norm: null

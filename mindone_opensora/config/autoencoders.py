@@ -60,6 +60,13 @@ class VaeTrainConfig(TrainConfig):
     lpips: LpipsConfig = LpipsConfig()
 
     @model_validator(mode="after")
+    def _has_range_for_its_losses(self) -> "VaeTrainConfig":
+        """They are sums over a clip, and hold inner gradients that no loss scale reaches."""
+        if self.runtime.dtype == "fp16":
+            raise ValueError("a VAE's gradients do not fit the range of fp16; set dtype to bf16 or fp32")
+        return self
+
+    @model_validator(mode="after")
     def _held_out_size_is_whole(self) -> "VaeTrainConfig":
         held_out = self.validation
         if (held_out.val_num_frames or held_out.val_batch_size) and not (

@@ -48,6 +48,14 @@ def parse_resolution(text: str) -> tuple[int, int, int]:
     return frames, height, width
 
 
+def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
+    try:
+        frames, *sides = parse_resolution(str(settings.get("train_resolution")))
+    except ValueError:  # the field's own validator reports it, under its name
+        return settings
+    return {"num_frames": frames, "image_size": sides, **settings}
+
+
 class ListsConfig(DataConfig):
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
     video_column: str | None = option(
@@ -70,13 +78,11 @@ class ListsConfig(DataConfig):
         if root := given.get("data_root"):
             root = os.path.expanduser(str(root))
             named = given.get("video_column") or ("videos.txt" if given.get("caption_column") else "")
+            if given.get("csv_path") and not Path(str(given["csv_path"])).expanduser().is_relative_to(root):
+                raise ValueError("data_root and csv_path both say where the clips are; unset one")
             implied["csv_path"] = str(Path(root, str(named)))
             given = {"cache_folder": str(Path(root, "cache")), **given, "data_root": root}
-        try:
-            frames, *sides = parse_resolution(str(given.get("train_resolution")))
-        except ValueError:  # the field's own validator reports it, under its name
-            return given | implied
-        return given | implied | {"num_frames": frames, "image_size": sides}
+        return _with_size(given) | implied
 
     @field_validator("train_resolution")
     @classmethod
@@ -89,6 +95,9 @@ class ListsConfig(DataConfig):
     def _suits_cogvideox(self) -> "ListsConfig":
         if self.image_size:
             check_resolution(self.num_frames, *self.image_size)
+        size = (self.num_frames, *(self.image_size or ()))
+        if self.train_resolution and parse_resolution(self.train_resolution) != size:
+            raise ValueError("train_resolution disagrees with num_frames or image_size; give the size once")
         for name in ("bucket_config", "text_embed_folder", "vae_latent_folder"):
             if getattr(self, name):
                 raise ValueError(f"{name} belongs to Open-Sora; CogVideoX takes train_resolution and cache_folder")
@@ -99,8 +108,11 @@ class ListsConfig(DataConfig):
         return self
 
     @property
+    def list_options(self) -> tuple[str, ...]:
+        return ("data_root", "video_column", "caption_column", "image_column") if self.data_root else ()
+
+    @property
     def prompt_list(self) -> Path | None:
-        # A copy for held-out clips has another csv_path, and finds its own prompts.
         if self.data_root and self.csv_path == str(Path(self.data_root, self.video_column or "videos.txt")):
             return Path(self.data_root, self.caption_column or "prompts.txt")
         return None
@@ -165,6 +177,10 @@ class CogVideoXTrainConfig(TrainConfig):
     model: PipelineConfig = PipelineConfig()
     tuning: TuningConfig = TuningConfig()
     preview: PreviewListsConfig = PreviewListsConfig()
+
+    @classmethod
+    def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return _with_size(settings)
 
     def released_stand_ins(self) -> dict[str, str | None]:
         model = self.model

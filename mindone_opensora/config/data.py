@@ -51,6 +51,11 @@ class DataConfig(Section):
     )
 
     @property
+    def list_options(self) -> tuple[str, ...]:
+        """The options that name lists of the training set, and mean nothing for another table."""
+        return ()
+
+    @property
     def prompt_list(self) -> Path | None:
         """If set, csv_path is a list of clips, whatever its name."""
         return None

@@ -90,7 +90,7 @@ def resolve(schema: type[Config], layers: list[Layer]) -> Config:
     values: dict[str, Any] = {}
     origins = {}
     for layer in layers:
-        settings = flatten(layer, options)
+        settings = schema.spelt_out(flatten(layer, options))
         for group in schema.alternatives:
             if any(settings.get(name) for name in group):
                 values = {name: value for name, value in values.items() if name not in group}

@@ -26,6 +26,11 @@ class Section(BaseModel):
     # Options of a shared section that would have no effect in this command. They are hidden, and refused if changed.
     unused: ClassVar[tuple[str, ...]] = ()
 
+    @classmethod
+    def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """One file's settings with the options that they imply, so that a later file can change one of those."""
+        return settings
+
     def require(self, *names: str) -> None:
         for name in names:
             if not getattr(self, name):

@@ -26,7 +26,7 @@ from mindone_opensora.media.source import BadClip
 logger = logging.getLogger(__name__)
 
 _CAPTIONS_PER_CALL = 8
-_REFILL = "Run `cache` with this config and table; it redoes only what is needed."
+_REFILL = "Run `cache` with this config and table; it redoes only what is needed. All nodes must share its folder."
 
 
 class Encoder(NamedTuple):
@@ -72,9 +72,16 @@ def _content_digest(path: Path) -> str | None:
 class Cache:
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder).expanduser()
+        self._pinned: dict[str, tuple[str, dict] | None] = {}
+
+    def pin(self) -> None:
+        """Keep to the present encoders' entries, even if another job fills the folder with other encoders."""
+        self._pinned = {kind: self.encoder_record(kind) for kind in ("text", "latent")}
 
     def encoder_record(self, kind: str) -> tuple[str, dict] | None:
         """The digest and info of the encoder that last filled the "text" or "latent" entries."""
+        if kind in self._pinned:
+            return self._pinned[kind]
         path = self.folder / f"{kind}.json"
         if not path.exists():
             return None

@@ -1,12 +1,14 @@
 """`cache`: stores what the frozen encoders give, and shows what the model will be fed."""
 
 import logging
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
@@ -17,7 +19,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.lifeline import failure_ends_the_job
 from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.recipes import recipe_class
-from mindone_opensora.recipes.cached import cache_encoder
+from mindone_opensora.recipes.cached import cache_encoder, open_cache
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +36,14 @@ def _fill(recipe: Any, dataset: Dataset, data: DataConfig, world: Group) -> Fill
     return fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
 
 
-def fill_before_training(config: TrainConfig, world: Group) -> None:
-    """Leaves neither encoder on the card."""
-    dataset, recipe = load_dataset(config.data), recipe_class(config.family)(config)
+def fill_before_training(recipe: Any, dataset: Dataset, data: DataConfig, world: Group) -> None:
+    """Leaves neither encoder on the card. A complete cache needs neither their weights nor a writable folder."""
     recipe.check_lists(dataset)
-    log.info("%s", _fill(recipe, dataset, config.data, world))
+    with suppress(UserError):
+        found = open_cache(data, dataset, recipe.text, recipe.video)
+        if found.encoder_record("text") and found.encoder_record("latent"):
+            return
+    log.info("%s", _fill(recipe, dataset, data, world))
     recipe.text.release()
     recipe.video.release()
 

@@ -11,9 +11,17 @@ from typing import Any
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
+from mindone_opensora.weights.cogvideox_pipeline import is_pipeline, part_source
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
-from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, has_diffusers_names, write_lora
-from mindone_opensora.weights.export import FOLDER_WEIGHTS, TOKENIZER_FILES, float_type, write_file, write_folder
+from mindone_opensora.weights.diffusers_lora import FILE_NAME, has_diffusers_names
+from mindone_opensora.weights.export import (
+    FOLDER_WEIGHTS,
+    TOKENIZER_FILES,
+    float_type,
+    write_diffusers_lora,
+    write_file,
+    write_folder,
+)
 from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
@@ -101,6 +109,9 @@ def _open(
     with _writing(target):
         _refuse_source(target, [Path(source).expanduser()])
         _refuse_foreign(target, file_format)
+    if is_pipeline(source):
+        log.info("%s is a whole pipeline, of which the transformer is taken.", source)
+        source = part_source(source, "transformer")
     merges = lora_path or lora_strength != 1
     weights = open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
@@ -142,7 +153,7 @@ def _refuse_foreign(target: Path, file_format: str | None) -> None:
         ours = [name for name in FOLDER_WEIGHTS if _is_ours(target / name)]
         names = [name for name in STANDARD_NAMES if name not in ours]
         if not ours:
-            names += ["config.json", *TOKENIZER_FILES, FILE_NAME]
+            names += ["config.json", *TOKENIZER_FILES] + [FILE_NAME] * (not _is_ours(target / FILE_NAME))
         foreign = [target / name for name in names if (target / name).exists()]
     if foreign:
         raise UserError(
@@ -186,8 +197,8 @@ def _write(
     weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
 ) -> None:
     with _writing(target):
-        if lora.is_adapter(weights) and not file_format and has_diffusers_names(weights):
-            write_lora(target / FILE_NAME, Adapter.from_weights(weights))
+        if lora.is_adapter(weights) and file_format in (None, "safetensors") and has_diffusers_names(weights):
+            write_diffusers_lora(weights, settings, target if file_format else target / FILE_NAME, dtype)
             log.info("diffusers' load_lora_weights takes %s", target)
         elif file_format:
             write_file(weights, settings, target, file_format, dtype)

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.jobs.cache import fill_before_training
 from mindone_opensora.parallel.exchange import Exchange
@@ -86,9 +87,18 @@ def _mention_unused_options(config: TrainConfig) -> None:
             log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
 
 
-def _prepare(
-    config: TrainConfig, output: Path, found: Checkpoint | None, topology: Topology, exchange: Exchange
-) -> Trainer | None:
+class _Outline(NamedTuple):
+    """All that is known of a run before any weights are loaded."""
+
+    recipe: Recipe
+    dataset: Dataset
+    planner: Planner
+    validation: Validation | None
+    shapes: list[BatchShape]
+    progress: tuple[int, int, Cursor, int]  # the last step, the step, the cursor and the skipped updates in a row
+
+
+def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) -> _Outline | None:
     """None if the run is complete. No collective is issued here, so a rank that fails can tell the others why."""
     recipe_type = recipe_class(config.family)
     dataset = load_dataset(config.data, need_captions=recipe_type.needs_captions)
@@ -113,8 +123,19 @@ def _prepare(
     shapes = _batch_shapes(planner)
     require_one_graph(config, shapes, topology.replicas)
     recipe = recipe_type(config, resumed)
-    recipe.check_inputs(dataset)
     validation = Validation(config, recipe.needs_captions) if config.validation.val_csv_path else None
+    if config.fills_cache and config.data.cache_folder:
+        fill_before_training(recipe, dataset, config.data, topology.world)
+    return _Outline(recipe, dataset, planner, validation, shapes, (last_step, step, cursor, skipped))
+
+
+def _prepare(
+    config: TrainConfig, outline: _Outline, found: Checkpoint | None, topology: Topology, exchange: Exchange
+) -> Trainer:
+    """Likewise without a collective. It comes after every rank's outline, since they fill the cache together."""
+    recipe, dataset, planner, validation, shapes, progress = outline
+    output = Path(str(config.run.output_path))
+    recipe.check_inputs(dataset)
     steps = build_steps(config, recipe, shapes, topology, found)
     if config.run.compile_cache:
         settings = config.model_dump(mode="json", exclude={"run"}) | {"use_recompute": config.run.use_recompute}
@@ -124,7 +145,7 @@ def _prepare(
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))
     parts = (recipe, steps, dataset, planner, validation, topology, exchange)
-    return Trainer(config, output, *parts, last_step, step, cursor, skipped)
+    return Trainer(config, output, *parts, *progress)
 
 
 @failure_ends_the_job()
@@ -138,11 +159,10 @@ def train(config: TrainConfig) -> int:
     with resume.claim(output, exchange):
         with topology.one_voice():
             found = resume.find_start(config.run.resume, output, exchange)
-            if config.fills_cache and config.data.cache_folder:
-                with exchange.together():
-                    fill_before_training(config, topology.world)
             with exchange.together():
-                trainer = _prepare(config, output, found, topology, exchange)
+                outline = _outline(config, found, topology)
+            with exchange.together():
+                trainer = _prepare(config, outline, found, topology, exchange) if outline else None
         digests = exchange.texts(trainer.dataset.digest if trainer else "")
         if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise UserError(

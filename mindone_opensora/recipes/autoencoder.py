@@ -57,6 +57,7 @@ class PixelRecipe:
     def perceptual_term(self, kernel_set: kernels.Kernels) -> PerceptualTerm | None:
         if not self.settings.loss.perceptual_loss_weight:
             return None
+        self.perceptual.kernels = kernel_set
         return PerceptualTerm(self.perceptual.network, self.settings.model.vae_micro_batch_size, kernel_set)
 
     def cropped(self, batch: LoadedBatch) -> np.ndarray:

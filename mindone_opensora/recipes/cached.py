@@ -54,6 +54,7 @@ def _difference(encoder: FrozenEncoder, info: dict[str, Any], cache: Cache) -> s
 def open_cache(data: DataConfig, dataset: Dataset, text: FrozenEncoder, video: FrozenEncoder) -> Cache:
     """A cache that is complete and made by these encoders. They take their architecture from its record."""
     cache = Cache(str(data.cache_folder))
+    cache.pin()
     for kind, encoder in (("text", text), ("latent", video)):
         if record := cache.encoder_record(kind):
             if difference := _difference(encoder, record[1], cache):

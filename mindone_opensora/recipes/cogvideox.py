@@ -112,7 +112,7 @@ class CogVideoXRecipe:
         return diffusion.padded_frames(frames, self.architecture.patch_frames), height, width
 
     def check_lists(self, dataset: Dataset) -> None:
-        """All that can be refused without opening any weights."""
+        """All that can be refused before the cache is filled."""
         data, preview = self.config.data, self.config.preview
         model = self.config.model
         if self._adapts and not (model.model_path or model.pretrained_model_path or self._resumed):
@@ -128,10 +128,14 @@ class CogVideoXRecipe:
             if self.architecture.takes_image:
                 images = folder / preview.validation_images
                 self._preview_images = listed_images(images, len(self._preview_prompts), prompts, encoding)
+            self.schedule.timesteps(preview.preview_steps)
+            self.architecture.tables(*self._latent_size, sampling=True)
+        self.network(kernels.PORTABLE)  # finds a misspelt target module, and allocates nothing
 
     def check_inputs(self, dataset: Dataset) -> None:
         data, model = self.config.data, self.architecture
-        self.check_lists(dataset)
+        if not data.cache_folder:
+            self.check_lists(dataset)
         self.cache = open_cache(data, dataset, self.text, self.video) if data.cache_folder else None
         encodes = bool(self._preview_prompts or self.config.validation.val_csv_path)
         if encodes or not (self.cache and self.cache.encoder_record("text")):
@@ -145,9 +149,6 @@ class CogVideoXRecipe:
                 f"but {self.text.source} and {self.video.source} give {widths[0]} and {widths[1]}.",
                 "Use the encoders that belong to it.",
             )
-        if self._preview_prompts:
-            model.tables(*self._latent_size, sampling=True)
-            self.schedule.timesteps(self.config.preview.preview_steps)
 
     def network(self, kernel_set: kernels.Kernels) -> tuple[nn.Cell, Any]:
         """The transformer, not loaded yet, and the part of it that the trainer holds: all of it, or its adapters."""
@@ -229,9 +230,10 @@ class CogVideoXRecipe:
             latent = self._sampler(request, self._preview_text[index], self._preview_text[-1], image, noise)
             if write:
                 write_numbered(folder, index, self.video.decode(latent, request.frames), preview.gen_fps, prompt)
-        if self.cache and not self.architecture.takes_image:
-            self.text.release()  # the validation loss may have loaded it
-            self.video.release()
+        if self.cache:  # the validation loss may have loaded both
+            self.text.release()
+            if not self.architecture.takes_image:
+                self.video.release()
 
     def record(self) -> dict[str, Any]:
         """The schedule, and defaults for `sample` under the names of its options."""

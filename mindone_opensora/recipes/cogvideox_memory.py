@@ -20,7 +20,7 @@ class CogVideoXMemory(DenoiserMemory):
         is_cached = bool(data.cache_folder or not data.csv_path)  # data_root brings a cache
         if self.model.takes_image or not is_cached:
             self._vae_weights = weight_bytes(recipe.video.architecture, model.vae_dtype)
-        if not is_cached:
+        if not is_cached or recipe.config.validation.val_csv_path:
             self.text_encoder_gib = weight_bytes(recipe.text.architecture, model.t5_dtype) / GIB
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:

@@ -96,4 +96,5 @@ class AutoencoderRecipe(PixelRecipe):
         }
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        return [self.prepare(batch, rng)]
+        """None with LPIPS, whose term holds a gradient that would cost as much as an update. The scores remain."""
+        return [] if self.config.loss.perceptual_loss_weight else [self.prepare(batch, rng)]

@@ -26,6 +26,7 @@ _FRAMES_PER_CALL = 4
 class Perceptual:
     def __init__(self, config: LpipsConfig, precision: str) -> None:
         self.config, self.precision = config, precision
+        self.kernels: kernels.Kernels | None = None  # a loss sets its own, since it differentiates the network
 
     @cached_property
     def weights(self) -> Weights:
@@ -43,7 +44,9 @@ class Perceptual:
 
     @cached_property
     def network(self) -> Lpips:
-        return loading.load_into(Lpips(kernels.select("LPIPS network", self.precision, False)), self.weights)
+        return loading.load_into(
+            Lpips(self.kernels or kernels.select("LPIPS network", self.precision, False)), self.weights
+        )
 
     @cached_property
     def _graph(self) -> Graph:

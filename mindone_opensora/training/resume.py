@@ -29,7 +29,7 @@ FREE_OPTIONS = (
     *("max_skipped_updates", "gradient_accumulation_steps"),
     *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips"),
     *("pretrained_model_path", "vae_micro_batch_size", "cache_folder"),
-    *("model_path", "model_config_path", "disc_checkpoint", "lpips_linear_path"),
+    *("model_config_path", "disc_checkpoint", "lpips_linear_path"),
     # The dataset's digest tells whether these have changed the clips or captions.
     *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data", "data_root"),
 )

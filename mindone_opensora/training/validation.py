@@ -26,6 +26,7 @@ class Validation:
         # An option val_x stands in for the data option x.
         own = {name: value for name, _ in config.data if (value := getattr(held_out, f"val_{name}", None))}
         own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
+        own |= dict.fromkeys(config.data.list_options)
         uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
         self.data = config.data.model_copy(update={**own, **uncached})
         self.seed, self.levels = config.run.seed, held_out.num_eval_timesteps

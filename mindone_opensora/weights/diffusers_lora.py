@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.tensorfile import TensorFile, damaged, write_tensors
 from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.lazy import NOTE_KEY, read_note, write_note
 from mindone_opensora.weights.lora import adapted_layers
 from mindone_opensora.weights.store import Weights
 
@@ -29,6 +31,7 @@ class Adapter(NamedTuple):
 
     layers: dict[str, tuple[np.ndarray, np.ndarray]]  # down [rank, in] and up [out, rank]
     alpha: float
+    origin: Mapping[str, Any] = {}  # what one of our runs knows of its model and its sampling
 
     @property
     def rank(self) -> int:
@@ -37,7 +40,7 @@ class Adapter(NamedTuple):
     def as_weights(self, origin: str) -> Weights:
         """In the form that `weights.lora` merges."""
         tensors = {key.removeprefix(_PREFIX): matrix for key, matrix in _tensors(self).items()}
-        config = {"r": self.rank, "lora_alpha": self.alpha}
+        config = {**self.origin, "r": self.rank, "lora_alpha": self.alpha}
         return Weights(origin, {name: matrix.shape for name, matrix in tensors.items()}, tensors.__getitem__, config)
 
     @classmethod
@@ -48,7 +51,7 @@ class Adapter(NamedTuple):
             return weights.read(key.removeprefix(_PREFIX))
 
         layers = {name: (read(_keys(name)[0]), read(_keys(name)[1])) for name in adapted_layers(weights)}
-        return cls(layers, weights.config["lora_alpha"])
+        return cls(layers, weights.config["lora_alpha"], weights.config)
 
 
 def _keys(layer: str) -> tuple[str, str]:
@@ -80,6 +83,7 @@ def write_lora(path: Path, adapter: Adapter) -> None:
     settings = {"r": adapter.rank, "lora_alpha": adapter.alpha, "target_modules": sorted(adapter.layers)}
     settings |= {"rank_pattern": {}, "alpha_pattern": {}}  # the loader wants them even when they are empty
     metadata = {"format": "pt", _SETTINGS: json.dumps({_PREFIX + name: value for name, value in settings.items()})}
+    metadata[NOTE_KEY] = write_note(adapter.origin, None)
     write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
 
 
@@ -111,8 +115,8 @@ def is_diffusers_lora(source: str | Path) -> bool:
     return not path.exists() or (path.suffix == ".safetensors" and any(map(_KEY.fullmatch, TensorFile(path).shapes)))
 
 
-def read_lora(source: str | Path, alpha: float | None = None) -> Adapter:
-    """From a file, its folder or a hub name, in fp32. `alpha` takes the place of the one in the file."""
+def read_lora(source: str | Path) -> Adapter:
+    """From a file, its folder or a hub name, in fp32."""
     file = TensorFile(_find(source))
     names = list(dict.fromkeys(found[1] for key in file.shapes if (found := _KEY.fullmatch(key))))
     expected = {key for name in names for key in _keys(name)}
@@ -129,16 +133,16 @@ def read_lora(source: str | Path, alpha: float | None = None) -> Adapter:
     adapter = Adapter({name: (read(_keys(name)[0]), read(_keys(name)[1])) for name in names}, 0)
     if misfits := _misfits(adapter):
         raise UserError(f"In {file.path}, {listing(misfits, 3)} has another rank.", "Use a plain LoRA of one rank.")
-    stored = _settings(file).get("lora_alpha")
-    if alpha is None and stored is None:
+    alpha = _settings(file).get("lora_alpha")
+    if alpha is None:
         log.warning(
             "%s does not record its alpha, so its rank, %d, is taken, as in diffusers. If it was trained with "
-            "another, give that: upstream's default is half the rank.",
+            "another, set lora_strength to alpha / rank: 0.5 for upstream's defaults.",
             file.path,
             adapter.rank,
         )
-        stored = adapter.rank
-    chosen = stored if alpha is None else alpha
-    if not isinstance(chosen, int | float) or not 0 < chosen < math.inf:
-        raise UserError(f"The alpha for {file.path} is {chosen!r}.", "Give a number above 0.")
-    return adapter._replace(alpha=chosen)
+        alpha = adapter.rank
+    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        raise UserError(f"The alpha of {file.path} is {alpha!r}.", "Export the LoRA again, with a number above 0.")
+    origin = read_note(file.metadata[NOTE_KEY], file.path)["config"] if NOTE_KEY in file.metadata else {}
+    return Adapter(adapter.layers, alpha, origin)

@@ -13,8 +13,17 @@ from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
 from mindone_opensora.weights import cogvideox
 from mindone_opensora.weights.ckpt import write_ckpt
+from mindone_opensora.weights.diffusers_lora import Adapter, write_lora
 from mindone_opensora.weights.identify import named_class
-from mindone_opensora.weights.lazy import FORMAT_VERSION, NOTE_KEY, LazyTensor, Tensors, tensors_of, write_note
+from mindone_opensora.weights.lazy import (
+    FORMAT_VERSION,
+    NOTE_KEY,
+    LazyTensor,
+    Tensors,
+    tensors_of,
+    with_tensors,
+    write_note,
+)
 from mindone_opensora.weights.names import to_port, with_tied_names
 from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T5
@@ -77,6 +86,11 @@ def write_file(weights: Weights, config: Mapping[str, Any], path: Path, to: str,
         write_pth(path, with_tied_names(tensors), note)
     else:
         _write_safetensors(path, tensors, note)
+
+
+def write_diffusers_lora(weights: Weights, config: Mapping[str, Any], path: Path, dtype: str | None = None) -> None:
+    adapter = Adapter.from_weights(with_tensors(weights, _cast_all(weights, dtype)))
+    write_lora(path, adapter._replace(origin=config))
 
 
 def _write_safetensors(path: Path, tensors: Tensors, note: str) -> None:

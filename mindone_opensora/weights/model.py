@@ -17,11 +17,18 @@ def _open_adapter(source: str | Path, base: Weights, ema: bool) -> Weights:
     return open_weights(source, ema=ema)
 
 
+def _open_source(source: str | Path, ema: bool) -> Weights:
+    path = Path(source).expanduser()
+    if path.exists() and not (path / "config.json").exists() and is_diffusers_lora(path):
+        return read_lora(path).as_weights(str(source))
+    return open_weights(source, ema=ema)
+
+
 def open_model(source: str | Path, lora: str | Path | None = None, strength: float = 1.0, ema: bool = True) -> Weights:
     """Whole weights. If `source` is itself a LoRA, they are those of the model that it names, with it merged in."""
     if not math.isfinite(strength):
         raise UserError(f"lora_strength is {strength}.", "Use a number; 1 is as trained.")
-    weights = open_weights(source, ema=ema)
+    weights = _open_source(source, ema)
     if is_adapter(weights):
         if lora:
             raise UserError(f"Both {source} and {lora} are LoRAs.", "Merge one first, with `convert --lora_path`.")

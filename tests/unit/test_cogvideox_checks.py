@@ -16,8 +16,11 @@ from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.data.windows import stretched_indices
+from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
+from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.cogvideox import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.weights.export import write_folder
 from tests.reference_cases import each_case
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "cogvideox"
@@ -44,6 +47,8 @@ def test_every_config_resolves_again_from_its_dump(name, tmp_path):
         ({"train_resolution": "80*768*1360"}, "as in 81x768x1360"),
         ({"train_resolution": "480x720"}, "as in 49x480x720"),
         ({"num_frames": 12, "image_size": [32, 32]}, "the nearest valid size is 9x32x32"),
+        ({"train_resolution": "9x32x32", "num_frames": 17}, "give the size once"),
+        ({"data_root": "a", "csv_path": "b.csv"}, "unset one"),
         ({"frame_stride": 2}, "frame_stride and views_per_clip must be 1"),
         ({"image_column": "images.txt"}, "data_root, which is not set"),
         ({"sequence_parallel_shards": 2}, "no sequence parallelism"),
@@ -97,6 +102,29 @@ def test_lists_must_be_equally_long(lists, tmp_path, name, message):
     data = config_of(**lists, image_column="starts.txt").data
     with pytest.raises(UserError, match=message):
         start_files(load_dataset(data), data)
+
+
+def test_a_flag_changes_one_part_of_a_files_resolution():
+    changed = [config_of("5b-lora", **change).data for change in ({"num_frames": 25}, {"image_size": (32, 64)})]
+    assert [(data.num_frames, *data.image_size) for data in changed] == [(25, 480, 720), (49, 32, 64)]
+
+
+def test_held_out_clips_do_not_take_the_lists_for_their_columns(lists, tmp_path):
+    (tmp_path / "val.csv").write_text("path,text\n20.png,held out\n")
+    config = config_of(**lists, image_column="starts.txt", val_csv_path=str(tmp_path / "val.csv"))
+    assert Validation(config, needs_captions=True).dataset.captions == ["held out"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--val_csv_path absent.csv", "absent.csv"), ("--target_modules to_qq", "to_qq")]
+)
+def test_a_mistake_is_found_before_the_cache_is_filled(flags, message, lists, tmp_path, script):
+    line = " ".join(f"--{name} {value}" for name, value in lists.items()) + f" {flags} --output_path {tmp_path}/out"
+    recipe = CogVideoXRecipe(config_of())
+    base = tmp_path / "base"
+    write_folder(loading.new_weights(recipe.architecture, 0), loading.describe_architecture(recipe.architecture), base)
+    line += f" -c cogvideox/tiny-i2v --training_type lora --pretrained_model_path {base}"
+    assert message in script("train", line, status=2).err and not (tmp_path / "cache").exists()
 
 
 def test_the_script_takes_upstreams_flags(tmp_path):

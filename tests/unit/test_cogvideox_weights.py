@@ -2,12 +2,13 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.weights import cogvideox, cogvideox_pipeline
 from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, read_lora, write_lora
+from mindone_opensora.weights.model import open_model
 from tests.reference_cases import BUNDLED
 
 DOWN, UP = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((5, 2), np.float32)
@@ -24,7 +25,20 @@ def test_a_lora_keeps_its_matrices_and_its_alpha(tmp_path):
         adapter = Adapter.from_weights(read_lora(source).as_weights("It"))
         assert (adapter.alpha, adapter.rank, list(adapter.layers)) == (0.5, 2, ["blocks.0.to_out.0"])
         assert all(map(np.array_equal, adapter.layers["blocks.0.to_out.0"], (DOWN, UP)))
-    assert read_lora(tmp_path, alpha=3).alpha == 3
+
+
+@pytest.mark.parametrize("target", ["folder", FILE_NAME])
+def test_an_exported_lora_has_diffusers_form_and_knows_its_model(target, tmp_path, script):
+    layer, weight = "transformer_blocks.0.to_q", np.zeros((5, 3), np.float32)
+    save_file({f"{layer}.weight": weight}, tmp_path / "base.safetensors")
+    config = {"architectures": ["LoRA"], "lora_alpha": 4, "base_model": str(tmp_path / "base.safetensors")}
+    write_json(tmp_path / "run/config.json", config)
+    save_file({f"{layer}.lora_A.weight": DOWN, f"{layer}.lora_B.weight": UP}, tmp_path / "run/model.safetensors")
+    for dtype in ("fp32", "fp16"):
+        script("convert", f"--dtype {dtype}", tmp_path / "run", tmp_path / "out" / target)
+    (written,) = tmp_path.glob(f"out/**/{FILE_NAME}")
+    assert load_file(written)[f"transformer.{layer}.lora_A.weight"].dtype == np.float16
+    assert np.array_equal(open_model(tmp_path / "out" / target).read(f"{layer}.weight"), 2 * UP @ DOWN)
 
 
 def test_a_lora_without_an_alpha_counts_once_and_says_so(tmp_path, caplog):

@@ -21,7 +21,7 @@ TINY = manifest("stdit3_checkpoint")
 VAE = case_config("vae/pipeline_17f")
 MODELS = {
     "stdit3": (manifest("stdit3_variant"), case_config("stdit3/variant_config")),
-    "stdit2": (samples.stdit2_shapes(TINY), {"qk_norm_legacy": False}),
+    "stdit2": (manifest("stdit2_tiny"), {"qk_norm_legacy": False}),
     "pipeline": (manifest("vae_pipeline_tiny"), VAE),
     "vae_2d": (samples.spatial_vae_shapes(), VAE["vae_2d"]),
     "t5": (samples.t5_shapes(), {"relative_attention_max_distance": 64}),
@@ -128,16 +128,17 @@ def test_our_own_run_saved_by_two_ranks(tmp_path, ema):
             }
             files[f"{slot}-{rank}.safetensors"] = file_digest(save(folder / f"{slot}-{rank}.safetensors", pieces))
     objectives = {"denoiser": {"shapes": TINY, "has_ema": True, "config": {"architectures": ["STDiT3"]}}}
-    write_json(folder / run.RECORD, run.sealed({"files": files, "objectives": objectives}))
+    write_json(folder / run.RECORD, run.sealed({"files": files, "objectives": objectives, "recipe": {}}))
     convert(str(tmp_path / "run"), tmp_path / "out", ema=ema)
     assert_same(arrays_of(open_weights(tmp_path / "out")), slots["ema" if ema else "weights"])
     with pytest.raises(UserError, match="folder of a training run"):
         convert(SOURCE, tmp_path / "run")
 
 
-def test_stdit2_is_said_to_be_unchecked(tmp_path, caplog):
-    convert(saved_model(tmp_path / "source", "stdit2"), tmp_path / "out")
-    assert "not checked" in caplog.text
+def test_stdit2_is_checked_against_its_network(tmp_path):
+    arrays = formula_arrays(samples.without(manifest("stdit2_tiny"), "t_block_temp.1.bias"))
+    with pytest.raises(UserError, match=r"t_block_temp\.1\.bias"):
+        convert(str(save(tmp_path / "f.safetensors", arrays)), tmp_path / "out")
 
 
 @pytest.mark.parametrize(

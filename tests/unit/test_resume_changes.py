@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.config.families import FAMILIES, OpenSoraConfig
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.training import resume
 
@@ -31,7 +31,7 @@ def warnings(monkeypatch):
 
 def test_every_listed_option_exists():
     listed = {*resume.FREE_OPTIONS, *resume.ORDERING_OPTIONS, *resume.NOTED_OPTIONS}
-    assert listed <= options_of(OpenSoraConfig).keys()
+    assert listed <= {name for schema in FAMILIES.values() for name in options_of(schema)}
 
 
 def test_of_the_run_section_only_the_seed_steers():

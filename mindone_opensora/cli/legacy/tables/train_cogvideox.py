@@ -71,7 +71,7 @@ TRAIN_COGVIDEOX: Table = {
         "`scheduler`; `linear` is `polynomial_decay`",
         {
             "constant_with_warmup": {"scheduler": "constant"},
-            "constant": {"scheduler": "constant"},
+            "constant": {"scheduler": "constant", "warmup_steps": 0},
             "cosine": {"scheduler": "cosine_decay"},
             "linear": {"scheduler": "polynomial_decay"},
             "polynomial": {"scheduler": "polynomial_decay"},
