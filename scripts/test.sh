@@ -4,4 +4,5 @@ set -euo pipefail
 source "$(dirname "$0")/env.sh"
 enter_environment dev
 cd "$root"
-exec pytest -m "not slow" "$@"
+# Compiling takes one core, so two workers run side by side.
+exec pytest -m "not slow" -n 2 --dist loadgroup "$@"

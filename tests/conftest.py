@@ -7,6 +7,16 @@ os.environ.setdefault("GLOG_v", "3")
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # or a test of `bench` would lift it for all tests after it
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share compiled graphs or launched jobs go to one worker."""
+    for item in items:
+        shares_jobs = item.path.parent.name == "distributed" and item.path.stem != "test_signals"
+        item.add_marker(
+            pytest.mark.xdist_group("ranks" if shares_jobs else f"{item.path.parent.name}-{item.path.stem}")
+        )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_probe_memory(tmp_path_factory):
     """Keeps the sizes of temporary clips out of the user's cache folder, and leaves downloaded models in it."""

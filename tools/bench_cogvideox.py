@@ -1,6 +1,6 @@
 """CogVideoX's memory in the Ascend dry run, and its training step on the CPU beside diffusers'.
 
-python tools/bench_cogvideox.py memory [CONFIG[:option=value] ...]   # by default every full-size config
+python tools/bench_cogvideox.py memory [CONFIG[:option=value] ...]   # all configs by default; also :cards=N
 python tools/bench_cogvideox.py step                                 # needs the `bench` extra
 """
 
@@ -43,12 +43,13 @@ def memory(rows: list[str]) -> None:
     for row in rows or sorted(path.stem for path in CONFIGS.glob("[0-9]*.yaml")):
         name, *options = row.split(":")
         changes = dict(option.split("=") for option in options)
+        cards = int(changes.pop("cards", CARDS))
         full = sizes_only(name, **changes)
         recipe, shapes = CogVideoXRecipe(full), [shape_of(full)]
         configs = [sizes_only(name, transformer={"num_layers": depth}, **changes) for depth in DEPTHS]
-        peaks = [dry_run(config, shapes, CARDS).peak_gib for config in configs]
+        peaks = [dry_run(config, shapes, cards).peak_gib for config in configs]
         line = np.polyval(np.polyfit(DEPTHS, peaks, 1), recipe.architecture.num_layers)
-        planned = recipe.memory(shapes).peak_gib(shapes[0], Setup.of(full, CARDS))
+        planned = recipe.memory(shapes).peak_gib(shapes[0], Setup.of(full, cards))
         print(f"{row}: {peaks[0]:.2f} and {peaks[1]:.2f} GiB, so {line:.1f}; plan says {planned:.1f}", flush=True)
 
 

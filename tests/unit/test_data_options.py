@@ -11,7 +11,7 @@ from mindone_opensora.config.masks import MaskRatios
 from mindone_opensora.data.aspect import frame_count, image_size
 from mindone_opensora.data.captions import clean_caption
 from mindone_opensora.data.mask_strategy import apply_strategy
-from mindone_opensora.data.prompts import loop_texts, read_prompts
+from mindone_opensora.data.prompts import loop_texts, read_prompts, split_json
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_prompt_files(tmp_path):
 )
 def test_bad_prompts(prompt):
     with pytest.raises(UserError):
-        loop_texts(prompt, 2)
+        list(map(clean_caption, loop_texts(split_json(prompt).text, 2)))
 
 
 def test_broken_markup_is_cleaned_like_any_text():

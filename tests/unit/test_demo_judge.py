@@ -25,7 +25,7 @@ def test_clips_without_one_moving_ball_of_a_known_colour_match_no_prompt():
         "blank": np.full_like(clip, BACKGROUND),
         "still": clip[:1].repeat(len(clip), 0),
         "there and back": np.concatenate([clip[:5], clip[3::-1]]),
-        "white": clip.max(-1, keepdims=True).repeat(3, -1),
+        "cyan": np.stack([clip[..., 0], clip[..., 1], clip[..., 1]], -1),
         "two balls": np.maximum(clip, clip[::-1, :, ::-1]),
         "vanishes": np.concatenate([clip[:-1], np.full_like(clip[:1], BACKGROUND)]),
     }
