@@ -23,6 +23,7 @@ GIB = 2**30
 # In units of one half-precision activation, tokens x width:
 WORKING_SET = {STDIT3: 33.6, STDIT2: 44.7}  # the backward pass of one block
 KEPT_BY_A_BLOCK = {STDIT3: 29.4, STDIT2: 45.6}  # without recomputation; with it, only the block's input
+SPARED_BY_A_LORA = {STDIT3: 0.0, STDIT2: 6.9}  # with the default targets; not measured for STDiT3
 # In bytes:
 PER_TEXT_VALUE = 6  # for each token and channel of the captions
 PER_VAE_VALUE = 10  # for each pixel and channel of the per-frame VAE's first level
@@ -120,6 +121,8 @@ class MemoryModel(DenoiserMemory):
         tokens = shape.samples * frames * -(-sites // setup.sequence_parallel_shards)
         blocks = self.model.blocks_per_level * self.model.depth
         units = WORKING_SET[self.kind] + (blocks if setup.use_recompute else KEPT_BY_A_BLOCK[self.kind] * (blocks - 1))
+        if self.config.lora.lora_rank and not self.config.lora.lora_targets:
+            units -= SPARED_BY_A_LORA[self.kind]
         text = shape.samples * self.model.model_max_length
         keys_and_values = 0 if setup.use_recompute else blocks * text * 2 * self.model.hidden_size
         halves = units * tokens * self.model.hidden_size + keys_and_values
