@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.distributed import jobs
-from tests.distributed.jobs import COGVIDEOX, MIDWAY, STAGE_3_OF_1_1, STEPS, TABLE, TRAINING, Job
+from tests.distributed.jobs import CAUSAL_VAE, COGVIDEOX, MIDWAY, STAGE_3_OF_1_1, STEPS, TABLE, TRAINING, Job
 
 VARIANTS = {
     f"stage{stage}{'-offload' * offload}": {
@@ -46,6 +46,7 @@ def one_process(tmp_path_factory, cached):
     job.add("sample", "sample", sampling(job.folder, captions=PROMPTS))
     job.add("1.1", "train-1.1", STAGE_3_OF_1_1 | {"gradient_accumulation_steps": 2})
     job.add("cogvideox", "train-cogvideox", COGVIDEOX | {"gradient_accumulation_steps": 2})
+    job.add("causalvae", "train-causalvae", CAUSAL_VAE | {"gradient_accumulation_steps": 2})
     return job.run(jobs.alone)
 
 
@@ -103,6 +104,7 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
     job.add("1.1", "train-1.1", STAGE_3_OF_1_1)
     job.add("cogvideox", "train-cogvideox", COGVIDEOX | {"zero_stage": 3, "cache_folder": job.folder / "clips"})
+    job.add("causalvae", "train-causalvae", CAUSAL_VAE | {"zero_stage": 2})
     (job.folder / "prompts.txt").write_text("\n".join(PROMPTS))
     job.add("sample", "sample", sampling(one_process, captions=[], prompt_path=job.folder / "prompts.txt"))
     return job.run(jobs.mpirun(2))

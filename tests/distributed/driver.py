@@ -15,6 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.autoencoders import CausalVaeConfig
 from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import Layer, resolve
@@ -30,6 +31,7 @@ from tests.distributed.toy import toy_recipe
 
 COMMANDS = {"train": (train, OpenSoraConfig), "cache": (cache, OpenSoraConfig), "sample": (sample, SampleConfig)}
 COMMANDS |= {"train-1.1": (train, OpenSoraV11Config), "train-cogvideox": (train, CogVideoXTrainConfig)}
+COMMANDS |= {"train-causalvae": (train, CausalVaeConfig)}
 
 
 def before_calls(owner, name, numbers, action):

@@ -47,6 +47,12 @@ COGVIDEOX = {
     **{"use_ema": True, "train_resolution": "9x16x32", "use_recompute": True},
 }
 COGVIDEOX["transformer"] |= {"num_layers": 1}
+CAUSAL_VAE = {
+    **{name: TRAINING[name] for name in ("csv_path", "device_target", "train_steps")},
+    **{"family": "causalvae", "model_config_path": ROOT / "tests/smallest_causal_vae.json", "loss_type": "l2"},
+    **{"image_size": (16, 16), "num_frames": 3, "disc_start": 2, "disc_channels": 8},
+    "optim_eps": 1e-3,  # its loss is a sum over the clip, and the rounding noise is as much larger
+}
 
 
 def environment(**variables):

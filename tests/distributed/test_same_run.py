@@ -60,6 +60,12 @@ def test_cogvideox_at_stage_3_from_its_own_cache_matches_one_process(under_mpiru
     assert_equivalent(under_mpirun / "cogvideox", one_process / "cogvideox")
 
 
+@pytest.mark.parametrize("key", ["loss", "grad_norm", "discriminator_loss", "discriminator_grad_norm"])
+def test_a_vae_and_its_discriminator_at_stage_2_match_one_process(under_mpirun, one_process, key):
+    shared, alone = (logged(job / "causalvae", key) for job in (under_mpirun, one_process))
+    assert shared == pytest.approx(alone, rel=TOLERANCE) and 2 <= shared.count(None) <= 3
+
+
 def pictures(folder, pattern="000-*.png"):
     return np.stack([np.asarray(Image.open(path), int) for path in sorted(folder.glob(pattern))])
 

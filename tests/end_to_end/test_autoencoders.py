@@ -14,32 +14,16 @@ from tests.end_to_end.test_tiny import REPOSITORY, run
 from tests.made_clips import write_table
 
 pytestmark = pytest.mark.slow
-SMALLEST = {
-    **{"hidden_size": 32, "hidden_size_mult": [1, 1], "num_res_blocks": 1},
-    **{"encoder_resnet_blocks": ["ResnetBlock2D"] * 2, "decoder_resnet_blocks": ["ResnetBlock3D"] * 2},
-    "encoder_spatial_downsample": ["Spatial2xTime2x3DDownsample", ""],
-    "decoder_spatial_upsample": ["", "Spatial2xTime2x3DUpsample"],
-}
+SMALLEST = REPOSITORY / "tests/smallest_causal_vae.json"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Holds the run `whole`, and `resumed`, which went on from its fourth step and never validated."""
     folder = tmp_path_factory.mktemp("causal")
-    (folder / "config.json").write_text(json.dumps(SMALLEST))
     table = write_table(folder, [6, 9, 12])
     train = ["train", "-c", REPOSITORY / "configs/causalvae/tiny.yaml", "--csv_path", table, "--preset", "None"]
-    train += [
-        "--model_config_path",
-        folder / "config.json",
-        "--image_size",
-        16,
-        16,
-        "--num_frames",
-        3,
-        "--batch_size",
-        1,
-    ]
+    train += ["--model_config_path", SMALLEST, "--image_size", 16, 16, "--num_frames", 3, "--batch_size", 1]
     train += ["--disc_start", 3, "--train_steps", 8, "--ckpt_save_steps", 4, "--ema_decay", 0.5, "--warmup_steps", 0]
     watch = ["--val_csv_path", table, "--val_steps", 6, "--val_num_frames", 4, "--val_batch_size", 2]
     watch += ["--eval_lpips", "--vgg_checkpoint", "random:vgg"]
