@@ -1,5 +1,6 @@
 """The entry point: logging, dispatch and exit statuses."""
 
+import io
 import logging
 import os
 import sys
@@ -22,6 +23,11 @@ class _AboveProgressBar(logging.Handler):
 
 
 def _set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:  # a printed config or table is read back as UTF-8, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     log = logging.getLogger("mindone_opensora")
     if not any(isinstance(handler, _AboveProgressBar) for handler in log.handlers):
         log.addHandler(_AboveProgressBar())

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -209,6 +210,13 @@ for line in sys.argv[1:]:
     printed = subprocess.run([sys.executable, "-c", program, *lines], capture_output=True, text=True, check=True).stdout
     for expected, answer in zip(lines.values(), printed.split("\0")[:-1], strict=True):
         assert expected in answer and answer.endswith("False")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_a_printed_config_is_utf8_in_any_locale(encoding):
+    command = [sys.executable, "-m", "mindone_opensora", "sample", "--captions", "café 海边", "--print_config"]
+    printed = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": encoding}, capture_output=True, check=True)
+    assert "café 海边" in printed.stdout.decode("utf-8")
 
 
 @pytest.mark.parametrize("name", shipped_configs())
