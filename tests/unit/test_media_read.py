@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -87,7 +88,10 @@ def test_footage(name):
     ],
 )
 def test_containers_and_codecs(tmp_path, name, codec, options):
-    path = write_video(tmp_path / name, numbered_frames(30), codec, rate=25, options=options)
+    # Under root SVT-AV1 gives its caller real-time priority for good, and later tests would starve the machine.
+    with ThreadPoolExecutor(1) as apart:
+        path = apart.submit(write_video, tmp_path / name, numbered_frames(30), codec, rate=25, options=options).result()
+    assert os.sched_getscheduler(0) != os.SCHED_FIFO
     assert_reads(path, range(30))
     assert window(path, 5, start=13).fps == 25
 

@@ -97,6 +97,7 @@ TRAIN_VAE: Table = {
     "random_crop": only(bool, (False,), *_UNCHANGED),
     "flip": only(bool, (False,), *_UNCHANGED),
     "weight_decay": same(float),
+    "dtype": same(str),  # the old default, fp16, is refused
     "scale_lr": scale_lr,
     "global_bf16": common.global_bf16("dtype"),
     "amp_level": common.amp_level,
