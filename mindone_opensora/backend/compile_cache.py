@@ -8,6 +8,7 @@ whose name covers the settings, the source code and the versions.
 import logging
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,20 @@ def _file_digests(folder: Path, pattern: str) -> list[str]:
 
 
 @contextmanager
+def _switched_on(folder: Path) -> Iterator[None]:
+    """MindSpore would also read and hash the program's file, which `python -c` lacks. Our key covers the source."""
+    compiler = vars(sys.modules[ms.jit.__module__])
+    program = compiler.get("entry_script_path")
+    compiler["entry_script_path"] = str(Path(__file__).with_name("__init__.py"))
+    os.environ.update(MS_COMPILER_CACHE_ENABLE="1", MS_COMPILER_CACHE_PATH=str(folder))
+    try:
+        yield
+    finally:
+        del os.environ["MS_COMPILER_CACHE_ENABLE"], os.environ["MS_COMPILER_CACHE_PATH"]
+        compiler["entry_script_path"] = program
+
+
+@contextmanager
 def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
     """The block must compile exactly one graph."""
     if next(_uses):  # MindSpore keeps the first folder for the life of the process
@@ -51,11 +66,8 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
         if cache.on_every_rank(bool(whole)):
             shutil.copytree(whole[0], working)
             log.info("Reusing the compiled graph in %s", root)
-        os.environ.update(MS_COMPILER_CACHE_ENABLE="1", MS_COMPILER_CACHE_PATH=str(working))
-        try:
+        with _switched_on(working):
             yield
-        finally:
-            del os.environ["MS_COMPILER_CACHE_ENABLE"], os.environ["MS_COMPILER_CACHE_PATH"]
         entry = root / f"{key[:32]}-{value_digest(_file_digests(working, '*'))[:16]}"
         try:
             if working.exists() and entry not in whole:
