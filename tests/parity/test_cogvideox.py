@@ -218,7 +218,8 @@ def test_loss_and_gradients(case):
 
 
 def adapter_of(case, alpha):
-    return read_lora(ROOT / FOLDER / case["config"]["lora"]["file"], alpha).as_weights("The adapter")
+    adapter = read_lora(ROOT / FOLDER / case["config"]["lora"]["file"])
+    return adapter._replace(alpha=alpha or adapter.alpha).as_weights("The adapter")
 
 
 def unloaded_transformer(case):

@@ -16,6 +16,7 @@ from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.recipes.loading import random_weights
 from mindone_opensora.recipes.protocol import BatchShape, Objective
 from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.skipped import SkippedClips
 
 
 class Square(nn.Cell):
@@ -47,7 +48,8 @@ def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     config, recipe, shape = TrainConfig(optimizer={"max_skipped_updates": 3}), OneFails(), BatchShape(1, 1, 1, 1)
     steps = build_steps(config, recipe, [shape], Topology(), None)
     trainer = Trainer(config, tmp_path, recipe, steps, None, None, None, Topology(), Exchange(ALONE), 9)
+    skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
         for trainer.step in range(9):
-            trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1)
+            trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1, skipped)
     assert (trainer.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)
