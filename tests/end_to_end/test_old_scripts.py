@@ -147,7 +147,9 @@ def test_stored_prompts_and_latents_give_the_same_video(script, models):
     mismatch = script(
         "scripts/infer_vae_decode.py", "--vae_checkpoint vae_2d --latent_folder stored/denoised_latents", status=2
     )
-    assert "holds 6 latent frames" in mismatch.err
+    assert "VideoAutoencoderPipeline is needed" in mismatch.err
+    too_short = script("decode", "--latent_folder stored/denoised_latents --num_frames 9", status=2)
+    assert "holds 6 latent frames" in too_short.err
 
 
 def test_first_vae_stage_starts_from_a_per_frame_vae(script, models):
