@@ -62,8 +62,9 @@ def test_cogvideox_at_stage_3_from_its_own_cache_matches_one_process(under_mpiru
 
 @pytest.mark.parametrize("key", ["loss", "grad_norm", "discriminator_loss", "discriminator_grad_norm"])
 def test_a_vae_and_its_discriminator_at_stage_2_match_one_process(under_mpirun, one_process, key):
-    shared, alone = (logged(job / "causalvae", key) for job in (under_mpirun, one_process))
-    assert shared == pytest.approx(alone, rel=TOLERANCE) and 2 <= shared.count(None) <= 3
+    shared, alone = (np.array(logged(job / "causalvae", key), float) for job in (under_mpirun, one_process))
+    np.testing.assert_allclose(shared, alone, rtol=TOLERANCE)  # NaN where it was the other network's turn
+    assert 2 <= np.isnan(shared).sum() <= 3
 
 
 def pictures(folder, pattern="000-*.png"):

@@ -16,6 +16,7 @@ from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.recipes.causal_vae import CausalVaeRecipe
 from mindone_opensora.recipes.protocol import BatchShape
 from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.skipped import SkippedClips
 from tests.parity.causal_networks import assert_near, cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights
 
@@ -105,7 +106,7 @@ def test_the_loop(case, tmp_path):
     batch = synthetic_batch(trainer.recipe, shape_of(case)._replace(samples=1), False)
     for trainer.step in range(len(case["updated"])):
         trainer.recipe.clips = slice(trainer.step, trainer.step + 1)
-        entry = trainer.train_once(iter([batch]), case["config"]["lr"])
+        entry = trainer.train_once(iter([batch]), case["config"]["lr"], SkippedClips(tmp_path, Exchange(ALONE)))
         assert ("loss" in entry) != ("discriminator_loss" in entry)
         updated.append("generator" if "loss" in entry else "discriminator")
         losses.append(entry.get("loss", entry.get("discriminator_loss")))
