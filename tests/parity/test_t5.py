@@ -12,9 +12,11 @@ pytestmark = [pytest.mark.usefixtures("graph_mode"), pytest.mark.slow]  # downlo
 
 
 @each_case("text", "t5")
-def test_published_weights(case):
+def test_published_weights(case, monkeypatch):
+    # The case's prompts reach the tokenizer as written, and even clean_captions=False lower-cases them.
+    monkeypatch.setattr("mindone_opensora.recipes.encoders.clean_caption", lambda text, _: text)
     data, length = case.tensors, case["model_max_length"]
-    encoder = TextEncoder(TextConfig(t5_model_name_or_path=case["model"], clean_captions=False), length)
+    encoder = TextEncoder(TextConfig(t5_model_name_or_path=case["model"]), length)
     ids, mask = tokenize(encoder.vocabulary, case["prompts"], length, pad_to_max=True)
     assert np.array_equal(ids, data["out.input_ids"]) and np.array_equal(mask, data["out.mask"])
     assert_close(load_model(case["model"])(Tensor(ids), Tensor(mask)), data["out.y"][:, 0])
