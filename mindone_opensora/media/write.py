@@ -12,6 +12,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_text
 
 _BT709 = 1  # as FFmpeg numbers it among colour spaces, primaries and transfer curves
+# With AVX-512, x264's rate control otherwise reads stale memory, and the same frames give different files.
+_X264 = {"crf": "14", "x264-params": "cpu-independent=1"}
 _SHORTEST_GIF_DELAY_CS = 2  # browsers slow anything shorter down to 10
 
 
@@ -26,7 +28,7 @@ def to_pixels(x: np.ndarray) -> np.ndarray:
 def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     height, width = frames.shape[1:3]
     with av.open(f"file:{path.absolute()}", "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "14"})
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=_X264)
         codec = stream.codec_context
         codec.height, codec.width = height, width
         # 4:2:0 plays everywhere, but cannot hold an odd size.

@@ -50,3 +50,14 @@ def test_pixels_are_clamped_and_rounded_half_up():
     assert to_pixels(np.array([-3, 0, np.inf]).reshape(3, 1, 1, 1)).ravel().tolist() == [0, 128, 255]
     with pytest.raises(UserError, match="NaN"):
         to_pixels(np.full((3, 1, 1, 1), np.nan))
+
+
+def test_the_same_frames_give_the_same_file_whatever_the_heap_held(tmp_path):
+    rng, files = np.random.default_rng(0), set()
+    frames = rng.integers(90, 170, (1, 32, 48, 3), np.uint8) + rng.integers(0, 30, (18, 32, 48, 3), np.uint8)
+    for most in (4, 300, 30000) * 15:
+        stale = [rng.integers(-3, most, size, np.int16) for size in rng.integers(10, 30000, 200)]
+        del stale[::2]
+        write_clip(tmp_path / "a.mp4", frames, 8)
+        files.add((tmp_path / "a.mp4").read_bytes())
+    assert len(files) == 1
