@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 import threading
 import time
@@ -36,12 +37,15 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collects the stop signals, so that the update in progress can finish and be saved. A second Ctrl-C aborts."""
+def _stop_requests(at_a_terminal: bool) -> Iterator[list[int]]:
+    """Collects the stop signals, so that the update in progress can finish and be saved. A second Ctrl-C aborts.
+
+    Once a graph has run, MindSpore turns Ctrl-C into SIGTERM, which launchers and schedulers may also send twice.
+    """
     received: list[int] = []
 
     def note(number: int, _frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
+        if (at_a_terminal and received) or (number == signal.SIGINT and number in received):
             raise KeyboardInterrupt
         received.append(number)
 
@@ -97,7 +101,7 @@ class Trainer:
                 skipped.start(self.step, self.dataset.rejected)
                 if topology.leads:
                     metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
-            stop_requests = stack.enter_context(_stop_requests())
+            stop_requests = stack.enter_context(_stop_requests(topology.world.size == 1 and os.isatty(0)))
             batches, saved_at = iter(loader.load(own)), time.monotonic()
             if settings.profile and topology.leads:
                 updates = profiled(updates, self.last_step - self.step, self.output / "profile")
@@ -122,7 +126,7 @@ class Trainer:
                 if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
                     self.validate(metrics)
                 if stopping:
-                    name = signal.Signals(int(stop)).name
+                    name = "Ctrl-C or SIGTERM" if stop == signal.SIGTERM else signal.Signals(int(stop)).name
                     log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, name)
                     return int(stop)
         return 0
