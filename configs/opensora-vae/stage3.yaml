@@ -1,6 +1,8 @@
 # Stage 3 trains both VAEs on pixels, at random lengths.
 base: stage2.yaml
 
+runtime:
+  dynamic_shapes: true  # or each of the 33 lengths would compile a graph
 model:
   pretrained_model_path: outputs/vae-stage2
   vae_micro_batch_size: 7

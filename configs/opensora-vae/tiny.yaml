@@ -21,7 +21,7 @@ optimizer:
   betas: [0.9, 0.95]
   use_ema: false
 run:
-  train_steps: 2000
-  ckpt_save_steps: 1990
+  train_steps: 3500
+  ckpt_save_steps: 3490
 validation:
   val_steps: 1000

@@ -23,6 +23,7 @@ KEPT_BY_A_BLOCK = 8.0  # without recomputation; with it, only the input, at 2
 WORKING_SET = 10.0  # the backward pass of the largest block
 FORWARD_ONLY = 5.0  # the largest block of a frozen network
 PER_LPIPS_PIXEL = 2500  # bytes, of one chunk
+OPEN_SORA_EXCESS = 1.75  # of the dry run over that count, for Open-Sora's VAE
 
 
 class _Block(NamedTuple):
@@ -98,7 +99,8 @@ class AutoencoderMemory:
         kept = sum(2 * block.inputs if recomputes else KEPT_BY_A_BLOCK * sum(block) for block in blocks)
         working = WORKING_SET * max(map(sum, blocks)) * at_once * recomputes
         lpips = PER_LPIPS_PIXEL * chunk * bool(loss.perceptual_loss_weight)
-        return pixels * max(kept + max(working, lpips), FORWARD_ONLY * max(map(sum, encoder)) * at_once)
+        excess = 1.0 if isinstance(self.vae, CausalVAEConfig) else OPEN_SORA_EXCESS
+        return excess * pixels * max(kept + max(working, lpips), FORWARD_ONLY * max(map(sum, encoder)) * at_once)
 
     def peak_gib(self, shape: BatchShape, setup: Setup) -> float:
         optimizer = 0 if setup.offload_optimizer else 12 * self.trained / setup.parts_from(1)

@@ -8,7 +8,7 @@ from mindone_opensora.recipes.protocol import BatchShape
 
 # In units of one half-precision activation, tokens x width:
 WORKING_SET = {"sft": 31.0, "lora": 24.0}  # the backward pass of one block
-KEPT_BY_A_BLOCK = {"sft": 30.0, "lora": 24.0}  # without recomputation; with it, only the block's input
+KEPT_BY_A_BLOCK = {"sft": 25.0, "lora": 15.0}  # without recomputation; with it, only the block's input
 
 
 class CogVideoXMemory(DenoiserMemory):
