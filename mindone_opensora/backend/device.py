@@ -107,6 +107,11 @@ def discard(tensors: Iterable[ms.Tensor]) -> None:
             tensor.untyped_storage().resize_(0)
 
 
+def has_uneven_split() -> bool:
+    """MindSpore 2.7 has no CPU kernel for it; the versions up to 2.10 have not been tried."""
+    return current() == "Ascend" or tuple(map(int, ms.__version__.split(".")[:2])) >= (2, 10)
+
+
 def has_native_collectives() -> bool:
     """The CPU back end has only AllReduce in subgroups, and no ReduceScatter or AlltoAll at all."""
     return current() == "Ascend"

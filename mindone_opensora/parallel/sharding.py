@@ -7,6 +7,8 @@
 | 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
 """
 
+from itertools import accumulate
+
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
@@ -39,6 +41,10 @@ _each = ops.Map()
 
 def _flatten(x: Tensor) -> Tensor:
     return x.reshape(-1)
+
+
+def _slice(whole: Tensor, end: int, size: int) -> Tensor:
+    return whole[end - size : end]
 
 
 def _assign(weight: Parameter, values: Tensor) -> Tensor:
@@ -97,10 +103,15 @@ class _Publish(nn.Cell):
         super().__init__(auto_prefix=False)
         self.weights = ParameterTuple(parameters[member.name] for member in bucket.members)
         self.sizes = (*bucket.local_sizes, bucket.padding) if bucket.padding else tuple(bucket.local_sizes)
+        self.ends, self.splits = tuple(accumulate(self.sizes)), device.has_uneven_split()
         self.gather = all_gather(ALONE if bucket.scattered else group)
 
     def construct(self, part: Tensor) -> Tensor:
-        values = ms.mint.split(self.gather(part), self.sizes)
+        whole = self.gather(part)
+        if self.splits:
+            values = ms.mint.split(whole, self.sizes)
+        else:
+            values = _each(ops.partial(_slice, whole), self.ends, self.sizes)
         _each(_assign, self.weights, values[: len(self.weights)])
         return part[:1]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mindspore.graph import api
+from mindspore.common import api
 
 import mindone_opensora
 from mindone_opensora.cli.main import main
