@@ -15,13 +15,13 @@ data:
   drop_remainder: true
   num_parallel_workers: 1
 optimizer:
-  start_learning_rate: 2e-3
+  start_learning_rate: 6e-4
   scheduler: cosine_decay
   warmup_steps: 20
   betas: [0.9, 0.95]
   use_ema: false
 run:
-  train_steps: 3500
-  ckpt_save_steps: 3490
+  train_steps: 4000
+  ckpt_save_steps: 3990
 validation:
   val_steps: 1000
