@@ -7,9 +7,9 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` and the loader processes never load MindSpore.
 _HOMES = {
-    "Pipeline": "jobs.pipeline",
+    "Pipeline": "api",
     "UserError": "base.errors",
-    "load_model": "recipes.loading",
+    "load_model": "modeling.loading",
     "read_clip": "media.video",
 }
 __all__ = list(_HOMES)

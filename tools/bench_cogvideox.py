@@ -14,15 +14,15 @@ import numpy as np
 os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.backend import device, onednn
-from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
+from mindone_opensora.commands.dry_run import dry_run, synthetic_batch
+from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.load import Layer, read_layers, resolve
-from mindone_opensora.jobs.dry_run import dry_run, synthetic_batch
-from mindone_opensora.jobs.train import build_steps
+from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
+from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.recipes import loading
+from mindone_opensora.planning.memory import Setup
 from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
-from mindone_opensora.recipes.memory import Setup
-from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.training.recipe import BatchShape
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "cogvideox"
 CARDS, DEPTHS, ROUNDS = 8, (2, 3), 5

@@ -17,10 +17,10 @@ import cv2
 import numpy as np
 
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.batching import Cursor, Planner, Update
 from mindone_opensora.data.cache_store import CacheKey, Entry, write_entry
 from mindone_opensora.data.costs import COST_MODELS
 from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.data.plan import Cursor, Planner, Update
 from mindone_opensora.data.windows import View, read_window
 
 PRESETS = Path(__file__).parents[1] / "tests/reference/data/training_presets_v1_2.json"

@@ -19,9 +19,9 @@ from mindone_opensora import load_model
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.models.vae.codec import VideoCodec, draw_latents
-from mindone_opensora.models.vae.opensora import PRESETS
-from mindone_opensora.recipes import loading
+from mindone_opensora.families.opensora.codec import VideoCodec, draw_latents
+from mindone_opensora.families.opensora.vae import PRESETS
+from mindone_opensora.modeling import loading
 
 T5 = "google/flan-t5-small"
 ROUNDS = 3

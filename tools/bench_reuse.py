@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.backend import device
+from mindone_opensora.commands.calibrate import calibrate
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
-from mindone_opensora.jobs.calibrate import calibrate
-from mindone_opensora.jobs.demo import GUIDANCE
-from mindone_opensora.jobs.demo_clips import FPS, FRAMES, PROMPTS, judge
+from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
+from mindone_opensora.demo.demo import GUIDANCE
 from mindone_opensora.recipes.generators import open_networks
 
 ROUNDS = 3

@@ -16,14 +16,15 @@ from mindone_opensora import read_clip
 from mindone_opensora.base.files import read_json
 from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.cli.main import main, run
+from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.config.load import train_schema
-from mindone_opensora.jobs.dry_run import dry_run
 from mindone_opensora.media.transforms import resize_crop
 from mindone_opensora.media.write import write_clip
-from mindone_opensora.recipes import loading, recipe_class
-from mindone_opensora.recipes.autoencoder_memory import AutoencoderMemory
-from mindone_opensora.recipes.memory import Setup
-from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.modeling import loading
+from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory
+from mindone_opensora.planning.memory import Setup
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.run import Checkpoint, list_checkpoints
 

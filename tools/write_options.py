@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from mindone_opensora.base.files import write_text
-from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
+from mindone_opensora.families.opensora.options import FAMILIES
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options

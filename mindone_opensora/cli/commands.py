@@ -33,7 +33,7 @@ def demo(parser: Parser, arguments: Sequence[str]) -> None:
         "--device_target", choices=("CPU", "Ascend"), default="CPU", help="Ascend computes in bf16. [%(default)s]"
     )
     values = parser.parse(arguments)
-    from mindone_opensora.jobs import demo
+    from mindone_opensora.demo import demo
 
     demo.run_demo(Path(values["output_path"]), values["seed"], values["device_target"])
 
@@ -41,7 +41,7 @@ def demo(parser: Parser, arguments: Sequence[str]) -> None:
 def train(parser: Parser, arguments: Sequence[str]) -> int | None:
     """Train a model on a table of clips."""
     if config := _printable_config(parser, arguments, train_schema):
-        from mindone_opensora.jobs import train
+        from mindone_opensora.commands import train
 
         stopped_by = train.train(config)
         return 128 + stopped_by if stopped_by else 0
@@ -51,7 +51,7 @@ def train(parser: Parser, arguments: Sequence[str]) -> int | None:
 def sample(parser: Parser, arguments: Sequence[str]) -> None:
     """Make videos or images from prompts, and from images or videos."""
     if config := _printable_config(parser, arguments, lambda layers: SampleConfig):
-        from mindone_opensora.jobs import sample
+        from mindone_opensora.commands import sample
 
         sample.sample(config)
 
@@ -59,7 +59,7 @@ def sample(parser: Parser, arguments: Sequence[str]) -> None:
 def decode(parser: Parser, arguments: Sequence[str]) -> None:
     """Decode the latents that `sample` has left or kept."""
     if config := _printable_config(parser, arguments, lambda layers: DecodeConfig):
-        from mindone_opensora.jobs import decode
+        from mindone_opensora.commands import decode
 
         decode.decode(config)
 
@@ -67,7 +67,7 @@ def decode(parser: Parser, arguments: Sequence[str]) -> None:
 def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
     """Fit step reuse to your weights, and write configs that make `sample` faster."""
     if config := _printable_config(parser, arguments, lambda layers: CalibrateConfig):
-        from mindone_opensora.jobs import calibrate
+        from mindone_opensora.commands import calibrate
 
         calibrate.calibrate(config)
 
@@ -75,7 +75,7 @@ def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
 def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
     """Send clips through a VAE, score them by PSNR, SSIM and LPIPS, and write them side by side."""
     if config := _printable_config(parser, arguments, lambda layers: ReconstructConfig):
-        from mindone_opensora.jobs import reconstruct
+        from mindone_opensora.commands import reconstruct
 
         reconstruct.reconstruct(config)
 
@@ -85,7 +85,7 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="OUT", type=Path, help="The run's output_path. It may still be training.")
     parser.add_argument("--output_path", type=Path, metavar="FILE", help="By default OUT/report.html.")
     values = parser.parse(arguments)
-    from mindone_opensora.jobs import report
+    from mindone_opensora.reports import report
 
     report.report(values["run"], values["output_path"])
 
@@ -95,7 +95,7 @@ def scan(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("table", metavar="TABLE", help="Table of clips, or a folder of them.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     config, others = parse_config(parser, arguments, train_schema)
-    from mindone_opensora.jobs import scan
+    from mindone_opensora.commands import scan
 
     data = config.data.model_copy(update={"csv_path": others["table"]})
     with_buckets = bool(others["config"] or data.bucket_config or data.image_size)
@@ -111,7 +111,7 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
     if "cache_folder" in config.unused:
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
     config.data.require("csv_path", "cache_folder")
-    from mindone_opensora.jobs import cache
+    from mindone_opensora.commands import cache
 
     cache.cache(config, others["decode"] or 0)
 
@@ -127,7 +127,7 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--lora_path", metavar="LORA", help="A LoRA run or its export, to merge into SRC.")
     parser.add_argument("--lora_strength", type=float, default=1.0, metavar="X", help="[%(default)s]")
     values = parser.parse(arguments)
-    from mindone_opensora.jobs import convert
+    from mindone_opensora.commands import convert
 
     ema = values.pop("use_ema") == "True"
     convert.convert(**values, ema=ema)
@@ -140,7 +140,7 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     config, others = parse_config(parser, arguments, train_schema)
-    from mindone_opensora.jobs import plan
+    from mindone_opensora.commands import plan
 
     plan.plan(config, others["cards"], others["write_buckets"], others["dry_run"], others["json"])
 
@@ -148,7 +148,7 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
 def doctor(parser: Parser, arguments: Sequence[str]) -> int:
     """Check versions, the device and collectives; on a card, also every fused kernel and a training step."""
     config, _ = parse_config(parser, arguments, lambda layers: DoctorConfig)
-    from mindone_opensora.jobs import doctor
+    from mindone_opensora.commands import doctor
 
     return 0 if doctor.doctor(config) else 1
 
@@ -160,7 +160,7 @@ def bench(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--card_tflops", type=float, metavar="N", help="Rated TFLOP/s for MFU; by default measured.")
     values = parser.parse(arguments)
-    from mindone_opensora.jobs import bench
+    from mindone_opensora.commands import bench
 
     bench.bench(values["workloads"], values["json"], values["card_tflops"])
 

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.names import find_config
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import read_yaml
+from mindone_opensora.families.opensora.options import FAMILIES
 
 Config = TypeVar("Config", bound=Section)
 COMMAND_LINE = "The command line"

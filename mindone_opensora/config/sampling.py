@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Side
-from mindone_opensora.config.families import TextConfig, VaeConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
+from mindone_opensora.families.opensora.options import TextConfig, VaeConfig
 
 
 class SamplingConfig(Section):

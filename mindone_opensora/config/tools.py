@@ -7,10 +7,10 @@ from pydantic import model_validator
 from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Side
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.families import TextConfig, VaeConfig
 from mindone_opensora.config.sampling import DecoderConfig
 from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
+from mindone_opensora.families.opensora.options import TextConfig, VaeConfig
 
 
 class ToolConfig(CommandConfig):

@@ -13,11 +13,11 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, Contents
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.old_caches import OldLatents, OldTexts
-from mindone_opensora.data.plan import MicroBatch
 from mindone_opensora.data.start_images import read_images
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, fixed_starts, last_start, read_window

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.cogvideox import ListsConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.table import locate, read_table
 from mindone_opensora.data.text_files import filled_lines
+from mindone_opensora.families.cogvideox.options import ListsConfig
 from mindone_opensora.media.transforms import Size, fit_frames
 from mindone_opensora.media.video import open_clip
 

@@ -11,8 +11,8 @@ from mindspore import Tensor, nn
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.parallel.collectives import all_gather
-from mindone_opensora.parallel.lifeline import SharedError
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.parallel.watchdog import SharedError
 
 _WIDTH = 256  # every message has this length, so that one graph serves all
 

@@ -12,7 +12,8 @@ from mindspore import communication, runtime
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import ParallelConfig
-from mindone_opensora.parallel import launcher, lifeline
+from mindone_opensora.parallel import launcher
+from mindone_opensora.parallel import watchdog as lifeline
 
 log = logging.getLogger(__name__)
 _package_log = logging.getLogger("mindone_opensora")

@@ -12,29 +12,28 @@ from mindspore import nn
 from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.data.start_images import listed_images, read_images, start_files
 from mindone_opensora.data.text_files import filled_lines
-from mindone_opensora.diffusion import cogvideox as diffusion
+from mindone_opensora.families.cogvideox import diffusion
+from mindone_opensora.families.cogvideox.encoders import ClipEncoder, PromptEncoder, Request, VideoSampler, schedule_of
+from mindone_opensora.families.cogvideox.formats import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
+from mindone_opensora.families.cogvideox.transformer import CogVideoXConfig
+from mindone_opensora.families.opensora.codec import draw_latents
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import write_numbered
-from mindone_opensora.models.cogvideox import CogVideoXConfig
-from mindone_opensora.models.vae.codec import draw_latents
+from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.adapting import check_base, open_base
-from mindone_opensora.recipes.cached import open_cache
 from mindone_opensora.recipes.cogvideox_memory import CogVideoXMemory
-from mindone_opensora.recipes.cogvideox_parts import ClipEncoder, PromptEncoder, Request, VideoSampler, schedule_of
-from mindone_opensora.recipes.protocol import BatchShape, Objective
-from mindone_opensora.recipes.sampler import noise_source
-from mindone_opensora.weights import cogvideox_pipeline as pipeline
-from mindone_opensora.weights import lora
-from mindone_opensora.weights.cogvideox import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.sampling.sampler import noise_source
+from mindone_opensora.training.cached import open_cache
+from mindone_opensora.training.recipe import BatchShape, Objective
+from mindone_opensora.training.start import check_base, open_base
+from mindone_opensora.weights import lora, pipeline
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.model import open_model

@@ -7,17 +7,17 @@ import numpy as np
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.cogvideox import PipelineConfig, check_resolution
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data import aspect
-from mindone_opensora.data.shots import Shot, plan_shots
 from mindone_opensora.data.start_images import read_images
-from mindone_opensora.diffusion.cogvideox import Schedule, padded_frames
+from mindone_opensora.families.cogvideox.diffusion import Schedule, padded_frames
+from mindone_opensora.families.cogvideox.encoders import ClipEncoder, PromptEncoder, Request, VideoSampler, schedule_of
+from mindone_opensora.families.cogvideox.formats import TRANSFORMER
+from mindone_opensora.families.cogvideox.options import PipelineConfig, check_resolution
 from mindone_opensora.media.video import probe_clip
+from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Group
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.cogvideox_parts import ClipEncoder, PromptEncoder, Request, VideoSampler, schedule_of
 from mindone_opensora.recipes.generation import (
     Clips,
     Embeddings,
@@ -27,8 +27,8 @@ from mindone_opensora.recipes.generation import (
     finite,
     refuse_options,
 )
-from mindone_opensora.recipes.sampler import noise_source
-from mindone_opensora.weights.cogvideox import TRANSFORMER
+from mindone_opensora.sampling.requests import Shot, plan_shots
+from mindone_opensora.sampling.sampler import noise_source
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
 

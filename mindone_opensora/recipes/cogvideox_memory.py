@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from mindone_opensora.recipes.memory import GIB, DenoiserMemory, Setup, weight_bytes
-from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.planning.memory import GIB, DenoiserMemory, Setup, weight_bytes
+from mindone_opensora.training.recipe import BatchShape
 
 # In units of one half-precision activation, tokens x width:
 WORKING_SET = {"sft": 31.0, "lora": 24.0}  # the backward pass of one block

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
-from mindone_opensora.data.shots import Shot
-from mindone_opensora.recipes.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.sampling.requests import Shot
 from mindone_opensora.weights.store import Weights
 
 Embeddings = dict[str | Path, np.ndarray]

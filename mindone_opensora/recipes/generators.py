@@ -1,18 +1,18 @@
 """Chooses the family that samples some weights, or decodes some latents."""
 
-from mindone_opensora.config.cogvideox import PipelineConfig
 from mindone_opensora.config.sampling import DecoderConfig, SampleConfig
+from mindone_opensora.families.cogvideox import formats as cogvideox
+from mindone_opensora.families.cogvideox.encoders import ClipEncoder
+from mindone_opensora.families.cogvideox.options import PipelineConfig
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.encoders import VideoEncoder
 from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.recipes import loading
 from mindone_opensora.recipes.cogvideox_generation import CogVideoXNetworks
-from mindone_opensora.recipes.cogvideox_parts import ClipEncoder
-from mindone_opensora.recipes.encoders import VideoEncoder
 from mindone_opensora.recipes.generation import Networks
-from mindone_opensora.recipes.stdit_generation import STDiTNetworks
-from mindone_opensora.weights import cogvideox
-from mindone_opensora.weights.cogvideox_pipeline import is_pipeline, part_source
+from mindone_opensora.sampling.generation import STDiTNetworks
 from mindone_opensora.weights.identify import kind_of
 from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.pipeline import is_pipeline, part_source
 from mindone_opensora.weights.store import Weights
 
 

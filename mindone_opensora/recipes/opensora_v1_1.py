@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from mindone_opensora.config.families import DenoisingConfig, OpenSoraV11Config
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.diffusion import iddpm
-from mindone_opensora.models import stdit2
-from mindone_opensora.recipes.sampler import Request
-from mindone_opensora.recipes.stdit import STDiTRecipe
+from mindone_opensora.families.opensora import iddpm, stdit2
+from mindone_opensora.families.opensora.options import DenoisingConfig, OpenSoraV11Config
+from mindone_opensora.sampling.sampler import Request
+from mindone_opensora.training.diffusion_recipe import STDiTRecipe
 from mindone_opensora.weights.released import SPATIAL_VAE, STDIT2
 
 GUIDED_CHANNELS = 3  # of the four; the released settings leave the last unguided

@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mindone_opensora.config.families import FlowConfig, OpenSoraConfig
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.diffusion import rflow
-from mindone_opensora.models import stdit3
-from mindone_opensora.recipes.sampler import Request
-from mindone_opensora.recipes.stdit import STDiTRecipe
+from mindone_opensora.families.opensora import rflow, stdit3
+from mindone_opensora.families.opensora.options import FlowConfig, OpenSoraConfig
+from mindone_opensora.sampling.sampler import Request
+from mindone_opensora.training.diffusion_recipe import STDiTRecipe
 from mindone_opensora.weights.released import PIPELINE, STDIT3
 
 

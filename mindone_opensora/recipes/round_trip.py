@@ -8,18 +8,18 @@ import numpy as np
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import TilingConfig
-from mindone_opensora.config.families import RANDOM_PREFIX
 from mindone_opensora.config.tools import ReconstructConfig
+from mindone_opensora.families.causal_vae.formats import CAUSAL_VAE
+from mindone_opensora.families.causal_vae.tiling import CausalCodec, Tiling
+from mindone_opensora.families.causal_vae.vae import CausalVAEConfig
+from mindone_opensora.families.opensora.codec import draw_latents
+from mindone_opensora.families.opensora.options import RANDOM_PREFIX
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
-from mindone_opensora.models.vae.causal import CausalVAEConfig
-from mindone_opensora.models.vae.codec import draw_latents
-from mindone_opensora.models.vae.tiling import CausalCodec, Tiling
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import VideoEncoder
-from mindone_opensora.weights.causal import CAUSAL_VAE
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.encoders import VideoEncoder
 from mindone_opensora.weights.identify import kind_of
+from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import tee
 
+from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.loader import LoadedBatch, Loader
-from mindone_opensora.data.plan import MicroBatch
 from mindone_opensora.parallel.exchange import Exchange
 
 

@@ -15,7 +15,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_json
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.lifeline import SharedError
+from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights import run

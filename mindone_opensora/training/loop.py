@@ -21,16 +21,16 @@ from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base.errors import UserError, is_out_of_memory, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import Cursor, Planner
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
-from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.lifeline import STOP_SIGNALS, SharedError
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.recipes.protocol import Recipe
+from mindone_opensora.parallel.watchdog import STOP_SIGNALS, SharedError
 from mindone_opensora.training import checkpoint, resume
 from mindone_opensora.training.batches import load_in_agreement
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
+from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.schedule import learning_rates
 from mindone_opensora.training.skipped import SkippedClips
 from mindone_opensora.training.step import Outcome, TrainStep

@@ -13,7 +13,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.lifeline import SharedError
+from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training import checkpoint, sources
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.weights import run

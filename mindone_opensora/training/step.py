@@ -24,9 +24,9 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import Bucket, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.recipes.protocol import Objective
 from mindone_opensora.training.ema import MovingAverage
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
+from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.weights.store import Weights
 

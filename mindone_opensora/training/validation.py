@@ -9,13 +9,13 @@ import numpy as np
 
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import Cursor, Planner
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
-from mindone_opensora.data.plan import Cursor, Planner
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.recipes.protocol import Recipe
 from mindone_opensora.training.batches import load_in_agreement
+from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.step import TrainStep
 
 

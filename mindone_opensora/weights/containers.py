@@ -7,7 +7,7 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import TensorFile, damaged, unreadable
-from mindone_opensora.weights.causal import CAUSAL_FILE, CAUSAL_VAE
+from mindone_opensora.families.causal_vae.formats import CAUSAL_FILE, CAUSAL_VAE
 from mindone_opensora.weights.ckpt import read_ckpt
 from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
 from mindone_opensora.weights.names import unused_t5_names

@@ -11,7 +11,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
-from mindone_opensora.weights import cogvideox
+from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.ckpt import write_ckpt
 from mindone_opensora.weights.diffusers_lora import Adapter, write_lora
 from mindone_opensora.weights.identify import named_class

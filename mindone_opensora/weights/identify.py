@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.weights import cogvideox
-from mindone_opensora.weights.causal import CAUSAL_VAE
+from mindone_opensora.families.causal_vae.formats import CAUSAL_VAE
+from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.check import prefix_advice
 from mindone_opensora.weights.measure import measure, recognise
 from mindone_opensora.weights.released import HEADS_BY_WIDTH, PIPELINE, PIXART, RELEASED, SPATIAL_VAE, STDIT3, T5

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.lazy import LazyTensor, tensors_of, with_tensors
 from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)

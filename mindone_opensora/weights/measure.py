@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mindone_opensora.weights import cogvideox, released
-from mindone_opensora.weights.causal import CAUSAL_VAE, is_causal_vae
+from mindone_opensora.families.causal_vae.formats import CAUSAL_VAE, is_causal_vae
+from mindone_opensora.families.cogvideox import formats as cogvideox
+from mindone_opensora.weights import released
 from mindone_opensora.weights.names import NULL_CAPTION, PATCH_KERNEL, SPATIAL_PREFIX
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.weights import cogvideox
+from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.diffusers_lora import is_diffusers_lora, read_lora
-from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.lora import is_adapter, merge, open_base
+from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 

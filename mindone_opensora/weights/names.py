@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
-from mindone_opensora.weights import cogvideox
-from mindone_opensora.weights.causal import is_causal_vae, without_loss
+from mindone_opensora.families.causal_vae.formats import is_causal_vae, without_loss
+from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.lazy import COMPUTED, Tensors, renamed
 
 SPATIAL_PREFIX = "spatial_vae.module."

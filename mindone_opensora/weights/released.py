@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mindone_opensora.weights import cogvideox
-from mindone_opensora.weights.causal import CAUSAL_SIZES, CAUSAL_VAE
+from mindone_opensora.families.causal_vae.formats import CAUSAL_SIZES, CAUSAL_VAE
+from mindone_opensora.families.cogvideox import formats as cogvideox
 
 STDIT3, STDIT2, PIPELINE = "STDiT3", "STDiT2", "VideoAutoencoderPipeline"
 SPATIAL_VAE, T5, PIXART = "AutoencoderKL", "T5EncoderModel", "PixArt"

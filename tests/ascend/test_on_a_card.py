@@ -3,8 +3,8 @@
 import pytest
 
 from mindone_opensora.backend import device, kernel_checks, kernels
+from mindone_opensora.commands import doctor
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.jobs import doctor
 
 pytestmark = pytest.mark.skipif(device.detect() != "Ascend", reason="needs an Ascend card")
 

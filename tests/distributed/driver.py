@@ -16,17 +16,17 @@ from unittest.mock import patch
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.commands.cache import cache
+from mindone_opensora.commands.sample import sample
+from mindone_opensora.commands.train import train
 from mindone_opensora.config.autoencoders import CausalVaeConfig
-from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
-from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.jobs.cache import cache
-from mindone_opensora.jobs.sample import sample
-from mindone_opensora.jobs.train import train
+from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
+from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.media.source import BadClip
-from mindone_opensora.parallel.lifeline import SharedError
+from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
 from tests.distributed.toy import toy_recipe

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
-from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import flatten, options_of, read_layers
+from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
+from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.parallel.launcher import free_port
 from mindone_opensora.training.metrics import FILE, read_metrics
 from mindone_opensora.weights import run

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from mindone_opensora.config.families import OpenSoraConfig
 from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.data.batching import Cursor, Planner
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed.conftest import VARIANTS

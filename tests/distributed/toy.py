@@ -12,8 +12,8 @@ from mindone_opensora.backend.graph import Field
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.cli.main import main
 from mindone_opensora.layers.linear import Linear
-from mindone_opensora.recipes.loading import random_weights
-from mindone_opensora.recipes.protocol import Objective
+from mindone_opensora.modeling.loading import random_weights
+from mindone_opensora.training.recipe import Objective
 
 WIDTH = 385  # so that two ranks do not divide the weight
 
@@ -53,7 +53,7 @@ class ToyRecipe:
 
 
 def toy_recipe():
-    return patch("mindone_opensora.jobs.train.recipe_class", lambda family: ToyRecipe)
+    return patch("mindone_opensora.commands.train.recipe_class", lambda family: ToyRecipe)
 
 
 if __name__ == "__main__":

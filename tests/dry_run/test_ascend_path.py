@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.backend import dryrun, standins
-from mindone_opensora.config.families import OpenSoraConfig, OpenSoraV11Config
+from mindone_opensora.commands.bench import WORKLOADS
+from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.config.load import Layer, read_layers, resolve
-from mindone_opensora.jobs.bench import WORKLOADS
-from mindone_opensora.jobs.dry_run import dry_run
-from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
+from mindone_opensora.planning.memory import MemoryModel, Setup
 from mindone_opensora.recipes.opensora_v1_1 import OpenSoraV11Recipe
 from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
-from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.training.recipe import BatchShape
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -79,11 +79,12 @@ WHAT_ELSE_RUNS_ON_A_CARD = """
 import os
 
 from mindone_opensora.backend import device, kernel_checks, kernels
-from mindone_opensora.config.families import TextConfig
+from mindone_opensora.families.opensora.options import TextConfig
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.jobs import bench, doctor
+from mindone_opensora.commands import bench
+from mindone_opensora.commands import doctor
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.recipes.encoders import TextEncoder
+from mindone_opensora.modeling.encoders import TextEncoder
 
 device.start(RuntimeConfig(device_target="Ascend"), simulated=True)
 for dtype in ("fp32", "bf16"):

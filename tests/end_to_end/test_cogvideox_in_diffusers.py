@@ -10,13 +10,13 @@ import sentencepiece
 from mindspore import Tensor
 
 from mindone_opensora import Pipeline, UserError, load_model, read_clip
-from mindone_opensora.config.cogvideox import PipelineConfig
+from mindone_opensora.families.cogvideox.encoders import PromptEncoder
+from mindone_opensora.families.cogvideox.options import PipelineConfig
 from mindone_opensora.media.write import write_clip
-from mindone_opensora.recipes.cogvideox_parts import PromptEncoder
-from mindone_opensora.recipes.sampler import noise_source
+from mindone_opensora.sampling.sampler import noise_source
 from mindone_opensora.training.metrics import read_metrics
 from mindone_opensora.training.step import TrainStep
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.sources import open_weights
 from tests.end_to_end.test_real_footage import CAPTIONS
 from tests.end_to_end.test_tiny import run
 from tests.reference_cases import assert_close

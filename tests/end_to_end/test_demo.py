@@ -11,8 +11,8 @@ from PIL import Image
 
 from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.base.files import file_digest
-from mindone_opensora.jobs.demo import GUIDANCE, SAMPLES_PER_PROMPT
-from mindone_opensora.jobs.demo_clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
+from mindone_opensora.demo.clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
+from mindone_opensora.demo.demo import GUIDANCE, SAMPLES_PER_PROMPT
 from tests.virtual_card.cards import needs_the_card, on_card
 
 pytestmark = pytest.mark.slow

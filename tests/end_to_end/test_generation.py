@@ -10,15 +10,15 @@ import pytest
 from PIL import Image
 
 from mindone_opensora import Pipeline, UserError, read_clip
-from mindone_opensora.diffusion.guidance import Guided
-from mindone_opensora.diffusion.reuse import Reusing
-from mindone_opensora.models import stdit2, stdit3
-from mindone_opensora.models.t5 import T5Encoder
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import VideoEncoder
-from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.recipes.sampler import Request
-from mindone_opensora.recipes.stdit_generation import STDiTGeneration, STDiTNetworks
+from mindone_opensora.families.opensora import stdit2, stdit3
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.encoders import VideoEncoder
+from mindone_opensora.modeling.t5 import T5Encoder
+from mindone_opensora.sampling.generation import STDiTGeneration, STDiTNetworks
+from mindone_opensora.sampling.guidance import Guided
+from mindone_opensora.sampling.reuse import Reusing
+from mindone_opensora.sampling.sampler import Request
+from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_video
 
@@ -54,7 +54,7 @@ def pipe(model):
 def command(script, model, pipe, monkeypatch, tmp_path):
     """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
     for job in ("sample", "calibrate"):
-        monkeypatch.setattr(f"mindone_opensora.jobs.{job}.open_networks", lambda *_: pipe._networks)
+        monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_networks", lambda *_: pipe._networks)
     monkeypatch.setattr(pipe._networks.text, "release", lambda: None)
     line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
     return lambda *more, name="sample", status=0: script(

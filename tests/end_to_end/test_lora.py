@@ -12,13 +12,13 @@ from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.files import file_digest
 from mindone_opensora.cli.main import main
-from mindone_opensora.diffusion.rflow import FlowLoss
+from mindone_opensora.families.opensora import stdit3
+from mindone_opensora.families.opensora.rflow import FlowLoss
 from mindone_opensora.layers.lora import attach
-from mindone_opensora.models import stdit3
-from mindone_opensora.recipes import loading
+from mindone_opensora.modeling import loading
 from mindone_opensora.training.metrics import read_metrics
 from mindone_opensora.weights import lora
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 REPOSITORY = Path(__file__).parents[2]

@@ -15,8 +15,8 @@ import yaml
 
 from mindone_opensora.media.video import open_clip, read_clip
 from mindone_opensora.parallel.launcher import free_port
-from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.run import checkpoint_step, list_checkpoints
+from mindone_opensora.weights.sources import open_weights
 from tests.made_clips import write_table
 from tests.old_options import ROOT
 from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same
@@ -68,7 +68,7 @@ def inside(work, monkeypatch):
 
 
 def save_model(architecture, folder):
-    from mindone_opensora.recipes import loading
+    from mindone_opensora.modeling import loading
     from mindone_opensora.weights.export import write_folder
 
     write_folder(loading.new_weights(architecture, 1), loading.describe_architecture(architecture), folder)
@@ -76,8 +76,8 @@ def save_model(architecture, folder):
 
 @pytest.fixture(scope="module")
 def models(work, graph_mode):
-    from mindone_opensora.models import stdit3
-    from mindone_opensora.models.vae import opensora
+    from mindone_opensora.families.opensora import stdit3
+    from mindone_opensora.families.opensora import vae as opensora
 
     denoiser = dataclasses.replace(stdit3.PRESETS["tiny"], depth=1, caption_channels=64, model_max_length=16)
     save_model(denoiser, work / "denoiser")

@@ -13,7 +13,7 @@ from mindspore.common import api
 
 import mindone_opensora
 from mindone_opensora.cli.main import main
-from mindone_opensora.recipes.encoders import FrozenEncoder
+from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
 from mindone_opensora.training.metrics import read_metrics
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mindone_opensora.recipes import loading
+from mindone_opensora.modeling import loading
 from mindone_opensora.weights.lazy import tensors_of, write_note
 from mindone_opensora.weights.pth import write_pth
 from tests.parity.networks import formula_weights

@@ -7,9 +7,9 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
-from mindone_opensora.diffusion.guidance import SamplingGraphs
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.recipes import loading
+from mindone_opensora.modeling import loading
+from mindone_opensora.sampling.guidance import SamplingGraphs
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import IN_BF16, weight_formula
 

@@ -8,7 +8,7 @@ import pytest
 
 from mindone_opensora.base.tensorfile import BFLOAT16
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.sources import open_weights
 from tests.reference_cases import ROOT, assert_close, find_cases
 
 CASES = {case["kind"]: case for case in find_cases("checkpoints", lambda meta: "kind" in meta)}
@@ -28,7 +28,7 @@ import mindspore as ms
 import numpy as np
 from safetensors.numpy import load_file
 from mindone_opensora import load_model
-from mindone_opensora.jobs.convert import convert
+from mindone_opensora.commands.convert import convert
 
 ms.set_context(mode=ms.GRAPH_MODE)
 output, config, case, *containers = map(Path, sys.argv[1:])

@@ -11,13 +11,13 @@ from pydantic import TypeAdapter
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import named_resolutions
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.masks import MaskRatios
 from mindone_opensora.data.aspect import frame_count, image_size
 from mindone_opensora.data.buckets import TOO_SHORT, Buckets
-from mindone_opensora.data.frame_masks import draw_frame_mask
-from mindone_opensora.data.mask_strategy import apply_strategy
 from mindone_opensora.data.windows import View, frame_indices, last_start, read_window
+from mindone_opensora.families.opensora.frame_masks import draw_frame_mask
+from mindone_opensora.families.opensora.masks import MaskRatios
 from mindone_opensora.media.transforms import fit_frame, normalise
+from mindone_opensora.sampling.mask_strategy import apply_strategy
 from tests.made_clips import write_video
 from tests.reference_cases import assert_close, each_case, find_cases
 

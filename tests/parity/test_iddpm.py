@@ -7,10 +7,10 @@ import pytest
 from mindspore import Tensor
 
 from mindone_opensora.backend.graph import to_array
-from mindone_opensora.diffusion import iddpm
-from mindone_opensora.diffusion.guidance import Guided
-from mindone_opensora.models.stdit2 import STDiT2, STDiT2Config
-from mindone_opensora.recipes import loading
+from mindone_opensora.families.opensora import iddpm
+from mindone_opensora.families.opensora.stdit2 import STDiT2, STDiT2Config
+from mindone_opensora.modeling import loading
+from mindone_opensora.sampling.guidance import Guided
 from tests.parity.networks import inputs_of, network_of, sampling_graphs, training_graph
 from tests.reference_cases import BUNDLED, assert_close, each_case
 

@@ -3,9 +3,9 @@ import pytest
 
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.config.schema import OptimizerConfig
-from mindone_opensora.diffusion import rflow
-from mindone_opensora.diffusion.guidance import Guided
-from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
+from mindone_opensora.families.opensora import rflow
+from mindone_opensora.families.opensora.stdit3 import STDiT3, STDiT3Config
+from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.training.schedule import learning_rates
 from tests.parity.networks import network_of, sampling_graphs, training_graph
 from tests.reference_cases import assert_close, each_case

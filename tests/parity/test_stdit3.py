@@ -3,9 +3,9 @@ import pytest
 from mindspore import Tensor, nn
 
 from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.families.opensora.stdit3 import STDiT3, STDiT3Config
 from mindone_opensora.layers.embeddings import Rotary, Sinusoid, SpatialPositions, rotate
-from mindone_opensora.models.stdit3 import STDiT3, STDiT3Config
-from mindone_opensora.recipes import loading
+from mindone_opensora.modeling import loading
 from mindone_opensora.weights.store import Weights
 from tests.parity.networks import inputs_of, network_of
 from tests.reference_cases import assert_close, each_case

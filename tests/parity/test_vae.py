@@ -6,15 +6,15 @@ from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.backend.kernels import Bounds
-from mindone_opensora.models.lpips import Lpips, PerceptualTerm
-from mindone_opensora.models.vae.blocks import kl_divergence, posterior
-from mindone_opensora.models.vae.chunks import Chunks
-from mindone_opensora.models.vae.codec import VideoCodec, draw_latents
-from mindone_opensora.models.vae.losses import TERMS, AutoencoderLoss, LossWeights
-from mindone_opensora.models.vae.opensora import FRAME_LATENT_SCALE, PRESETS, OpenSoraVAE, OpenSoraVAEConfig
-from mindone_opensora.models.vae.spatial import SpatialConfig, SpatialVAE
-from mindone_opensora.models.vae.temporal import TemporalConfig, TemporalVAE
-from mindone_opensora.recipes import loading
+from mindone_opensora.families.opensora.codec import VideoCodec, draw_latents
+from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
+from mindone_opensora.families.opensora.vae import FRAME_LATENT_SCALE, PRESETS, OpenSoraVAE, OpenSoraVAEConfig
+from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.chunks import Chunks
+from mindone_opensora.modeling.lpips import Lpips, PerceptualTerm
+from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
+from mindone_opensora.modeling.vae_blocks import kl_divergence, posterior
 from tests.parity.networks import KERNELS, network_of
 from tests.reference_cases import assert_close, each_case, find_cases
 

@@ -15,22 +15,23 @@ from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.autoencoders import CausalVaeConfig, LpipsConfig
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import Layer, flatten, options_of, read_layers, resolve, train_schema
+from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.data.plan import MicroBatch
+from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
+from mindone_opensora.families.causal_vae.start import open_discriminator
+from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAEConfig
 from mindone_opensora.media import scores
 from mindone_opensora.media.transforms import fit_frame
-from mindone_opensora.models.lpips import Lpips
-from mindone_opensora.models.vae.causal import PRESETS, CausalVAEConfig
-from mindone_opensora.models.vae.spatial import SpatialConfig
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.lpips import Lpips
+from mindone_opensora.modeling.perceptual import Perceptual
+from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.recipes import autoencoder_memory, loading
-from mindone_opensora.recipes.causal_vae import CausalVaeRecipe
-from mindone_opensora.recipes.perceptual import Perceptual
-from mindone_opensora.recipes.protocol import BatchShape
-from mindone_opensora.weights.causal_start import open_discriminator
+from mindone_opensora.planning import autoencoder_memory
+from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
-from mindone_opensora.weights.formats import open_weights
+from mindone_opensora.weights.sources import open_weights
 from tests.made_clips import frame_numbers, write_table
 from tests.parity.causal_networks import write_lpips
 from tests.reference_cases import assert_close

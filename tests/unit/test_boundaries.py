@@ -34,5 +34,5 @@ def test_no_job_or_trainer_branches_on_a_family():
 
 def test_the_loop_is_short_and_knows_recipes_only_by_their_protocol():
     source = "".join(path.read_text() for path in (PACKAGE / "training").glob("*.py"))
-    assert set(re.findall(r"mindone_opensora\.recipes[.\w]*", source)) == {"mindone_opensora.recipes.protocol"}
+    assert set(re.findall(r"mindone_opensora\.recipes[.\w]*", source)) == {"mindone_opensora.training.recipe"}
     assert len((PACKAGE / "training" / "loop.py").read_text().splitlines()) < 300

@@ -11,15 +11,15 @@ from PIL import Image
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.config.cogvideox import CogVideoXTrainConfig
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.data.windows import stretched_indices
-from mindone_opensora.recipes import loading
+from mindone_opensora.families.cogvideox.formats import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
+from mindone_opensora.modeling import loading
 from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
 from mindone_opensora.training.validation import Validation
-from mindone_opensora.weights.cogvideox import TRANSFORMER, TRANSFORMERS
 from mindone_opensora.weights.export import write_folder
 from tests.reference_cases import each_case
 

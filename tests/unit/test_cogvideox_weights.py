@@ -6,7 +6,8 @@ from safetensors.numpy import load_file, save_file
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
-from mindone_opensora.weights import cogvideox, cogvideox_pipeline
+from mindone_opensora.families.cogvideox import formats as cogvideox
+from mindone_opensora.weights import pipeline as cogvideox_pipeline
 from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, read_lora, write_lora
 from mindone_opensora.weights.model import open_model
 from tests.reference_cases import BUNDLED

@@ -12,14 +12,14 @@ from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main, run
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.families import FAMILIES, OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.config.load import options_of, read_layers, resolve
 from mindone_opensora.config.names import shipped_configs
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
-from mindone_opensora.models.vae.losses import TERMS
+from mindone_opensora.families.opensora.options import FAMILIES, OpenSoraConfig, OpenSoraV11Config
+from mindone_opensora.families.opensora.vae_loss import TERMS
 from tests.reference_cases import BUNDLED
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"

@@ -9,10 +9,10 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.batching import Cursor, MicroBatch, Planner
 from mindone_opensora.data.cache import Cache, Encoder, fill_cache
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.data.plan import Cursor, MicroBatch, Planner
 from tests.made_clips import numbered_frames, write_table, write_video
 
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mindone_opensora import UserError
+from mindone_opensora.commands.scan import scan
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.workers import WorkerPool
-from mindone_opensora.jobs.scan import scan
 from tests.made_clips import FOOTAGE, numbered_frames, write_table, write_video
 
 

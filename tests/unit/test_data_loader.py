@@ -13,9 +13,9 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.batching import Cursor, MicroBatch, Planner
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.data.plan import Cursor, MicroBatch, Planner
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.media.video import probe_clip

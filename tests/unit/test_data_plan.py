@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.families import FAMILIES
+from mindone_opensora.data.batching import Cursor, Planner
 from mindone_opensora.data.costs import COST_MODELS
-from mindone_opensora.data.plan import Cursor, Planner
+from mindone_opensora.families.opensora.options import FAMILIES
 from tests.made_clips import dataset_of_sizes
 from tests.reference_cases import BUNDLED
 

@@ -4,7 +4,7 @@ import pytest
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.jobs import demo
+from mindone_opensora.demo import demo
 
 
 @pytest.mark.parametrize(("flags", "target"), [("", "CPU"), ("--device_target Ascend", "Ascend")])

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mindone_opensora.jobs.demo_clips import ALL_PROMPTS, BACKGROUND, captioned_clips, draw_clip, judge, write_dataset
+from mindone_opensora.demo.clips import ALL_PROMPTS, BACKGROUND, captioned_clips, draw_clip, judge, write_dataset
 from mindone_opensora.media.video import read_clip
 
 WANTED = list(ALL_PROMPTS.values())

@@ -6,7 +6,7 @@ from mindspore import ops
 from mindone_opensora.backend import kernel_checks, reference
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.cli.main import main
-from mindone_opensora.jobs import doctor
+from mindone_opensora.commands import doctor
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
 

@@ -4,18 +4,18 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.backend.kernels import PORTABLE
-from mindone_opensora.config.families import OpenSoraConfig
+from mindone_opensora.commands.bench import WORKLOADS
+from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.load import read_layers, resolve
-from mindone_opensora.jobs.bench import WORKLOADS
-from mindone_opensora.jobs.train import build_steps
-from mindone_opensora.models import stdit3
-from mindone_opensora.models.vae import opensora
+from mindone_opensora.families.opensora import stdit3
+from mindone_opensora.families.opensora import vae as opensora
+from mindone_opensora.families.opensora.cost import training_flops
+from mindone_opensora.families.opensora.options import OpenSoraConfig
+from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.cost import training_flops
-from mindone_opensora.recipes.memory import MemoryModel, Setup
+from mindone_opensora.planning.memory import MemoryModel, Setup
 from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
-from mindone_opensora.recipes.protocol import BatchShape
+from mindone_opensora.training.recipe import BatchShape
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
 

@@ -4,10 +4,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from mindone_opensora.jobs import report, report_charts
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.reports import charts as report_charts
+from mindone_opensora.reports import report
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, json_line, read_metrics
 from mindone_opensora.training.skipped import SkippedClips
 

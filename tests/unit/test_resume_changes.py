@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.families import FAMILIES, OpenSoraConfig
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.families.opensora.options import FAMILIES, OpenSoraConfig
 from mindone_opensora.training import resume, sources
 
 BASE = {"bucket_config": {"144p": {51: [[1.0, 0.5], 2]}}, "train_steps": 10}

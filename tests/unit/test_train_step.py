@@ -12,9 +12,9 @@ from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.layers.parameter import ONES, parameter
+from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.protocol import Objective
+from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.schedule import LossScale, learning_rates
 from mindone_opensora.training.step import TrainStep, whole_reader
 

@@ -10,9 +10,9 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
 from mindone_opensora.weights import ckpt
 from mindone_opensora.weights.check import check_tensors
-from mindone_opensora.weights.formats import open_weights
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import write_note
+from mindone_opensora.weights.sources import open_weights
 from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same, lazy, manifest, memory_below, mutations
 
 ARRAYS = {
@@ -89,7 +89,7 @@ def test_a_cut_between_the_slices_of_a_tensor_is_an_error(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("name", ["port_converted.ckpt", "port_trained.ckpt"])
 def test_a_cut_between_entries_never_passes_for_a_smaller_model(tmp_path, name):
-    from mindone_opensora.recipes.loading import parameter_shapes
+    from mindone_opensora.modeling.loading import parameter_shapes
 
     values, known = entries(CHECKPOINTS / name), {}
     for count in range(1, len(values)):

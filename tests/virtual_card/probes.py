@@ -15,16 +15,16 @@ from mindone_opensora import Pipeline, UserError
 from mindone_opensora.backend import device, flash_attention, kernels
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array, to_device
 from mindone_opensora.cli.main import main
-from mindone_opensora.config.families import TextConfig
+from mindone_opensora.commands import doctor
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
-from mindone_opensora.jobs import doctor
+from mindone_opensora.families.opensora.options import TextConfig
 from mindone_opensora.layers.linear import Linear
-from mindone_opensora.models.t5 import PRESETS
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.encoders import TextEncoder
+from mindone_opensora.modeling.t5 import PRESETS
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
-from mindone_opensora.recipes import loading
-from mindone_opensora.recipes.encoders import TextEncoder
-from mindone_opensora.recipes.stdit import STDiTRecipe
+from mindone_opensora.training.diffusion_recipe import STDiTRecipe
 from tests.distributed.jobs import TABLE
 from tests.virtual_card.cards import relative_error
 

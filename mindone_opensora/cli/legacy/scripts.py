@@ -19,12 +19,12 @@ from mindone_opensora.cli.legacy.tables.train_cogvideox import TRAIN_COGVIDEOX
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
 from mindone_opensora.cli.legacy.translate import DEFAULTS, chosen_schema, known_options, loosely_flat, translate
 from mindone_opensora.cli.main import run
-from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import ConvertConfig, DecodeConfig, EmbedConfig, EncodeConfig, ReconstructConfig
+from mindone_opensora.families.opensora.options import FAMILIES
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Script(NamedTuple):
     summary: str
     table: Table
     schema: type[Section]  # TrainConfig stands for all families
-    job: str  # module:function in `jobs`
+    job: str  # module:function in `commands`
     borrows: tuple[str, ...] = ()  # what it takes from a config for training or sampling
     family: str | None = None  # the only one that it trains
 
@@ -41,21 +41,27 @@ class Script(NamedTuple):
 _TABLE = ("csv_path", "video_folder", "video_column", "caption_column", "table_encoding")
 _VAE = ("vae_checkpoint", "vae_dtype", "vae_micro_batch_size")
 _T5 = ("captions", "t5_model_name_or_path", "t5_model_dir", "t5_dtype", "clean_captions", "model_max_length", *_TABLE)
-_CONVERT = (ConvertConfig, "old_convert:convert")
+_CONVERT = (ConvertConfig, "legacy.convert:convert")
 
 SCRIPTS = {
-    "scripts/train.py": Script("Train Open-Sora.", TRAIN, TrainConfig, "old_runs:train"),
-    "scripts/train_vae.py": Script("Train Open-Sora 1.2's VAE.", TRAIN_VAE, TrainConfig, "old_runs:train", family=VAE),
+    "scripts/train.py": Script("Train Open-Sora.", TRAIN, TrainConfig, "legacy.runs:train"),
+    "scripts/train_vae.py": Script(
+        "Train Open-Sora 1.2's VAE.", TRAIN_VAE, TrainConfig, "legacy.runs:train", family=VAE
+    ),
     "scripts/train_causalvae.py": Script(
         "Train Open-Sora-Plan's CausalVAE.", TRAIN_CAUSALVAE, TrainConfig, "train:train", family="causalvae"
     ),
     "scripts/train_cogvideox.py": Script(
         "Fine-tune CogVideoX.", TRAIN_COGVIDEOX, TrainConfig, "train:train", family="cogvideox"
     ),
-    "scripts/inference.py": Script("Make videos from prompts.", INFERENCE, SampleConfig, "old_runs:sample"),
-    "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "embed:embed", _T5),
+    "scripts/inference.py": Script("Make videos from prompts.", INFERENCE, SampleConfig, "legacy.runs:sample"),
+    "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "legacy.embed:embed", _T5),
     "scripts/infer_vae.py": Script(
-        "Store per-frame latents.", tools.INFER_VAE, EncodeConfig, "encode:encode", (*_TABLE, *_VAE, "image_size")
+        "Store per-frame latents.",
+        tools.INFER_VAE,
+        EncodeConfig,
+        "legacy.encode:encode",
+        (*_TABLE, *_VAE, "image_size"),
     ),
     "scripts/infer_vae_decode.py": Script(
         "Decode stored latents.", tools.INFER_VAE_DECODE, DecodeConfig, "decode:decode", (*_VAE, "fps")
@@ -126,7 +132,7 @@ def _start(name: str, arguments: Sequence[str]) -> int | None:
     if level := launch.pop("log_level", None):
         logging.getLogger("mindone_opensora").setLevel(level)
     module, function = SCRIPTS[name].job.split(":")
-    stopped_by = getattr(import_module(f"mindone_opensora.jobs.{module}"), function)(config, **launch)
+    stopped_by = getattr(import_module(f"mindone_opensora.commands.{module}"), function)(config, **launch)
     return 128 + stopped_by if stopped_by else None
 
 

@@ -11,10 +11,10 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.cli.legacy.rules import V1_2, Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
-from mindone_opensora.config.families import FAMILIES
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
+from mindone_opensora.families.opensora.options import FAMILIES
 
 DEFAULTS = "The old defaults"
 # Their rules decide the family, which all other rules may ask for.

@@ -1,0 +1,210 @@
+"""Converts weights between containers, after checking them against the model."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.families.opensora.start import fit_to_model
+from mindone_opensora.weights import lora
+from mindone_opensora.weights.check import check_tensors
+from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
+from mindone_opensora.weights.diffusers_lora import FILE_NAME, has_diffusers_names
+from mindone_opensora.weights.export import (
+    FOLDER_WEIGHTS,
+    TOKENIZER_FILES,
+    float_type,
+    write_diffusers_lora,
+    write_file,
+    write_folder,
+)
+from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
+from mindone_opensora.weights.measure import recognise
+from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.names import SPATIAL_PREFIX
+from mindone_opensora.weights.overrides import read_overrides
+from mindone_opensora.weights.pipeline import is_pipeline, part_source
+from mindone_opensora.weights.released import PIPELINE, PIXART, SPATIAL_VAE, T5
+from mindone_opensora.weights.run import is_run, sampling_defaults
+from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("safetensors", "ckpt", "pth")
+_FORMAT_OF_SUFFIX = {".safetensors": "safetensors", ".ckpt": "ckpt", ".pth": "pth", ".pt": "pth", ".bin": "pth"}
+_WHICH_WEIGHTS = {
+    True: "Taking the EMA weights of %s",
+    False: "Taking the plain weights of %s, not EMA weights",
+    None: "Taking the weights of %s, which does not say whether they are EMA weights",
+}
+_FRESH_SEED = 0
+
+
+def convert(
+    source: str,
+    target: Path,
+    *,
+    config: Path | None = None,
+    to: str | None = None,
+    dtype: str | None = None,
+    ema: bool = True,
+    lora_path: str | None = None,
+    lora_strength: float = 1.0,
+) -> None:
+    """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
+    file_format = _file_format(target, to)
+    weights, kind, settings = _open(source, target, file_format, config, dtype, ema, lora_path, lora_strength)
+    weights = _checked(weights, kind, settings, complete_pixart=file_format != "ckpt")
+    _write(weights, settings, target, file_format, dtype)
+    if kind == T5 and not ((target.parent if file_format else target) / "spiece.model").is_file():
+        log.warning("The result has no tokenizer: put spiece.model beside its weights to encode text.")
+
+
+def convert_spatial_half(source: str, target: Path, *, config: Path | None = None, dtype: str | None = None) -> None:
+    """Write a per-frame VAE under the names it has inside the v1.2 VAE, as the old `--from_vae2d` did."""
+    file_format = _file_format(target, "ckpt")
+    weights, kind, settings = _open(source, target, file_format, config, dtype, ema=True)
+    if kind not in (SPATIAL_VAE, PIPELINE):
+        raise UserError(f"{source} holds a {kind}, not a VAE.", "Give a diffusers VAE, or the Open-Sora 1.2 VAE.")
+    tensors = tensors_of(_checked(weights, kind, settings, complete_pixart=False))
+    if kind == PIPELINE:
+        settings = settings["vae_2d"] | {"architectures": [SPATIAL_VAE]}
+        half = {name: tensor for name, tensor in tensors.items() if name.startswith(SPATIAL_PREFIX)}
+    else:
+        half = {SPATIAL_PREFIX + name: tensor for name, tensor in tensors.items()}
+    _write(with_tensors(weights, half), settings, target, file_format, dtype)
+
+
+def _file_format(target: Path, to: str | None) -> str | None:
+    """None stands for a folder."""
+    if to not in (None, *FORMATS):
+        raise UserError(f"'{to}' is not a format that can be written.", f"Choose one of {', '.join(FORMATS)}.")
+    by_suffix = _FORMAT_OF_SUFFIX.get(target.suffix)
+    if to and by_suffix and to != by_suffix:
+        raise UserError(f"{target} is named like a {by_suffix} file, but {to} was asked for.", "Change one of them.")
+    if to == "ckpt" and not by_suffix:
+        raise UserError(f"MindSpore opens only files that end in .ckpt, and {target} does not.", "Add that suffix.")
+    return by_suffix or (to if to == "pth" else None)
+
+
+def _open(
+    source: str,
+    target: Path,
+    file_format: str | None,
+    config: Path | None,
+    dtype: str | None,
+    ema: bool,
+    lora_path: str | None = None,
+    lora_strength: float = 1.0,
+) -> tuple[Weights, str, dict[str, Any]]:
+    """Everything that can be refused before a download is refused first."""
+    if dtype is not None:
+        float_type(dtype)
+    with _writing(target):
+        _refuse_source(target, [Path(source).expanduser()])
+        _refuse_foreign(target, file_format)
+    if is_pipeline(source):
+        log.info("%s is a whole pipeline, of which the transformer is taken.", source)
+        source = part_source(source, "transformer")
+    merges = lora_path or lora_strength != 1
+    weights = open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
+    _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
+    if lora.is_adapter(weights):
+        kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
+    else:
+        kind, settings = identify(weights, read_overrides(config, weights) if config else None)
+    if defaults := sampling_defaults(weights):
+        settings["sampling_defaults"] = defaults
+    log.info(_WHICH_WEIGHTS[weights.ema], weights.origin)
+    return weights, kind, settings
+
+
+def _refuse_source(target: Path, sources: list[Path]) -> None:
+    if target.exists() and any(source.exists() and source.samefile(target) for source in sources):
+        raise UserError(f"{target} is, or holds, the source of the conversion.", "Choose another target.")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return read_file(path).note is not None
+    except UserError:
+        return False
+
+
+def _refuse_foreign(target: Path, file_format: str | None) -> None:
+    """Only the result of an earlier conversion is replaced."""
+    if not target.exists():
+        return
+    if target.is_dir() != (file_format is None):
+        found, wanted = ("folder", f"{file_format} file") if file_format else ("file", "folder")
+        raise UserError(f"{target} is a {found}, but a {wanted} is to be written there.", "Choose another target.")
+    if file_format:
+        is_blank = target.is_file() and target.stat().st_size == 0
+        foreign = [] if is_blank or _is_ours(target) else [target]
+    elif is_run(target):
+        raise UserError(f"{target} is the folder of a training run.", "Choose another target.")
+    else:
+        ours = [name for name in FOLDER_WEIGHTS if _is_ours(target / name)]
+        names = [name for name in STANDARD_NAMES if name not in ours]
+        if not ours:
+            names += ["config.json", *TOKENIZER_FILES] + [FILE_NAME] * (not _is_ours(target / FILE_NAME))
+        foreign = [target / name for name in names if (target / name).exists()]
+    if foreign:
+        raise UserError(
+            f"Not replacing what another program wrote: {listing([str(path) for path in foreign])}.",
+            "Choose another target, or remove that yourself.",
+        )
+
+
+def _checked(weights: Weights, kind: str, settings: dict[str, Any], complete_pixart: bool) -> Weights:
+    from mindone_opensora.backend.kernels import PORTABLE  # MindSpore takes seconds to import
+    from mindone_opensora.modeling import loading
+
+    if kind == lora.LORA:
+        lora.adapted_layers(weights)
+        return weights
+    expected = loading.parameter_shapes(kind, settings)
+    if recognise(weights.shapes) != PIXART:
+        check_tensors(weights, expected, COMPUTED)
+        return weights
+    fitted, fresh = fit_to_model(weights, expected)
+    check_tensors(fitted, expected, (*COMPUTED, *fresh))
+    if not complete_pixart:  # the old port fits PixArt's names to STDiT2 or STDiT3 when it loads them
+        return weights
+    log.warning("PixArt has no temporal layers: the result is a start for training, not a video model.")
+    network = loading.build_network(loading.parse_architecture(loading.NETWORKS[kind][0], settings, "PixArt"), PORTABLE)
+    drawn = dataclasses.replace(loading.random_weights(network, _FRESH_SEED), shapes={n: expected[n] for n in fresh})
+    return with_tensors(fitted, tensors_of(fitted) | tensors_of(drawn))
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error.strerror or error}.", "Check the path, its permissions and the free space."
+        ) from error
+
+
+def _write(
+    weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
+) -> None:
+    with _writing(target):
+        if lora.is_adapter(weights) and file_format in (None, "safetensors") and has_diffusers_names(weights):
+            write_diffusers_lora(weights, settings, target if file_format else target / FILE_NAME, dtype)
+            log.info("diffusers' load_lora_weights takes %s", target)
+        elif file_format:
+            write_file(weights, settings, target, file_format, dtype)
+        else:
+            write_folder(weights, settings, target, dtype)
+    values = sum(math.prod(shape) for shape in weights.shapes.values())
+    log.info(
+        "Wrote %s: %s, %d tensors, %s values", target, settings["architectures"][0], len(weights.shapes), f"{values:,}"
+    )

@@ -1,0 +1,133 @@
+"""Puts a config's real training step, or the sampler, through the Ascend dry run."""
+
+import dataclasses
+import json
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindone_opensora.backend import device, dryrun
+from mindone_opensora.base.files import read_json, write_json
+from mindone_opensora.commands.train import build_steps
+from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import MicroBatch
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.modeling import loading
+from mindone_opensora.parallel.topology import Topology, connect
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.recipes.generators import networks_of
+from mindone_opensora.training.recipe import BatchShape
+
+
+class Report(NamedTuple):
+    peaks_gib: list[float]  # for each shape, without kernel workspace and communication buffers
+    kernels: dict[str, int]  # launches of each
+    bytes_moved: dict[str, int]  # by each, if traced
+    cpu_s: float  # from the first batch on, so mostly compilation
+    host_gib: float
+    held_gib: float  # what stays on the card between updates
+
+    @property
+    def peak_gib(self) -> float:
+        return max(self.peaks_gib)
+
+
+def dry_run(
+    config: TrainConfig,
+    shapes: Sequence[BatchShape],
+    ranks: int = 1,
+    with_vae: bool = False,
+    sampling: dict[str, Any] | None = None,
+    trace: bool = False,
+) -> Report:
+    """One update for each shape, as rank 0 of `ranks`. Captions have the greatest length.
+
+    With `sampling`, which holds options of `sample`, each shape is sampled in two steps instead.
+    """
+    request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
+    request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
+    with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
+        kernels, moved = dryrun.launched_kernels(folder), dryrun.bytes_moved(folder)
+        return Report(kernels=dict(kernels), bytes_moved=dict(moved), **read_json(folder / "report.json"))
+
+
+def _captions(recipe: Any, count: int, tokens: int | None = None) -> list[np.ndarray]:
+    shape = (tokens or recipe.text.max_tokens, recipe.architecture.caption_channels)
+    return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
+
+
+def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
+    pixels = moments = None
+    if with_vae or not recipe.needs_captions:
+        pixels = np.zeros((*shape, 3), np.uint8)
+    else:
+        size = recipe.video.space.latent_size(*shape[1:])
+        moments = np.ones((shape.samples, 2 * recipe.video.space.channels, *size), np.float32)
+    text = _captions(recipe, shape.samples, tokens) if recipe.needs_captions else None
+    micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
+    return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels, moments, None, text, [])
+
+
+def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
+    """Yields once it is built, and after each shape."""
+    recipe = recipe_class(config.family)(config)
+    steps = build_steps(config, recipe, shapes, topology, None)
+    yield
+    for shape in shapes:
+        for step in steps.values():
+            for _ in range(config.optimizer.gradient_accumulation_steps):
+                step.accumulate(recipe.prepare(synthetic_batch(recipe, shape, with_vae), np.random.default_rng(0)))
+            step.update(config.optimizer.start_learning_rate)
+        yield
+
+
+def _sample(
+    config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool, options: dict[str, Any]
+) -> Iterator[None]:
+    """`with_vae` runs T5 too, as `sample` does."""
+    recipe = recipe_class(config.family)(config)
+    described = loading.describe_architecture(recipe.architecture)
+    weights = dataclasses.replace(loading.new_weights(recipe.architecture, config.run.seed), config=described)
+    shared = config.runtime.model_dump() | recipe.config.vae.model_dump() | recipe.config.text.model_dump()
+    shared |= {"use_vae_decode": with_vae, "sampling_steps": 2, **options}
+    networks = networks_of(weights, resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence)
+    yield
+    for count, frames, *size in shapes:
+        own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
+        generation = networks.generation(resolve(SampleConfig, [Layer("The dry run", shared | own)]))
+        if with_vae:
+            embeddings = networks.embed(generation.shots)
+        else:
+            embeddings = {generation.shots[0].texts[0]: _captions(recipe, 1)[0]}
+        list(generation.videos(generation.shots, embeddings))
+        yield
+
+
+def _simulate(request: dict[str, Any]) -> None:
+    config = FAMILIES[request["config"]["family"]].model_validate(request["config"])
+    device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
+    topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
+    shapes = [BatchShape(*shape) for shape in request["shapes"]]
+    arguments = (config, shapes, topology, request["with_vae"])
+    work = _train(*arguments) if request["sampling"] is None else _sample(*arguments, request["sampling"])
+    next(work)
+    clock = dryrun.work_clock()
+    peaks, held = zip(*((device.peak_memory(), device.held_memory()) for _ in work), strict=True)
+    report = {
+        "peaks_gib": [peak / 2**30 for peak in peaks],
+        "held_gib": held[-1] / 2**30,
+        "cpu_s": clock(),
+        "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+    write_json(Path("report.json"), report)
+
+
+if __name__ == "__main__":
+    _simulate(json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""The jobs that only the old port's scripts start."""

@@ -1,0 +1,99 @@
+"""`sample`: prompts to files."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.backend import device
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.data.stored_prompts import prompt_stem
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import join
+from mindone_opensora.parallel.watchdog import failure_ends_the_job
+from mindone_opensora.recipes.generation import Clips, Embeddings, Generation
+from mindone_opensora.recipes.generators import open_networks
+from mindone_opensora.reports.gallery import write_gallery
+from mindone_opensora.sampling.files import reserve_stem, write_latents, write_video
+from mindone_opensora.sampling.requests import Shot, given_prompts
+
+log = logging.getLogger(__name__)
+
+
+@failure_ends_the_job()
+def sample(config: SampleConfig) -> list[Path]:
+    """Return the files that this rank wrote, in the order of the prompts."""
+    given_prompts(config)  # a mistake here should not wait for a download
+    device.start(config.runtime)
+    topology = join(config.parallel)
+    networks = open_networks(config, topology.sequence)
+    generation = networks.generation(config)
+    log.info("Making %d frame(s) of %dx%d", *generation.request[:3])
+    folder = Path(config.sampling.output_path)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    shots = generation.shots[topology.replica :: topology.replicas]
+    embeddings, batches, written = networks.embed(shots), generation.batches(shots), []
+    with generation.progress(len(batches), topology.leads):
+        for batch in batches:
+            if topology.sequence.rank == 0:
+                written += _make(generation, batch, embeddings, folder)
+            else:
+                for _ in generation.videos(batch, embeddings):
+                    pass
+    total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done
+    log.info("Wrote %d sample(s) to %s", total, folder)
+    if topology.leads and (page := write_gallery(folder)):
+        log.info("See them all in %s", page)
+    return written
+
+
+def _reserve(generation: Generation, shot: Shot, computed: int, folder: Path) -> Path:
+    config, request, networks = generation.config, generation.request, generation.networks
+    per_prompt = {"sampling": {"captions", "prompt_path"}, "conditioning": {"reference_path", "mask_strategy"}}
+    settings = {
+        "prompt": shot.prompt,
+        "repeat": shot.repeat,
+        "reference_path": ";".join(map(str, shot.references)),
+        "mask_strategy": shot.strategy,
+        **request._asdict(),
+        "computed_steps": computed,
+        "loops": config.conditioning.loop,
+        "overlap": generation.overlap,
+        "save_fps": config.video.save_fps or config.video.fps,
+        "weights": networks.weights.origin,
+        "ema": networks.weights.ema,
+        "vae_checkpoint": networks.video.source,
+        "vae_kind": networks.video.kind,
+        "config": config.model_dump(mode="json", exclude=per_prompt),
+        **device.label(),
+    }
+    return reserve_stem(folder, prompt_stem(shot.number, shot.prompt), settings)
+
+
+def _make(generation: Generation, batch: Sequence[Shot], embeddings: Embeddings, folder: Path) -> list[Path]:
+    """Latents reach the disk before decoding starts, and stay there if it fails."""
+    settings, fps = generation.config.sampling, generation.config.video.save_fps or generation.config.video.fps
+    keeps_latents = settings.save_latent or not settings.use_vae_decode
+    stems: list[Path] = []
+    stored: list[Path] = []
+
+    def store(loops: Sequence[Clips]) -> None:
+        if not stems:
+            counts = zip(batch, loops[0].computed.tolist(), strict=True)
+            stems.extend(_reserve(generation, shot, computed, folder) for shot, computed in counts)
+        by_sample = np.stack([clips.latents for clips in loops], 1)
+        stored[:] = [write_latents(stem, own, keeps_latents) for stem, own in zip(stems, by_sample, strict=True)]
+
+    written: list[Path] = []
+    try:
+        for index, pixels in enumerate(generation.videos(batch, embeddings, store)):
+            written.append(write_video(stems[index], pixels, settings.save_format, fps))
+            if not keeps_latents:
+                stored[index].unlink()
+    except BaseException:
+        if stored:
+            log.warning("The latents are safe. `decode --latent_folder %s` makes videos of them.", stored[0].parent)
+        raise
+    return written or stored

@@ -1,0 +1,53 @@
+"""`scan`: decodes every file of a table, and shows what training would make of them."""
+
+import json
+import logging
+import sys
+from typing import Any
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.batching import Planner
+from mindone_opensora.data.dataset import inspect_table, usable_clips
+from mindone_opensora.data.table import read_table
+from mindone_opensora.data.text_files import printable
+
+logger = logging.getLogger(__name__)
+
+
+def scan(config: DataConfig, *, seed: int, with_buckets: bool, as_json: bool) -> None:
+    """Bad files and an empty plan are findings. Only a table that cannot be read is an error."""
+    table = read_table(config, need_captions=config.caption_column is not None)
+    if table.names and not table.has_captions:
+        logger.warning("The table has no captions (a `text` or `caption` column), so it can only train a VAE.")
+    sizes, reasons = inspect_table(table, config, table.has_captions and not config.text_embed_folder, every_frame=True)
+    lines = [f"{printable(table.names[row]) or f'Row {row + 1}'}: {printable(why)}." for row, why in reasons.items()]
+    lines.append(f"{len(table.names) - len(reasons)} of {len(table.names)} clips are usable.")
+
+    misstated = ((table.sizes != sizes) & (table.sizes > 0) & (sizes > 0)).any(axis=1).nonzero()[0]
+    for row in misstated:
+        found, stated = ("x".join(str(side or "?") for side in size[row]) for size in (sizes, table.sizes))
+        lines.append(f"{printable(table.names[row])} is {found} (frames x height x width); the table says {stated}.")
+    if len(misstated):
+        lines.append("Training believes a row that gives all three sizes, unless filter_data is set.")
+
+    report: dict[str, Any] = {}
+    if with_buckets:
+        try:
+            planner = Planner(usable_clips(table, sizes, reasons), config, seed, group=1)
+            report["plan"] = planner.summary()
+            lines += ["", planner.describe()]
+        except UserError as error:
+            report["plan"] = {"error": error.message}
+            lines += ["", error.message]
+    if not as_json:
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        return
+    clips = [
+        {"path": name, "usable": row not in reasons}
+        | dict(zip(("num_frames", "height", "width"), (side or None for side in sizes[row].tolist()), strict=True))
+        | {"caption": table.captions[row], "reason": reasons.get(row)}
+        for row, name in enumerate(table.names)
+    ]
+    print(json.dumps({"clips": clips} | report, indent=1))

@@ -1,0 +1,175 @@
+"""`train`: builds the parts in a fixed order, cheap checks first, and starts the loop."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import write_text
+from mindone_opensora.commands.cache import fill_before_training
+from mindone_opensora.config.load import dump
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import Cursor, Planner
+from mindone_opensora.data.costs import DEFAULT_COST_MODEL
+from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import Topology, join
+from mindone_opensora.parallel.watchdog import failure_ends_the_job
+from mindone_opensora.recipes import recipe_class
+from mindone_opensora.training import checkpoint, resume
+from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.metrics import writing
+from mindone_opensora.training.recipe import BatchShape, Recipe
+from mindone_opensora.training.step import TrainStep, whole_reader
+from mindone_opensora.training.validation import Validation
+from mindone_opensora.weights.run import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def _shapes_vary(config: TrainConfig, shapes: Sequence[BatchShape]) -> bool:
+    return len(shapes) > 1 or (shapes[0].samples > 1 and not config.data.drop_remainder)
+
+
+def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replicas: int) -> None:
+    """From stage 2 on the gradient graph holds collectives, and graphs for two shapes may order them differently."""
+    runtime, stage = config.runtime, config.parallel.zero_stage
+    static = runtime.dynamic_shapes is False and runtime.mode == 0
+    if static and stage >= 2 and replicas > 1 and _shapes_vary(config, shapes):
+        raise UserError(
+            f"At zero_stage {stage} all ranks must run one graph, and dynamic_shapes False compiles one per shape.",
+            "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder.",
+        )
+
+
+def build_steps(
+    config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], topology: Topology, found: Checkpoint | None
+) -> dict[str, TrainStep]:
+    """Network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
+    dynamic = _shapes_vary(config, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
+    objectives = recipe.build(shapes, dynamic, topology.sequence)
+    steps = {name: TrainStep(objective, config, topology.world, dynamic) for name, objective in objectives.items()}
+    if found:
+        checkpoint.load(found, steps)
+    for name, step in steps.items():
+        if not found:
+            step.load({"weights": whole_reader(step.objective.start)})
+        count = sum(member.size for bucket in step.sharding.buckets for member in bucket.members)
+        log.info(
+            "Training %s parameters of the %s, with %s shapes", f"{count:,}", name, "dynamic" if dynamic else "static"
+        )
+    return steps
+
+
+def _batch_shapes(planner: Planner) -> list[BatchShape]:
+    """Every shape that the config allows, the fullest buckets first."""
+    used = sorted(planner.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
+    shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
+    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in planner.buckets.all if bucket.batch_size]
+    return list(dict.fromkeys(shapes))
+
+
+def _last_step(config: TrainConfig, planner: Planner, step: int, cursor: Cursor) -> int:
+    if config.run.train_steps is not None:
+        return config.run.train_steps
+    epochs = config.run.epochs or 0
+    for update in planner.updates(cursor) if cursor.epoch < epochs else ():
+        step += 1
+        if update.next.epoch > cursor.epoch:
+            break
+    return step + sum(planner.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
+
+
+def _mention_unused_options(config: TrainConfig) -> None:
+    for name in ("batch_size", "num_frames"):
+        if not config.data.image_size and getattr(config.data, name) != type(config.data).model_fields[name].default:
+            log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
+
+
+class _Outline(NamedTuple):
+    """All that is known of a run before any weights are loaded."""
+
+    recipe: Recipe
+    dataset: Dataset
+    planner: Planner
+    validation: Validation | None
+    shapes: list[BatchShape]
+    progress: tuple[int, int, Cursor, int]  # the last step, the step, the cursor and the skipped updates in a row
+
+
+def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) -> _Outline | None:
+    """None if the run is complete. No collective is issued here, so a rank that fails can tell the others why."""
+    recipe_type = recipe_class(config.family)
+    dataset = load_dataset(config.data, need_captions=recipe_type.needs_captions)
+    group = topology.replicas * config.optimizer.gradient_accumulation_steps
+    _mention_unused_options(config)
+    cost_model = found.record.get("cost_model", DEFAULT_COST_MODEL) if found else config.cost_model
+    planner = Planner(dataset, config.data, config.run.seed, group, cost_model)
+    step, cursor, skipped, resumed = 0, Cursor(), 0, None
+    if found:
+        step, cursor, skipped = found.record["step"], Cursor(**found.record["cursor"]), found.record["skipped_in_a_row"]
+        if not resume.check_changes(found, config, dataset, group) and cursor.index:
+            cursor = Cursor(cursor.epoch + 1)
+        resumed = found.record["objectives"][found.main_objective]["config"]
+        log.info("Resuming at step %d from %s", step, found.path)
+    log.info("%s", planner.describe(cursor.epoch))
+    last_step = _last_step(config, planner, step, cursor)
+    if step >= last_step:
+        log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
+        return None
+    if found:
+        resume.explain_extent(found, config, topology.world.size, last_step)
+
+    shapes = _batch_shapes(planner)
+    require_one_graph(config, shapes, topology.replicas)
+    recipe = recipe_type(config, resumed)
+    validation = Validation(config, recipe.needs_captions) if config.validation.val_csv_path else None
+    if config.fills_cache and config.data.cache_folder:
+        fill_before_training(recipe, dataset, config.data, topology.world)
+    return _Outline(recipe, dataset, planner, validation, shapes, (last_step, step, cursor, skipped))
+
+
+def _prepare(
+    config: TrainConfig, outline: _Outline, found: Checkpoint | None, topology: Topology, exchange: Exchange
+) -> Trainer:
+    """Likewise without a collective. It comes after every rank's outline, since they fill the cache together."""
+    recipe, dataset, planner, validation, shapes, progress = outline
+    output = Path(str(config.run.output_path))
+    recipe.check_inputs(dataset)
+    steps = build_steps(config, recipe, shapes, topology, found)
+    if config.run.compile_cache:
+        settings = config.model_dump(mode="json", exclude={"run"}) | {"use_recompute": config.run.use_recompute}
+        settings["recipe"] = recipe.record()  # it holds what was read from the weights' folder, such as a schedule
+        for name, train_step in steps.items():
+            train_step.keep_compiled(output / "compile_cache" / name, settings, exchange)
+    if topology.leads:
+        with writing(output / "config.yaml"):
+            write_text(output / "config.yaml", dump(config))
+    parts = (recipe, steps, dataset, planner, validation, topology, exchange)
+    return Trainer(config, output, *parts, *progress)
+
+
+@failure_ends_the_job()
+def train(config: TrainConfig) -> int:
+    """Return the number of the signal that stopped the run early, or 0."""
+    config.check_complete()
+    output = Path(str(config.run.output_path))
+    device.start(config.runtime)
+    topology = join(config.parallel)
+    exchange = Exchange(topology.world)
+    with resume.claim(output, exchange):
+        with topology.one_voice():
+            found = resume.find_start(config.run.resume, output, exchange)
+            with exchange.together():
+                outline = _outline(config, found, topology)
+            with exchange.together():
+                trainer = _prepare(config, outline, found, topology, exchange) if outline else None
+        digests = exchange.texts(trainer.dataset.digest if trainer else "")
+        if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise UserError(
+                f"Rank {strays[0]} found other clips or captions than rank 0.",
+                "Check that every node reads the same table and files; `scan` shows what a node sees.",
+            )
+        return trainer.run() if trainer else 0

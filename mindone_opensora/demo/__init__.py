@@ -1,0 +1,1 @@
+"""The demo: drawn clips, the stages that learn them, and their pictures."""

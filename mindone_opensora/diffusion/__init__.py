@@ -1,1 +1,0 @@
-"""Noise schedules, losses and samplers."""

@@ -1,0 +1,138 @@
+"""Trains Open-Sora-Plan's CausalVAE against a discriminator."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import read_json
+from mindone_opensora.config.autoencoders import CausalVaeConfig
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.families.causal_vae.discriminator import Discriminator, DiscriminatorConfig
+from mindone_opensora.families.causal_vae.formats import CAUSAL_VAE
+from mindone_opensora.families.causal_vae.loss import DiscriminatorLoss, GeneratorLoss, GeneratorSettings
+from mindone_opensora.families.causal_vae.start import DISCRIMINATOR, inflated, open_discriminator
+from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
+from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.vae_blocks import posterior
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.training.autoencoder_recipe import PixelRecipe
+from mindone_opensora.training.recipe import BatchShape, Objective
+from mindone_opensora.weights.identify import kind_of, named_class
+from mindone_opensora.weights.released import SPATIAL_VAE
+from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+
+class _RoundTrip(nn.Cell):
+    def __init__(self, vae: CausalVAE) -> None:
+        super().__init__(auto_prefix=False)
+        self.vae = vae
+
+    def construct(self, video: Tensor) -> Tensor:
+        return self.vae.decode(posterior(self.vae.encode(video))[0])
+
+
+def _read_architecture(path: Path) -> CausalVAEConfig:
+    fields = read_json(path)
+    if named_class(fields) not in (None, CAUSAL_VAE) or "hidden_size" not in fields:
+        raise UserError(f"{path} does not describe a {CAUSAL_VAE}.", "Check model_config_path.")
+    return loading.parse_architecture(CausalVAEConfig, fields, str(path))
+
+
+class CausalVaeRecipe(PixelRecipe):
+    def __init__(self, config: CausalVaeConfig, resumed: dict[str, Any] | None = None) -> None:
+        super().__init__(config)
+        self.config, self.resumes = config, bool(resumed)
+        model = config.model
+        path = None if resumed else model.pretrained_model_path
+        self.pretrained = open_weights(path) if path else None
+        self.inflates = self.pretrained is not None and kind_of(self.pretrained, {}) == SPATIAL_VAE
+        self.architecture: CausalVAEConfig = PRESETS[model.preset or "full"]
+        if resumed:
+            self.architecture = loading.parse_architecture(CausalVAEConfig, resumed, "The checkpoint")
+        elif model.model_config_path:
+            self.architecture = _read_architecture(Path(model.model_config_path))
+        elif self.pretrained and not self.inflates and model.preset is None:
+            self.architecture = loading.architecture_of(self.pretrained, CAUSAL_VAE)
+        self.downscale = self.architecture.downscale
+        self.frozen = ("encoder.", "quant_conv.") * model.freeze_encoder
+        if config.adversarial.disc_checkpoint and config.adversarial.disc_start is None:
+            raise UserError("disc_checkpoint is set, and no discriminator is trained.", "Set disc_start too.")
+
+    def whole_length(self, frames: int) -> int:
+        return self.architecture.whole_length(frames)
+
+    def check_shapes(self, shapes: Sequence[BatchShape]) -> None:
+        super().check_shapes(shapes)
+        step = self.architecture.time_downscale
+        for frames in (shape.frames for shape in shapes):
+            if (whole := self.whole_length(frames)) != frames:
+                raise UserError(
+                    f"The VAE decodes to {step}k + 1 frames, so it cannot train on {frames}.",
+                    f"Set num_frames to {whole - step} or {whole}.",
+                )
+
+    def _is_adversarial(self, step: int) -> bool:
+        start = self.config.adversarial.disc_start
+        return start is not None and step >= start
+
+    def _discriminator_turn(self, step: int) -> Batch | None:
+        return {} if self._is_adversarial(step) and step % 2 else None
+
+    def _vae_turn(self, step: int) -> Batch | None:
+        return {"disc_factor": np.array(self._is_adversarial(step))} if self._discriminator_turn(step) is None else None
+
+    def _start(self, vae: CausalVAE) -> Weights:
+        if not self.pretrained:
+            return loading.random_weights(vae, self.config.run.seed)
+        loading.say_which_weights(self.pretrained)
+        if not self.inflates:
+            return loading.completed(self.pretrained, vae)
+        log.info("It is a per-frame VAE, so its kernels become the last frames of the 3D ones.")
+        return loading.completed(inflated(self.pretrained, loading.network_shapes(vae)), vae)
+
+    def _opponent(self, vae: CausalVAE, kernel_set: Kernels) -> Objective:
+        settings = self.config.adversarial
+        network = Discriminator(DiscriminatorConfig(ndf=settings.disc_channels), kernel_set)
+        start = loading.random_weights(network, self.config.run.seed)
+        if settings.disc_checkpoint and not self.resumes:
+            start = loading.completed(open_discriminator(settings.disc_checkpoint), network)
+        loss = DiscriminatorLoss(vae, network, settings.disc_loss)
+        described = {"ndf": settings.disc_channels}
+        turn = self._discriminator_turn
+        return Objective(loss, loss.fields(), network, start, described, loss.details, turn, averaged=False)
+
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+        config, kernel_set = self.config, self.kernels_for(shapes, dynamic)
+        vae = loading.build_network(self.architecture, kernel_set)
+        for name, parameter in named_parameters(vae).items():
+            parameter.requires_grad = not name.startswith(self.frozen)
+        start = self._start(vae)
+        opponent = None if config.adversarial.disc_start is None else self._opponent(vae, kernel_set)
+        terms = config.loss
+        weights = terms.perceptual_loss_weight, terms.kl_loss_weight, terms.logvar_init, config.adversarial.disc_weight
+        critics = self.perceptual_term(kernel_set), opponent.trains if opponent else None
+        loss = GeneratorLoss(vae, *critics, GeneratorSettings(terms.loss_type, *weights))
+        described, score = loading.describe_architecture(self.architecture), self.scorer(_RoundTrip(vae))
+        own = Objective(loss, loss.fields(), vae, start, described, loss.details, self._vae_turn, score=score)
+        return {"vae": own, DISCRIMINATOR: opponent} if opponent else {"vae": own}
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        pixels = self.cropped(batch)
+        shape = (len(pixels), self.architecture.latent_channels, *self.architecture.latent_size(*pixels.shape[1:4]))
+        return {"video": normalise(pixels), "noise": rng.standard_normal(shape, np.float32), "disc_factor": np.ones(())}
+
+    def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
+        """None: against a discriminator that learns, the loss is not comparable from one validation to the next."""
+        return []

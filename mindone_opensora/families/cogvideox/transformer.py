@@ -1,0 +1,404 @@
+"""The transformer of CogVideoX 1.0 and 1.5, for text and image to video."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, lazy_inline, nn, ops
+
+from mindone_opensora.backend.graph import Batch, Field
+from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.families.cogvideox.positions import Grid, additive_table, frequencies, rotary_table
+from mindone_opensora.layers.embeddings import PatchProjection, Sinusoid
+from mindone_opensora.layers.linear import Linear, Whole
+from mindone_opensora.layers.parameter import ONES, ZEROS, parameter
+from mindone_opensora.parallel.sequence import HeadSplit
+from mindone_opensora.parallel.topology import ALONE, Group
+
+HEAD_NORM_EPS = 1e-6
+OFS = 2.0  # the one value that upstream ever gives the ofs embedding
+
+
+@dataclass(frozen=True)
+class CogVideoXConfig:
+    """Diffusers' fields and defaults, which are the 2b model. Sample sizes count latent pixels and video frames."""
+
+    num_attention_heads: int = 30
+    attention_head_dim: int = 64
+    num_layers: int = 30
+    in_channels: int = 16
+    out_channels: int = 16
+    time_embed_dim: int = 512
+    ofs_embed_dim: int | None = None
+    text_embed_dim: int = 4096
+    max_text_seq_length: int = 226
+    patch_size: int = 2
+    patch_size_t: int | None = None
+    patch_bias: bool = True
+    sample_frames: int = 49
+    sample_height: int = 60
+    sample_width: int = 90
+    temporal_compression_ratio: int = 4
+    spatial_interpolation_scale: float = 1.875
+    temporal_interpolation_scale: float = 1.0
+    use_rotary_positional_embeddings: bool = False
+    use_learned_positional_embeddings: bool = False
+    norm_eps: float = 1e-5
+    # No released model varies these. They are fields so that a config that does is refused.
+    activation_fn: Literal["gelu-approximate"] = "gelu-approximate"
+    timestep_activation_fn: Literal["silu"] = "silu"
+    attention_bias: Literal[True] = True
+    norm_elementwise_affine: Literal[True] = True
+    flip_sin_to_cos: Literal[True] = True
+    freq_shift: Literal[0] = 0
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if type(value) in (int, float) and name != "freq_shift" and not value > 0:
+                raise ValueError(f"{name} {value} must be above 0")
+        rotary = self.use_rotary_positional_embeddings
+        if (self.attention_head_dim if rotary else self.width) % 16:
+            name = "attention_head_dim" if rotary else "num_attention_heads x attention_head_dim"
+            raise ValueError(f"{name} must be a multiple of 16, to be shared among time, rows and columns")
+        if self.in_channels not in (self.out_channels, 2 * self.out_channels):
+            raise ValueError(f"in_channels must be {self.out_channels}, or twice that for image to video")
+        if self.ofs_embed_dim not in (None, self.time_embed_dim):
+            raise ValueError(f"ofs_embed_dim must be unset or equal time_embed_dim {self.time_embed_dim}")
+        if self.use_learned_positional_embeddings and not rotary:
+            raise ValueError("use_learned_positional_embeddings needs use_rotary_positional_embeddings")
+        if self.patch_size_t and (self.use_learned_positional_embeddings or not rotary):
+            raise ValueError("patch_size_t needs rotary positions and no learned ones")
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def caption_channels(self) -> int:
+        return self.text_embed_dim
+
+    @property
+    def patch_frames(self) -> int:
+        return self.patch_size_t or 1
+
+    @property
+    def takes_image(self) -> bool:
+        return self.in_channels > self.out_channels
+
+    @property
+    def sample_grid(self) -> Grid:
+        frames = (self.sample_frames - 1) // self.temporal_compression_ratio + 1
+        return self.grid(frames, self.sample_height, self.sample_width)
+
+    def grid(self, frames: int, height: int, width: int) -> Grid:
+        """The tokens along each axis of latents of this size."""
+        return -(-frames // self.patch_frames), height // self.patch_size, width // self.patch_size
+
+    def additive_table(self, grid: Grid) -> np.ndarray:
+        return additive_table(grid, self.width, self.temporal_interpolation_scale, self.spatial_interpolation_scale)
+
+    def table_fields(self, frames: int) -> tuple[Field, ...]:
+        """The tables that the network takes for this many latent frames.
+
+        As upstream, a model with a stored table gets a computed one in its place at any length but its own.
+        """
+        rotary = self.use_rotary_positional_embeddings
+        other_length = (frames - 1) * self.temporal_compression_ratio + 1 != self.sample_frames
+        additive = other_length if self.use_learned_positional_embeddings else not rotary
+        rotation = Field("rotation", "float32", (2, "S", self.attention_head_dim))
+        return (rotation,) * rotary + (Field("positions", "float32", ("S", self.width)),) * additive
+
+    def tables(self, frames: int, height: int, width: int, sampling: bool = False) -> Batch:
+        """The values of `table_fields` for latents of this size.
+
+        Upstream's 1.0 sampler fits the rotary grid into the configured one, and its trainer does not. `sampling`
+        chooses the former; the two agree at the configured size.
+        """
+        self._check_size(height, width, sampling)
+        grid, names = self.grid(frames, height, width), [field.name for field in self.table_fields(frames)]
+        tables = {}
+        if "rotation" in names:
+            fit_into = self.sample_grid[1:] if sampling and not self.patch_size_t else None
+            tables["rotation"] = rotary_table(grid, self.attention_head_dim, fit_into)
+        if "positions" in names:
+            tables["positions"] = self.additive_table(grid)
+        return tables
+
+    def _check_size(self, height: int, width: int, sampling: bool) -> None:
+        asked, own = f"Latents of {height}x{width}", f"{self.sample_height}x{self.sample_width}"
+        if height % self.patch_size or width % self.patch_size:
+            raise UserError(f"{asked} cannot be cut into patches.", f"Use multiples of patch_size {self.patch_size}.")
+        if self.use_learned_positional_embeddings and (height, width) != (self.sample_height, self.sample_width):
+            raise UserError(f"{asked} do not fit this model's learned positions.", f"It takes latents of {own} only.")
+        if sampling and self.patch_size_t and (height > self.sample_height or width > self.sample_width):
+            raise UserError(
+                f"{asked} exceed this model's largest, {own}.",
+                "Ask for a smaller video, or raise sample_height and sample_width in the transformer's config.json.",
+            )
+
+
+class LayerNorm(nn.Cell):
+    """Over the last axis of [B, S, D]. A further scale and shift, each [B, 1, D], cost no further pass."""
+
+    def __init__(self, width: int, kernels: Kernels, eps: float) -> None:
+        super().__init__()
+        self.weight = parameter((width,), kernels.dtype, ONES)
+        self.bias = parameter((width,), kernels.dtype, ZEROS)
+        self.eps = eps
+        self.normalise = kernels.layer_norm
+        self.spread = kernels.spread
+
+    def construct(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+        gain, offset = self.weight.reshape(1, 1, -1), self.bias.reshape(1, 1, -1)
+        if shift is None or scale is None:
+            rows = x.reshape(1, -1, x.shape[-1])
+        else:
+            rows, factor = x, scale.astype(ms.float32) + 1
+            gain = (gain.astype(ms.float32) * factor).astype(x.dtype)
+            offset = (offset.astype(ms.float32) * factor + shift.astype(ms.float32)).astype(x.dtype)
+        rows = self.normalise(rows, self.eps) * self.spread(gain, rows) + self.spread(offset, rows)
+        return rows.reshape(x.shape)
+
+
+class _Modulation(nn.Cell):
+    """A norm, and the linear layer that makes `count` vectors [B, 1, D] of the condition."""
+
+    def __init__(self, config: CogVideoXConfig, count: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.linear = Linear(config.time_embed_dim, count * config.width, kernels)
+        self.norm = LayerNorm(config.width, kernels, config.norm_eps)
+        self.split = ops.Split(1, count)
+        self.vectors = (-1, count, config.width)
+
+    def construct(self, condition: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        # Without `depend` the compiler would run this layer, and fetch its weight, for all blocks at once.
+        return self.split(self.linear(ops.depend(condition, tokens)).reshape(self.vectors))
+
+
+class _Attention(nn.Cell):
+    def __init__(self, config: CogVideoXConfig, kernels: Kernels, group: Group) -> None:
+        super().__init__()
+        width, self.heads, self.head_size = config.width, config.num_attention_heads, config.attention_head_dim
+        self.norm_q = LayerNorm(self.head_size, kernels, HEAD_NORM_EPS)
+        self.norm_k = LayerNorm(self.head_size, kernels, HEAD_NORM_EPS)
+        self.to_q = Linear(width, width, kernels)
+        self.to_k = Linear(width, width, kernels)
+        self.to_v = Linear(width, width, kernels)
+        self.to_out = nn.SequentialCell([Linear(width, width, kernels)])
+        self.sequence = HeadSplit(group, kernels, self.heads, config.max_text_seq_length)
+        # Samples are the only rows, and no batch of them comes near the kernel's limit.
+        self.attend = kernels.attention(self.head_size, self.heads)
+        self.linear = kernels.linear
+
+    def construct(self, x: Tensor, rotation: tuple[Tensor, ...], video_length: int) -> Tensor:
+        by_head = (x.shape[0], x.shape[1], self.heads, self.head_size)
+        query = self.rotated(self.norm_q(self.to_q(x).reshape(by_head)), rotation)
+        key = self.rotated(self.norm_k(self.to_k(x).reshape(by_head)), rotation)
+        query = self.sequence.to_heads(query, video_length)
+        key = self.sequence.to_heads(key, video_length)
+        value = self.sequence.to_heads(self.to_v(x).reshape(by_head), video_length)
+        return self.to_out(self.sequence.to_tokens(self.attend(query, key, value, None)).reshape(x.shape))
+
+    def rotated(self, x: Tensor, rotation: tuple[Tensor, ...]) -> Tensor:
+        if not rotation:
+            return x
+        cos, sin, quarter_turn = rotation
+        turned = self.linear(x, quarter_turn, None)  # exact in any type, and cheaper than interleaving two slices
+        return (x.astype(ms.float32) * cos + turned.astype(ms.float32) * sin).astype(x.dtype)
+
+
+class _Widen(nn.Cell):
+    def __init__(self, width: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.proj = Linear(width, 4 * width, kernels)
+        self.gelu = kernels.gelu
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.gelu(self.proj(x))
+
+
+class _FeedForward(nn.Cell):
+    def __init__(self, width: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.net = nn.SequentialCell([_Widen(width, kernels), Whole(), Linear(4 * width, width, kernels)])
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+
+class Block(nn.Cell):
+    """Text and video share the weights but not the modulation, so they part for the norms and the gates.
+
+    The block takes and gives one tensor. With two, the compiler recomputes blocks before their turn.
+    `video_rows` has an entry for each token of the whole video, and only its length is used.
+    """
+
+    @lazy_inline(policy="front")
+    def __init__(self, config: CogVideoXConfig, kernels: Kernels, group: Group) -> None:
+        super().__init__()
+        self.norm1 = _Modulation(config, 6, kernels)
+        self.attn1 = _Attention(config, kernels, group)
+        self.norm2 = _Modulation(config, 6, kernels)
+        self.ff = _FeedForward(config.width, kernels)
+        self.spread = kernels.spread
+        self.text_rows = config.max_text_seq_length
+
+    def construct(self, tokens: Tensor, condition: Tensor, video_rows: Tensor, *rotation: Tensor) -> Tensor:
+        text, video = self.parted(tokens)
+        joined, gates = self.enter(self.norm1, text, video, condition)
+        text, video = self.leave(self.attn1(joined, rotation, video_rows.shape[0]), text, video, gates)
+        joined, gates = self.enter(self.norm2, text, video, condition)
+        return ops.cat(self.leave(self.ff(joined), text, video, gates), 1)
+
+    def parted(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """`mint.split` would move fewer bytes, but the compiler keeps what it views instead of recomputing it."""
+        return tokens[:, : self.text_rows], tokens[:, self.text_rows :]
+
+    def enter(self, modulation: Any, text: Tensor, video: Tensor, condition: Tensor) -> tuple[Tensor, Any]:
+        shift, scale, gate, text_shift, text_scale, text_gate = modulation(condition, video)
+        parts = (modulation.norm(text, text_shift, text_scale), modulation.norm(video, shift, scale))
+        return ops.cat(parts, 1), (text_gate, gate)
+
+    def leave(self, branch: Tensor, text: Tensor, video: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
+        for_text, for_video = self.parted(branch)
+        return text + self.spread(gates[0], text) * for_text, video + self.spread(gates[1], video) * for_video
+
+
+class _ScalarEmbedding(Sinusoid):
+    def __init__(self, features: int, width: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.frequencies = Tensor(frequencies(features).astype(np.float32)[None])
+        self.linear_1 = Linear(features, width, kernels)
+        self.linear_2 = Linear(width, width, kernels)
+        self.compute_dtype = kernels.dtype
+
+    def construct(self, values: Tensor) -> Tensor:
+        return self.linear_2(ops.silu(self.linear_1(super().construct(values).astype(self.compute_dtype))))
+
+
+class _Tokens(nn.Cell):
+    def __init__(self, config: CogVideoXConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.side, self.depth, self.channels = config.patch_size, config.patch_frames, config.in_channels
+        self.values = self.channels * self.depth * self.side**2
+        self.compute_dtype = kernels.dtype
+        self.proj: nn.Cell
+        if config.patch_size_t:  # these have a bias whatever patch_bias says
+            self.proj = Linear(self.values, config.width, kernels)
+        else:
+            square: Any = (self.side, self.side)
+            self.proj = PatchProjection(self.channels, config.width, square, kernels, None)
+            if not config.patch_bias:
+                self.proj.bias = None
+        self.text_proj = Linear(config.text_embed_dim, config.width, kernels)
+        rows = config.max_text_seq_length
+        self.is_learned = config.use_learned_positional_embeddings
+        if self.is_learned:
+            self.pos_embedding = parameter(
+                (1, rows + math.prod(config.sample_grid), config.width),
+                kernels.dtype,
+                lambda rng, shape: np.pad(config.additive_table(config.sample_grid), ((rows, 0), (0, 0)))[None],
+                trainable=False,
+            )
+
+    def construct(self, latents: Tensor, text: Tensor, positions: Tensor | None) -> Tensor:
+        batch, _, _, height, width = latents.shape
+        x = latents.astype(self.compute_dtype).reshape(-1, self.depth, self.channels, height, width)
+        x = x.transpose(0, 2, 1, 3, 4)
+        x = x.reshape(-1, self.channels * self.depth, height // self.side, self.side, width // self.side, self.side)
+        video = self.proj(x.transpose(0, 2, 4, 1, 3, 5).reshape(batch, -1, self.values))
+        text = self.text_proj(text.astype(self.compute_dtype))
+        if positions is not None:
+            return ops.cat((text, video + positions.astype(self.compute_dtype)), 1)
+        tokens = ops.cat((text, video), 1)
+        return tokens + self.pos_embedding if self.is_learned else tokens
+
+
+class CogVideoXTransformer(nn.Cell):
+    def __init__(self, config: CogVideoXConfig, kernels: Kernels, group: Group = ALONE) -> None:
+        """The ranks of `group` share each sample."""
+        super().__init__()
+        self.config = config
+        self.side, self.depth, self.channels = config.patch_size, config.patch_frames, config.out_channels
+        self.heads, self.head_size = config.num_attention_heads, config.attention_head_dim
+        self.text_rows = config.max_text_seq_length
+        self.is_rotary = config.use_rotary_positional_embeddings
+        self.compute_dtype = kernels.dtype
+        self.spread = kernels.spread
+        self.sequence = HeadSplit(group, kernels, self.heads, self.text_rows)
+        self.quarter_turn = Tensor(np.kron(np.eye(self.head_size // 2), [[0, -1], [1, 0]]).astype(np.float32))
+        self.usual_ofs = Tensor(np.full(1, OFS, np.float32))
+
+        self.patch_embed = _Tokens(config, kernels)
+        self.time_embedding = _ScalarEmbedding(config.width, config.time_embed_dim, kernels)
+        ofs = config.ofs_embed_dim
+        self.ofs_embedding = _ScalarEmbedding(ofs, ofs, kernels) if ofs else None
+        self.transformer_blocks = nn.CellList([Block(config, kernels, group) for _ in range(config.num_layers)])
+        self.norm_final = LayerNorm(config.width, kernels, config.norm_eps)
+        self.norm_out = _Modulation(config, 2, kernels)
+        self.proj_out = Linear(config.width, self.channels * self.depth * self.side**2, kernels)
+
+    def units(self) -> list[nn.Cell]:
+        """The blocks, which are the units of recomputation."""
+        return list(self.transformer_blocks)
+
+    def construct(
+        self,
+        latents: Tensor,
+        text: Tensor,
+        timestep: Tensor,
+        rotation: Tensor | None = None,
+        positions: Tensor | None = None,
+        ofs: Tensor | None = None,
+    ) -> Tensor:
+        """Latents [B, F, C, H, W], with the frames first as in diffusers, to fp32 predictions in that layout.
+
+        `text` is [B, max_text_seq_length, C]. `rotation` and `positions` come from `config.tables`.
+        """
+        if (rotation is None) == self.is_rotary or (rotation is None and positions is None):
+            raise TypeError("CogVideoX needs the tables that `config.tables` gives.")
+        if ops.isconstant(text.shape[1]) and text.shape[1] != self.text_rows:
+            raise ValueError("CogVideoX needs text that is padded to max_text_seq_length.")
+        condition = ops.silu(self.condition(timestep, ofs))
+        tokens = self.patch_embed(latents, text, positions)
+        video_length = tokens.shape[1] - self.text_rows
+        video_rows = ops.zeros((video_length,), ms.float32)
+        tokens = self.sequence.split(tokens)
+        turns = self.turns(rotation, text)
+        for block in self.transformer_blocks:
+            tokens = block(tokens, condition, video_rows, *turns)
+        video = tokens[:, self.text_rows :]
+        shift, scale = self.norm_out(condition, video)
+        patches = self.proj_out(self.norm_out.norm(self.norm_final(video), shift, scale)).astype(ms.float32)
+        patches = self.sequence.join(patches, video_length)
+
+        batch, frames, _, height, width = latents.shape
+        x = patches.reshape(
+            -1, height // self.side, width // self.side, self.channels * self.depth, self.side, self.side
+        )
+        x = x.transpose(0, 3, 1, 4, 2, 5).reshape(-1, self.channels, self.depth, height, width)
+        return x.transpose(0, 2, 1, 3, 4).reshape(batch, frames, self.channels, height, width)
+
+    def condition(self, timestep: Tensor, ofs: Tensor | None) -> Tensor:
+        if self.ofs_embedding is None:
+            return self.time_embedding(timestep)
+        return self.time_embedding(timestep) + self.ofs_embedding(self.usual_ofs if ofs is None else ofs)
+
+    def turns(self, rotation: Tensor | None, text: Tensor) -> tuple[Tensor, ...]:
+        """What every block needs to rotate the joint sequence. The text turns by 0, so nothing is split for it."""
+        if rotation is None:
+            return ()
+        batch, length, _ = text.shape
+        zeros = ops.zeros((length, self.head_size), ms.float32)
+        cos, sin = ops.cat((zeros + 1, rotation[0])), ops.cat((zeros, rotation[1]))
+        return self.by_head(cos, batch), self.by_head(sin, batch), self.quarter_turn.astype(self.compute_dtype)
+
+    def by_head(self, table: Tensor, batch: int) -> Tensor:
+        own = self.sequence.split(table.expand_dims(0))
+        rows = ops.tile(own.reshape(1, -1, 1, self.head_size), (batch, 1, 1, 1))
+        like = ops.zeros((batch, own.shape[1], self.heads, 1), ms.float32)
+        return ops.stop_gradient(self.spread(rows, like))

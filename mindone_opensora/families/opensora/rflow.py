@@ -1,0 +1,96 @@
+"""Rectified flow. Time 0 is data and time 1000 is noise; the network predicts data minus noise."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from mindspore import Tensor
+
+from mindone_opensora.families.opensora.loss import DenoisingLoss, Predict, Step, where_frames
+
+END_TIME = 1000.0
+_CHUNK, _CHUNK_LATENTS = 17, 5
+
+
+def shift_ratio(frames: int, height: float, width: float, scale: float = 1.0) -> float:
+    """How much more noise a clip of this many pixels needs than a 512 x 512 image.
+
+    Upstream counts 5 latent frames for each whole chunk of 17, which is 0 for a shorter clip and makes every time
+    0 or NaN. Such a clip counts its true latent frames here; from 17 frames up nothing changes.
+    """
+    latent_frames = frames // _CHUNK * _CHUNK_LATENTS or -(-frames // 4)
+    return float(scale * np.sqrt(height * width * latent_frames) / 512)
+
+
+def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
+    share = np.asarray(times, np.float64) / END_TIME
+    return np.minimum(END_TIME * ratio * share / (1 + (ratio - 1) * share), END_TIME).astype(np.float32)
+
+
+def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0.0, scale: float = 1.0) -> np.ndarray:
+    """One time for each sample, before the shift."""
+    if method == "logit-normal":
+        return END_TIME / (1 + np.exp(-rng.normal(loc, scale, count)))
+    if method == "discrete-uniform":
+        return rng.integers(0, int(END_TIME), count).astype(np.float64)
+    return END_TIME * rng.random(count)
+
+
+def add_noise(
+    clean: Tensor | np.ndarray, noise: Tensor | np.ndarray, times: Tensor | np.ndarray
+) -> Tensor | np.ndarray:
+    """`times` is [B] or, for each frame, [B, T]."""
+    share = times.reshape(times.shape[0], 1, -1, 1, 1) / END_TIME
+    return (1 - share) * clean + share * noise
+
+
+class FlowLoss(DenoisingLoss):
+    """The batch's loss and each sample's. Conditioning frames enter clean."""
+
+    def construct(
+        self,
+        latents: Tensor,
+        noise: Tensor,
+        timestep: Tensor,
+        y: Tensor,
+        mask: Tensor,
+        x_mask: Tensor,
+        dropped: Tensor,
+        *sizes: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        noisy = add_noise(latents, noise, timestep.expand_dims(1) * x_mask)
+        velocity = self.output(noisy, timestep, (y, mask, dropped), x_mask, sizes)[:, : self.channels]
+        error = velocity - (latents - noise)
+        by_sample = self.by_sample(error * error, x_mask)
+        return by_sample.mean(), by_sample
+
+
+def sampling_times(steps: int, ratios: np.ndarray, discrete: bool = False) -> np.ndarray:
+    """[steps + 1, B], from noise down to 0. `ratios` holds each sample's shift; 1 is none."""
+    times = END_TIME * (1 - np.arange(steps + 1) / steps)
+    return shift_times((np.round(times) if discrete else times)[:, None], np.asarray(ratios)[None])
+
+
+def euler_steps(
+    predict: Predict,
+    latents: np.ndarray,
+    times: np.ndarray,
+    edit_ratios: np.ndarray,
+    step_noise: Callable[[int], np.ndarray],
+) -> Iterator[Step]:
+    """Follow the velocity, which is the first channels of the prediction, from noise to data.
+
+    A frame whose edit ratio [B, T] is below 1 holds a clean reference. It is noised and joins in once the time
+    has fallen to that share of 1000, so at 0 it comes out unchanged.
+    """
+    active = edit_ratios == 1
+    for index, (now, later) in enumerate(pairwise(times)):
+        due = edit_ratios * END_TIME >= now[:, None]
+        if (joining := due & ~active).any():
+            latents = where_frames(joining, add_noise(latents, step_noise(index), now), latents)
+        active = active | due
+        velocity = predict(latents, now, active)[:, : latents.shape[1]]
+        moved = latents + velocity * ((now - later) / END_TIME).reshape(-1, 1, 1, 1, 1)
+        step = Step(latents, active, where_frames(active, moved, latents))
+        latents = step.latents
+        yield step

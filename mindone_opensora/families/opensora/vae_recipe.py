@@ -1,0 +1,100 @@
+"""Trains the Open-Sora 1.2 autoencoder."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.autoencoders import AutoencoderConfig
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.families.opensora import vae as opensora
+from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights, RoundTrip
+from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.chunks import Chunks
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.training.autoencoder_recipe import PixelRecipe
+from mindone_opensora.training.recipe import BatchShape, Objective
+from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.lazy import tensors_of, with_tensors
+from mindone_opensora.weights.names import SPATIAL_PREFIX
+from mindone_opensora.weights.released import SPATIAL_VAE
+from mindone_opensora.weights.sources import open_weights
+
+
+class AutoencoderRecipe(PixelRecipe):
+    def __init__(self, config: AutoencoderConfig, resumed: dict[str, Any] | None = None) -> None:
+        super().__init__(config)
+        self.config = config
+        model = config.model
+        path = None if resumed else model.pretrained_model_path
+        self.pretrained = open_weights(path) if path else None
+        base = opensora.PRESETS[model.preset or "full"]
+        self.new_parts: tuple[str, ...] = ()
+        if self.pretrained and identify(self.pretrained)[0] == SPATIAL_VAE:  # the first stage starts from this half
+            base = dataclasses.replace(base, vae_2d=loading.architecture_of(self.pretrained))
+            half = {SPATIAL_PREFIX + name: tensor for name, tensor in tensors_of(self.pretrained).items()}
+            self.pretrained, self.new_parts = with_tensors(self.pretrained, half), ("temporal_vae.",)
+        elif self.pretrained and model.preset is None:
+            base = loading.architecture_of(self.pretrained, "VideoAutoencoderPipeline")
+        fields = resumed or dataclasses.asdict(base)
+        for part, changes in (("vae_2d", model.vae_2d), ("vae_temporal", model.vae_temporal)):
+            for name in changes.keys() - fields[part].keys():
+                raise UserError(f"{part} has no field '{name}'.", suggest(name, fields[part]))
+            fields = {**fields, part: {**fields[part], **changes}}
+        self.architecture = loading.parse_architecture(opensora.OpenSoraVAEConfig, fields, "The model section")
+        self.downscale = self.architecture.vae_2d.downscale
+        self.weights = LossWeights(*(getattr(config.loss, f"{term}_loss_weight") for term in TERMS))
+        self.frozen = ("spatial_vae.",) * model.freeze_vae_2d + ("temporal_vae.",) * (not self.weights.uses_temporal)
+        if len(self.frozen) == 2:
+            raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
+
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+        lengths = self.config.lengths
+        varies = lengths.random_lengths or 0 < lengths.mixed_image_ratio < 1
+        if varies and not dynamic and self.config.parallel.zero_stage >= 2:
+            raise UserError(
+                "From zero_stage 2 on all ranks must run one graph, and each length would compile its own.",
+                "Pass --dynamic_shapes True.",
+            )
+        kernel_set = self.kernels_for(shapes, dynamic)
+        vae = loading.build_network(self.architecture, kernel_set)
+        chunks = Chunks(self.config.model.vae_micro_batch_size, kernel_set)
+        loss = AutoencoderLoss(
+            vae, self.weights, self.config.loss.loss_type == "l2", self.perceptual_term(kernel_set), chunks
+        )
+        for name, parameter in named_parameters(vae).items():
+            parameter.requires_grad = parameter.requires_grad and not name.startswith(self.frozen)
+        start = loading.random_weights(vae, self.config.run.seed)
+        if self.pretrained:
+            loading.say_which_weights(self.pretrained)
+            fresh = tuple(name for name in start.shapes if name.startswith(self.new_parts))
+            start = loading.completed(self.pretrained, vae, fresh, self.config.run.seed)
+        described, score = loading.describe_architecture(self.architecture), self.scorer(RoundTrip(loss))
+        return {"vae": Objective(loss, loss.fields(), vae, start, described, TERMS, score=score)}
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        pixels = self.cropped(batch)
+        spatial, temporal = self.architecture.vae_2d, self.architecture.vae_temporal
+        count, frames, height, width, _ = pixels.shape
+        lengths = self.config.lengths
+        if lengths.mixed_image_ratio and rng.random() < lengths.mixed_image_ratio:
+            frames = 1
+        elif lengths.random_lengths:
+            frames = int(rng.integers(frames)) + 1
+        size = (height // spatial.downscale, width // spatial.downscale)
+        latent_frames = -(-frames // temporal.downscale)
+        return {
+            "video": normalise(pixels[:, :frames]),
+            "frame_noise": rng.standard_normal((count, spatial.latent_channels, frames, *size), np.float32),
+            "noise": rng.standard_normal((count, temporal.embed_dim, latent_frames, *size), np.float32),
+            "is_image": np.array(frames == 1),
+        }
+
+    def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
+        """None with LPIPS, whose term holds a gradient that would cost as much as an update. The scores remain."""
+        return [] if self.config.loss.perceptual_loss_weight else [self.prepare(batch, rng)]

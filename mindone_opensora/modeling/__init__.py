@@ -1,0 +1,1 @@
+"""What a family must supply, and the networks and loading code that families share."""

@@ -1,0 +1,1 @@
+"""The pages that show a run or a folder of samples."""

@@ -1,0 +1,1 @@
+"""Sampling for every diffusion family: settings, guidance, step reuse, references and loops."""

@@ -1,0 +1,66 @@
+"""What to make: each prompt with its texts, references and mask strategy."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.data import prompts
+from mindone_opensora.data.stored_prompts import files_in, read_stored_prompt
+from mindone_opensora.sampling.mask_strategy import parse_strategy
+
+log = logging.getLogger(__name__)
+
+
+class Shot(NamedTuple):
+    number: int
+    prompt: str  # without its trailing JSON
+    repeat: int
+    texts: tuple[str | Path, ...]  # for each loop; a path is a stored embedding
+    references: tuple[Path, ...]
+    strategy: str
+
+
+def given_prompts(config: SampleConfig) -> Sequence[str | Path]:
+    settings = config.sampling
+    config.check_complete()
+    if not settings.text_embed_folder:
+        return prompts.read_prompts(Path(settings.prompt_path)) if settings.prompt_path else settings.captions
+    if (settings.aes, settings.flow, settings.camera_motion) != (None, None, None):
+        raise UserError("Nothing can be appended to a stored embedding.", "Set aes, flow and camera_motion to None.")
+    return files_in(Path(settings.text_embed_folder), "text_embed_folder", (".npz",))
+
+
+def _for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
+    if len(values) not in (0, 1, count):
+        raise UserError(
+            f"{option} has {len(values)} entries for {count} prompt(s).",
+            'Give one for all, or one for each; "" stands for none, and ";" joins the parts of one.',
+        )
+    return values if len(values) == count else (values or [""]) * count
+
+
+def plan_shots(config: SampleConfig, lenient_json: bool) -> list[Shot]:
+    sources, settings, conditioning = given_prompts(config), config.sampling, config.conditioning
+    paths = _for_each_prompt("reference_path", conditioning.reference_path, len(sources))
+    strategies = _for_each_prompt("mask_strategy", conditioning.mask_strategy, len(sources))
+    shots: list[Shot] = []
+    for source, path, strategy in zip(sources, paths, strategies, strict=True):
+        texts: tuple[str | Path, ...]
+        if isinstance(source, Path):
+            prompt, texts = prompts.Prompt(read_stored_prompt(source)[0]), (source,) * conditioning.loop
+        else:
+            prompt = prompts.split_json(source, lenient_json)
+            suffixes = (settings.aes, settings.flow, settings.camera_motion)
+            texts = tuple(prompts.loop_texts(prompt.text, conditioning.loop, *suffixes))
+        names = [name.strip() for name in (prompt.reference_path or path).split(";")]
+        references = tuple(Path(name).expanduser() for name in names if name)
+        strategy = prompt.mask_strategy or strategy or ("0" if references else "")
+        groups = parse_strategy(strategy)
+        for index in set(range(len(references))) - {g.reference for g in groups if g.loop < conditioning.loop}:
+            log.warning("%s has no effect: the mask strategy %r does not use it.", references[index], strategy)
+        for repeat in range(settings.num_samples):
+            shots.append(Shot(len(shots), prompt.text, repeat, texts, references, strategy))
+    return shots

@@ -1,0 +1,98 @@
+"""What the recipes of autoencoders share: LPIPS, the checks, and the scores of held-out clips."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mindspore import nn
+
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.config.autoencoders import VaeTrainConfig
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.media.write import to_pixels, write_numbered
+from mindone_opensora.modeling.lpips import PerceptualTerm
+from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
+from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, warn_if_too_large
+from mindone_opensora.training.recipe import BatchShape, Scorer
+
+
+class PixelRecipe:
+    needs_captions = False
+    cache = None
+    start_files = None
+    downscale: int
+    frozen: tuple[str, ...]  # how the names of the parameters that are not trained begin
+
+    def __init__(self, config: VaeTrainConfig) -> None:
+        self.settings = config
+        self.perceptual = Perceptual(config.lpips, config.runtime.dtype)
+        self.scores_lpips = bool(config.validation.val_csv_path) and config.validation.eval_lpips
+
+    def check_inputs(self, dataset: Dataset) -> None:
+        if self.scores_lpips or self.settings.loss.perceptual_loss_weight:
+            self.perceptual.check()
+
+    def check_shapes(self, shapes: Sequence[BatchShape]) -> None:
+        held_out, trains_lpips = self.settings.validation, bool(self.settings.loss.perceptual_loss_weight)
+        for shape in shapes:
+            check_side(shape[2:], self.downscale, False, trains_lpips)
+            if held_out.val_csv_path:
+                size = held_out.val_image_size or shape[2:]
+                check_side(size, self.downscale, True, trains_lpips or self.scores_lpips)
+
+    def memory(self, shapes: Sequence[BatchShape]) -> AutoencoderMemory:
+        return AutoencoderMemory(self, shapes)
+
+    def kernels_for(self, shapes: Sequence[BatchShape], dynamic: bool) -> kernels.Kernels:
+        self.check_shapes(shapes)
+        warn_if_too_large(self, shapes)
+        runtime = self.settings.runtime
+        bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
+        kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        return kernel_set.for_dynamic_gradients() if dynamic else kernel_set
+
+    def perceptual_term(self, kernel_set: kernels.Kernels) -> PerceptualTerm | None:
+        if not self.settings.loss.perceptual_loss_weight:
+            return None
+        self.perceptual.kernels = kernel_set
+        return PerceptualTerm(self.perceptual.network, self.settings.model.vae_micro_batch_size, kernel_set)
+
+    def cropped(self, batch: LoadedBatch) -> np.ndarray:
+        """The decoder gives whole multiples of its factor, so the rest could not be compared."""
+        assert batch.pixels is not None
+        height, width = (side - side % self.downscale for side in batch.pixels.shape[2:4])
+        return batch.pixels[:, :, :height, :width]
+
+    def whole_length(self, frames: int) -> int:
+        """The length to which a clip's last frame is repeated before it is encoded."""
+        return frames
+
+    def scorer(self, round_trip: nn.Cell) -> Scorer:
+        """One call for each batch, since sharded weights need all ranks in every call."""
+        graph = Graph(round_trip, [Field("video", "float32", ("B", 3, "T", "H", "W"))])
+
+        def score(batch: LoadedBatch, first: int, folder: Path | None) -> list[dict[str, float]]:
+            clips = self.cropped(batch)
+            frames = clips.shape[1]
+            order = np.minimum(np.arange(self.whole_length(frames)), frames - 1)
+            videos = to_array(graph({"video": normalise(clips[:, order])}))[:, :, :frames]
+            results = []
+            for index, (pixels, video) in enumerate(zip(clips, videos, strict=True)):
+                restored = to_pixels(video)
+                results.append(clip_scores(pixels, restored, self.perceptual if self.scores_lpips else None))
+                if folder and first + index < self.settings.validation.val_videos:
+                    both = np.concatenate([pixels, restored], axis=2)
+                    write_numbered(folder, first + index, both, float(batch.fps[index]), batch.names[index])
+            return results
+
+        return score
+
+    def write_previews(self, folder: Path, write: bool) -> None:
+        """An autoencoder has no prompts to preview."""
+
+    def record(self) -> dict[str, Any]:
+        return {}
