@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.batching import Cursor, Planner, Update
+from mindone_opensora.data.batching import Batcher, Cursor, Update
 from mindone_opensora.data.cache_store import CacheKey, Entry, write_entry
 from mindone_opensora.data.costs import COST_MODELS
 from mindone_opensora.data.dataset import Dataset, load_dataset
@@ -37,8 +37,8 @@ def made_up_sizes(count: int) -> np.ndarray:
     return np.column_stack([frames, np.where(rng.random((count, 1)) < 0.25, sides[:, ::-1], sides)]).astype(np.int32)
 
 
-def first_epoch(planner: Planner) -> list[Update]:
-    return [update for _, update in zip(range(planner.updates_in_epoch(0)), planner.updates(Cursor()), strict=False)]
+def first_epoch(batcher: Batcher) -> list[Update]:
+    return [update for _, update in zip(range(batcher.updates_in_epoch(0)), batcher.updates(Cursor()), strict=False)]
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -54,7 +54,7 @@ def plan_table(table: Path) -> str:
     start = time.process_time()
     dataset = load_dataset(config)
     loaded = time.process_time()
-    next(Planner(dataset, config, seed=0, group=64).updates(Cursor()))
+    next(Batcher(dataset, config, seed=0, group=64).updates(Cursor()))
     planned = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return f"reading {loaded - start:.1f} + planning {planned - loaded:.2f} CPU s, peak {peak:.2f} GB"
@@ -74,7 +74,7 @@ def idle(folder: Path) -> None:
     dataset = Dataset(folder, [""] * len(sizes), [""] * len(sizes), sizes)
     for ranks in (8, 64):
         for stage, buckets in STAGES.items():
-            updates = first_epoch(Planner(dataset, DataConfig(bucket_config=buckets), seed=0, group=ranks))
+            updates = first_epoch(Batcher(dataset, DataConfig(bucket_config=buckets), seed=0, group=ranks))
             costs = np.array(
                 [[COST_MODELS["stdit3"](m.bucket) * len(m.clips) for m in u.micro_batches] for u in updates]
             )

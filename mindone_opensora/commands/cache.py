@@ -57,7 +57,7 @@ def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
     store = Cache(str(data.cache_folder))
     dataset = load_dataset(data)
     recipe = recipe_type(config)
-    with Exchange(world).together():
+    with Exchange(world).fail_together():
         summary = _fill(recipe, dataset, data, world)
     for rank, share in enumerate(Exchange(world).texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)

@@ -42,7 +42,7 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
     networks = open_networks(config, topology.sequence)
     run = networks.calibration(config)
     embeddings, batches = networks.embed(run.shots), run.batches(run.shots)
-    with run.progress(len(batches), topology.leads):
+    with run.progress(len(batches), topology.is_rank_zero):
         for batch in batches:
             list(run.videos(batch, embeddings))
     teacache, steps = fit_teacache(run.records, run.count), best_steps(run.records, run.count)
@@ -51,7 +51,7 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
         {"computed_steps": steps},
     )
     given = Layer("The settings", config.model_dump(exclude_unset=True, exclude=_LEFT_OUT))
-    for path, result in zip(paths if topology.leads else (), results, strict=False):
+    for path, result in zip(paths if topology.is_rank_zero else (), results, strict=False):
         fitted = Layer("calibrate", {**result, "sampling_steps": run.request.steps})
         write_text(path, dump(resolve(SampleConfig, [given, fitted])))
     log.info("Each of these computes about %d of %d steps. Try both:", run.count, run.request.steps)

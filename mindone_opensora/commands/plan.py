@@ -45,7 +45,7 @@ def _changed(config: Config, **changes: Any) -> Config:
 
 def _without_downloads(config: TrainConfig) -> TrainConfig:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
-    config = _changed(config, **config.released_stand_ins())
+    config = _changed(config, **config.offline_settings())
     sources = flatten(Layer("", config.model_dump()), options_of(type(config)))
     changes: dict[str, str | None] = {}
     for name, stand_in in _RELEASED.items():

@@ -16,7 +16,7 @@ from mindone_opensora.recipes.generation import Clips, Embeddings, Generation
 from mindone_opensora.recipes.generators import open_networks
 from mindone_opensora.reports.gallery import write_gallery
 from mindone_opensora.sampling.files import reserve_stem, write_latents, write_video
-from mindone_opensora.sampling.requests import Shot, given_prompts
+from mindone_opensora.sampling.requests import SampleRequest, given_prompts
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def sample(config: SampleConfig) -> list[Path]:
 
     shots = generation.shots[topology.replica :: topology.replicas]
     embeddings, batches, written = networks.embed(shots), generation.batches(shots), []
-    with generation.progress(len(batches), topology.leads):
+    with generation.progress(len(batches), topology.is_rank_zero):
         for batch in batches:
             if topology.sequence.rank == 0:
                 written += _make(generation, batch, embeddings, folder)
@@ -44,12 +44,12 @@ def sample(config: SampleConfig) -> list[Path]:
                     pass
     total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done
     log.info("Wrote %d sample(s) to %s", total, folder)
-    if topology.leads and (page := write_gallery(folder)):
+    if topology.is_rank_zero and (page := write_gallery(folder)):
         log.info("See them all in %s", page)
     return written
 
 
-def _reserve(generation: Generation, shot: Shot, computed: int, folder: Path) -> Path:
+def _reserve(generation: Generation, shot: SampleRequest, computed: int, folder: Path) -> Path:
     config, request, networks = generation.config, generation.request, generation.networks
     per_prompt = {"sampling": {"captions", "prompt_path"}, "conditioning": {"reference_path", "mask_strategy"}}
     settings = {
@@ -72,7 +72,7 @@ def _reserve(generation: Generation, shot: Shot, computed: int, folder: Path) ->
     return reserve_stem(folder, prompt_stem(shot.number, shot.prompt), settings)
 
 
-def _make(generation: Generation, batch: Sequence[Shot], embeddings: Embeddings, folder: Path) -> list[Path]:
+def _make(generation: Generation, batch: Sequence[SampleRequest], embeddings: Embeddings, folder: Path) -> list[Path]:
     """Latents reach the disk before decoding starts, and stay there if it fails."""
     settings, fps = generation.config.sampling, generation.config.video.save_fps or generation.config.video.fps
     keeps_latents = settings.save_latent or not settings.use_vae_decode

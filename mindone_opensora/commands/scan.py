@@ -7,7 +7,7 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.batching import Planner
+from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import inspect_table, usable_clips
 from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
@@ -34,9 +34,9 @@ def scan(config: DataConfig, *, seed: int, with_buckets: bool, as_json: bool) ->
     report: dict[str, Any] = {}
     if with_buckets:
         try:
-            planner = Planner(usable_clips(table, sizes, reasons), config, seed, group=1)
-            report["plan"] = planner.summary()
-            lines += ["", planner.describe()]
+            batcher = Batcher(usable_clips(table, sizes, reasons), config, seed, group=1)
+            report["plan"] = batcher.summary()
+            lines += ["", batcher.describe()]
         except UserError as error:
             report["plan"] = {"error": error.message}
             lines += ["", error.message]

@@ -20,7 +20,7 @@ def all_ranks(config: ToolConfig) -> Iterator[Group]:
     """No rank leaves before the others have finished, and all hear of one that failed."""
     device.start(config.runtime)
     world = join(config.parallel).world
-    with failure_ends_the_job(), Exchange(world).together():
+    with failure_ends_the_job(), Exchange(world).fail_together():
         yield world
 
 

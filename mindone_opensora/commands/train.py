@@ -11,7 +11,7 @@ from mindone_opensora.base.files import write_text
 from mindone_opensora.commands.cache import fill_before_training
 from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Cursor, Planner
+from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DEFAULT_COST_MODEL
 from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.parallel.exchange import Exchange
@@ -56,30 +56,30 @@ def build_steps(
     for name, step in steps.items():
         if not found:
             step.load({"weights": whole_reader(step.objective.start)})
-        count = sum(member.size for bucket in step.sharding.buckets for member in bucket.members)
+        count = sum(member.size for bucket in step.sharding.buffers for member in bucket.members)
         log.info(
             "Training %s parameters of the %s, with %s shapes", f"{count:,}", name, "dynamic" if dynamic else "static"
         )
     return steps
 
 
-def _batch_shapes(planner: Planner) -> list[BatchShape]:
+def _batch_shapes(batcher: Batcher) -> list[BatchShape]:
     """Every shape that the config allows, the fullest buckets first."""
-    used = sorted(planner.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
+    used = sorted(batcher.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
     shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
-    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in planner.buckets.all if bucket.batch_size]
+    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in batcher.buckets.all if bucket.batch_size]
     return list(dict.fromkeys(shapes))
 
 
-def _last_step(config: TrainConfig, planner: Planner, step: int, cursor: Cursor) -> int:
+def _last_step(config: TrainConfig, batcher: Batcher, step: int, cursor: Cursor) -> int:
     if config.run.train_steps is not None:
         return config.run.train_steps
     epochs = config.run.epochs or 0
-    for update in planner.updates(cursor) if cursor.epoch < epochs else ():
+    for update in batcher.updates(cursor) if cursor.epoch < epochs else ():
         step += 1
         if update.next.epoch > cursor.epoch:
             break
-    return step + sum(planner.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
+    return step + sum(batcher.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
 
 
 def _mention_unused_options(config: TrainConfig) -> None:
@@ -93,7 +93,7 @@ class _Outline(NamedTuple):
 
     recipe: Recipe
     dataset: Dataset
-    planner: Planner
+    batcher: Batcher
     validation: Validation | None
     shapes: list[BatchShape]
     progress: tuple[int, int, Cursor, int]  # the last step, the step, the cursor and the skipped updates in a row
@@ -106,7 +106,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
     _mention_unused_options(config)
     cost_model = found.record.get("cost_model", DEFAULT_COST_MODEL) if found else config.cost_model
-    planner = Planner(dataset, config.data, config.run.seed, group, cost_model)
+    batcher = Batcher(dataset, config.data, config.run.seed, group, cost_model)
     step, cursor, skipped, resumed = 0, Cursor(), 0, None
     if found:
         step, cursor, skipped = found.record["step"], Cursor(**found.record["cursor"]), found.record["skipped_in_a_row"]
@@ -114,28 +114,28 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
             cursor = Cursor(cursor.epoch + 1)
         resumed = found.record["objectives"][found.main_objective]["config"]
         log.info("Resuming at step %d from %s", step, found.path)
-    log.info("%s", planner.describe(cursor.epoch))
-    last_step = _last_step(config, planner, step, cursor)
+    log.info("%s", batcher.describe(cursor.epoch))
+    last_step = _last_step(config, batcher, step, cursor)
     if step >= last_step:
         log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
         return None
     if found:
         resume.explain_extent(found, config, topology.world.size, last_step)
 
-    shapes = _batch_shapes(planner)
+    shapes = _batch_shapes(batcher)
     require_one_graph(config, shapes, topology.replicas)
     recipe = recipe_type(config, resumed)
     validation = Validation(config, recipe.needs_captions) if config.validation.val_csv_path else None
     if config.fills_cache and config.data.cache_folder:
         fill_before_training(recipe, dataset, config.data, topology.world)
-    return _Outline(recipe, dataset, planner, validation, shapes, (last_step, step, cursor, skipped))
+    return _Outline(recipe, dataset, batcher, validation, shapes, (last_step, step, cursor, skipped))
 
 
 def _prepare(
     config: TrainConfig, outline: _Outline, found: Checkpoint | None, topology: Topology, exchange: Exchange
 ) -> Trainer:
     """Likewise without a collective. It comes after every rank's outline, since they fill the cache together."""
-    recipe, dataset, planner, validation, shapes, progress = outline
+    recipe, dataset, batcher, validation, shapes, progress = outline
     output = Path(str(config.run.output_path))
     recipe.check_inputs(dataset)
     steps = build_steps(config, recipe, shapes, topology, found)
@@ -144,10 +144,10 @@ def _prepare(
         settings["recipe"] = recipe.record()  # it holds what was read from the weights' folder, such as a schedule
         for name, train_step in steps.items():
             train_step.keep_compiled(output / "compile_cache" / name, settings, exchange)
-    if topology.leads:
+    if topology.is_rank_zero:
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))
-    parts = (recipe, steps, dataset, planner, validation, topology, exchange)
+    parts = (recipe, steps, dataset, batcher, validation, topology, exchange)
     return Trainer(config, output, *parts, *progress)
 
 
@@ -160,16 +160,16 @@ def train(config: TrainConfig) -> int:
     topology = join(config.parallel)
     exchange = Exchange(topology.world)
     with resume.claim(output, exchange):
-        with topology.one_voice():
+        with topology.log_on_rank_zero():
             found = resume.find_start(config.run.resume, output, exchange)
-            with exchange.together():
+            with exchange.fail_together():
                 outline = _outline(config, found, topology)
-            with exchange.together():
+            with exchange.fail_together():
                 trainer = _prepare(config, outline, found, topology, exchange) if outline else None
         digests = exchange.texts(trainer.dataset.digest if trainer else "")
-        if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        if mismatched_ranks := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise UserError(
-                f"Rank {strays[0]} found other clips or captions than rank 0.",
+                f"Rank {mismatched_ranks[0]} found other clips or captions than rank 0.",
                 "Check that every node reads the same table and files; `scan` shows what a node sees.",
             )
         return trainer.run() if trainer else 0

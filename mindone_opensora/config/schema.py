@@ -123,6 +123,6 @@ class TrainConfig(CommandConfig):
         if self.run.train_steps is None and self.run.epochs is None:
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
 
-    def released_stand_ins(self) -> dict[str, str | None]:
+    def offline_settings(self) -> dict[str, str | None]:
         """Settings that give networks of the same sizes without a download, where a family knows more than a path."""
         return {}

@@ -46,7 +46,7 @@ class _Epoch(NamedTuple):
     batches: np.ndarray  # [batches, 3]: a bucket, and a start and a size in `clips`
 
 
-class Planner:
+class Batcher:
     """`group` is the number of micro-batches in an update: data-parallel ranks times accumulation steps."""
 
     def __init__(

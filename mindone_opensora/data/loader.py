@@ -177,7 +177,7 @@ class Loader:
         self._check_limit(dict(failures))
         return None
 
-    def _stand_ins(self, micro: MicroBatch, slot: int, same_bucket: bool) -> Iterator[tuple[int, MicroBatch]]:
+    def _replacements(self, micro: MicroBatch, slot: int, same_bucket: bool) -> Iterator[tuple[int, MicroBatch]]:
         """This epoch's clips of the batch's own bucket, or of all others, in a seeded order."""
         assigned = self._assigned(micro.epoch)
         numbers = [n for n, bucket in enumerate(self._buckets.all) if (bucket.shape == micro.bucket) == same_bucket]
@@ -190,7 +190,7 @@ class Loader:
     def _replace(
         self, micro: MicroBatch, slot: int, failures: Failures, same_bucket: bool
     ) -> tuple[_Sample, MicroBatch] | None:
-        for clip, moved in self._stand_ins(micro, slot, same_bucket):
+        for clip, moved in self._replacements(micro, slot, same_bucket):
             if self.dataset.name(clip) in dict(failures):
                 continue
             if sample := self._finish(moved, clip, self._start(moved, slot, clip), failures):

@@ -16,7 +16,7 @@ from mindone_opensora.commands import cache, sample, train
 from mindone_opensora.config.load import Config, Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.demo import pictures as demo_pictures
+from mindone_opensora.demo import pictures
 from mindone_opensora.demo.clips import (
     ALL_PROMPTS,
     FPS,
@@ -176,8 +176,8 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
         )
 
     firsts = {entry["prompt"]: read_clip(output / entry["file"]) for entry in samples[::SAMPLES_PER_PROMPT]}
-    demo_pictures.contact_sheet(output / "contact_sheet.png", firsts)
-    demo_pictures.loss_plot(output / "loss.png", losses)
+    pictures.contact_sheet(output / "contact_sheet.png", firsts)
+    pictures.loss_plot(output / "loss.png", losses)
     report = {
         "format_version": 1,
         "prompt_accuracy": float(np.mean([entry["correct"] for entry in samples])),

@@ -62,7 +62,7 @@ class Exchange:
         return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape[1:])[: len(items)]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """If the block raises a UserError on any rank, all raise a SharedError. The block must hold no collective."""
         own = None
         try:

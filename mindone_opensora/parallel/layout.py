@@ -1,4 +1,4 @@
-"""How tensors are packed into flat buckets and cut among ranks. Pure arithmetic."""
+"""How tensors are packed into flat buffers and cut among ranks. Pure arithmetic."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 ROW = 1024  # a rank's part is whole rows, so that sums can be taken in two accurate stages
-BUCKET_ELEMENTS = 64 * 2**20
-BUCKET_MEMBERS = 200  # the compiler recurses once for each size that a split is given
+BUFFER_ELEMENTS = 64 * 2**20
+BUFFER_MEMBERS = 200  # the compiler recurses once for each size that a split is given
 Reader = Callable[[str, int, int], np.ndarray]  # elements start to stop of a flattened tensor
 
 
@@ -29,7 +29,7 @@ class Member(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Elements start to stop of a flattened tensor, found at `offset` in a rank's part of the bucket."""
+    """Elements start to stop of a flattened tensor, found at `offset` in a rank's part of the buffer."""
 
     name: str
     start: int
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
         return slice(self.offset, self.offset + self.stop - self.start)
 
 
-class Bucket(NamedTuple):
+class FlatBuffer(NamedTuple):
     """Tensors that travel and are updated as one vector.
 
     Whole members are joined and the result is cut evenly. Scattered members are each cut first, and a rank's part
@@ -90,13 +90,13 @@ class Bucket(NamedTuple):
         return parts.reshape(-1)
 
 
-def make_buckets(members: Iterable[Member], ranks: int, limit: int = BUCKET_ELEMENTS) -> list[Bucket]:
-    """A bucket's members agree in type, weight decay and scattering."""
+def make_buffers(members: Iterable[Member], ranks: int, limit: int = BUFFER_ELEMENTS) -> list[FlatBuffer]:
+    """A buffer's members agree in type, weight decay and scattering."""
     kinds: dict[tuple[str, bool, bool], list[list[Member]]] = defaultdict(lambda: [[]])
     for member in members:
-        buckets = kinds[member.dtype, member.decays, member.scattered]
-        elements = sum(other.size for other in buckets[-1]) + member.size
-        if buckets[-1] and (elements > limit or len(buckets[-1]) == BUCKET_MEMBERS):
-            buckets.append([])
-        buckets[-1].append(member)
-    return [Bucket(tuple(bucket), ranks) for buckets in kinds.values() for bucket in buckets]
+        buffers = kinds[member.dtype, member.decays, member.scattered]
+        elements = sum(other.size for other in buffers[-1]) + member.size
+        if buffers[-1] and (elements > limit or len(buffers[-1]) == BUFFER_MEMBERS):
+            buffers.append([])
+        buffers[-1].append(member)
+    return [FlatBuffer(tuple(buffer), ranks) for buffers in kinds.values() for buffer in buffers]

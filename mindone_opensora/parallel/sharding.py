@@ -17,7 +17,7 @@ from mindspore.common.initializer import initializer
 from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import from_array, to_array, to_device
 from mindone_opensora.parallel.collectives import all_gather, all_reduce, reduce_scatter
-from mindone_opensora.parallel.layout import ROW, Bucket, Member, Reader, make_buckets
+from mindone_opensora.parallel.layout import ROW, FlatBuffer, Member, Reader, make_buffers
 from mindone_opensora.parallel.topology import ALONE, Group
 
 # A smaller weight saves too little to be worth a collective of its own.
@@ -71,15 +71,15 @@ def _assign(weight: Parameter, values: Tensor) -> Tensor:
 
 
 class _Pack(nn.Cell):
-    """One gradient for each parameter to one fp32 vector for each bucket."""
+    """One gradient for each parameter to one fp32 vector for each buffer."""
 
-    def __init__(self, buckets: list[Bucket], group: Group) -> None:
+    def __init__(self, buffers: list[FlatBuffer], group: Group) -> None:
         super().__init__()
-        self.counts = tuple(len(bucket.members) for bucket in buckets)
-        self.paddings = tuple(bucket.padding for bucket in buckets)
-        self.scattered = tuple(bucket.scattered for bucket in buckets)
+        self.counts = tuple(len(buffer.members) for buffer in buffers)
+        self.paddings = tuple(buffer.padding for buffer in buffers)
+        self.scattered = tuple(buffer.scattered for buffer in buffers)
         self.scatter = reduce_scatter(group)
-        # The CPU cannot tell the messages of two groups apart, so there the buckets wait for the backward pass.
+        # The CPU cannot tell the messages of two groups apart, so there the buffers wait for the backward pass.
         self.waits = group.size > 1 and not device.has_native_collectives()
 
     def construct(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -116,14 +116,14 @@ class _Reduce(nn.Cell):
 
 
 class _Publish(nn.Cell):
-    """One bucket's. The time to compile a graph grows faster than the number of parameters that it assigns."""
+    """One buffer's. The time to compile a graph grows faster than the number of parameters that it assigns."""
 
-    def __init__(self, bucket: Bucket, parameters: dict[str, Parameter], group: Group) -> None:
+    def __init__(self, buffer: FlatBuffer, parameters: dict[str, Parameter], group: Group) -> None:
         super().__init__(auto_prefix=False)
-        self.weights = ParameterTuple(parameters[member.name] for member in bucket.members)
-        self.sizes = (*bucket.local_sizes, bucket.padding) if bucket.padding else tuple(bucket.local_sizes)
+        self.weights = ParameterTuple(parameters[member.name] for member in buffer.members)
+        self.sizes = (*buffer.local_sizes, buffer.padding) if buffer.padding else tuple(buffer.local_sizes)
         self.ends, self.splits = tuple(accumulate(self.sizes)), device.has_uneven_split()
-        self.gather = all_gather(ALONE if bucket.scattered else group)
+        self.gather = all_gather(ALONE if buffer.scattered else group)
 
     def construct(self, part: Tensor) -> Tensor:
         whole = self.gather(part)
@@ -149,16 +149,16 @@ class Sharding:
             for name, value in self.parameters.items()
         }
         learns = [member for name, member in self.members.items() if self.parameters[name].requires_grad]
-        self.buckets = make_buckets(learns, world.size)
+        self.buffers = make_buffers(learns, world.size)
         frozen = [member for name, member in self.members.items() if not self.parameters[name].requires_grad]
-        self.frozen_buckets = make_buckets(frozen, world.size)
-        self.trainable = [self.parameters[member.name] for bucket in self.buckets for member in bucket.members]
-        self.pack = _Pack(self.buckets, world if stage >= 2 else ALONE)
+        self.frozen_buffers = make_buffers(frozen, world.size)
+        self.trainable = [self.parameters[member.name] for buffer in self.buffers for member in buffer.members]
+        self.pack = _Pack(self.buffers, world if stage >= 2 else ALONE)
         self.reduce = _Reduce(stage, world)
         self._offloaded = [self.parameters[name] for name in sorted(scattered)] if offload else []
         self._publishers = [
-            None if offload and bucket.scattered else _Publish(bucket, self.parameters, self.owners)
-            for bucket in self.buckets
+            None if offload and buffer.scattered else _Publish(buffer, self.parameters, self.owners)
+            for buffer in self.buffers
         ]
 
     def release(self) -> None:
@@ -170,8 +170,8 @@ class Sharding:
             device.move_to_host(self._offloaded)
 
     def publish(self, *parts: Tensor) -> None:
-        """Give the network new weights: this rank's part of each bucket, in the network's types."""
-        for bucket, part, on_card in zip(self.buckets, parts, self._publishers, strict=True):
+        """Give the network new weights: this rank's part of each buffer, in the network's types."""
+        for buffer, part, on_card in zip(self.buffers, parts, self._publishers, strict=True):
             if on_card is not None:
                 uploaded = to_device(part) if part.device == "CPU" else part
                 on_card(uploaded)
@@ -179,13 +179,13 @@ class Sharding:
                     device.discard([uploaded])
                 continue
             values = to_array(part)
-            shares = np.split(values, list(accumulate(bucket.local_sizes)))  # the last is the bucket's padding
-            for member, share in zip(bucket.members, shares[:-1], strict=True):
+            shares = np.split(values, list(accumulate(buffer.local_sizes)))  # the last is the buffer's padding
+            for member, share in zip(buffer.members, shares[:-1], strict=True):
                 self.parameters[member.name].set_data(from_array(share, part.dtype))
 
     @property
     def owned_parts(self) -> range:
-        """The parts of each bucket that this rank updates: all at stage 0, otherwise its own."""
+        """The parts of each buffer that this rank updates: all at stage 0, otherwise its own."""
         return range(self.world.size) if self.owners.size == 1 else range(self.world.rank, self.world.rank + 1)
 
     def _scatter(self, network: nn.Cell) -> set[str]:

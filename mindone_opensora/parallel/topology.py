@@ -12,8 +12,7 @@ from mindspore import communication, runtime
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import ParallelConfig
-from mindone_opensora.parallel import launcher
-from mindone_opensora.parallel import watchdog as lifeline
+from mindone_opensora.parallel import launcher, watchdog
 
 log = logging.getLogger(__name__)
 _package_log = logging.getLogger("mindone_opensora")
@@ -43,14 +42,14 @@ class Topology(NamedTuple):
         return self.world.rank // self.sequence.size
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.world.rank == 0
 
     @contextmanager
-    def one_voice(self) -> Iterator[None]:
+    def log_on_rank_zero(self) -> Iterator[None]:
         """For work that is the same on every rank, so that its warnings appear once."""
         level = _package_log.level
-        _package_log.setLevel(level if self.leads else logging.ERROR)
+        _package_log.setLevel(level if self.is_rank_zero else logging.ERROR)
         try:
             yield
         finally:
@@ -76,7 +75,7 @@ def join(config: ParallelConfig) -> Topology:
         )
     if launched and launched.schedules:
         if ranks > 1:
-            lifeline.schedule()
+            watchdog.schedule()
         raise SystemExit(0)
     with card.explaining_the_cap():
         topology = connect(shards) if ranks > 1 else Topology()
@@ -97,10 +96,10 @@ def _world() -> Group:
         runtime.set_memory(optimize_level="O1")
     scheduled = "MS_ROLE" in os.environ  # otherwise MindSpore starts HCCL from MPI, and mpirun watches the ranks
     if scheduled:
-        lifeline.prepare_rank()
+        watchdog.prepare_rank()
     communication.init()
     if scheduled:
-        lifeline.watch_scheduler()
+        watchdog.watch_scheduler()
     world = Group(communication.GlobalComm.WORLD_COMM_GROUP, communication.get_group_size(), communication.get_rank())
     if world.rank:
         _package_log.setLevel(max(_package_log.getEffectiveLevel(), logging.WARNING))

@@ -79,7 +79,7 @@ def watch_scheduler() -> None:
             sys.stderr.flush()
             os._exit(1)
 
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from mindone_opensora.families.opensora.cost import token_grid, training_flops
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import check_size
-from mindone_opensora.parallel.layout import BUCKET_ELEMENTS
+from mindone_opensora.parallel.layout import BUFFER_ELEMENTS
 from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.released import STDIT2, STDIT3
 
@@ -95,7 +95,7 @@ class DenoiserMemory(ABC):
 
     def _packing(self, setup: Setup) -> float:
         """Half-precision gradients wait to be joined into fp32 buckets."""
-        return 2 * self.trained / setup.parts_from(3) + 6 * min(BUCKET_ELEMENTS, self.trained) * (setup.zero_stage == 2)
+        return 2 * self.trained / setup.parts_from(3) + 6 * min(BUFFER_ELEMENTS, self.trained) * (setup.zero_stage == 2)
 
     def _gathered(self, setup: Setup) -> float:
         """Without recomputation, stage 3 keeps the whole weights for the backward pass."""

@@ -27,7 +27,7 @@ from mindone_opensora.recipes.generation import (
     finite,
     refuse_options,
 )
-from mindone_opensora.sampling.requests import Shot, plan_shots
+from mindone_opensora.sampling.requests import SampleRequest, list_requests
 from mindone_opensora.sampling.sampler import noise_source
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
@@ -70,7 +70,7 @@ class CogVideoXNetworks(Networks):
     def generation(self, config: SampleConfig) -> "CogVideoXGeneration":
         return CogVideoXGeneration(self, self.completed(config))
 
-    def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:
+    def embed(self, shots: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
         check_encoder(self.text, "t5_model_name_or_path", self.text.architecture.d_model, self.model.text_embed_dim)
         texts = dict.fromkeys(text for shot in shots for text in shot.texts)
         embeddings = {text: self.text.embed([str(text)])[0] for text in texts}
@@ -107,7 +107,7 @@ class CogVideoXGeneration(Generation):
         latent_frames, *sides = networks.video.space.latent_size(frames, height, width)
         model.tables(padded_frames(latent_frames, model.patch_frames), *sides, sampling=True)
         networks.schedule.timesteps(settings.sampling_steps)
-        shots = plan_shots(config, lenient_json=False)
+        shots = list_requests(config, lenient_json=False)
         self.shots = [shot._replace(texts=(*shot.texts, settings.negative_prompt)) for shot in shots]
         for shot in self.shots:
             if len(shot.references) != model.takes_image or shot.strategy not in ("", "0"):
@@ -118,7 +118,7 @@ class CogVideoXGeneration(Generation):
 
     def videos(
         self,
-        batch: Sequence[Shot],
+        batch: Sequence[SampleRequest],
         embeddings: Embeddings,
         before_decoding: Callable[[Sequence[Clips]], object] = lambda loops: None,
     ) -> Iterator[np.ndarray]:

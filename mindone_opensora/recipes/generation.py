@@ -13,7 +13,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
-from mindone_opensora.sampling.requests import Shot
+from mindone_opensora.sampling.requests import SampleRequest
 from mindone_opensora.weights.store import Weights
 
 Embeddings = dict[str | Path, np.ndarray]
@@ -69,7 +69,7 @@ class Networks(ABC):
         raise UserError(f"{self.weights.origin} has no step reuse.", "Only Open-Sora 1.1 and 1.2 do.")
 
     @abstractmethod
-    def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:
+    def embed(self, shots: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
         """One text at a time, so that no result depends on the others. T5 is gone before denoising starts."""
 
 
@@ -79,11 +79,11 @@ class Generation(ABC):
     networks: Networks
     config: SampleConfig
     request: Any  # a named tuple that begins with frames, height and width, and has steps
-    shots: list[Shot]
+    shots: list[SampleRequest]
     overlap = 0  # of loops, in frames
     _after_step: Callable[[], object] = int
 
-    def batches(self, shots: Sequence[Shot]) -> list[Sequence[Shot]]:
+    def batches(self, shots: Sequence[SampleRequest]) -> list[Sequence[SampleRequest]]:
         size = self.config.sampling.batch_size
         return [shots[start : start + size] for start in range(0, len(shots), size)]
 
@@ -97,7 +97,7 @@ class Generation(ABC):
     @abstractmethod
     def videos(
         self,
-        batch: Sequence[Shot],
+        batch: Sequence[SampleRequest],
         embeddings: Embeddings,
         before_decoding: Callable[[Sequence[Clips]], object] = lambda loops: None,
     ) -> Iterator[np.ndarray]:

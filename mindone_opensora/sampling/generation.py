@@ -30,7 +30,7 @@ from mindone_opensora.recipes.generation import (
 from mindone_opensora.sampling.calibration import Record, Recording
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
-from mindone_opensora.sampling.requests import Shot, plan_shots
+from mindone_opensora.sampling.requests import SampleRequest, list_requests
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source, token_bounds
 from mindone_opensora.sampling.settings import VERSIONS, request_of, reuse_plan, with_defaults
@@ -74,7 +74,7 @@ class STDiTNetworks(Networks):
             self._sampler = LatentSampler(denoiser, self.video.space, bool(runtime.dynamic_shapes))
         return self._sampler
 
-    def embed(self, shots: Sequence[Shot], keep_encoder: bool = False) -> Embeddings:
+    def embed(self, shots: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
         texts = dict.fromkeys(text for shot in shots for text in shot.texts)
         if any(isinstance(text, str) for text in texts):
             width = self.text.architecture.d_model
@@ -107,7 +107,7 @@ class STDiTGeneration(Generation):
         self.conditioning = self.config.conditioning
         self.request = request_of(self.config, networks.version, networks.model)
         self.plan = reuse_plan(self.config, networks.model)
-        self.shots = plan_shots(self.config, networks.version.lenient_json)
+        self.shots = list_requests(self.config, networks.version.lenient_json)
         networks.video.check_size(self.request.height, self.request.width)
         self.overlap = self._overlap() if self.conditioning.loop > 1 else 0  # in frames
         self._references: dict[Path, np.ndarray] = {}
@@ -152,7 +152,7 @@ class STDiTGeneration(Generation):
             self._start(stand_in(self.request.frames), references, strategy, loop)
             references.append(stand_in(self.request.frames - self._continued_from()))
 
-    def _encoded_references(self, batch: Sequence[Shot]) -> list[list[np.ndarray]]:
+    def _encoded_references(self, batch: Sequence[SampleRequest]) -> list[list[np.ndarray]]:
         """Those of the batch before are kept, since one reference often serves many prompts."""
         known, self._references = self._references, {}
         for path in dict.fromkeys(path for shot in batch for path in shot.references):
@@ -172,7 +172,7 @@ class STDiTGeneration(Generation):
         return networks.video.decode(latent, self.request.frames, networks.group, self.config.vae.vae_tile_size)
 
     def _denoise(
-        self, batch: Sequence[Shot], embeddings: Embeddings, references: list[list[np.ndarray]], loop: int
+        self, batch: Sequence[SampleRequest], embeddings: Embeddings, references: list[list[np.ndarray]], loop: int
     ) -> Clips:
         request = self.request
         sampler = self.networks.sampler(BatchShape(len(batch), *request[:3]))
@@ -188,7 +188,7 @@ class STDiTGeneration(Generation):
 
     def videos(
         self,
-        batch: Sequence[Shot],
+        batch: Sequence[SampleRequest],
         embeddings: Embeddings,
         before_decoding: Callable[[Sequence[Clips]], object] = lambda loops: None,
     ) -> Iterator[np.ndarray]:

@@ -14,7 +14,7 @@ from mindone_opensora.sampling.mask_strategy import parse_strategy
 log = logging.getLogger(__name__)
 
 
-class Shot(NamedTuple):
+class SampleRequest(NamedTuple):
     number: int
     prompt: str  # without its trailing JSON
     repeat: int
@@ -42,11 +42,11 @@ def _for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
     return values if len(values) == count else (values or [""]) * count
 
 
-def plan_shots(config: SampleConfig, lenient_json: bool) -> list[Shot]:
+def list_requests(config: SampleConfig, lenient_json: bool) -> list[SampleRequest]:
     sources, settings, conditioning = given_prompts(config), config.sampling, config.conditioning
     paths = _for_each_prompt("reference_path", conditioning.reference_path, len(sources))
     strategies = _for_each_prompt("mask_strategy", conditioning.mask_strategy, len(sources))
-    shots: list[Shot] = []
+    shots: list[SampleRequest] = []
     for source, path, strategy in zip(sources, paths, strategies, strict=True):
         texts: tuple[str | Path, ...]
         if isinstance(source, Path):
@@ -62,5 +62,5 @@ def plan_shots(config: SampleConfig, lenient_json: bool) -> list[Shot]:
         for index in set(range(len(references))) - {g.reference for g in groups if g.loop < conditioning.loop}:
             log.warning("%s has no effect: the mask strategy %r does not use it.", references[index], strategy)
         for repeat in range(settings.num_samples):
-            shots.append(Shot(len(shots), prompt.text, repeat, texts, references, strategy))
+            shots.append(SampleRequest(len(shots), prompt.text, repeat, texts, references, strategy))
     return shots

@@ -69,16 +69,16 @@ def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], e
     target, leads = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
     staging = target.with_name(_UNFINISHED + target.name)
     try:
-        with exchange.together(), writing(target):
+        with exchange.fail_together(), writing(target):
             own = _write_share(staging, steps, exchange.group.rank)
         files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
-        with exchange.together(), writing(target):
+        with exchange.fail_together(), writing(target):
             if leads:
                 _commit(staging, target, {**record, "objectives": {k: s.record() for k, s in steps.items()}}, files)
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    with exchange.together(), writing(target.parent):
+    with exchange.fail_together(), writing(target.parent):
         if leads:
             for old in run.list_checkpoints(output)[:-keep]:
                 old.rename(old.with_name(_UNFINISHED + old.name))
@@ -107,7 +107,7 @@ def remove_unfinished(output: Path) -> None:
 
 def open_verified(path: Path, exchange: Exchange) -> Checkpoint:
     """The ranks share the reading."""
-    with exchange.together():
+    with exchange.fail_together():
         checkpoint = Checkpoint(path)
         checkpoint.verify(checkpoint.files()[exchange.group.rank :: exchange.group.size])
     return checkpoint
@@ -120,7 +120,7 @@ def newest_whole(folder: Path, exchange: Exchange) -> tuple[Checkpoint, list[Pat
         try:
             return open_verified(path, exchange), damaged
         except UserError as error:
-            with exchange.together():
+            with exchange.fail_together():
                 if isinstance(error.__cause__, run.UnusableError):
                     raise error.__cause__ from None
             log.warning("Passing over %s: %s", path.name, error.message)

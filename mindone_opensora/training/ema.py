@@ -17,17 +17,17 @@ class MovingAverage:
     def add(self, values: np.ndarray) -> None:
         self._parts.append(values)
 
-    def follow(self, bucket: int, weights: np.ndarray) -> None:
+    def follow(self, buffer: int, weights: np.ndarray) -> None:
         """`weights` must stay as they are until `wait` has returned."""
-        self._pending.append(self._thread.submit(self._blend, self._parts[bucket], weights))
+        self._pending.append(self._thread.submit(self._blend, self._parts[buffer], weights))
 
     def wait(self) -> None:
         while self._pending:
             self._pending.pop(0).result()
 
-    def part(self, bucket: int) -> np.ndarray:
+    def part(self, buffer: int) -> np.ndarray:
         self.wait()
-        return self._parts[bucket]
+        return self._parts[buffer]
 
     def _blend(self, averages: np.ndarray, weights: np.ndarray) -> None:
         scratch = np.empty(HOST_BLOCK, np.float32)

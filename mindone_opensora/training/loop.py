@@ -21,7 +21,7 @@ from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base.errors import UserError, is_out_of_memory, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Cursor, Planner
+from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
@@ -81,7 +81,7 @@ class Trainer:
     recipe: Recipe
     steps: dict[str, TrainStep]
     dataset: Dataset
-    planner: Planner
+    batcher: Batcher
     validation: Validation | None
     topology: Topology
     exchange: Exchange
@@ -94,25 +94,25 @@ class Trainer:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Only rank 0 writes the record, so the others need not read the files."""
-        return resume.identity(self.config, self.dataset) if self.topology.leads else {}
+        return resume.identity(self.config, self.dataset) if self.topology.is_rank_zero else {}
 
     def run(self) -> int:
         """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
         settings, topology = self.config.run, self.topology
         rate_of = learning_rates(self.config.optimizer, self.last_step)
-        updates, ahead = tee(islice(self.planner.updates(self.cursor), self.last_step - self.step))
+        updates, ahead = tee(islice(self.batcher.updates(self.cursor), self.last_step - self.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
         with ExitStack() as stack:
             metrics, skipped = None, SkippedClips(self.output, self.exchange)
-            with self.exchange.together():
+            with self.exchange.fail_together():
                 stored = (self.recipe.cache, self.recipe.start_files)
                 loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, *stored))
                 skipped.start(self.step, self.dataset.rejected)
-                if topology.leads:
+                if topology.is_rank_zero:
                     metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
             stop_requests = stack.enter_context(_stop_requests(topology.world.size == 1 and os.isatty(0)))
             batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
-            if settings.profile and topology.leads:
+            if settings.profile and topology.is_rank_zero:
                 updates = profiled(updates, self.last_step - self.step, self.output / "profile")
             for update in updates:
                 entry = self.train_once(batches, rate_of(self.step), skipped)
@@ -148,7 +148,7 @@ class Trainer:
     def train_once(self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips) -> dict[str, Any]:
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
-        turns = {name: step.objective.turn(self.step + 1) for name, step in self.steps.items()}
+        turns = {name: step.objective.inputs_for_step(self.step + 1) for name, step in self.steps.items()}
         due = {name: own_inputs for name, own_inputs in turns.items() if own_inputs is not None}
         for _ in range(self.config.optimizer.gradient_accumulation_steps):
             asked = time.perf_counter()
@@ -197,7 +197,7 @@ class Trainer:
         own = [name for batch, fine in zip(names, finite, strict=True) if blameless or not fine for name in batch]
         clips = list(dict.fromkeys(filter(None, "\0".join(self.exchange.texts("\0".join(own))).split("\0"))))
         self.skipped_in_a_row += 1
-        if self.topology.leads:
+        if self.topology.is_rank_zero:
             log.warning("Skipped step %d, whose gradient is not finite. Clips: %s", self.step + 1, listing(clips))
         if self.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
             raise SharedError(
@@ -207,7 +207,7 @@ class Trainer:
         return clips
 
     def log(self, metrics: Metrics | None, entry: dict[str, Any], file: str = FILE) -> None:
-        with self.exchange.together():
+        with self.exchange.fail_together():
             if metrics:
                 metrics.log({"step": self.step, **entry, **device.label()}, file)
 
@@ -218,10 +218,10 @@ class Trainer:
             results = self.validation.run(self.recipe, first, self.topology, self.exchange, folder)
             self.log(metrics, results, VALIDATION_FILE)
         with writing(folder):
-            self.recipe.write_previews(folder, self.topology.leads)
+            self.recipe.write_previews(folder, self.topology.is_rank_zero)
 
     def save(self, metrics: Metrics | None) -> None:
-        with self.exchange.together():
+        with self.exchange.fail_together():
             if metrics:
                 metrics.flush()
         record = {
@@ -231,7 +231,7 @@ class Trainer:
             "ranks": self.topology.world.size,
             "cursor": self.cursor._asdict(),
             "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
-            "cost_model": self.planner.cost_model,
+            "cost_model": self.batcher.cost_model,
             **self.identity,
             "config": self.config.model_dump(mode="json"),
             "recipe": self.recipe.record(),

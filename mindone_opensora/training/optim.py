@@ -1,4 +1,4 @@
-"""AdamW with PyTorch's arithmetic, on the flat fp32 parts of the buckets that this rank owns."""
+"""AdamW with PyTorch's arithmetic, on the flat fp32 parts of the buffers that this rank owns."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Coefficients(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One bucket's state, in the order of SLOTS; moments that are None start at zero."""
+    """One buffer's state, in the order of SLOTS; moments that are None start at zero."""
 
     values: tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
     dtype: Any  # of the network's copy
@@ -90,8 +90,8 @@ class DeviceAdamW:
             self._graph = _Update(self._state, self._dtypes, self._decays)
         return self._graph(*map(scalar, coefficients), *gradients)
 
-    def state(self, slot: str, bucket: int, place: slice = slice(None)) -> np.ndarray:
-        values = self._state[slot][bucket]
+    def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
+        values = self._state[slot][buffer]
         is_whole = place.indices(len(values)) == (0, len(values), 1)
         return (values if is_whole else values[place]).asnumpy()
 
@@ -124,5 +124,5 @@ class HostAdamW:
             from_array(weights, part.dtype) for weights, part in zip(self._state["weights"], self._parts, strict=True)
         ]
 
-    def state(self, slot: str, bucket: int, place: slice = slice(None)) -> np.ndarray:
-        return self._state[slot][bucket][place]
+    def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
+        return self._state[slot][buffer][place]

@@ -33,15 +33,15 @@ def _every_update(step: int) -> Batch | None:
 class Objective(NamedTuple):
     loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
     inputs: tuple[Field, ...]
-    trains: nn.Cell  # its parameters are not loaded yet; `units()` lists its units of recomputation
+    network: nn.Cell  # its parameters are not loaded yet; `units()` lists its units of recomputation
     start: Weights  # the initial values of those parameters
     config: dict[str, Any]  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
     # For an update, counted from 1: None if this objective rests, else inputs that replace those of `prepare`.
-    turn: Callable[[int], Batch | None] = _every_update
+    inputs_for_step: Callable[[int], Batch | None] = _every_update
     averaged: bool = True  # whether use_ema applies to it
     score: Scorer | None = None
-    base: Weights | None = None  # if `trains` is a LoRA's adapters, the values of `trains.base`
+    base: Weights | None = None  # if `network` is a LoRA's adapters, the values of `network.base`
 
 
 class Recipe(Protocol):

@@ -50,7 +50,7 @@ NOTED_OPTIONS = (
 def claim(output: Path, exchange: Exchange) -> Iterator[None]:
     """The lock dies with its process, so a killed job never blocks the next one."""
     with ExitStack() as stack:
-        with exchange.together():
+        with exchange.fail_together():
             if exchange.group.rank == 0:
                 _lock(output, stack)
                 checkpoint.remove_unfinished(output)
@@ -94,7 +94,7 @@ def _choose_source(resume: str | None, output: Path) -> Path | None:
 
 
 def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoint | None:
-    with exchange.together():
+    with exchange.fail_together():
         source = _choose_source(resume, output)
         view = str(source and [path.name for path in run.list_checkpoints(source)])
     if len(set(exchange.texts(view))) > 1:
@@ -106,7 +106,7 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
     if (source / run.RECORD).is_file():
         return checkpoint.open_verified(source, exchange)
     found, damaged = checkpoint.newest_whole(source, exchange)
-    with exchange.together(), writing(output):
+    with exchange.fail_together(), writing(output):
         if source.resolve() == output.resolve() and exchange.group.rank == 0:
             for path in damaged:  # kept for inspection, and out of the way of the saves to come
                 path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))

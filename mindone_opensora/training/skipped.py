@@ -41,7 +41,7 @@ class SkippedClips:
         new = {clip: reason for report in reports for clip, reason in report.items() if clip not in self._listed}
         self._listed.update(new, self.pending)
         self.pending = {}
-        with self._exchange.together():
+        with self._exchange.fail_together():
             if self._writes:
                 with writing(self._path), self._path.open("a", encoding="utf-8") as stream:
                     stream.write(_lines(step, new.items()))

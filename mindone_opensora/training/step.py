@@ -21,7 +21,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.layout import Bucket, Piece, Reader
+from mindone_opensora.parallel.layout import FlatBuffer, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.training.ema import MovingAverage
@@ -68,12 +68,12 @@ class TrainStep:
     def __init__(self, objective: Objective, config: TrainConfig, world: Group, dynamic: bool) -> None:
         self.objective, self.config, self.world = objective, config.optimizer, world
         if objective.base:
-            Sharding(objective.trains.base, config.parallel.zero_stage, world).load(whole_reader(objective.base))
+            Sharding(objective.network.base, config.parallel.zero_stage, world).load(whole_reader(objective.base))
         self.sharding = Sharding(
-            objective.trains, config.parallel.zero_stage, world, config.parallel.offload_parameters
+            objective.network, config.parallel.zero_stage, world, config.parallel.offload_parameters
         )
         if config.run.use_recompute:
-            for block in objective.trains.units():
+            for block in objective.network.units():
                 block.recompute()
         fields = (Field("loss_scale", "float32", ()), *objective.inputs)
         self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic)
@@ -100,13 +100,13 @@ class TrainStep:
         """Fill the network and the optimizer. Slots that have no reader start as in a new run."""
         weights, own = readers["weights"], [self.world.rank]
         self.sharding.load(weights)
-        self._frozen = [bucket.fill(weights, own) for bucket in self.sharding.frozen_buckets]
-        for bucket in self.sharding.buckets:
-            values = [bucket.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
-            first = bucket.members[0]
+        self._frozen = [buffer.fill(weights, own) for buffer in self.sharding.frozen_buffers]
+        for buffer in self.sharding.buffers:
+            values = [buffer.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
+            first = buffer.members[0]
             self.optimizer.add(Part(tuple(values), self.sharding.parameters[first.name].dtype, first.decays))  # type: ignore[arg-type]
             if self._average:
-                self._average.add(bucket.fill(readers.get("ema", weights), own))
+                self._average.add(buffer.fill(readers.get("ema", weights), own))
 
     def accumulate(self, batch: Batch) -> None:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
@@ -147,7 +147,7 @@ class TrainStep:
         device.discard(gradients)
         self.sharding.publish(*weights)
         if self._average:
-            for index in range(len(self.sharding.buckets)):
+            for index in range(len(self.sharding.buffers)):
                 self._average.follow(index, self._own_part("weights", index))
 
     def evaluate(self, batch: Batch) -> float:
@@ -169,8 +169,8 @@ class TrainStep:
 
     def _publish(self, slot: str) -> None:
         parts = []
-        for index, bucket in enumerate(self.sharding.buckets):
-            dtype = self.sharding.parameters[bucket.members[0].name].dtype
+        for index, buffer in enumerate(self.sharding.buffers):
+            dtype = self.sharding.parameters[buffer.members[0].name].dtype
             parts.append(self._to_owners(from_array(self._own_part(slot, index), dtype)))
         self.sharding.publish(*parts)
 
@@ -178,7 +178,7 @@ class TrainStep:
         """At every stage, a rank averages and saves only its own part."""
         if slot == "ema" and self._average:
             return self._average.part(index)
-        length = self.sharding.buckets[index].part_length
+        length = self.sharding.buffers[index].part_length
         start = self.sharding.owned_parts.index(self.world.rank) * length
         return self.optimizer.state(slot, index, slice(start, start + length))
 
@@ -187,15 +187,15 @@ class TrainStep:
         return (*SLOTS, "ema") if self._average else SLOTS
 
     def pieces(self, slot: str) -> Iterator[tuple[Piece, Callable[[], np.ndarray]]]:
-        """This rank's share of a checkpoint. Each bucket leaves the device when its first piece is read."""
+        """This rank's share of a checkpoint. Each buffer leaves the device when its first piece is read."""
         fetch = lru_cache(1)(partial(self._own_part, slot))
-        sources: list[tuple[Bucket, Callable[[], np.ndarray]]] = [
-            (bucket, partial(fetch, index)) for index, bucket in enumerate(self.sharding.buckets)
+        sources: list[tuple[FlatBuffer, Callable[[], np.ndarray]]] = [
+            (buffer, partial(fetch, index)) for index, buffer in enumerate(self.sharding.buffers)
         ]
         if slot in ("weights", "ema"):
-            sources += [(b, partial(self._frozen.__getitem__, i)) for i, b in enumerate(self.sharding.frozen_buckets)]
-        for bucket, part in sources:
-            for piece in bucket.pieces(self.world.rank):
+            sources += [(b, partial(self._frozen.__getitem__, i)) for i, b in enumerate(self.sharding.frozen_buffers)]
+        for buffer, part in sources:
+            for piece in buffer.pieces(self.world.rank):
                 yield piece, partial(_cut, part, piece)
 
     def record(self) -> dict[str, Any]:

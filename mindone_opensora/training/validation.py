@@ -9,7 +9,7 @@ import numpy as np
 
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Cursor, Planner
+from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
@@ -32,9 +32,9 @@ class Validation:
         self.data = config.data.model_copy(update={**own, **uncached})
         self.seed, self.levels = config.run.seed, held_out.num_eval_timesteps
         self.dataset = load_dataset(self.data, need_captions=needs_captions)
-        planner = Planner(self.dataset, self.data, self.seed, 1)
-        count = min(held_out.val_batches, planner.updates_in_epoch(0))
-        self.batches = [update.micro_batches[0] for update in islice(planner.updates(Cursor()), count)]
+        batcher = Batcher(self.dataset, self.data, self.seed, 1)
+        count = min(held_out.val_batches, batcher.updates_in_epoch(0))
+        self.batches = [update.micro_batches[0] for update in islice(batcher.updates(Cursor()), count)]
 
     def _own_batches(self, topology: Topology) -> Iterator[tuple[int, LoadedBatch]]:
         """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""

@@ -61,9 +61,9 @@ def adapted_layers(adapter: Weights) -> list[str]:
     layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
     whole = [x for x in layers if len(up := shapes.get(x + _UP, ())) == 2 == len(shapes[x + _DOWN]) and up[1]]
     whole = [layer for layer in whole if shapes[layer + _UP][1] == shapes[layer + _DOWN][0]]
-    if strays := sorted(shapes.keys() - {layer + half for layer in whole for half in (_DOWN, _UP)}):
+    if unpaired := sorted(shapes.keys() - {layer + half for layer in whole for half in (_DOWN, _UP)}):
         raise UserError(
-            f"{adapter.origin} is no LoRA: {listing(strays, 3)} are not pairs of lora_A and lora_B.",
+            f"{adapter.origin} is no LoRA: {listing(unpaired, 3)} are not pairs of lora_A and lora_B.",
             "Give a run that was trained with lora_rank, or its export.",
         )
     alpha = adapter.config.get("lora_alpha")

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from mindone_opensora.config.load import Layer, resolve
-from mindone_opensora.data.batching import Cursor, Planner
+from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
@@ -36,8 +36,8 @@ def test_the_reference_run_clips_moves_its_weights_and_mixes_buckets(one_process
     assert min(logged(whole, "grad_norm")) > 2 * TRAINING["max_grad_norm"]
     assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).mean() > 20 * TOLERANCE
     config = resolve(OpenSoraConfig, [Layer("", TRAINING)])
-    planner = Planner(load_dataset(config.data, state_folder=whole), config.data, config.run.seed, 2)
-    updates = list(islice(planner.updates(Cursor()), STEPS))
+    batcher = Batcher(load_dataset(config.data, state_folder=whole), config.data, config.run.seed, 2)
+    updates = list(islice(batcher.updates(Cursor()), STEPS))
     assert any(len({micro.bucket for micro in update.micro_batches}) == 2 for update in updates)
     assert updates[MIDWAY - 1].next.index > 0 and updates[-1].next.epoch == 1
 

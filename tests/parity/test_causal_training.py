@@ -73,7 +73,7 @@ def under(prefix, case):
 
 def loss_and_gradients(step, inputs):
     loss, details, *vectors = map(to_array, step._gradients({**inputs, "loss_scale": np.ones(())}))
-    buckets = zip(step.sharding.buckets, vectors, strict=True)
+    buckets = zip(step.sharding.buffers, vectors, strict=True)
     gradients = {piece.name: vector[piece.place] for bucket, vector in buckets for piece in bucket.pieces(0)}
     norm = np.sqrt(sum(np.square(vector, dtype=np.float64).sum() for vector in vectors))
     return {"loss": loss, "grad_norm": norm, **dict(zip(step.objective.details, details, strict=True))}, gradients
@@ -93,7 +93,7 @@ def test_both_objectives(case, tmp_path):
 
     # Upstream multiplies this objective by 0 until it starts. Ours does not run until then.
     values, gradients = loss_and_gradients(steps["discriminator"], inputs)
-    runs = any(steps["discriminator"].objective.turn(step) is not None for step in (number, number - 1))
+    runs = any(steps["discriminator"].objective.inputs_for_step(step) is not None for step in (number, number - 1))
     values |= {"disc_loss": values.pop("loss") * runs, "grad_norm": values["grad_norm"] * runs}
     for name, expected in under("out.discriminator.", case).items():
         assert_close([float(values[name])], expected, 1e-2 if name == "grad_norm" else 1e-3, name=name)

@@ -134,7 +134,7 @@ def test_a_start_from_a_per_frame_vae_encodes_an_image_as_that_vae_does(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(levels))
     paths = {"pretrained_model_path": str(tmp_path / "flat"), "model_config_path": str(tmp_path / "config.json")}
     objective = objectives_of(**paths)["vae"]
-    causal = loading.load_into(objective.trains, objective.start)
+    causal = loading.load_into(objective.network, objective.start)
     per_frame = loading.load_into(loading.build_network(flat, PORTABLE), weights)
     image = np.random.default_rng(0).uniform(-1, 1, (1, 3, 8, 8)).astype(np.float32)
     assert_close(
@@ -147,7 +147,7 @@ def test_a_start_from_a_per_frame_vae_encodes_an_image_as_that_vae_does(tmp_path
 
 
 def test_a_frozen_encoder_includes_its_projection():
-    parameters = dict(objectives_of(preset="tiny", freeze_encoder=True)["vae"].trains.parameters_and_names())
+    parameters = dict(objectives_of(preset="tiny", freeze_encoder=True)["vae"].network.parameters_and_names())
     assert {name.split(".")[0] for name, p in parameters.items() if p.requires_grad} == {"decoder", "post_quant_conv"}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.batching import Cursor, MicroBatch, Planner
+from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.cache import Cache, Encoder, fill_cache
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
@@ -46,7 +46,7 @@ class Project:
         self.cache.check(*self.data)
 
     def batches(self, count, cached):
-        updates = itertools.islice(Planner(*self.data, 0, 1).updates(Cursor()), count)
+        updates = itertools.islice(Batcher(*self.data, 0, 1).updates(Cursor()), count)
         with Loader(*self.data, 0, self.cache if cached else None) as loader:
             return list(loader.load(update.micro_batches[0] for update in updates))
 

@@ -13,7 +13,7 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.batching import Cursor, MicroBatch, Planner
+from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.data.workers import WorkerPool
@@ -26,7 +26,7 @@ SHAPE = (5, 48, 64)
 
 
 def planned(dataset, config, count):
-    updates = itertools.islice(Planner(dataset, config, 0, 1).updates(Cursor()), count)
+    updates = itertools.islice(Batcher(dataset, config, 0, 1).updates(Cursor()), count)
     return [update.micro_batches[0] for update in updates]
 
 
@@ -41,7 +41,7 @@ def declared(folder, lengths, **options):
 def test_an_epoch_of_the_footage(tmp_path, caplog):
     config = DataConfig(csv_path=str(FOOTAGE / "all.csv"), bucket_config=TINY, short_clips="repeat_last")
     dataset = load_dataset(config, state_folder=tmp_path)
-    micros = planned(dataset, config, Planner(dataset, config, 0, 1).updates_in_epoch(0))
+    micros = planned(dataset, config, Batcher(dataset, config, 0, 1).updates_in_epoch(0))
     with Loader(dataset, config, 0) as loader:
         batches = list(loader.load(micros))
     assert [batch.micro for batch in batches] == micros

@@ -77,7 +77,7 @@ def test_adamw_clipping_accumulation_loss_scale_and_ema(offload):
         assert outcome.losses == pytest.approx([(y**2).sum(1).mean() for y in outputs], rel=1e-5)
     assert clipped == [True, False, True, False]
     for name, expected in weights.items():
-        np.testing.assert_allclose(to_array(getattr(step.objective.trains, name)), expected, atol=1e-6)
+        np.testing.assert_allclose(to_array(getattr(step.objective.network, name)), expected, atol=1e-6)
         np.testing.assert_allclose(state(step, "ema")[name], average[name].ravel(), atol=1e-6)
 
 

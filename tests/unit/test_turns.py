@@ -35,7 +35,9 @@ class OneFails:
         def objective(parity, value):
             cell, own = Square(), {"x": np.full((1, 2), value)}
             fields, start = (Field("x", "float32", (1, 2)),), random_weights(cell, 0)
-            return Objective(cell, fields, cell, start, {}, turn=lambda step: own if step % 2 == parity else None)
+            return Objective(
+                cell, fields, cell, start, {}, inputs_for_step=lambda step: own if step % 2 == parity else None
+            )
 
         return {"sound": objective(0, 1.0), "failing": objective(1, np.inf)}
 

@@ -54,7 +54,7 @@ def _new_folder(parent: Path) -> str:
 def _start_time_folder(parent: Path, exchange: Exchange) -> Iterator[Path]:
     """Rank 0 names it, as the ranks start at different times. It goes again if the job put nothing into it."""
     name = ""
-    with exchange.together():
+    with exchange.fail_together():
         if exchange.group.rank == 0:
             try:
                 name = _new_folder(parent)

@@ -87,11 +87,13 @@ class CausalVaeRecipe(PixelRecipe):
         start = self.config.adversarial.disc_start
         return start is not None and step >= start
 
-    def _discriminator_turn(self, step: int) -> Batch | None:
+    def _discriminator_inputs(self, step: int) -> Batch | None:
         return {} if self._is_adversarial(step) and step % 2 else None
 
-    def _vae_turn(self, step: int) -> Batch | None:
-        return {"disc_factor": np.array(self._is_adversarial(step))} if self._discriminator_turn(step) is None else None
+    def _vae_inputs(self, step: int) -> Batch | None:
+        return (
+            {"disc_factor": np.array(self._is_adversarial(step))} if self._discriminator_inputs(step) is None else None
+        )
 
     def _start(self, vae: CausalVAE) -> Weights:
         if not self.pretrained:
@@ -110,8 +112,9 @@ class CausalVaeRecipe(PixelRecipe):
             start = loading.completed(open_discriminator(settings.disc_checkpoint), network)
         loss = DiscriminatorLoss(vae, network, settings.disc_loss)
         described = {"ndf": settings.disc_channels}
-        turn = self._discriminator_turn
-        return Objective(loss, loss.fields(), network, start, described, loss.details, turn, averaged=False)
+        return Objective(
+            loss, loss.fields(), network, start, described, loss.details, self._discriminator_inputs, averaged=False
+        )
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
         config, kernel_set = self.config, self.kernels_for(shapes, dynamic)
@@ -122,10 +125,10 @@ class CausalVaeRecipe(PixelRecipe):
         opponent = None if config.adversarial.disc_start is None else self._opponent(vae, kernel_set)
         terms = config.loss
         weights = terms.perceptual_loss_weight, terms.kl_loss_weight, terms.logvar_init, config.adversarial.disc_weight
-        critics = self.perceptual_term(kernel_set), opponent.trains if opponent else None
+        critics = self.perceptual_term(kernel_set), opponent.network if opponent else None
         loss = GeneratorLoss(vae, *critics, GeneratorSettings(terms.loss_type, *weights))
         described, score = loading.describe_architecture(self.architecture), self.scorer(_RoundTrip(vae))
-        own = Objective(loss, loss.fields(), vae, start, described, loss.details, self._vae_turn, score=score)
+        own = Objective(loss, loss.fields(), vae, start, described, loss.details, self._vae_inputs, score=score)
         return {"vae": own, DISCRIMINATOR: opponent} if opponent else {"vae": own}
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:

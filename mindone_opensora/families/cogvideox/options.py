@@ -184,7 +184,7 @@ class CogVideoXTrainConfig(TrainConfig):
     def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return _with_size(settings)
 
-    def released_stand_ins(self) -> dict[str, str | None]:
+    def offline_settings(self) -> dict[str, str | None]:
         model = self.model
         preset = _RELEASED.get(str(model.model_path).rpartition("/")[2].lower())
         if not preset or Path(str(model.model_path)).exists():
