@@ -10,8 +10,8 @@ from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.recipes.generation import Networks
-from mindone_opensora.recipes.generators import open_networks
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.generator import Generator, open_generator
 
 _OPTIONS = options_of(SampleConfig)
 _OF_THE_COMMAND = {
@@ -32,8 +32,8 @@ def _plain(value: Any) -> Any:
 
 def _layer(origin: str, options: dict[str, Any]) -> Layer:
     settings = {_DIFFUSERS_NAMES.get(name, name): _plain(value) for name, value in options.items()}
-    for name in sorted(settings.keys() & _OF_THE_COMMAND):
-        raise UserError(f"{origin} does not take {name}.", "It belongs to `mindone-opensora sample`.")
+    if foreign := sorted(settings.keys() & _OF_THE_COMMAND):
+        raise UserError(f"{origin} does not take {foreign[0]}.", "It belongs to `mindone-opensora sample`.")
     for name in ("reference_path", "mask_strategy"):
         if isinstance(settings.get(name), str):
             settings[name] = [settings[name]]
@@ -47,8 +47,8 @@ def _layer(origin: str, options: dict[str, Any]) -> Layer:
 class Pipeline:
     """`Pipeline.from_pretrained(path)(prompt)` gives frames. Both take the options of `sample` as keywords."""
 
-    def __init__(self, _networks: Networks, _layers: list[Layer], _keeps_text_encoder: bool) -> None:
-        self._networks, self._layers, self._keeps_text_encoder = _networks, _layers, _keeps_text_encoder
+    def __init__(self, _generator: Generator, _layers: list[Layer], _keeps_text_encoder: bool) -> None:
+        self._generator, self._layers, self._keeps_text_encoder = _generator, _layers, _keeps_text_encoder
 
     @classmethod
     def from_pretrained(cls, path: str | Path, *, keep_text_encoder: bool = False, **options: Any) -> "Pipeline":
@@ -61,17 +61,17 @@ class Pipeline:
         config = resolve(SampleConfig, layers)
         device.start(config.runtime)
         card.open_card()
-        return cls(open_networks(config), layers, keep_text_encoder)
+        return cls(open_generator(config), layers, keep_text_encoder)
 
     def __call__(self, prompt: str | Sequence[str], *, progress_bar: bool = True, **options: Any) -> np.ndarray:
-        """uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3]."""
+        """Return uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3]."""
         layer = _layer("The call", options)
-        for name in sorted(layer.settings.keys() & _OF_LOADING):
-            raise UserError(f"{name} cannot change between calls.", "Pass it to from_pretrained.")
+        if fixed := sorted(layer.settings.keys() & _OF_LOADING):
+            raise UserError(f"{fixed[0]} cannot change between calls.", "Pass it to from_pretrained.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
-        generation = self._networks.generation(resolve(SampleConfig, [*self._layers, layer, prompts]))
-        embeddings = self._networks.embed(generation.shots, self._keeps_text_encoder)
-        batches = generation.batches(generation.shots)
+        generation = Generation(self._generator, resolve(SampleConfig, [*self._layers, layer, prompts]))
+        embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
+        batches = generation.batches(generation.requests)
         with generation.progress(len(batches), progress_bar):
             videos = [video for batch in batches for video in generation.videos(batch, embeddings)]
         return videos[0] if isinstance(prompt, str) and len(videos) == 1 else np.stack(videos)

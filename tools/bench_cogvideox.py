@@ -15,14 +15,14 @@ os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.backend import device, onednn
 from mindone_opensora.commands.dry_run import dry_run, synthetic_batch
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import build_steps
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.planning.memory import Setup
-from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
-from mindone_opensora.training.recipe import BatchShape
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "cogvideox"
 CARDS, DEPTHS, ROUNDS = 8, (2, 3), 5
@@ -45,10 +45,10 @@ def memory(rows: list[str]) -> None:
         changes = dict(option.split("=") for option in options)
         cards = int(changes.pop("cards", CARDS))
         full = sizes_only(name, **changes)
-        recipe, shapes = CogVideoXRecipe(full), [shape_of(full)]
+        recipe, shapes = open_recipe(full), [shape_of(full)]
         configs = [sizes_only(name, transformer={"num_layers": depth}, **changes) for depth in DEPTHS]
         peaks = [dry_run(config, shapes, cards).peak_gib for config in configs]
-        line = np.polyval(np.polyfit(DEPTHS, peaks, 1), recipe.architecture.num_layers)
+        line = np.polyval(np.polyfit(DEPTHS, peaks, 1), recipe.model.architecture.num_layers)
         planned = recipe.memory(shapes).peak_gib(shapes[0], Setup.of(full, cards))
         print(f"{row}: {peaks[0]:.2f} and {peaks[1]:.2f} GiB, so {line:.1f}; plan says {planned:.1f}", flush=True)
 
@@ -62,10 +62,10 @@ def step() -> None:
     small = {"transformer": {"num_layers": 1}, "train_resolution": "9x256x256", "use_recompute": False, "dtype": "fp32"}
     config = sizes_only("2b-sft", zero_stage=0, **small)
     device.start(config.runtime)
-    recipe, shape = CogVideoXRecipe(config), shape_of(config)
+    recipe, shape = open_recipe(config), shape_of(config)
     (ours,) = build_steps(config, recipe, [shape], Topology(), None).values()
     inputs = recipe.prepare(synthetic_batch(recipe, shape, with_vae=False), np.random.default_rng(0))
-    theirs = diffusers.CogVideoXTransformer3DModel.from_config(loading.describe_architecture(recipe.architecture))
+    theirs = diffusers.CogVideoXTransformer3DModel.from_config(loading.describe_architecture(recipe.model.architecture))
     start = ours.objective.start
     theirs.load_state_dict({name: torch.from_numpy(start.read(name)) for name in start.shapes})
     optimizer = torch.optim.AdamW(theirs.parameters(), 1e-5, fused=True)

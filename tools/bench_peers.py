@@ -19,9 +19,10 @@ from mindone_opensora import load_model
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.families.opensora.codec import VideoCodec, draw_latents
+from mindone_opensora.families.opensora.autoencoder import VideoCodec
 from mindone_opensora.families.opensora.vae import PRESETS
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.autoencoder import draw_latents
 
 T5 = "google/flan-t5-small"
 ROUNDS = 3

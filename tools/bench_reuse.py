@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from mindone_opensora.recipes.generators import open_generator
 
 from mindone_opensora.backend import device
 from mindone_opensora.commands.calibrate import calibrate
@@ -17,7 +18,6 @@ from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
 from mindone_opensora.demo.demo import GUIDANCE
-from mindone_opensora.recipes.generators import open_networks
 
 ROUNDS = 3
 
@@ -45,7 +45,7 @@ def main() -> None:
         methods[f"{steps} steps"] = [scored, Layer("bench", {"sampling_steps": steps})]
     configs = {name: resolve(SampleConfig, layers) for name, layers in methods.items()}
     device.start(configs["all steps"].runtime)
-    networks = open_networks(configs["all steps"])
+    networks = open_generator(configs["all steps"])
     runs = {name: networks.generation(config) for name, config in configs.items()}
     embeddings = networks.embed(runs["all steps"].shots)
 

@@ -17,14 +17,14 @@ from mindone_opensora.base.files import read_json
 from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.cli.main import main, run
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import train_schema
 from mindone_opensora.media.transforms import resize_crop
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory
 from mindone_opensora.planning.memory import Setup
-from mindone_opensora.recipes import recipe_class
-from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.run import Checkpoint, list_checkpoints
 
@@ -81,7 +81,7 @@ def memory(path: str, words: list[str]) -> None:
     shapes = [BatchShape(*map(int, word.split("x"))) for word in takewhile(lambda word: word[0] != "-", words)]
     sizes_only = ["--vgg_checkpoint", "random:vgg", "--pretrained_model_path", "None"]
     config, _ = parse_config(Parser("memory"), ["-c", path, *sizes_only, *words[len(shapes) :]], train_schema)
-    report, formula = dry_run(config, shapes), AutoencoderMemory(recipe_class(config.family)(config), shapes)
+    report, formula = dry_run(config, shapes), AutoencoderMemory(open_recipe(config), shapes)
     for shape, peak in zip(shapes, report.peaks_gib, strict=True):
         estimate = formula.peak_gib(shape, Setup.of(config, 1))
         print(f"{'x'.join(map(str, shape))}: peak {peak:.1f} GiB, formula {estimate:.1f} GiB")

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.flags import Parser, parse_config
+from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.load import dump, train_schema
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
@@ -108,7 +109,7 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
         "--decode", nargs="?", type=int, const=8, metavar="N", help="Also decode N cached views [8] into its decoded/."
     )
     config, others = parse_config(parser, arguments, train_schema)
-    if "cache_folder" in config.unused:
+    if not isinstance(config, DiffusionConfig):
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
     config.data.require("csv_path", "cache_folder")
     from mindone_opensora.commands import cache

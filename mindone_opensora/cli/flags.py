@@ -12,8 +12,9 @@ from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import parse_yaml
+from mindone_opensora.families.registry import DEFAULT_FAMILY
 
-_CONFIG_HELP = "A YAML or Python file, or a name such as opensora-v1-2/tiny or cogvideox/5b-lora; flags override it."
+_CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULT_FAMILY}/tiny; flags override it."
 
 
 class Parser(argparse.ArgumentParser):

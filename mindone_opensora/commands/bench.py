@@ -15,14 +15,14 @@ from mindone_opensora.backend import device, onednn
 from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.commands.dry_run import dry_run, synthetic_batch
+from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.commands.train import build_steps
-from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
+from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.families.opensora.cost import training_flops
-from mindone_opensora.families.opensora.options import OpenSoraConfig
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
-from mindone_opensora.training.recipe import BatchShape
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,11 @@ class Workload(NamedTuple):
     text_tokens: int = 300
     nominal_gflop: float = 0  # as the baselines count it
 
-    def config(self, **changes: Any) -> OpenSoraConfig:
-        return resolve(OpenSoraConfig, [Layer("bench", part) for part in (_EVERY_WORKLOAD, self.settings, changes)])
+    def config(self, **changes: Any) -> DiffusionConfig:
+        layers = [Layer("bench", part) for part in (_EVERY_WORKLOAD, self.settings, changes)]
+        config = resolve(train_schema(layers), layers)
+        assert isinstance(config, DiffusionConfig)
+        return config
 
 
 _720P, _SMALL = BatchShape(1, 51, 720, 1280), BatchShape(1, 17, 256, 256)
@@ -91,10 +94,10 @@ def card_matrix_rate() -> float:
     return 2 * 8192**3 / min(_seconds(multiply) for _ in range(6))
 
 
-def step_seconds(workload: Workload) -> tuple[float, OpenSoraRecipe]:
+def step_seconds(workload: Workload) -> tuple[float, DiffusionModel]:
     """The median of whole updates after the first: draws, gradients, clipping, AdamW and EMA."""
     config = workload.config()
-    recipe = OpenSoraRecipe(config)
+    recipe = open_diffusion_recipe(config)
     (step,) = build_steps(config, recipe, [workload.shape], Topology(), None).values()
     batch, rng = synthetic_batch(recipe, workload.shape, False, workload.text_tokens), np.random.default_rng(0)
 
@@ -105,7 +108,7 @@ def step_seconds(workload: Workload) -> tuple[float, OpenSoraRecipe]:
         device.wait()
 
     update()
-    return statistics.median(_seconds(update) for _ in range(TIMED_STEPS)), recipe
+    return statistics.median(_seconds(update) for _ in range(TIMED_STEPS)), recipe.model
 
 
 def traffic(workload: Workload) -> dict[str, float]:
@@ -122,7 +125,7 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
         figures = {"peak_gib": report.peak_gib, "kernels": sum(report.kernels.values())}
         return figures | {"first_step_cpu_s": report.cpu_s, "host_gib": report.host_gib}
     device.start(RuntimeConfig.model_validate({"device_target": workload.where}))
-    seconds, recipe = step_seconds(workload)
+    seconds, model = step_seconds(workload)
     if workload.where == "CPU":
         rate = matrix_rate()
         return {
@@ -130,13 +133,13 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
             "gemm_share": workload.nominal_gflop * 1e9 / seconds / rate,
             "gemm_gflops": rate / 1e9,
         }
-    cost = training_flops(workload.shape, recipe.architecture, recipe.video.space, workload.text_tokens)
-    rates = {"samples_per_s": workload.shape.samples / seconds, "tokens_per_s": cost.tokens / seconds}
+    tokens = model.activations(workload.shape, 1, LoraConfig()).tokens
+    rates = {"samples_per_s": workload.shape.samples / seconds, "tokens_per_s": tokens / seconds}
     peak, rate = device.peak_memory() / 2**30, card_tflops * 1e12 if card_tflops else card_matrix_rate()
     return {
         "step_s": seconds,
         **rates,
-        "mfu": cost.flops / seconds / rate,
+        "mfu": model.flops(workload.shape, workload.text_tokens) / seconds / rate,
         "card_tflops": rate / 1e12,
         "peak_gib": peak,
     }

@@ -3,69 +3,68 @@
 import logging
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
 from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.families.opensora.codec import draw_latents
 from mindone_opensora.media.write import write_numbered
+from mindone_opensora.modeling.autoencoder import draw_latents
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.recipes import recipe_class
 from mindone_opensora.training.cached import cache_encoder, open_cache
 
 log = logging.getLogger(__name__)
 
 
-def _fill(recipe: Any, dataset: Dataset, data: DataConfig, world: Group) -> FillSummary:
+def _fill(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Group) -> FillSummary:
     store = Cache(str(data.cache_folder))
-    text = None if data.text_embed_folder else cache_encoder(recipe.text, recipe.text.embed, store)
+    text = None if data.text_embed_folder else cache_encoder(model.text, model.text.embed, store)
 
     def encode_video(pixels: np.ndarray) -> np.ndarray:
-        recipe.text.release()  # captions come first, and T5 is the larger of the two
-        return recipe.video.moments(pixels)
+        model.text.release()  # captions come first, and T5 is the larger of the two
+        return model.vae.moments(pixels)
 
-    video = None if data.vae_latent_folder else cache_encoder(recipe.video, encode_video, store)
+    video = None if data.vae_latent_folder else cache_encoder(model.vae, encode_video, store)
     return fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
 
 
-def fill_before_training(recipe: Any, dataset: Dataset, data: DataConfig, world: Group) -> None:
-    """Leaves neither encoder on the card. A complete cache needs neither their weights nor a writable folder."""
-    recipe.check_lists(dataset)
+def fill_before_training(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Group) -> None:
+    """Fill it, and leave no encoder on the card. A complete cache needs neither weights nor a writable folder."""
     with suppress(UserError):
-        found = open_cache(data, dataset, recipe.text, recipe.video)
+        found = open_cache(data, dataset, model.text, model.vae)
         if found.encoder_record("text") and found.encoder_record("latent"):
             return
-    log.info("%s", _fill(recipe, dataset, data, world))
-    recipe.text.release()
-    recipe.video.release()
+    log.info("%s", _fill(model, dataset, data, world))
+    model.text.release()
+    model.vae.release()
 
 
 @failure_ends_the_job()
-def cache(config: TrainConfig, decode: int = 0) -> FillSummary:
+def cache(config: DiffusionConfig, decode: int = 0) -> FillSummary:
     """Fill this rank's share; then decode the first `decode` views."""
-    data, recipe_type = config.data, recipe_class(config.family)
+    data = config.data
     device.start(config.runtime)
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
     store = Cache(str(data.cache_folder))
     dataset = load_dataset(data)
-    recipe = recipe_type(config)
+    model = open_diffusion_recipe(config).model
     with Exchange(world).fail_together():
-        summary = _fill(recipe, dataset, data, world)
+        summary = _fill(model, dataset, data, world)
     for rank, share in enumerate(Exchange(world).texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
     if decode and world.rank == 0:
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):
-            latents = recipe.video.space.normalise(draw_latents(view.moments[None], None))
-            pixels = recipe.video.decode(latents[0], view.bucket[0])
+            latents = model.vae.space.normalise(draw_latents(view.moments[None], None))
+            pixels = model.vae.decode(latents[0], view.bucket[0])
             write_numbered(folder, number, pixels, view.fps, f"{view.name}, from frame {view.start}\n{view.caption}")
         log.info("Wrote the decoded views to %s", folder)
     return summary

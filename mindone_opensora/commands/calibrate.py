@@ -11,8 +11,8 @@ from mindone_opensora.config.load import Layer, dump, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.recipes.generators import open_networks
-from mindone_opensora.sampling.calibration import best_steps, fit_teacache
+from mindone_opensora.sampling.calibration import Calibration, best_steps, fit_teacache
+from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.requests import given_prompts
 
 log = logging.getLogger(__name__)
@@ -29,19 +29,18 @@ _LEFT_OUT: dict[str, Any] = {
 
 @failure_ends_the_job()
 def calibrate(config: CalibrateConfig) -> list[Path]:
-    given_prompts(config)
+    given_prompts(config.sampling)
     paths = [Path(config.sampling.output_path, name) for name in FILES]
-    for path in filter(Path.exists, paths):
-        raise UserError(f"{path} exists.", "Choose another output_path.")
+    if taken := [path for path in paths if path.exists()]:
+        raise UserError(f"{taken[0]} exists.", "Choose another output_path.")
     device.start(config.runtime)
     card.open_card()
     topology = join(config.parallel)
     if topology.replicas > 1:
         raise UserError("calibrate does not split prompts among ranks.", "Start one rank, or one sequence group.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)
-    networks = open_networks(config, topology.sequence)
-    run = networks.calibration(config)
-    embeddings, batches = networks.embed(run.shots), run.batches(run.shots)
+    run = Calibration(open_generator(config, topology.sequence), config)
+    embeddings, batches = run.embed(run.requests), run.batches(run.requests)
     with run.progress(len(batches), topology.is_rank_zero):
         for batch in batches:
             list(run.videos(batch, embeddings))
@@ -51,10 +50,11 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
         {"computed_steps": steps},
     )
     given = Layer("The settings", config.model_dump(exclude_unset=True, exclude=_LEFT_OUT))
-    for path, result in zip(paths if topology.is_rank_zero else (), results, strict=False):
-        fitted = Layer("calibrate", {**result, "sampling_steps": run.request.steps})
-        write_text(path, dump(resolve(SampleConfig, [given, fitted])))
-    log.info("Each of these computes about %d of %d steps. Try both:", run.count, run.request.steps)
+    for path, result in zip(paths, results, strict=True):
+        fitted = Layer("calibrate", {**result, "sampling_steps": run.settings.steps})
+        if topology.is_rank_zero:
+            write_text(path, dump(resolve(SampleConfig, [given, fitted])))
+    log.info("Each of these computes about %d of %d steps. Try both:", run.count, run.settings.steps)
     for path in paths:
         log.info("  mindone-opensora sample -c %s --captions ...", path)
     return paths

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.families.opensora.start import fit_to_model
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
@@ -22,17 +21,16 @@ from mindone_opensora.weights.export import (
     write_file,
     write_folder,
 )
-from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.identify import identify, known_formats
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
-from mindone_opensora.weights.measure import recognise
 from mindone_opensora.weights.model import open_model
-from mindone_opensora.weights.names import SPATIAL_PREFIX
 from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.pipeline import is_pipeline, part_source
-from mindone_opensora.weights.released import PIPELINE, PIXART, SPATIAL_VAE, T5
 from mindone_opensora.weights.run import is_run, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.t5 import T5
 
 log = logging.getLogger(__name__)
 
@@ -60,20 +58,20 @@ def convert(
     """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
     file_format = _file_format(target, to)
     weights, kind, settings = _open(source, target, file_format, config, dtype, ema, lora_path, lora_strength)
-    weights = _checked(weights, kind, settings, complete_pixart=file_format != "ckpt")
+    weights = _checked(weights, kind, settings, complete=file_format != "ckpt")
     _write(weights, settings, target, file_format, dtype)
     if kind == T5 and not ((target.parent if file_format else target) / "spiece.model").is_file():
         log.warning("The result has no tokenizer: put spiece.model beside its weights to encode text.")
 
 
 def convert_spatial_half(source: str, target: Path, *, config: Path | None = None, dtype: str | None = None) -> None:
-    """Write a per-frame VAE under the names it has inside the v1.2 VAE, as the old `--from_vae2d` did."""
+    """Write a per-frame VAE under the names it has inside a video VAE, as the old `--from_vae2d` did."""
     file_format = _file_format(target, "ckpt")
     weights, kind, settings = _open(source, target, file_format, config, dtype, ema=True)
-    if kind not in (SPATIAL_VAE, PIPELINE):
-        raise UserError(f"{source} holds a {kind}, not a VAE.", "Give a diffusers VAE, or the Open-Sora 1.2 VAE.")
-    tensors = tensors_of(_checked(weights, kind, settings, complete_pixart=False))
-    if kind == PIPELINE:
+    if kind != SPATIAL_VAE and "vae_2d" not in settings:
+        raise UserError(f"{source} holds a {kind}, not a VAE.", "Give a diffusers VAE, or a video VAE that holds one.")
+    tensors = tensors_of(_checked(weights, kind, settings, complete=False))
+    if kind != SPATIAL_VAE:
         settings = settings["vae_2d"] | {"architectures": [SPATIAL_VAE]}
         half = {name: tensor for name, tensor in tensors.items() if name.startswith(SPATIAL_PREFIX)}
     else:
@@ -153,7 +151,9 @@ def _refuse_foreign(target: Path, file_format: str | None) -> None:
         ours = [name for name in FOLDER_WEIGHTS if _is_ours(target / name)]
         names = [name for name in STANDARD_NAMES if name not in ours]
         if not ours:
-            names += ["config.json", *TOKENIZER_FILES] + [FILE_NAME] * (not _is_ours(target / FILE_NAME))
+            names += ["config.json", *TOKENIZER_FILES]
+            if not _is_ours(target / FILE_NAME):
+                names.append(FILE_NAME)
         foreign = [target / name for name in names if (target / name).exists()]
     if foreign:
         raise UserError(
@@ -162,23 +162,20 @@ def _refuse_foreign(target: Path, file_format: str | None) -> None:
         )
 
 
-def _checked(weights: Weights, kind: str, settings: dict[str, Any], complete_pixart: bool) -> Weights:
-    from mindone_opensora.backend.kernels import PORTABLE  # MindSpore takes seconds to import
-    from mindone_opensora.modeling import loading
+def _checked(weights: Weights, kind: str, settings: dict[str, Any], complete: bool) -> Weights:
+    """Compare the tensors with the network's. If they are a start for it, `complete` adds the new ones."""
+    from mindone_opensora.modeling import loading  # MindSpore takes seconds to import
 
     if kind == lora.LORA:
         lora.adapted_layers(weights)
         return weights
-    expected = loading.parameter_shapes(kind, settings)
-    if recognise(weights.shapes) != PIXART:
-        check_tensors(weights, expected, COMPUTED)
-        return weights
-    fitted, fresh = fit_to_model(weights, expected)
+    network, stored_as = loading.described_network(kind, settings), known_formats()[kind]
+    expected, partial = loading.network_shapes(network), stored_as.why_partial(weights.shapes)
+    fitted, fresh = stored_as.fit_to_model(weights, expected) if partial else (weights, [])
     check_tensors(fitted, expected, (*COMPUTED, *fresh))
-    if not complete_pixart:  # the old port fits PixArt's names to STDiT2 or STDiT3 when it loads them
+    if not (partial and complete):  # the old port fits such weights to its network when it loads them
         return weights
-    log.warning("PixArt has no temporal layers: the result is a start for training, not a video model.")
-    network = loading.build_network(loading.parse_architecture(loading.NETWORKS[kind][0], settings, "PixArt"), PORTABLE)
+    log.warning("%s", partial)
     drawn = dataclasses.replace(loading.random_weights(network, _FRESH_SEED), shapes={n: expected[n] for n in fresh})
     return with_tensors(fitted, tensors_of(fitted) | tensors_of(drawn))
 

@@ -1,7 +1,7 @@
 """`decode`: stored latents to videos."""
 
 import logging
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,16 @@ from mindone_opensora.base.tensorfile import TensorFile
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import DecodeConfig
 from mindone_opensora.data.stored_prompts import files_in
-from mindone_opensora.recipes.generation import join_clips
-from mindone_opensora.recipes.generators import open_decoder
+from mindone_opensora.modeling.autoencoder import Autoencoder, open_vae
 from mindone_opensora.reports.gallery import write_gallery
 from mindone_opensora.sampling.files import LATENT_FOLDER, read_settings, reserve_stem, write_video
+from mindone_opensora.sampling.generation import join_clips
 
 log = logging.getLogger(__name__)
 
 
 def _read_latents(path: Path, channels: int, loops: int) -> np.ndarray:
-    """[clips, C, T, h, w]. The .safetensors form is what sampling leaves behind if decoding fails."""
+    """Return [clips, C, T, h, w]. The .safetensors form is what sampling leaves behind if decoding fails."""
     try:
         # Mapped, so that a header which overstates the size allocates nothing.
         latents = np.lib.format.open_memmap(path, "r") if path.suffix == ".npy" else TensorFile(path).read("latents")
@@ -38,7 +38,7 @@ def _read_latents(path: Path, channels: int, loops: int) -> np.ndarray:
     return np.array(latents, np.float32)
 
 
-def _decode(path: Path, vae: Any, sampled: dict[str, Any], config: DecodeConfig) -> np.ndarray:
+def _decode(path: Path, vae: Autoencoder, sampled: dict[str, Any], config: DecodeConfig) -> np.ndarray:
     frames, length_of = config.decoding.num_frames or sampled.get("frames"), vae.space.latent_frames
     latents = _read_latents(path, vae.space.channels, sampled.get("loops", 1))
     held = latents.shape[2]
@@ -60,13 +60,21 @@ def decode(config: DecodeConfig) -> None:
     folders = [Path(folder).expanduser() for folder in settings.latent_folder]
     paths = [path for folder in folders for path in files_in(folder, "latent_folder", (".npy", ".safetensors"))]
     given = config.vae.model_dump(exclude_unset=True) | settings.model_dump(exclude_unset=True)
-    open_vae = lru_cache(1)(partial(open_decoder, config.vae, config.runtime.enable_flash_attention))
+
+    @lru_cache(1)
+    def open_decoder(source: str, kind: str | None) -> Autoencoder:
+        chosen = config.vae.model_copy(update={"vae_checkpoint": source})
+        vae = open_vae(chosen, config.runtime.enable_flash_attention, kind)
+        if not isinstance(vae, Autoencoder):
+            raise UserError(f"No denoiser uses the latents of {source}.", "Set vae_checkpoint to the model's VAE.")
+        return vae
+
     with all_ranks(config) as world:
         for path in own_share(paths, world, "video"):
             home = path.parent.parent if path.parent.name == LATENT_FOLDER else path.parent
             sampled = read_settings(home / f"{path.stem}.json")
             source = given.get("vae_checkpoint") or sampled.get("vae_checkpoint", config.vae.vae_checkpoint)
-            pixels = _decode(path, open_vae(source, sampled.get("vae_kind")), sampled, config)
+            pixels = _decode(path, open_decoder(source, sampled.get("vae_kind")), sampled, config)
             record = {"prompt": sampled.get("prompt", ""), "latents": str(path), "frames": len(pixels)}
             stem = reserve_stem(output, path.stem, record | {"config": config.model_dump(mode="json")})
             write_video(stem, pixels, settings.save_format, given.get("fps") or sampled.get("save_fps", settings.fps))

@@ -15,9 +15,10 @@ import numpy as np
 from mindone_opensora.backend import device, kernel_checks, kernels
 from mindone_opensora.backend.kernel_checks import Results
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
-from mindone_opensora.families.opensora.rflow import FlowLoss
-from mindone_opensora.families.opensora.stdit3 import STDiT3Config
+from mindone_opensora.commands.recipes import open_diffusion_recipe
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.training.recipe import Objective
@@ -25,24 +26,36 @@ from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.weights.store import Weights
 
 TRAINING_STEP = "training step"
-_MODEL = STDiT3Config(hidden_size=144, depth=1, num_heads=2, caption_channels=32, model_max_length=12)  # heads of 72
+# Of the default family, with heads of 72 channels.
+_MODEL: dict[str, int | str] = {
+    "hidden_size": 144,
+    "depth": 1,
+    "num_heads": 2,
+    "model_max_length": 12,
+    "init_loss_scale": 64,
+}
+_MODEL |= {"vae_checkpoint": "random:tiny", "t5_model_name_or_path": "random:tiny"}  # only their sizes are read
 _AXES = {"B": 2, "T": 3, "H": 7, "W": 10, "L": 12}
 
 
 def one_update(kernel_set: kernels.Kernels, as_in_training: bool) -> Results:
-    """The loss, and Adam's first moments, which after one update are the gradients in proportion."""
-    network = loading.build_network(_MODEL, kernel_set.within(kernels.Bounds(6, 40, 60)))
+    """Return the loss, and Adam's first moments, which after one update are the gradients in proportion."""
+    config = resolve(train_schema([]), [Layer("doctor", _MODEL)])
+    assert isinstance(config, DiffusionConfig)
+    model = open_diffusion_recipe(config).model
+    model.text.channels = 32
+    model.fit_to_encoders()
+    network = loading.build_network(model.architecture, kernel_set.within(kernels.Bounds(6, 40, 60)))
     new, rng = loading.random_weights(network, 0), np.random.default_rng(0)
     # A new model has layers of zeros, which would hide whatever comes before them.
     values = {
         name: new.read(name) + 0.02 * rng.standard_normal(shape, np.float32) for name, shape in new.shapes.items()
     }
-    loss = FlowLoss(network)
-    objective = Objective(loss, loss.fields(), network, Weights("doctor", new.shapes, values.__getitem__), {})
-    config = TrainConfig.model_validate(
-        {"run": {"use_recompute": as_in_training}, "optimizer": {"init_loss_scale": 64}}
+    loss = model.loss(network, [])
+    objective = Objective(loss, loss.inputs, network, Weights("doctor", new.shapes, values.__getitem__), {})
+    step = TrainStep(
+        objective, config.optimizer, config.parallel, ALONE, recompute=as_in_training, dynamic=as_in_training
     )
-    step = TrainStep(objective, config, ALONE, dynamic=as_in_training)
     step.load({"weights": whole_reader(objective.start)})
     shapes = {f.name: [_AXES[axis] if isinstance(axis, str) else axis for axis in f.shape] for f in objective.inputs}
     batch = {name: rng.standard_normal(shape) for name, shape in shapes.items()}

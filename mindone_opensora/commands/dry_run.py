@@ -4,6 +4,7 @@ import dataclasses
 import json
 import resource
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +13,23 @@ import numpy as np
 
 from mindone_opensora.backend import device, dryrun
 from mindone_opensora.base.files import read_json, write_json
+from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe
 from mindone_opensora.commands.train import build_steps
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.families import registry
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import Topology, connect
-from mindone_opensora.recipes import recipe_class
-from mindone_opensora.recipes.generators import networks_of
-from mindone_opensora.training.recipe import BatchShape
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.generator import Generator
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.recipe import Recipe
 
 
 class Report(NamedTuple):
@@ -47,7 +53,7 @@ def dry_run(
     sampling: dict[str, Any] | None = None,
     trace: bool = False,
 ) -> Report:
-    """One update for each shape, as rank 0 of `ranks`. Captions have the greatest length.
+    """Run one update for each shape, as rank 0 of `ranks`. Captions have the greatest length.
 
     With `sampling`, which holds options of `sample`, each shape is sampled in two steps instead.
     """
@@ -58,26 +64,31 @@ def dry_run(
         return Report(kernels=dict(kernels), bytes_moved=dict(moved), **read_json(folder / "report.json"))
 
 
-def _captions(recipe: Any, count: int, tokens: int | None = None) -> list[np.ndarray]:
-    shape = (tokens or recipe.text.max_tokens, recipe.architecture.caption_channels)
+def _captions(model: DiffusionModel, count: int, tokens: int | None = None) -> list[np.ndarray]:
+    shape = (tokens or model.architecture.model_max_length, model.architecture.caption_channels)
     return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
 
 
-def synthetic_batch(recipe: Any, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
-    pixels = moments = None
-    if with_vae or not recipe.needs_captions:
-        pixels = np.zeros((*shape, 3), np.uint8)
-    else:
-        size = recipe.video.space.latent_size(*shape[1:])
-        moments = np.ones((shape.samples, 2 * recipe.video.space.channels, *size), np.float32)
-    text = _captions(recipe, shape.samples, tokens) if recipe.needs_captions else None
+def synthetic_batch(recipe: Recipe, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
+    pixels: np.ndarray | None = np.zeros((*shape, 3), np.uint8)
+    moments = text = images = None
+    if isinstance(recipe, DiffusionRecipe):
+        space, text = recipe.model.vae.space, _captions(recipe.model, shape.samples, tokens)
+        if recipe.model.takes_image:
+            images = np.zeros((shape.samples, 1, shape.height, shape.width, 3), np.uint8)
+        if not with_vae:
+            pixels, moments = (
+                None,
+                np.ones((shape.samples, 2 * space.channels, *space.latent_size(*shape[1:])), np.float32),
+            )
     micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
-    return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels, moments, None, text, [])
+    fps = np.full(shape.samples, 24.0)
+    return LoadedBatch(micro, micro.clips, blank, blank, fps, pixels, moments, None, text, [], images)
 
 
 def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
-    """Yields once it is built, and after each shape."""
-    recipe = recipe_class(config.family)(config)
+    """Yield once it is built, and after each shape."""
+    recipe = open_recipe(config)
     steps = build_steps(config, recipe, shapes, topology, None)
     yield
     for shape in shapes:
@@ -91,27 +102,27 @@ def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, wi
 def _sample(
     config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool, options: dict[str, Any]
 ) -> Iterator[None]:
-    """`with_vae` runs T5 too, as `sample` does."""
-    recipe = recipe_class(config.family)(config)
-    described = loading.describe_architecture(recipe.architecture)
-    weights = dataclasses.replace(loading.new_weights(recipe.architecture, config.run.seed), config=described)
-    shared = config.runtime.model_dump() | recipe.config.vae.model_dump() | recipe.config.text.model_dump()
-    shared |= {"use_vae_decode": with_vae, "sampling_steps": 2, **options}
-    networks = networks_of(weights, resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence)
+    """Yield as `_train` does. `with_vae` runs T5 too, as `sample` does."""
+    assert isinstance(config, DiffusionConfig)
+    model = open_diffusion_recipe(config).model
+    model.fit_to_encoders()
+    described = loading.describe_architecture(model.architecture) | {"sampling_defaults": model.record()}
+    weights = dataclasses.replace(loading.new_weights(model.architecture, config.run.seed), config=described)
+    shared = config.runtime.model_dump() | {"vae_dtype": model.vae.precision, "t5_dtype": model.text.precision}
+    shared |= {"vae_micro_batch_size": model.vae.frames_per_call, "use_vae_decode": with_vae, "sampling_steps": 2}
+    shared |= options
+    generator = Generator(weights, resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence)
     yield
     for count, frames, *size in shapes:
         own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
-        generation = networks.generation(resolve(SampleConfig, [Layer("The dry run", shared | own)]))
-        if with_vae:
-            embeddings = networks.embed(generation.shots)
-        else:
-            embeddings = {generation.shots[0].texts[0]: _captions(recipe, 1)[0]}
-        list(generation.videos(generation.shots, embeddings))
+        generation = Generation(generator, resolve(SampleConfig, [Layer("The dry run", shared | own)]))
+        embeddings = generation.embed(generation.requests) if with_vae else defaultdict(lambda: _captions(model, 1)[0])
+        list(generation.videos(generation.requests, embeddings))
         yield
 
 
 def _simulate(request: dict[str, Any]) -> None:
-    config = FAMILIES[request["config"]["family"]].model_validate(request["config"])
+    config = registry.family(request["config"]["family"]).options.model_validate(request["config"])
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]

@@ -7,18 +7,17 @@ import statistics
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.config.buckets import MAX_BATCH_SIZE, resolution
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.buckets import MAX_BATCH_SIZE, BatchShape
+from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.families.opensora.options import RANDOM_PREFIX
-from mindone_opensora.planning.memory import Setup
-from mindone_opensora.recipes import recipe_class
-from mindone_opensora.training.recipe import BatchShape
+from mindone_opensora.planning.memory import MemoryModel, Setup
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +31,6 @@ _RELEASED = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5
 _RELEASED |= {"vgg_checkpoint": "random:vgg", "disc_checkpoint": None}
 
 
-class Entry(NamedTuple):
-    """One length at one resolution, with a shape for each aspect ratio."""
-
-    resolution: str
-    shapes: list[BatchShape]
-
-
 def _changed(config: Config, **changes: Any) -> Config:
     return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
 
@@ -48,36 +40,22 @@ def _without_downloads(config: TrainConfig) -> TrainConfig:
     config = _changed(config, **config.offline_settings())
     sources = flatten(Layer("", config.model_dump()), options_of(type(config)))
     changes: dict[str, str | None] = {}
-    for name, stand_in in _RELEASED.items():
+    for name, replacement in _RELEASED.items():
         source = sources.get(name)
         if source and not source.startswith(RANDOM_PREFIX):
             if Path(source).exists():
                 changes[name] = str(Path(source).resolve())
             else:
                 log.info("%s is not a local path; taking it to have the released model's size.", source)
-                changes[name] = stand_in
+                changes[name] = replacement
     return _changed(config, **changes)
 
 
-def _entries(config: TrainConfig) -> list[Entry]:
-    data = config.data
-    if data.image_size:
-        return [Entry("fixed", [BatchShape(data.batch_size, data.num_frames, *data.image_size)])]
-    if not data.bucket_config:
-        raise UserError("The size to train at is not given.", "Set bucket_config, or image_size and num_frames.")
-    return [
-        Entry(name, [BatchShape(batch_size, frames, *size) for size in resolution(name).sizes.values()])
-        for name, lengths in data.bucket_config.items()
-        for frames, (odds, batch_size) in lengths.items()
-        if batch_size and (min(odds) if isinstance(odds, tuple) else odds) > 0
-    ]
-
-
-def _largest_batch(memory: Any, setup: Setup, entry: Entry, budget: float) -> int:
+def _largest_batch(memory: MemoryModel, setup: Setup, shapes: list[BatchShape], budget: float) -> int:
     low, high = 0, MAX_BATCH_SIZE
     while low < high:
         middle = (low + high + 1) // 2
-        fits = all(memory.peak_gib(shape._replace(samples=middle), setup) <= budget for shape in entry.shapes)
+        fits = all(memory.peak_gib(shape._replace(samples=middle), setup) <= budget for shape in shapes)
         low, high = (middle, high) if fits else (low, middle - 1)
     return low
 
@@ -87,11 +65,11 @@ def _setups_by_cost(given: Setup, splits_samples: bool) -> Iterator[Setup]:
     shards = [count for count in range(1, given.cards + 1 if splits_samples else 2) if given.cards % count == 0]
     stages = range(4 if given.cards > 1 else 1)
     for offload, count, recompute, stage in product((False, True), shards, (False, True), stages):
-        yield Setup(given.cards, stage, recompute, count, offload)
+        yield Setup(given.cards, stage, recompute, count, offload, given.accumulates)
 
 
-def _rebalanced(config: TrainConfig, memory: Any, rows: list[dict[str, Any]]) -> TrainConfig:
-    """Batch sizes whose arithmetic is near that of the median batch, and that fit."""
+def _rebalanced(config: TrainConfig, memory: MemoryModel, rows: list[dict[str, Any]]) -> TrainConfig:
+    """Choose batch sizes whose arithmetic is near that of the median batch, and that fit."""
     costs = [memory.arithmetic(BatchShape(1, *row["shape"])) for row in rows]
     target = statistics.median(cost * row["batch_size"] for cost, row in zip(costs, rows, strict=True))
     table = {name: dict(lengths) for name, lengths in (config.data.bucket_config or {}).items()}
@@ -128,24 +106,24 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
-    recipe, entries = recipe_class(config.family)(config), _entries(config)
-    shapes = [shape for entry in entries for shape in entry.shapes]
+    recipe, entries = open_recipe(config), config.data.batch_shapes()
+    shapes = [shape for _, sizes in entries for shape in sizes]
     memory = recipe.memory(shapes)
     setup = Setup.of(config, cards)
     cap = float(config.runtime.max_device_memory[:-2]) if config.runtime.max_device_memory else USUAL_CAP_GIB
     budget = cap * (1 - MARGIN)
-    worst = [max(entry.shapes, key=lambda shape: memory.peak_gib(shape, setup)) for entry in entries]
+    worst = [max(sizes, key=lambda shape: memory.peak_gib(shape, setup)) for _, sizes in entries]
     rows: list[dict[str, Any]] = [
-        {"resolution": entry.resolution, "shape": list(shape[1:]), "batch_size": shape.samples}
+        {"resolution": name, "shape": list(shape[1:]), "batch_size": shape.samples}
         | {"peak_gib": round(memory.peak_gib(shape, setup), 1), "fits": memory.peak_gib(shape, setup) <= budget}
-        | {"largest_batch": _largest_batch(memory, setup, entry, budget)}
-        for entry, shape in zip(entries, worst, strict=True)
+        | {"largest_batch": _largest_batch(memory, setup, sizes, budget)}
+        for (name, sizes), shape in zip(entries, worst, strict=True)
     ]
     if confirm:
         log.info("Running every bucket's largest shape through the dry run")
-        peaks = dry_run(config, worst, cards, with_vae=memory.holds_vae).peaks_gib
+        peaks = dry_run(config, worst, cards, with_vae=memory.simulates_vae).peaks_gib
         for row, peak in zip(rows, peaks, strict=True):
-            peak += memory.text_encoder_gib  # which the dry run does not load
+            peak += memory.unsimulated_gib
             row.update(dry_run_gib=round(peak, 1), fits=peak <= budget)
     fitting = (
         s for s in _setups_by_cost(setup, config.splits_samples) if all(memory.peak_gib(x, s) <= budget for x in shapes)
@@ -155,7 +133,7 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         "cards": cards,
         "cap_gib": cap,
         "budget_gib": math.floor(budget * 100) / 100,
-        "encoders": ["the VAE"] * memory.holds_vae + ["T5"] * bool(memory.text_encoder_gib),
+        "encoders": list(memory.encoders),
         "buckets": rows,
         "fits": all(row["fits"] for row in rows),
         "cheapest": cheapest.options() if cheapest else None,

@@ -14,9 +14,10 @@ from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.data.stored_prompts import prompt_stem
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.media.source import BadClip
+from mindone_opensora.modeling.autoencoder import RoundTrip, open_vae
+from mindone_opensora.modeling.loading import say_which_weights
 from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.recipes.round_trip import RoundTrip, open_round_trip
 from mindone_opensora.sampling.files import reserve_stem, write_video
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,13 @@ _SHOWN = {"psnr": "PSNR {:.2f} dB", "ssim": "SSIM {:.4f}", "lpips": "LPIPS {:.4f
 
 
 def _score(
-    dataset: Dataset, clip: int, vae: RoundTrip, perceptual: Perceptual | None, settings: ReconstructionConfig
+    dataset: Dataset, clip: int, restore: RoundTrip, perceptual: Perceptual | None, settings: ReconstructionConfig
 ) -> dict[str, Any]:
     frames = min(settings.num_frames, int(dataset.sizes[clip, 0]))
     window = read_window(
         dataset.path(clip), View((frames, *settings.image_size), 0, settings.frame_stride, "center", "av")
     )
-    restored = vae.restore(window.values)
+    restored = restore(window.values)
     pixels = window.values[:, : restored.shape[1], : restored.shape[2]]  # the decoder gives multiples of its factor
     name = dataset.name(clip)
     result = {"path": name, "frames": frames, **clip_scores(pixels, restored, perceptual)}
@@ -45,14 +46,17 @@ def reconstruct(config: ReconstructConfig) -> None:
     settings, own = config.reconstruction, []
     with all_ranks(config) as world:
         dataset = load_dataset(config.table.as_data(), need_captions=False)
-        vae = open_round_trip(config)
+        vae = open_vae(config.vae, config.runtime.enable_flash_attention, ema=settings.use_ema)
+        if not vae.is_random:
+            say_which_weights(vae.weights)
+        restore = vae.round_trip(settings, config.tiling)
         perceptual = Perceptual(config.lpips, config.vae.vae_dtype) if settings.eval_lpips else None
         check_side(settings.image_size, vae.downscale, True, settings.eval_lpips)
         if perceptual:
             perceptual.check()
         for clip in own_share(range(len(dataset)), world, "clip"):
             try:
-                own.append((clip, _score(dataset, clip, vae, perceptual, settings)))
+                own.append((clip, _score(dataset, clip, restore, perceptual, settings)))
             except BadClip as error:
                 log.warning("Leaving out a clip. %s", error.message)
     gathered = sorted(pair for text in Exchange(world).texts(json.dumps(own)) for pair in json.loads(text))

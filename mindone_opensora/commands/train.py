@@ -9,19 +9,23 @@ from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.commands.cache import fill_before_training
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import dump
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.schema import RunConfig, TrainConfig
 from mindone_opensora.data.batching import Batcher, Cursor
-from mindone_opensora.data.costs import DEFAULT_COST_MODEL
+from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.families import registry
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.recipes import recipe_class
 from mindone_opensora.training import checkpoint, resume
-from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import writing
-from mindone_opensora.training.recipe import BatchShape, Recipe
+from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.run import Checkpoint
@@ -29,15 +33,15 @@ from mindone_opensora.weights.run import Checkpoint
 log = logging.getLogger(__name__)
 
 
-def _shapes_vary(config: TrainConfig, shapes: Sequence[BatchShape]) -> bool:
-    return len(shapes) > 1 or (shapes[0].samples > 1 and not config.data.drop_remainder)
+def _shapes_vary(data: DataConfig, shapes: Sequence[BatchShape]) -> bool:
+    return len(shapes) > 1 or (shapes[0].samples > 1 and not data.drop_remainder)
 
 
 def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replicas: int) -> None:
     """From stage 2 on the gradient graph holds collectives, and graphs for two shapes may order them differently."""
     runtime, stage = config.runtime, config.parallel.zero_stage
     static = runtime.dynamic_shapes is False and runtime.mode == 0
-    if static and stage >= 2 and replicas > 1 and _shapes_vary(config, shapes):
+    if static and stage >= 2 and replicas > 1 and _shapes_vary(config.data, shapes):
         raise UserError(
             f"At zero_stage {stage} all ranks must run one graph, and dynamic_shapes False compiles one per shape.",
             "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder.",
@@ -47,10 +51,22 @@ def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replica
 def build_steps(
     config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], topology: Topology, found: Checkpoint | None
 ) -> dict[str, TrainStep]:
-    """Network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
-    dynamic = _shapes_vary(config, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
+    """Set up the network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
+    dynamic = (
+        _shapes_vary(config.data, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
+    )
     objectives = recipe.build(shapes, dynamic, topology.sequence)
-    steps = {name: TrainStep(objective, config, topology.world, dynamic) for name, objective in objectives.items()}
+    steps = {
+        name: TrainStep(
+            objective,
+            config.optimizer,
+            config.parallel,
+            topology.world,
+            recompute=config.run.use_recompute,
+            dynamic=dynamic,
+        )
+        for name, objective in objectives.items()
+    }
     if found:
         checkpoint.load(found, steps)
     for name, step in steps.items():
@@ -64,27 +80,28 @@ def build_steps(
 
 
 def _batch_shapes(batcher: Batcher) -> list[BatchShape]:
-    """Every shape that the config allows, the fullest buckets first."""
+    """Return every shape that the config allows, the fullest buckets first."""
     used = sorted(batcher.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
     shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
     shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in batcher.buckets.all if bucket.batch_size]
     return list(dict.fromkeys(shapes))
 
 
-def _last_step(config: TrainConfig, batcher: Batcher, step: int, cursor: Cursor) -> int:
-    if config.run.train_steps is not None:
-        return config.run.train_steps
-    epochs = config.run.epochs or 0
-    for update in batcher.updates(cursor) if cursor.epoch < epochs else ():
-        step += 1
-        if update.next.epoch > cursor.epoch:
-            break
+def _last_step(run: RunConfig, batcher: Batcher, step: int, cursor: Cursor) -> int:
+    if run.train_steps is not None:
+        return run.train_steps
+    epochs = run.epochs or 0
+    if cursor.epoch < epochs:
+        for update in batcher.updates(cursor):
+            step += 1
+            if update.next.epoch > cursor.epoch:
+                break
     return step + sum(batcher.updates_in_epoch(epoch) for epoch in range(cursor.epoch + 1, epochs))
 
 
-def _mention_unused_options(config: TrainConfig) -> None:
+def _mention_unused_options(data: DataConfig) -> None:
     for name in ("batch_size", "num_frames"):
-        if not config.data.image_size and getattr(config.data, name) != type(config.data).model_fields[name].default:
+        if not data.image_size and getattr(data, name) != type(data).model_fields[name].default:
             log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
 
 
@@ -96,45 +113,54 @@ class _Outline(NamedTuple):
     batcher: Batcher
     validation: Validation | None
     shapes: list[BatchShape]
-    progress: tuple[int, int, Cursor, int]  # the last step, the step, the cursor and the skipped updates in a row
+    progress: Progress
 
 
 def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) -> _Outline | None:
-    """None if the run is complete. No collective is issued here, so a rank that fails can tell the others why."""
-    recipe_type = recipe_class(config.family)
-    dataset = load_dataset(config.data, need_captions=recipe_type.needs_captions)
+    """Read the table and check the settings, with no collective, so that a rank that fails can tell the others why.
+
+    Return None if the run is complete.
+    """
+    dataset = load_dataset(config.data, need_captions=config.needs_captions)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
-    _mention_unused_options(config)
-    cost_model = found.record.get("cost_model", DEFAULT_COST_MODEL) if found else config.cost_model
+    _mention_unused_options(config.data)
+    cost_model = registry.family(config.family).cost
+    if found and found.record.get("cost_model") != cost_model.name:
+        cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
     batcher = Batcher(dataset, config.data, config.run.seed, group, cost_model)
-    step, cursor, skipped, resumed = 0, Cursor(), 0, None
+    progress, resumed = Progress(), None
     if found:
-        step, cursor, skipped = found.record["step"], Cursor(**found.record["cursor"]), found.record["skipped_in_a_row"]
-        if not resume.check_changes(found, config, dataset, group) and cursor.index:
-            cursor = Cursor(cursor.epoch + 1)
-        resumed = found.record["objectives"][found.main_objective]["config"]
-        log.info("Resuming at step %d from %s", step, found.path)
-    log.info("%s", batcher.describe(cursor.epoch))
-    last_step = _last_step(config, batcher, step, cursor)
-    if step >= last_step:
-        log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", step)
+        record = found.record
+        progress = Progress(
+            step=record["step"], cursor=Cursor(**record["cursor"]), skipped_in_a_row=record["skipped_in_a_row"]
+        )
+        if not resume.check_changes(found, config, dataset, group) and progress.cursor.index:
+            progress.cursor = Cursor(progress.cursor.epoch + 1)
+        resumed = record["objectives"][found.main_objective]["config"]
+        log.info("Resuming at step %d from %s", progress.step, found.path)
+    log.info("%s", batcher.describe(progress.cursor.epoch))
+    progress.last_step = _last_step(config.run, batcher, progress.step, progress.cursor)
+    if progress.step >= progress.last_step:
+        log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", progress.step)
         return None
     if found:
-        resume.explain_extent(found, config, topology.world.size, last_step)
+        resume.explain_extent(found, config.optimizer, topology.world.size, progress.last_step)
 
     shapes = _batch_shapes(batcher)
     require_one_graph(config, shapes, topology.replicas)
-    recipe = recipe_type(config, resumed)
-    validation = Validation(config, recipe.needs_captions) if config.validation.val_csv_path else None
-    if config.fills_cache and config.data.cache_folder:
-        fill_before_training(recipe, dataset, config.data, topology.world)
-    return _Outline(recipe, dataset, batcher, validation, shapes, (last_step, step, cursor, skipped))
+    recipe, validation = open_recipe(config, resumed), None
+    if config.validation.val_csv_path:
+        validation = Validation(config.validation, config.data, config.run.seed, config.needs_captions)
+    recipe.check_settings(dataset, shapes)
+    if config.fills_cache and config.data.cache_folder and isinstance(recipe, DiffusionRecipe):
+        fill_before_training(recipe.model, dataset, config.data, topology.world)
+    return _Outline(recipe, dataset, batcher, validation, shapes, progress)
 
 
 def _prepare(
     config: TrainConfig, outline: _Outline, found: Checkpoint | None, topology: Topology, exchange: Exchange
 ) -> Trainer:
-    """Likewise without a collective. It comes after every rank's outline, since they fill the cache together."""
+    """Check the encoders and load the weights, with no collective. Every rank must have filled its share of a cache."""
     recipe, dataset, batcher, validation, shapes, progress = outline
     output = Path(str(config.run.output_path))
     recipe.check_inputs(dataset)
@@ -147,8 +173,18 @@ def _prepare(
     if topology.is_rank_zero:
         with writing(output / "config.yaml"):
             write_text(output / "config.yaml", dump(config))
-    parts = (recipe, steps, dataset, batcher, validation, topology, exchange)
-    return Trainer(config, output, *parts, *progress)
+    return Trainer(
+        config=config,
+        output=output,
+        recipe=recipe,
+        steps=steps,
+        dataset=dataset,
+        batcher=batcher,
+        validation=validation,
+        topology=topology,
+        exchange=exchange,
+        progress=progress,
+    )
 
 
 @failure_ends_the_job()

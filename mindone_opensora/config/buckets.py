@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -22,9 +23,30 @@ BatchSize = Annotated[int, Field(ge=0, le=MAX_BATCH_SIZE)]
 Entry = tuple[Probability | tuple[Probability, Probability], BatchSize | None]
 
 
+class BatchShape(NamedTuple):
+    samples: int
+    frames: int
+    height: int
+    width: int
+
+
 class Resolution(NamedTuple):
     pixels: int
     sizes: dict[str, tuple[int, int]]  # by height / width
+
+    def rounded(self, step: int) -> "Resolution":
+        """Round each side to a multiple of `step`. A tie goes down, so that no clip is enlarged for it."""
+
+        def nearest(side: int) -> int:
+            return max((side + (step - 1) // 2) // step, 1) * step
+
+        return self._replace(sizes={ratio: (nearest(h), nearest(w)) for ratio, (h, w) in self.sizes.items()})
+
+
+def exact_size(name: str) -> tuple[int, int] | None:
+    """Return the height and width of a resolution that is written as in 480x720."""
+    found = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", name)
+    return (int(found[1]), int(found[2])) if found and max(map(int, found.groups())) <= MAX_SIDE else None
 
 
 @cache
@@ -38,14 +60,17 @@ def named_resolutions() -> dict[str, Resolution]:
 
 
 def resolution(name: str) -> Resolution:
-    """A named table, or one derived from the side of a square."""
+    """Return a named table, one exact size, or a table derived from the side of a square."""
     if name in named_resolutions():
         return named_resolutions()[name]
+    if size := exact_size(name):
+        return Resolution(math.prod(size), {f"{size[0] / size[1]:.2f}": size})
     side = int(name) if name.isdecimal() and len(name) < 6 else 0
     if side % 8 or not 8 <= side <= MAX_SIDE // 2:
         raise ValueError(
-            f"{name!r} is not a resolution. Use one of {', '.join(named_resolutions())}, or the side of a square as a "
-            f"multiple of 8 up to {MAX_SIDE // 2}. {suggest(name, named_resolutions())}".rstrip()
+            f"{name!r} is not a resolution. Use one of {', '.join(named_resolutions())}, height x width as in "
+            f"480x720, or the side of a square as a multiple of 8 up to {MAX_SIDE // 2}. "
+            f"{suggest(name, named_resolutions())}".rstrip()
         )
     sizes = [(round(side * math.sqrt(r) / 8) * 8, round(side / math.sqrt(r) / 8) * 8) for r in _DERIVED_RATIOS]
     return Resolution(side * side, {f"{h / w:.2f}": (h, w) for h, w in sizes})

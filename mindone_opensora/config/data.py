@@ -1,17 +1,29 @@
 """The `data` section: the table, its buckets and the loader."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import field_validator, model_validator
 
-from mindone_opensora.config.buckets import MAX_BATCH_SIZE, MAX_BUCKET_FRAMES, BucketConfig, Side
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.buckets import (
+    MAX_BATCH_SIZE,
+    MAX_BUCKET_FRAMES,
+    BatchShape,
+    BucketConfig,
+    Entry,
+    Resolution,
+    Side,
+    resolution,
+)
 from mindone_opensora.config.section import Section, option
 
 Transform = Literal["resize_crop", "center", "crop", "stretch"]
 
 
 class DataConfig(Section):
+    side_step: ClassVar[int] = 1  # the sides of bucket_config's resolutions are rounded to its multiples
+
     csv_path: str | None = option(None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.")
     video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
     video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
@@ -49,6 +61,35 @@ class DataConfig(Section):
     max_bad_clips: int | None = option(
         None, "Stop when more clips than this fail on one rank; by default 1% of the table, and at least 10.", ge=0
     )
+
+    def resolutions(self) -> list[tuple[str, Resolution, dict[int, Entry]]]:
+        """Return each resolution's name, sizes and lengths."""
+        if self.image_size:
+            return [("fixed", Resolution(0, {"1": self.image_size}), {self.num_frames: (1.0, self.batch_size)})]
+        if not self.bucket_config:
+            raise UserError("The size to train at is not given.", "Set bucket_config, or image_size and num_frames.")
+        return [
+            (name, resolution(name).rounded(self.side_step), lengths) for name, lengths in self.bucket_config.items()
+        ]
+
+    def batch_shapes(self) -> list[tuple[str, list[BatchShape]]]:
+        """For each length of each resolution that can be drawn, return its name and a shape for each aspect ratio."""
+        return [
+            (name, [BatchShape(batch_size, frames, *size) for size in table.sizes.values()])
+            for name, table, lengths in self.resolutions()
+            for frames, (odds, batch_size) in lengths.items()
+            if batch_size and (min(odds) if isinstance(odds, tuple) else odds) > 0
+        ]
+
+    @property
+    def is_cached_by_default(self) -> bool:
+        """Whether `plan` may count on a cache, although the config names none."""
+        return False
+
+    @property
+    def image_list(self) -> Path | None:
+        """The list of the images that the clips start from, if they are not the clips' first frames."""
+        return None
 
     @property
     def list_options(self) -> tuple[str, ...]:

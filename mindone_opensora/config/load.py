@@ -14,7 +14,7 @@ from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.yaml_file import read_yaml
-from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.families import registry
 
 Config = TypeVar("Config", bound=Section)
 COMMAND_LINE = "The command line"
@@ -60,9 +60,11 @@ def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> lis
 def train_schema(layers: list[Layer]) -> type[TrainConfig]:
     named = [layer for layer in layers if "family" in layer.settings]
     family = str(named[-1].settings["family"] if named else TrainConfig.model_fields["family"].default)
-    if family not in FAMILIES:
-        raise UserError(f"{named[-1].origin}: the family '{family}' is unknown.", f"Use {' or '.join(FAMILIES)}.")
-    return FAMILIES[family]
+    if family not in registry.names():
+        raise UserError(
+            f"{named[-1].origin}: the family '{family}' is unknown.", f"Use {' or '.join(registry.names())}."
+        )
+    return registry.family(family).options
 
 
 def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:

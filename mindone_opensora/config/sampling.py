@@ -6,17 +6,16 @@ from pydantic import Field, model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Side
+from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.opensora.options import TextConfig, VaeConfig
+from mindone_opensora.families.registry import DEFAULT_WEIGHTS
 
 
 class SamplingConfig(Section):
-    ckpt_path: str = option(
-        "hpcai-tech/OpenSora-STDiT-v3", "A run's folder, a checkpoint, a weight file or a hub name."
-    )
+    ckpt_path: str = option(DEFAULT_WEIGHTS, "A run's folder, a checkpoint, a weight file or a hub name.")
     use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
-    model_path: str | None = option(None, "CogVideoX: the pipeline that supplies the VAE, T5 and the schedule.")
+    model_path: str | None = option(None, "A diffusers pipeline that supplies the VAE, T5 and the schedule.")
     lora_path: str | None = option(None, "A LoRA run or its export, to merge into those weights.")
     lora_strength: float = option(1.0, "Factor on the LoRA; 1 is as trained.")
     captions: list[str] = option([], "Prompts.")
@@ -30,17 +29,24 @@ class SamplingConfig(Section):
     batch_size: int = option(1, "Videos that are denoised together.", ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
     sampler: Literal["rflow", "ddpm", "ddim", "dpm"] = option(
-        "rflow", "rflow for 1.2; ddpm or ddim for 1.1; dpm or ddim for CogVideoX."
+        "rflow", "The solver, among those that suit the model; by default the model's own."
     )
-    sampling_steps: int = option(30, "Denoising steps; 100 for 1.1, 50 for CogVideoX.", ge=1, le=1000)
-    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. 6 for CogVideoX.", ge=0)
-    negative_prompt: str = option("", "CogVideoX: what guidance steers away from.")
-    dynamic_guidance: bool = option(False, "CogVideoX: vary that weight from step to step, as upstream can.")
-    guidance_channels: int | None = option(None, "Guide only the first channels; 3 for 1.1.", ge=1)
+    sampling_steps: int = option(30, "Denoising steps; by default the model's own.", ge=1, le=1000)
+    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", ge=0)
+    negative_prompt: str = option("", "What guidance steers away from, if the model has no null caption.")
+    dynamic_guidance: bool = option(False, "Vary the guidance from step to step, if the model has a curve for it.")
+    guidance_channels: int | None = option(None, "Guide only the first channels; by default the model's own.", ge=1)
     use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
     aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
     flow: float | None = option(None, "Motion score to append to prompts.")
     camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
+
+    def check_complete(self) -> None:
+        given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(self, name)]
+        if len(given) > 1:
+            raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
+        if not given:
+            raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
 
 
 class VideoConfig(Section):
@@ -56,14 +62,18 @@ class ConditioningConfig(Section):
     reference_path: list[str] = option([], "For each prompt, or once for all: images or videos joined by `;`.")
     mask_strategy: list[str] = option([], "Likewise: where the references go; by default 0, the first frame.")
     loop: int = option(1, "Clips to chain into one video.", ge=1, le=1000)
-    condition_frame_length: int = option(5, "Latent frames by which chained clips overlap; 4 for 1.1.", ge=0)
+    condition_frame_length: int = option(
+        5, "Latent frames by which chained clips overlap; by default the model's own.", ge=0
+    )
     condition_frame_edit: float = option(0.0, "How far the overlap may change.", ge=0, le=1)
     align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", ge=1)
 
 
 class ReuseConfig(Section):
     teacache_threshold: float | None = option(None, "Skip the blocks until their estimated change reaches this.", gt=0)
-    teacache_polynomial: list[float] = option([], "From `calibrate`; by default the fit to the released 1.2 weights.")
+    teacache_polynomial: list[float] = option(
+        [], "From `calibrate`; by default the model's published fit, if it has one."
+    )
     computed_steps: list[Annotated[int, Field(ge=0)]] = option([], "Run the blocks in these steps only, from 0.")
 
     @model_validator(mode="after")
@@ -73,11 +83,6 @@ class ReuseConfig(Section):
         if self.computed_steps and 0 not in self.computed_steps:
             raise ValueError("computed_steps lacks 0, and the first step has nothing to reuse")
         return self
-
-
-class DecoderConfig(VaeConfig):
-    vae_tile_size: int | None = option(None, "Decode frames in overlapping squares of about this many pixels.", ge=32)
-    enable_tiling: bool = option(True, "CogVideoX: run the VAE on its own overlapping tiles.")
 
 
 class SampleConfig(CommandConfig):
@@ -102,11 +107,7 @@ class SampleConfig(CommandConfig):
     parallel: ParallelConfig = ParallelConfig()
 
     def check_complete(self) -> None:
-        given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(self.sampling, name)]
-        if len(given) > 1:
-            raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
-        if not given:
-            raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
+        self.sampling.check_complete()
 
 
 class CalibrationConfig(Section):

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.section import Section, option
+from mindone_opensora.families import registry
 
 CONFIG_VERSION = 1
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -101,10 +102,10 @@ class TrainConfig(CommandConfig):
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
+    needs_captions: ClassVar[bool] = False
     splits_samples: ClassVar[bool] = False  # whether the family has sequence parallelism
-    cost_model: ClassVar[str] = "stdit3"  # in data/costs.py; batches of like cost share an update
 
-    family: str = option("opensora-v1-2", "opensora-v1-2, opensora-v1-1, cogvideox, opensora-vae or causalvae.")
+    family: str = option(registry.DEFAULT_FAMILY, f"{' or '.join(registry.BUILT_IN)}.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -124,5 +125,5 @@ class TrainConfig(CommandConfig):
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
 
     def offline_settings(self) -> dict[str, str | None]:
-        """Settings that give networks of the same sizes without a download, where a family knows more than a path."""
+        """Return settings that give networks of the same sizes without a download, if the family knows any."""
         return {}

@@ -7,10 +7,9 @@ from pydantic import model_validator
 from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Side
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.sampling import DecoderConfig
+from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
 from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.opensora.options import TextConfig, VaeConfig
 
 
 class ToolConfig(CommandConfig):
@@ -115,4 +114,4 @@ class ConvertConfig(Section):
     src: list[str] = option([], "A weight file or folder, a hub name, or all the shards of one model.")
     target: str | None = option(None, "File to write, or a folder to write a .ckpt into; by default beside the source.")
     architecture: str | None = option(None, "A config.json, for what shapes cannot tell.")
-    from_vae2d: bool = option(False, "Write the per-frame VAE alone, under its names in the Open-Sora 1.2 VAE.")
+    from_vae2d: bool = option(False, "Write the per-frame VAE alone, under its names in the video VAE.")

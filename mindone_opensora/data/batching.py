@@ -10,7 +10,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.buckets import DROP_REASONS, Buckets, group_rows
-from mindone_opensora.data.costs import COST_MODELS, DEFAULT_COST_MODEL
+from mindone_opensora.data.costs import DIVIDED_ATTENTION, CostModel
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.windows import Shape
 
@@ -50,11 +50,11 @@ class Batcher:
     """`group` is the number of micro-batches in an update: data-parallel ranks times accumulation steps."""
 
     def __init__(
-        self, dataset: Dataset, config: DataConfig, seed: int, group: int, cost_model: str = DEFAULT_COST_MODEL
+        self, dataset: Dataset, config: DataConfig, seed: int, group: int, cost_model: CostModel = DIVIDED_ATTENTION
     ) -> None:
         self.dataset, self.config, self.seed, self.group, self.cost_model = dataset, config, seed, group, cost_model
         self.buckets = Buckets(dataset.sizes, config)
-        self._costs = np.array([COST_MODELS[cost_model](bucket.shape) for bucket in self.buckets.all], float)
+        self._costs = np.array([cost_model.cost(bucket.shape) for bucket in self.buckets.all], float)
         self._latest: dict[tuple[int, int], _Epoch] = {}
         self._epoch(0, group)  # an empty plan stops here, before any model loads
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
-from mindone_opensora.config.buckets import Resolution, resolution
+from mindone_opensora.config.buckets import Resolution
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.aspect import nearest_ratio
 from mindone_opensora.data.windows import Shape
@@ -47,11 +46,11 @@ class Buckets:
         self.config = config
         self.all: list[Bucket] = []
         self._entries: list[_Entry] = []
-        for name, table, lengths in self._resolutions():
-            for frames, (odds, batch_size) in sorted(lengths.items(), reverse=True):
+        for name, table, lengths in sorted(config.resolutions(), key=lambda each: -each[1].pixels):
+            for length, (odds, batch_size) in sorted(lengths.items(), reverse=True):
                 keep_resolution, keep_length = odds if isinstance(odds, tuple) else (odds, 1.0)
-                self._entries.append(_Entry(name, table, frames, keep_resolution, keep_length, len(self.all)))
-                self.all += [Bucket(name, (frames, *size), batch_size or 0) for size in table.sizes.values()]
+                self._entries.append(_Entry(name, table, length, keep_resolution, keep_length, len(self.all)))
+                self.all += [Bucket(name, (length, *size), batch_size or 0) for size in table.sizes.values()]
         self.batch_sizes = np.array([bucket.batch_size for bucket in self.all])
         self._ratios = sizes[:, 1] / sizes[:, 2]
         frames, pixels = sizes[:, 0], sizes[:, 1].astype(np.int64) * sizes[:, 2]
@@ -61,16 +60,6 @@ class Buckets:
         self._class_of = classes + np.searchsorted(pixels_needed, pixels, "right")
         self._members = dict(group_rows(self._class_of))
         self._odds = {key: self._entry_odds(frames[rows[0]], pixels[rows[0]]) for key, rows in self._members.items()}
-
-    def _resolutions(self) -> list[tuple[str, Resolution, dict]]:
-        """From the most pixels to the fewest."""
-        config = self.config
-        if config.image_size:
-            return [("fixed", Resolution(0, {"1": config.image_size}), {config.num_frames: (1.0, config.batch_size)})]
-        if not config.bucket_config:
-            raise UserError("The size to train at is not given.", "Set bucket_config, or image_size and num_frames.")
-        tables = [(name, resolution(name), lengths) for name, lengths in config.bucket_config.items()]
-        return sorted(tables, key=lambda table: -table[1].pixels)
 
     def _entry_odds(self, frames: int, pixels: int) -> dict[int, float]:
         """The probability of each entry's number, and of each (negative) reason for being dropped."""

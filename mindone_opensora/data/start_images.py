@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.table import locate, read_table
 from mindone_opensora.data.text_files import filled_lines
-from mindone_opensora.families.cogvideox.options import ListsConfig
 from mindone_opensora.media.transforms import Size, fit_frames
 from mindone_opensora.media.video import open_clip
 
 
 def listed_images(image_list: Path, count: int, partner: str | Path, encoding: str | None) -> list[Path]:
-    """One for each of the `count` lines of the list `partner`. All are opened, so that none fails mid-run."""
+    """Return one for each of the `count` lines of the list `partner`. All are opened, so that none fails mid-run."""
     paths = [locate(image_list.parent, name) for name in filled_lines(image_list, encoding)]
     if len(paths) != count:
         raise UserError(
@@ -26,23 +26,23 @@ def listed_images(image_list: Path, count: int, partner: str | Path, encoding: s
     return paths
 
 
-def start_files(dataset: Dataset, config: ListsConfig) -> list[Path]:
-    """For each clip, the file whose first frame it starts from."""
-    if not config.image_column:
+def start_files(dataset: Dataset, config: DataConfig) -> list[Path]:
+    """Return, for each clip, the file whose first frame it starts from."""
+    if not config.image_list:
         if config.transform_name != "stretch":
             raise UserError(
                 f"With transform_name {config.transform_name} a window need not begin at its video's first frame.",
                 "Use transform_name stretch, or list the images in image_column.",
             )
         return [dataset.path(clip) for clip in range(len(dataset))]
-    table, image_list = read_table(config), Path(str(config.data_root), config.image_column)
-    images = listed_images(image_list, len(table.names), str(config.csv_path), config.table_encoding)
+    table = read_table(config)
+    images = listed_images(config.image_list, len(table.names), str(config.csv_path), config.table_encoding)
     rows = zip(table.names, table.captions, images, strict=True)  # the dataset is these, less the bad ones
     kept = zip(dataset.names, dataset.captions, strict=True)
     return [next(image for name, caption, image in rows if (name, caption) == clip) for clip in kept]
 
 
 def read_images(paths: Sequence[Path], size: Size, transform: str) -> np.ndarray:
-    """uint8 [B, 1, H, W, 3]."""
+    """Read the first frames, as uint8 [B, 1, H, W, 3]."""
     sources = map(open_clip, paths)
     return np.stack([fit_frames(source.frames([0]), 1, size, transform, source.is_still) for source in sources])

@@ -13,26 +13,25 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.base.rng import generator
 from mindone_opensora.commands import cache, sample, train
-from mindone_opensora.config.load import Config, Layer, resolve
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.encoders import VaeConfig
+from mindone_opensora.config.load import Config, Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.config.schema import RuntimeConfig
+from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
 from mindone_opensora.demo import pictures
 from mindone_opensora.demo.clips import (
     ALL_PROMPTS,
     FPS,
     FRAMES,
     PROMPTS,
-    SIDE,
     captioned_clips,
     judge,
     stills,
     write_dataset,
 )
-from mindone_opensora.families.opensora.codec import draw_latents
-from mindone_opensora.families.opensora.options import AutoencoderConfig, OpenSoraConfig, VaeConfig
 from mindone_opensora.media.video import read_clip
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import VideoEncoder
+from mindone_opensora.modeling.autoencoder import Autoencoder, draw_latents, open_vae
 from mindone_opensora.training import metrics
 from mindone_opensora.weights.export import write_folder
 
@@ -40,62 +39,19 @@ log = logging.getLogger(__name__)
 
 STILLS_PER_PROMPT, CLIPS_PER_PROMPT, SAMPLES_PER_PROMPT = 50, 16, 4
 GUIDANCE = 1.5  # more overshoots the small VAE's colours
-_EVERY_STAGE = {
-    "image_size": (SIDE, SIDE),
-    "num_frames": FRAMES,
-    "drop_remainder": True,
-    "num_parallel_workers": 1,
-    "scheduler": "cosine_decay",
-    "warmup_steps": 20,
-    "betas": (0.9, 0.95),
-    "use_ema": False,
-    "ckpt_save_steps": None,
-    "compile_cache": False,
-}
-_FRAME_VAE = {
-    "family": "opensora-vae",
-    "loss_type": "l2",
-    "preset": "tiny",
-    "vae_2d": {"block_out_channels": (8, 16, 32, 32), "norm_num_groups": 2},
-    "pixel_loss_weight": 0,
-    "kl_loss_weight": 0,
-    "frame_loss_weight": 1,
-    "num_frames": 1,
-    "batch_size": 8,
-    "start_learning_rate": 3e-3,
-    "train_steps": 900,
-}
-_TEMPORAL_VAE = {
-    "family": "opensora-vae",
-    "loss_type": "l2",
-    "freeze_vae_2d": True,
-    "pixel_loss_weight": 0,
-    "feature_loss_weight": 1,
-    "kl_loss_weight": 1e-6,
-    "mixed_image_ratio": 0.2,  # so that an image encodes like a clip's first frame
-    "batch_size": 4,
-    "start_learning_rate": 4e-3,
-    "train_steps": 700,
-}
-_DENOISER = {
-    "preset": "tiny",
-    "model_max_length": 8,
-    "t5_model_name_or_path": "random:tiny",
-    "use_timestep_transform": False,
-    "mask_ratios": {"image_head": 0.05},
-    "num_heads": 8,
-    "batch_size": 16,
-    "logit_loc": 1.3,  # colour and direction are decided at high noise
-    "start_learning_rate": 4e-3,
-    "train_steps": 4000,
-}
 
 
 def _config(schema: type[Config], *settings: dict[str, Any]) -> Config:
     return resolve(schema, [Layer("The demo", layer) for layer in settings])
 
 
-def _train(config: AutoencoderConfig | OpenSoraConfig) -> list[float]:
+def stage(name: str, *settings: dict[str, Any]) -> TrainConfig:
+    """Return the shipped config of one stage, with these settings on top."""
+    layers = [*read_layers(f"demo/{name}"), *(Layer("The demo", layer) for layer in settings)]
+    return resolve(train_schema(layers), layers)
+
+
+def _train(config: TrainConfig) -> list[float]:
     if train.train(config):
         raise KeyboardInterrupt
     return [entry["loss"] for entry in metrics.read_metrics(Path(str(config.run.output_path), metrics.FILE))]
@@ -103,18 +59,19 @@ def _train(config: AutoencoderConfig | OpenSoraConfig) -> list[float]:
 
 def _export_vae(run: Path, folder: Path, rng: np.random.Generator) -> float:
     """Give the trained VAE the shift and scale that make its latents standard. Return its PSNR on fresh clips."""
-    video = VideoEncoder(VaeConfig(vae_checkpoint=str(run), vae_micro_batch_size=64))
+    vae = open_vae(VaeConfig(vae_checkpoint=str(run), vae_micro_batch_size=64), None)
+    assert isinstance(vae, Autoencoder)
     pixels = np.stack([clip for clip, _ in captioned_clips(PROMPTS, 1, rng)])
-    latents = draw_latents(video.moments(pixels), None)
-    restored = np.stack([video.decode(latent, FRAMES) for latent in video.space.normalise(latents)])
+    latents = draw_latents(vae.moments(pixels), None)
+    restored = np.stack([vae.decode(latent, FRAMES) for latent in vae.space.normalise(latents)])
     measured = {"shift": latents.mean((0, 2, 3, 4)), "scale": latents.std((0, 2, 3, 4))}
-    architecture = dataclasses.replace(video.architecture, **{k: tuple(v.tolist()) for k, v in measured.items()})
-    stored = video.weights
+    config = loading.describe_architecture(vae.architecture) | {name: measured[name].tolist() for name in measured}
+    stored = vae.weights
 
     def read(name: str) -> np.ndarray:
         return measured[name].reshape(stored.shapes[name]) if name in measured else stored.read(name)
 
-    write_folder(dataclasses.replace(stored, read=read), loading.describe_architecture(architecture), folder)
+    write_folder(dataclasses.replace(stored, read=read), config, folder)
     return float(10 * np.log10(255**2 / np.mean((restored - pixels.astype(np.float64)) ** 2)))
 
 
@@ -142,7 +99,7 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
         "model": captioned_clips(PROMPTS, CLIPS_PER_PROMPT, rng),
     }
     images, every_colour, four_colours = (
-        {**_EVERY_STAGE, **runtime, "seed": seed, "csv_path": str(write_dataset(output / "clips" / name, clips))}
+        {**runtime, "seed": seed, "csv_path": str(write_dataset(output / "clips" / name, clips))}
         for name, clips in footage.items()
     )
     frame_run, temporal_run, vae, model = (
@@ -150,17 +107,18 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
     )
 
     log.info("2/5 Training the per-frame VAE")
-    losses = {"Per-frame VAE": _train(_config(AutoencoderConfig, images, _FRAME_VAE, {"output_path": frame_run}))}
+    losses = {"Per-frame VAE": _train(stage("frame-vae", images, {"output_path": frame_run}))}
     log.info("3/5 Training the causal temporal VAE")
     paths = {"pretrained_model_path": frame_run, "output_path": temporal_run}
-    losses["Temporal VAE"] = _train(_config(AutoencoderConfig, every_colour, _TEMPORAL_VAE, paths))
+    losses["Temporal VAE"] = _train(stage("temporal-vae", every_colour, paths))
     psnr = _export_vae(Path(temporal_run), Path(vae), rng)
 
-    log.info("4/5 Training STDiT3 on the VAE's latents (the VAE reaches %.1f dB)", psnr)
+    log.info("4/5 Training the denoiser on the VAE's latents (the VAE reaches %.1f dB)", psnr)
     paths = {"vae_checkpoint": vae, "cache_folder": str(output / "cache"), "output_path": model}
-    denoiser = _config(OpenSoraConfig, four_colours, _DENOISER, paths, {"vae_micro_batch_size": FRAMES})
+    denoiser = stage("denoiser", four_colours, paths)
+    assert isinstance(denoiser, DiffusionConfig)
     cache.cache(denoiser)
-    losses["STDiT3"] = _train(denoiser)
+    losses["Denoiser"] = _train(denoiser)
 
     log.info("5/5 Sampling every prompt")
     request = {"captions": list(PROMPTS), "num_samples": SAMPLES_PER_PROMPT, "batch_size": 16, "seed": seed, "fps": FPS}

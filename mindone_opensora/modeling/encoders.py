@@ -3,9 +3,9 @@
 import gc
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 from mindspore import nn
@@ -13,34 +13,30 @@ from mindspore import nn
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.encoders import RANDOM_PREFIX, TextConfig
 from mindone_opensora.data.captions import clean_caption
-from mindone_opensora.families.opensora import vae as opensora
-from mindone_opensora.families.opensora.codec import FrameCodec, VideoCodec, draw_latents
-from mindone_opensora.families.opensora.options import RANDOM_PREFIX, TextConfig, VaeConfig
-from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling import loading, t5, tokenizer
-from mindone_opensora.modeling.tiles import by_squares
-from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.modeling.loading import Architecture
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hub import absolute_source
-from mindone_opensora.weights.identify import identify
-from mindone_opensora.weights.released import PIPELINE, SPATIAL_VAE
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_CALL = 16  # a batch of images has hundreds, and T5's attention scores would take gigabytes
-_ALONE = Exchange(ALONE)
 _RANDOM_SEED = 0  # never changes: runs that were trained on a random encoder rebuild it from this
 
 
 class FrozenEncoder:
-    kind: str
-    title: str
-    presets: Mapping[str, Any]
+    """A subclass keeps its graphs in the cached property `codec`, so that `release` can drop them."""
 
-    def __init__(self, source: str, precision: str, settings: dict[str, Any]) -> None:
+    config_class: ClassVar[type[Architecture]]
+    presets: ClassVar[Mapping[str, Architecture]]
+    title: ClassVar[str]
+    option: ClassVar[str]  # that names its weights
+
+    def __init__(self, source: str, precision: str, settings: Fields) -> None:
         self.is_random = source.startswith(RANDOM_PREFIX)
         self.source = source if self.is_random else absolute_source(source)
         self.precision = precision
@@ -55,17 +51,17 @@ class FrozenEncoder:
         return open_weights(self.source)
 
     @cached_property
-    def architecture(self) -> Any:
+    def architecture(self) -> Architecture:
         if not self.is_random:
-            return loading.architecture_of(self.weights, self.kind)
+            return loading.architecture_of(self.weights, self.config_class)
         if (preset := self.source.removeprefix(RANDOM_PREFIX)) not in self.presets:
             choices = " or ".join(RANDOM_PREFIX + name for name in self.presets)
             raise UserError(f"There is no {self.title} called {self.source}.", f"Use {choices}, or real weights.")
         return self.presets[preset]
 
-    def assume(self, fields: dict[str, Any], origin: str) -> None:
+    def assume(self, fields: Fields, origin: str) -> None:
         """Take the architecture from a cache's record, so that the weights need not be there."""
-        self.architecture = loading.parse_architecture(loading.NETWORKS[self.kind][0], fields, origin)
+        self.architecture = loading.parse_architecture(self.config_class, fields, origin)
 
     def files(self) -> tuple[Path, ...]:
         return () if self.is_random else self.weights.files
@@ -73,6 +69,13 @@ class FrozenEncoder:
     def check(self) -> None:
         """Find a wrong path or file before any card time is spent."""
         loading.completed(self.weights, loading.build_network(self.architecture, kernels.PORTABLE))
+
+    def check_channels(self, given: int, wanted: int) -> None:
+        if given != wanted:
+            raise UserError(
+                f"The {self.title} {self.source} gives {given} channels, and the model takes {wanted}.",
+                f"Set --{self.option} to the one that belongs to it.",
+            )
 
     def load(self, kernel_set: kernels.Kernels) -> nn.Cell:
         self._network = loading.load_into(loading.build_network(self.architecture, kernel_set), self.weights)
@@ -83,15 +86,28 @@ class FrozenEncoder:
         if self._network is not None:
             device.move_to_host(list(self._network.get_parameters()))
 
+    def release(self) -> None:
+        if self._network is not None:
+            device.discard(self._network.get_parameters())  # a compiled graph outlives its Cell, and holds on to them
+            self._network = None
+            self.__dict__.pop("codec", None)
+            gc.collect()
+
 
 class TextEncoder(FrozenEncoder):
-    kind, title = "T5EncoderModel", "text encoder"
-    presets = t5.PRESETS
+    architecture: t5.T5Config
+    config_class, presets = t5.T5Config, t5.PRESETS
+    title, option = "text encoder", "t5_model_name_or_path"
 
     def __init__(self, config: TextConfig, max_tokens: int) -> None:
         settings = {"max_tokens": max_tokens, "clean_captions": config.clean_captions}
         super().__init__(config.t5_model_name_or_path, config.t5_dtype, settings)
         self.max_tokens, self.cleans = max_tokens, config.clean_captions
+
+    @cached_property
+    def channels(self) -> int:
+        """The width of the embeddings. Whoever reads stored ones may set it, so that no weights are needed."""
+        return self.architecture.d_model
 
     @property
     def vocabulary_file(self) -> Path:
@@ -111,104 +127,22 @@ class TextEncoder(FrozenEncoder):
         self.vocabulary("")
 
     @cached_property
-    def _graph(self) -> Graph:
+    def codec(self) -> Graph:
         network = self.load(kernels.select(self.title, self.precision, fused_attention=False))
         return Graph(network, [Field(name, "int32", ("B", "L")) for name in ("input_ids", "attention_mask")])
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
-        """[real tokens, channels] for each caption."""
+        """Return [real tokens, channels] for each caption."""
         texts, results = [clean_caption(caption, self.cleans) for caption in captions], []
         for start in range(0, len(texts), _CAPTIONS_PER_CALL):
             ids, mask = tokenizer.tokenize(self.vocabulary, texts[start : start + _CAPTIONS_PER_CALL], self.max_tokens)
-            embeddings = to_array(self._graph({"input_ids": ids, "attention_mask": mask}))
+            embeddings = to_array(self.codec({"input_ids": ids, "attention_mask": mask}))
             results += [rows[:count] for rows, count in zip(embeddings, mask.sum(1), strict=True)]
         return results
 
-    def release(self) -> None:
-        if graph := self.__dict__.pop("_graph", None):
-            device.discard(graph.cell.get_parameters())  # a compiled graph outlives its Cell, and holds on to them
-            del graph
-            self._network = None
-            gc.collect()
-
-
-class VideoEncoder(FrozenEncoder):
-    """Open-Sora 1.2's VAE or a per-frame VAE, as `kind` demands. If it is None, the weights decide."""
-
-    title = "VAE"
-
-    def __init__(self, config: VaeConfig, fused_attention: bool | None = None, kind: str | None = PIPELINE) -> None:
-        super().__init__(config.vae_checkpoint, config.vae_dtype, {})
-        self.frames_per_call = config.vae_micro_batch_size
-        self.fused_attention = False if fused_attention is False else None
-        per_frame = kind == SPATIAL_VAE or not (kind or self.is_random or identify(self.weights)[0] != SPATIAL_VAE)
-        self.is_temporal, self.kind = not per_frame, SPATIAL_VAE if per_frame else PIPELINE
-        self.presets = {name: sizes.vae_2d if per_frame else sizes for name, sizes in opensora.PRESETS.items()}
-
-    @property
-    def space(self) -> opensora.LatentSpace:
-        return self.architecture if self.is_temporal else opensora.FrameLatents(self.architecture)
-
-    def check_size(self, height: int, width: int, least: int = 1) -> None:
-        check_size(self.space, height, width, least)
-
-    @cached_property
-    def codec(self) -> Any:
-        """A `VideoCodec`, or just a `FrameCodec`."""
-        kernel_set = kernels.select(self.title, self.precision, self.fused_attention)
-        network = self.load(kernel_set.within(kernels.Bounds(self.frames_per_call)))
-        return (VideoCodec if self.is_temporal else FrameCodec)(network, self.frames_per_call)
-
-    def moments(self, pixels: np.ndarray, exchange: Exchange = _ALONE) -> np.ndarray:
-        """Of uint8 [B, T, H, W, 3]. The ranks of `exchange` hold the same pixels, and share out frames and chunks.
-
-        Of two stages, the per-frame one gives its mean, so that a clip has one posterior and a cache can hold it.
-        """
-        frames = exchange.share(pixels.reshape(-1, 1, *pixels.shape[2:]), self.codec.frame_moments)
-        by_frame = frames.reshape(*pixels.shape[:2], -1, *frames.shape[3:])
-        if not self.is_temporal:
-            return by_frame.swapaxes(1, 2)
-        by_frame = np.split(by_frame, 2, axis=2)[0]
-        if exchange.group.size == 1:
-            return self.codec.moments(by_frame.swapaxes(1, 2))
-        size = self.architecture.chunks(pixels.shape[1])[0]
-        whole = pixels.shape[1] // size * size
-        results = []
-        for part, length in ((by_frame[:, :whole], size), (by_frame[:, whole:], pixels.shape[1] - whole)):
-            if length:
-                chunks = exchange.share(part.reshape(-1, length, *part.shape[2:]).swapaxes(1, 2), self.codec.moments)
-                results += list(chunks.reshape(len(pixels), -1, *chunks.shape[1:]).swapaxes(0, 1))
-        return np.concatenate(results, axis=2)
-
-    def encode(self, pixels: np.ndarray, exchange: Exchange = _ALONE) -> np.ndarray:
-        """One clip to the denoiser's latents [C, T, h, w], through the posterior's mean."""
-        return self.space.normalise(draw_latents(self.moments(pixels[None], exchange), None))[0]
-
-    def decode(
-        self, latent: np.ndarray, frames: int, exchange: Exchange = _ALONE, tile_size: int | None = None
-    ) -> np.ndarray:
-        """The inverse of `encode`. The ranks of `exchange` hold the same latent, and share out its frames."""
-        unscale = partial(self.codec.frame_latents, frames=frames) if self.is_temporal else self.space.denormalise
-        by_frame = unscale(latent[None]).swapaxes(0, 2)
-        decode = self.codec.decode_frames
-        if tile_size:
-            factor = self.space.vae_2d.downscale
-            side = max(tile_size // factor // 4, 1) * 4  # so that the overlap is whole latents
-            if max(by_frame.shape[3:]) > side:
-                decode = partial(by_squares, decode, side=side, side_out=side * factor, overlap=0.25)
-        rounds = np.split(by_frame, range(0, frames, self.frames_per_call * exchange.group.size)[1:])
-        return np.concatenate([to_pixels(exchange.share(part, decode).swapaxes(0, 2)[0]) for part in rounds])
-
-
-def check_size(space: opensora.LatentSpace, height: int, width: int, least: int = 1) -> None:
-    """`least` is the smallest side that the caller can use, of what the decoder gives back."""
-    needed = -(-least // space.vae_2d.downscale) * space.vae_2d.downscale
-    if min(height, width) < needed:
-        raise UserError(f"{height}x{width} is too small for the VAE.", f"Use sides of at least {needed}.")
-
 
 def pad_embeddings(embeddings: Sequence[np.ndarray], length: int | None = None) -> dict[str, np.ndarray]:
-    """The denoiser's `y` and `mask`, as long as the longest caption unless `length` is given."""
+    """Return `y` [B, 1, L, C] and its `mask`, as long as the longest caption unless `length` is given."""
     counts = np.array([len(rows) for rows in embeddings])
     length = length or int(counts.max())
     y = np.zeros((len(embeddings), 1, length, embeddings[0].shape[1]), np.float32)

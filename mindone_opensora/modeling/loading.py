@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import logging
+import pkgutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 from mindspore import nn
@@ -17,39 +18,37 @@ from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
-from mindone_opensora.families.causal_vae.vae import CausalVAE, CausalVAEConfig
-from mindone_opensora.families.cogvideox.transformer import CogVideoXConfig, CogVideoXTransformer
-from mindone_opensora.families.cogvideox.vae import CogVideoXVAE, CogVideoXVAEConfig
-from mindone_opensora.families.opensora.stdit2 import STDiT2, STDiT2Config
-from mindone_opensora.families.opensora.stdit3 import STDiT3, STDiT3Config
-from mindone_opensora.families.opensora.vae import OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
-from mindone_opensora.modeling.t5 import T5Config, T5Encoder
+from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.check import check_tensors
-from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.identify import format_of, identify, known_formats
 from mindone_opensora.weights.lazy import COMPUTED
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
-NETWORKS: dict[str, tuple[Any, Callable[..., nn.Cell]]] = {
-    "STDiT3": (STDiT3Config, STDiT3),
-    "STDiT2": (STDiT2Config, STDiT2),
-    "VideoAutoencoderPipeline": (OpenSoraVAEConfig, OpenSoraVAE),
-    "AutoencoderKL": (SpatialConfig, SpatialVAE),
-    "CausalVAEModel": (CausalVAEConfig, CausalVAE),
-    "T5EncoderModel": (T5Config, T5Encoder),
-    "CogVideoXTransformer3DModel": (CogVideoXConfig, CogVideoXTransformer),
-    "AutoencoderKLCogVideoX": (CogVideoXVAEConfig, CogVideoXVAE),
-}
+_Parsed = TypeVar("_Parsed")
 
 
-def parse_architecture(config_class: Any, fields: Mapping[str, Any], origin: str) -> Any:
-    """A network's config dataclass from a config.json, whose other fields only choose kernels or the like."""
-    if fields.get("skip_y_embedder"):
-        raise UserError(f"{origin} sets skip_y_embedder, which is not supported.", "Set it to false.")
+class Architecture(Protocol):
+    """A frozen dataclass of a network's config.json. The network's Cell names it in `config_class`."""
+
+    kind: ClassVar[str]  # the name of its format
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+
+AnyArchitecture = TypeVar("AnyArchitecture", bound=Architecture)
+
+
+def network_class(kind: str) -> type[nn.Cell]:
+    found: type[nn.Cell] = pkgutil.resolve_name(known_formats()[kind].network)
+    return found
+
+
+def parse_architecture(config_class: type[_Parsed], fields: Mapping[str, Any], origin: str) -> _Parsed:
+    """Build a dataclass from a config.json, whose other fields only choose kernels or the like."""
     try:
         return TypeAdapter(config_class).validate_python(dict(fields))
     except ValidationError as error:
@@ -59,24 +58,21 @@ def parse_architecture(config_class: Any, fields: Mapping[str, Any], origin: str
         raise UserError(f"{origin} describes no valid model: {where + ': ' if where else ''}{reason}.") from error
 
 
-def describe_architecture(architecture: Any) -> dict[str, Any]:
-    """The inverse of `parse_architecture`."""
-    kind = next(kind for kind, (config_class, _) in NETWORKS.items() if isinstance(architecture, config_class))
-    return {"architectures": [kind], **json.loads(json.dumps(dataclasses.asdict(architecture)))}
+def describe_architecture(architecture: Architecture) -> Fields:
+    """Undo `parse_architecture`."""
+    return {"architectures": [architecture.kind], **json.loads(json.dumps(dataclasses.asdict(architecture)))}
 
 
-def architecture_of(weights: Weights, *wanted: str) -> Any:
+def architecture_of(weights: Weights, config_class: type[AnyArchitecture]) -> AnyArchitecture:
     kind, fields = identify(weights)
-    if kind not in (wanted or NETWORKS):
-        expected = " or ".join(wanted or NETWORKS)
-        raise UserError(f"{weights.origin} holds a {kind}, and {expected} is needed here.", "Check the path.")
-    return parse_architecture(NETWORKS[kind][0], fields, weights.origin)
+    if kind != config_class.kind:
+        raise UserError(f"{weights.origin} holds a {kind}, and {config_class.kind} is needed here.", "Check the path.")
+    return parse_architecture(config_class, fields, weights.origin)
 
 
-def build_network(architecture: Any, kernel_set: kernels.Kernels, *arguments: Any) -> nn.Cell:
-    """Allocates nothing."""
-    network_class = next(cell for config_class, cell in NETWORKS.values() if isinstance(architecture, config_class))
-    network = network_class(architecture, kernel_set, *arguments)
+def build_network(architecture: Architecture, kernel_set: kernels.Kernels, *sequence: Group) -> nn.Cell:
+    """Build the Cell, and allocate nothing. Only a denoiser takes a sequence group."""
+    network = network_class(architecture.kind)(architecture, kernel_set, *sequence)
     for name, parameter in named_parameters(network).items():
         parameter.name = name
     return network.set_train(False)
@@ -86,9 +82,8 @@ def network_shapes(network: nn.Cell) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in named_parameters(network).items()}
 
 
-def parameter_shapes(kind: str, config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    architecture = parse_architecture(NETWORKS[kind][0], config, "The config")
-    return network_shapes(build_network(architecture, kernels.PORTABLE))
+def described_network(kind: str, config: Mapping[str, Any]) -> nn.Cell:
+    return build_network(parse_architecture(network_class(kind).config_class, config, "The config"), kernels.PORTABLE)
 
 
 def _draw(draws: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], seed: int, name: str) -> np.ndarray:
@@ -96,13 +91,13 @@ def _draw(draws: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], seed:
 
 
 def random_weights(network: nn.Cell, seed: int) -> Weights:
-    """Each tensor depends on the seed and its name alone, so all ranks agree without talking."""
+    """Draw new values. Each tensor depends on the seed and its name alone, so all ranks agree without talking."""
     shapes = network_shapes(network)
     draws = {name: parameter.draw for name, parameter in named_parameters(network).items()}
     return Weights("random weights", shapes, partial(_draw, draws, shapes, seed))
 
 
-def new_weights(architecture: Any, seed: int) -> Weights:
+def new_weights(architecture: Architecture, seed: int) -> Weights:
     return random_weights(build_network(architecture, kernels.PORTABLE), seed)
 
 
@@ -139,4 +134,5 @@ def load_model(path: str | Path, *, dtype: str = "auto", ema: bool = True) -> nn
     device.refuse_simulation()
     weights = open_model(path, ema=ema)
     say_which_weights(weights)
-    return load_into(build_network(architecture_of(weights), kernels.select("model", dtype)), weights)
+    architecture = architecture_of(weights, network_class(format_of(weights).name).config_class)
+    return load_into(build_network(architecture, kernels.select("model", dtype)), weights)

@@ -9,7 +9,7 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import LpipsConfig
-from mindone_opensora.families.opensora.options import RANDOM_PREFIX
+from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.media import scores
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading

@@ -1,6 +1,7 @@
 """The per-frame autoencoder of Stable Diffusion, in the layout of diffusers' AutoencoderKL."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import mindspore as ms
 from mindspore import Tensor, lazy_inline, nn, ops
@@ -16,6 +17,8 @@ EPS = 1e-6
 
 @dataclass(frozen=True)
 class SpatialConfig:
+    kind: ClassVar[str] = "AutoencoderKL"
+
     in_channels: int = 3
     out_channels: int = 3
     latent_channels: int = 4
@@ -30,6 +33,12 @@ class SpatialConfig:
     @property
     def downscale(self) -> int:
         return int(2 ** (len(self.block_out_channels) - 1))
+
+
+PRESETS = {
+    "full": SpatialConfig(),
+    "tiny": SpatialConfig(block_out_channels=(8, 16, 16, 32), layers_per_block=1, norm_num_groups=4),
+}
 
 
 class _Unit(ResidualUnit):
@@ -148,6 +157,8 @@ class Decoder(nn.Cell):
 
 class SpatialVAE(nn.Cell):
     """Pictures [N, C, H, W] to unscaled moments, and latents back to pictures. Both take and give fp32."""
+
+    config_class = SpatialConfig
 
     def __init__(self, config: SpatialConfig, kernels: Kernels) -> None:
         super().__init__()

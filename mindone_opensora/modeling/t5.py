@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -17,6 +18,8 @@ from mindone_opensora.layers.parameter import normal
 @dataclass(frozen=True)
 class T5Config:
     """The defaults are XXL."""
+
+    kind: ClassVar[str] = "T5EncoderModel"
 
     vocab_size: int = 32128
     d_model: int = 4096
@@ -135,6 +138,8 @@ class _Stack(nn.Cell):
 
 
 class T5Encoder(nn.Cell):
+    config_class = T5Config
+
     MAX_TOKENS = 1024
 
     def __init__(self, config: T5Config, kernels: Kernels) -> None:

@@ -1,32 +1,27 @@
 """A formula for the peak memory of training a denoiser on one card.
 
-The sizes of the state are exact. The constants below were fitted to the dry run; docs/performance.md says how.
+The sizes of the state are exact. Each family's shares of activations were fitted to the dry run;
+docs/performance.md says how.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
+
+from mindspore import nn
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.families.opensora.cost import token_grid, training_flops
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
+from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import check_size
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.layout import BUFFER_ELEMENTS
-from mindone_opensora.training.recipe import BatchShape
-from mindone_opensora.weights.released import STDIT2, STDIT3
 
 GIB = 2**30
-# In units of one half-precision activation, tokens x width:
-WORKING_SET = {STDIT3: 33.6, STDIT2: 44.7}  # the backward pass of one block
-KEPT_BY_A_BLOCK = {STDIT3: 29.4, STDIT2: 45.6}  # without recomputation; with it, only the block's input
-SPARED_BY_A_LORA = {STDIT3: 0.0, STDIT2: 6.9}  # with the default targets; not measured for STDiT3
-# In bytes:
-PER_TEXT_VALUE = 6  # for each token and channel of the captions
-PER_VAE_VALUE = 10  # for each pixel and channel of the per-frame VAE's first level
 
 
 class Setup(NamedTuple):
@@ -35,104 +30,108 @@ class Setup(NamedTuple):
     use_recompute: bool
     sequence_parallel_shards: int
     offload_optimizer: bool
+    accumulates: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
-        shards = parallel.sequence_parallel_shards
-        return cls(cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer)
+        shards, accumulates = parallel.sequence_parallel_shards, config.optimizer.gradient_accumulation_steps > 1
+        return cls(
+            cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer, accumulates
+        )
 
-    def options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "cards"}
+    def options(self) -> dict[str, int | bool]:
+        return {name: value for name, value in self._asdict().items() if name not in ("cards", "accumulates")}
 
     def parts_from(self, stage: int) -> int:
-        """Among how many cards is something split that ZeRO splits from this stage on."""
+        """Count the cards that share what ZeRO splits from this stage on."""
         return self.cards if self.zero_stage >= stage else 1
 
 
-def weight_bytes(architecture: Any, precision: str) -> int:
-    """On a card, where some layers stay in fp32 whatever the compute type."""
+def weight_bytes(architecture: loading.Architecture, precision: str) -> int:
+    """Count them as on a card, where some layers stay in fp32 whatever the compute type."""
     kernel_set = replace(kernels.PORTABLE, precision="bf16" if precision == "auto" else precision)
     parameters = named_parameters(loading.build_network(architecture, kernel_set)).values()
     return sum(parameter.size * parameter.itemsize for parameter in parameters)
 
 
-class DenoiserMemory(ABC):
-    """What all denoisers share: their state, and when gradients exist."""
+class MemoryModel(Protocol):
+    """What `plan` asks of a recipe."""
 
-    holds_vae: bool
-    text_encoder_gib = 0.0
-    _vae_weights = 0
+    @property
+    def encoders(self) -> Sequence[str]:
+        """The frozen encoders that each card holds."""
 
-    def __init__(self, recipe: Any) -> None:
-        self.model, self.vae, self.config = recipe.architecture, recipe.video.space, recipe.config
-        if self.config.runtime.dtype == "fp32" or self.config.runtime.enable_flash_attention is False:
-            raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
-        denoiser, held = recipe.network(kernels.PORTABLE)
-        self.parameters = sum(parameter.size for parameter in named_parameters(held).values())
-        self.trained = sum(parameter.size for parameter in named_parameters(held).values() if parameter.requires_grad)
-        self._base_weights = 0 if held is denoiser else weight_bytes(self.model, "bf16")  # of a LoRA
+    @property
+    def simulates_vae(self) -> bool:
+        """Whether a dry run must start from pixels."""
 
-    @abstractmethod
-    def _activations(self, shape: BatchShape, setup: Setup) -> float: ...
+    @property
+    def unsimulated_gib(self) -> float:
+        """The encoders' weights that such a dry run does not load."""
 
-    @abstractmethod
-    def _encoding(self, shape: BatchShape, setup: Setup) -> float: ...
+    def peak_gib(self, shape: BatchShape, setup: Setup) -> float: ...
+
+    def arithmetic(self, shape: BatchShape) -> float: ...
+
+
+def require_half_precision(runtime: RuntimeConfig) -> None:
+    if runtime.dtype == "fp32" or runtime.enable_flash_attention is False:
+        raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
+
+
+class DenoiserMemory:
+    """`held` is what the trainer holds: the denoiser, or its adapters."""
+
+    def __init__(
+        self,
+        model: DiffusionModel,
+        held: nn.Cell | Adapters,
+        lora: LoraConfig,
+        holds_vae: bool,
+        holds_text_encoder: bool,
+    ) -> None:
+        self.model, self.lora = model, lora
+        parameters = named_parameters(held).values()
+        self.parameters = sum(parameter.size for parameter in parameters)
+        self.trained = sum(parameter.size for parameter in parameters if parameter.requires_grad)
+        self._base_weights = weight_bytes(model.architecture, "bf16") if lora.lora_rank else 0
+        vae = weight_bytes(model.vae.architecture, model.vae.precision) if holds_vae else 0
+        text = weight_bytes(model.text.architecture, model.text.precision) if holds_text_encoder else 0
+        self._encoder_weights = vae + text
+        self.encoders = [name for name, size in (("the VAE", vae), ("T5", text)) if size]
+        self.simulates_vae = holds_vae and model.vae.working_bytes(BatchShape(1, 1, 1, 1), 1) > 0
+        self.unsimulated_gib = (text if self.simulates_vae or model.takes_image else vae + text) / GIB
+
+    def arithmetic(self, shape: BatchShape) -> float:
+        return self.model.flops(shape, self.model.architecture.model_max_length)
 
     def state_bytes(self, setup: Setup) -> float:
-        """The half-precision weights, and the fp32 masters and moments."""
+        """Count the half-precision weights, and the fp32 masters and moments."""
         optimizer = 0 if setup.offload_optimizer else 12 * self.trained / setup.parts_from(1)
         return 2 * self.parameters / setup.parts_from(3) + optimizer
 
     def peak_gib(self, shape: BatchShape, setup: Setup) -> float:
         gradients = 4 * self.trained / setup.parts_from(2)
-        accumulates = self.config.optimizer.gradient_accumulation_steps > 1
-        batch = max(self._activations(shape, setup), self._packing(setup) + gradients, self._encoding(shape, setup))
+        accumulated = gradients if setup.accumulates else 0
+        encoding = self.model.vae.working_bytes(shape, setup.sequence_parallel_shards) if self.simulates_vae else 0
+        batch = max(self._activations(shape, setup), self._packing(setup) + gradients, encoding)
         summed = gradients / setup.parts_from(1) if setup.cards > 1 and setup.zero_stage < 2 else 0
-        between = max(3 * gradients * accumulates, gradients + summed)
-        resident = self.state_bytes(setup) + self._base_weights / setup.parts_from(3) + self._vae_weights
-        return (resident + max(batch + gradients * accumulates, between)) / GIB + self.text_encoder_gib
-
-    def _packing(self, setup: Setup) -> float:
-        """Half-precision gradients wait to be joined into fp32 buckets."""
-        return 2 * self.trained / setup.parts_from(3) + 6 * min(BUFFER_ELEMENTS, self.trained) * (setup.zero_stage == 2)
-
-    def _gathered(self, setup: Setup) -> float:
-        """Without recomputation, stage 3 keeps the whole weights for the backward pass."""
-        gathers = setup.parts_from(3) > 1 and not setup.use_recompute
-        return 2 * self.parameters + self._base_weights if gathers else 0
-
-
-class MemoryModel(DenoiserMemory):
-    """Of Open-Sora."""
-
-    def __init__(self, recipe: Any, shapes: Sequence[BatchShape]) -> None:
-        super().__init__(recipe)
-        config, data, self.kind = recipe.config, recipe.config.data, recipe.kind
-        for shape in shapes:
-            check_size(self.vae, shape.height, shape.width)
-        validates = bool(config.validation.val_csv_path or config.preview.preview_prompts)  # with both encoders
-        self.holds_vae = validates or not data.cache_folder
-        self._vae_weights = self.holds_vae * weight_bytes(recipe.video.architecture, config.vae.vae_dtype)
-        if not (data.cache_folder or data.text_embed_folder) or validates:
-            self.text_encoder_gib = weight_bytes(recipe.text.architecture, config.text.t5_dtype) / GIB
-
-    def arithmetic(self, shape: BatchShape) -> float:
-        return training_flops(shape, self.model, self.vae, self.model.model_max_length).flops
+        between = max(3 * accumulated, gradients + summed)
+        resident = self.state_bytes(setup) + self._base_weights / setup.parts_from(3) + self._encoder_weights
+        return (resident + max(batch + accumulated, between)) / GIB
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
-        frames, sites = token_grid(shape, self.model, self.vae)
-        tokens = shape.samples * frames * -(-sites // setup.sequence_parallel_shards)
-        blocks = self.model.blocks_per_level * self.model.depth
-        units = WORKING_SET[self.kind] + (blocks if setup.use_recompute else KEPT_BY_A_BLOCK[self.kind] * (blocks - 1))
-        if self.config.lora.lora_rank and not self.config.lora.lora_targets:
-            units -= SPARED_BY_A_LORA[self.kind]
-        text = shape.samples * self.model.model_max_length
-        keys_and_values = 0 if setup.use_recompute else blocks * text * 2 * self.model.hidden_size
-        halves = units * tokens * self.model.hidden_size + keys_and_values
-        return 2 * halves + PER_TEXT_VALUE * text * self.model.caption_channels + self._gathered(setup)
+        held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
+        one = 2 * held.tokens * held.width
+        if setup.use_recompute:
+            return one * (held.working_set + held.blocks) + held.text
+        # Without recomputation, stage 3 keeps the whole weights for the backward pass.
+        gathered = 2 * self.parameters + self._base_weights if setup.parts_from(3) > 1 else 0
+        kept = one * held.kept_by_a_block * (held.blocks - 1) + held.kept_text + gathered
+        return one * held.working_set + held.text + kept
 
-    def _encoding(self, shape: BatchShape, setup: Setup) -> float:
-        own_frames = -(-shape.samples * shape.frames // setup.sequence_parallel_shards)
-        frames = min(own_frames, self.config.vae.vae_micro_batch_size) * self.holds_vae
-        return PER_VAE_VALUE * frames * shape.height * shape.width * self.vae.vae_2d.block_out_channels[0]
+    def _packing(self, setup: Setup) -> float:
+        """Half-precision gradients wait to be joined into fp32 buffers."""
+        scattering = 6 * min(BUFFER_ELEMENTS, self.trained) if setup.zero_stage == 2 else 0
+        return 2 * self.trained / setup.parts_from(3) + scattering

@@ -1,5 +1,6 @@
 """Fits step reuse to a model, from full sampling runs."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,10 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.sampling import CalibrateConfig
+from mindone_opensora.modeling.diffusion import Predict
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.generator import Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import TeaCache
 
@@ -47,8 +52,29 @@ class Recording:
         return prediction
 
 
+class Calibration(Generation):
+    """A generation that decodes nothing, and keeps `records` of its steps, of which `count` are to be computed."""
+
+    def __init__(self, generator: Generator, config: CalibrateConfig) -> None:
+        undecoded = config.sampling.model_copy(update={"use_vae_decode": False})
+        super().__init__(generator, config.model_copy(update={"sampling": undecoded}))
+        self.records: list[Record] = []
+        self.count = int(self.settings.steps / config.calibration.speedup)
+        if self.count < 2:
+            raise UserError(
+                f"A speedup of {config.calibration.speedup:g} leaves {self.count} of {self.settings.steps} steps.",
+                "Lower it, or raise sampling_steps.",
+            )
+
+    def predictor(self, guided: Guided) -> Predict:
+        longest_skip = 2 * math.ceil(self.settings.steps / self.count)
+        recording = Recording(guided, self.model.step_weights(self.settings), longest_skip)
+        self.records.append(recording.record)
+        return recording
+
+
 def best_steps(records: Sequence[Record], count: int) -> list[int]:
-    """The `count` steps, the first among them, whose skipped stretches cost least in all."""
+    """Return the `count` steps, the first among them, whose skipped stretches cost least in all."""
     costs = np.sum([record.stretch_costs for record in records], 0)
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the first step that is not covered yet
     for _ in range(count):
@@ -60,7 +86,7 @@ def best_steps(records: Sequence[Record], count: int) -> list[int]:
 
 
 def _computed_steps(teacache: TeaCache, changes: np.ndarray) -> float:
-    """On average, for recorded changes [steps - 1, samples]. The first and last steps are always computed."""
+    """Count them on average, for recorded changes [steps - 1, samples]. The first and last are always computed."""
     debt, computed = np.zeros(changes.shape[1]), 0
     for change in changes[:-1]:
         due, debt = teacache.advance(debt, change)
@@ -69,7 +95,7 @@ def _computed_steps(teacache: TeaCache, changes: np.ndarray) -> float:
 
 
 def fit_teacache(records: Sequence[Record], count: int) -> TeaCache:
-    """The polynomial by least squares, and a threshold at which just `count` steps are computed on average."""
+    """Fit the polynomial by least squares, and a threshold at which just `count` steps are computed on average."""
     changes = np.concatenate([record.changes for record in records], 1, dtype=np.float64)
     errors = np.concatenate([record.errors for record in records], 1, dtype=np.float64)
     if not np.isfinite(errors).all():

@@ -1,224 +1,169 @@
-"""Open-Sora 1.1 and 1.2: prompts and references to pixels."""
+"""One call of a generator: prompts and references to pixels."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.load import Layer
-from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
-from mindone_opensora.data.stored_prompts import read_stored_prompt
-from mindone_opensora.families.opensora.loss import Predict
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.data.start_images import read_images
 from mindone_opensora.media.video import probe_clip, read_clip
-from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import TextEncoder, VideoEncoder
-from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.recipes.generation import (
-    Clips,
-    Embeddings,
-    Generation,
-    Networks,
-    check_encoder,
-    finite,
-    join_clips,
-    refuse_options,
-)
-from mindone_opensora.sampling.calibration import Record, Recording
+from mindone_opensora.modeling.diffusion import Predict, Prompts
+from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
 from mindone_opensora.sampling.requests import SampleRequest, list_requests
 from mindone_opensora.sampling.reuse import Reusing
-from mindone_opensora.sampling.sampler import LatentSampler, noise_source, token_bounds
-from mindone_opensora.sampling.settings import VERSIONS, request_of, reuse_plan, with_defaults
-from mindone_opensora.training.recipe import BatchShape
-from mindone_opensora.weights import run
-from mindone_opensora.weights.released import STDIT2, STDIT3
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.sampling.sampler import noise_source
+from mindone_opensora.sampling.settings import reuse_rule, settings_of
 
 
-class STDiTNetworks(Networks):
-    video: VideoEncoder
+class Denoised(NamedTuple):
+    """One loop of a batch."""
 
-    def __init__(self, config: SampleConfig, weights: Weights, sequence: Group = ALONE) -> None:
-        self.weights, self.group = weights, Exchange(sequence)
-        self.model = loading.architecture_of(self.weights, STDIT3, STDIT2)
-        self.version = VERSIONS[type(self.model)]
-        self.remembered = Layer(self.weights.origin, run.sampling_defaults(self.weights))
-        config = with_defaults(config, self.version, self.remembered)
-        self.runtime = config.runtime
-        self.text = TextEncoder(config.text, self.model.model_max_length)
-        self.video = VideoEncoder(config.vae, self.runtime.enable_flash_attention, self.version.vae_kind)
-        check_encoder(self.video, "vae_checkpoint", self.video.space.channels, self.model.in_channels)
-        self._sampler: LatentSampler | None = None
-        self._bounds = kernels.Bounds()
-
-    def generation(self, config: SampleConfig) -> "STDiTGeneration":
-        return STDiTGeneration(self, config)
-
-    def calibration(self, config: CalibrateConfig) -> "STDiTCalibration":
-        return STDiTCalibration(self, config)
-
-    def sampler(self, shape: BatchShape) -> LatentSampler:
-        """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
-        runtime, sequence = self.runtime, self.group.group
-        needed = token_bounds([shape._replace(samples=2 * shape.samples)], self.model, self.video.space, sequence.size)
-        bounds = kernels.Bounds(*map(max, needed, self._bounds))
-        kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
-        if self._sampler is None or (bounds != self._bounds and runtime.dynamic_shapes and kernel_set.fused_attention):
-            self._sampler, self._bounds = None, bounds  # frees the old one first
-            denoiser = loading.load_into(loading.build_network(self.model, kernel_set, sequence), self.weights)
-            self._sampler = LatentSampler(denoiser, self.video.space, bool(runtime.dynamic_shapes))
-        return self._sampler
-
-    def embed(self, shots: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
-        texts = dict.fromkeys(text for shot in shots for text in shot.texts)
-        if any(isinstance(text, str) for text in texts):
-            width = self.text.architecture.d_model
-            check_encoder(self.text, "t5_model_name_or_path", width, self.model.caption_channels)
-        embeddings = {x: self._stored(x) if isinstance(x, Path) else self.text.embed([x])[0] for x in texts}
-        if not keep_encoder:
-            self.text.release()
-        return embeddings
-
-    def _stored(self, path: Path) -> np.ndarray:
-        rows, model = read_stored_prompt(path)[1], self.model
-        if rows.shape[1] != model.caption_channels or len(rows) > model.model_max_length:
-            raise UserError(
-                f"{path} is {len(rows)} tokens of width {rows.shape[1]}; the model takes at most "
-                f"{model.model_max_length} of width {model.caption_channels}.",
-                "Embed the prompts again, with the model's T5 and model_max_length.",
-            )
-        return rows
+    latents: np.ndarray
+    computed: np.ndarray  # for each sample, in how many steps the blocks counted
 
 
-class STDiTGeneration(Generation):
-    networks: STDiTNetworks
+def join_clips(clips: Sequence[np.ndarray], overlap: int) -> np.ndarray:
+    return np.concatenate([clips[0], *(clip[overlap:] for clip in clips[1:])])
 
-    def __init__(self, networks: STDiTNetworks, config: SampleConfig) -> None:
-        self.networks, self.space = networks, networks.video.space
-        self.config = with_defaults(config, networks.version, networks.remembered)
-        refuse_options(
-            self.config, networks.version.name, "model_path", "negative_prompt", "dynamic_guidance", "enable_tiling"
-        )
-        self.conditioning = self.config.conditioning
-        self.request = request_of(self.config, networks.version, networks.model)
-        self.plan = reuse_plan(self.config, networks.model)
-        self.shots = list_requests(self.config, networks.version.lenient_json)
-        networks.video.check_size(self.request.height, self.request.width)
-        self.overlap = self._overlap() if self.conditioning.loop > 1 else 0  # in frames
+
+class Generation:
+    """Its completed config and its requests are all checked before any card time is spent."""
+
+    def __init__(self, generator: Generator, config: SampleConfig) -> None:
+        self.generator, self.model, self.config = generator, generator.model, generator.completed(config)
+        sampling, self.conditioning = self.config.sampling, self.config.conditioning
+        self.settings = settings_of(sampling, self.config.video, self.model)
+        self.rule = reuse_rule(self.config.reuse, self.settings.steps, self.model)
+        self.requests = list_requests(sampling, self.conditioning, self.model.lenient_json)
+        self.negative = sampling.negative_prompt if "negative_prompt" in self.model.sampling_options else None
+        self.overlap, self._continued_from = self._overlap() if self.conditioning.loop > 1 else (0, 0)  # in frames
+        self._places_references = "mask_strategy" in self.model.sampling_options
         self._references: dict[Path, np.ndarray] = {}
-        for references, strategy in dict.fromkeys((shot.references, shot.strategy) for shot in self.shots):
-            self._rehearse(references, strategy)
+        self._after_step: Callable[[], object] | None = None
+        for references, strategy in dict.fromkeys((each.references, each.strategy) for each in self.requests):
+            self._check_references(references, strategy)
 
-    def _overlap(self) -> int:
-        shared, align, frames = self.conditioning.condition_frame_length, self.conditioning.align, self.request.frames
-        if shared >= (length := self.space.latent_frames(frames)):
+    def _overlap(self) -> tuple[int, int]:
+        shared, align, frames = self.conditioning.condition_frame_length, self.conditioning.align, self.settings.frames
+        if shared >= (length := self.model.vae.space.latent_frames(frames)):
             raise UserError(
                 f"Clips of {frames} frame(s) have {length} latent frame(s), and condition_frame_length is {shared}.",
                 "Lower it or raise num_frames, so that each loop adds something.",
             )
         if align and shared % align:
             raise UserError(f"condition_frame_length {shared} is no multiple of align {align}.", "Change one of them.")
-        return self.space.frames_of_first(shared, frames)
+        return self.model.vae.overlap(shared, frames)
 
-    def _continued_from(self) -> int:
-        """The frame of a clip from which it is encoded again, such that the overlap begins a chunk as it will next."""
-        return (self.request.frames - self.overlap) % self.space.chunks(self.request.frames)[0]
+    def _check_references(self, paths: Sequence[Path], strategy: str) -> None:
+        """Find a bad file or strategy, from the lengths alone."""
+        model, frames = self.model, self.settings.frames
+        if not self._places_references and (len(paths) != model.takes_image or strategy not in ("", "0")):
+            wanted = "one image in reference_path" if model.takes_image else "no reference_path"
+            raise UserError(f"This {model.name} model takes {wanted}, and no mask_strategy.", "Change the options.")
+
+        def blank(length: int) -> np.ndarray:
+            return np.zeros((1, model.vae.space.latent_frames(length)))
+
+        references = [blank(probe_clip(path).num_frames) for path in paths]
+        for loop in range(self.conditioning.loop):
+            self._start(blank(frames), references, strategy, loop)
+            references.append(blank(frames - self._continued_from))
 
     def _start(
         self, noise: np.ndarray, references: Sequence[np.ndarray], strategy: str, loop: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """From loop 1 on, the last reference is the clip before."""
+        """Return a clip's first latents and edit ratios. From loop 1 on, the last reference is the clip before."""
         settings = self.conditioning
+        if not self._places_references:
+            return noise, np.ones(noise.shape[1])
         if loop and self.overlap:
             shared = (settings.condition_frame_length, settings.condition_frame_edit)
             strategy = continue_strategy(strategy, loop, len(references) - 1, *shared)
-        return apply_strategy(
-            noise, references, strategy, loop, settings.align, self.networks.version.repeats_one_frame
-        )
+        return apply_strategy(noise, references, strategy, loop, settings.align, self.model.repeats_one_frame)
 
-    def _rehearse(self, paths: Sequence[Path], strategy: str) -> None:
-        """Finds a bad file or strategy, from the lengths alone."""
+    def embed(self, requests: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
+        """Embed every text now, so that T5 is gone before denoising starts."""
+        texts = [text for request in requests for text in request.texts]
+        if texts and self.negative is not None:
+            texts.append(self.negative)
+        return self.generator.embed(texts, keep_encoder)
 
-        def stand_in(frames: int) -> np.ndarray:
-            return np.zeros((1, self.space.latent_frames(frames)))
+    def batches(self, requests: Sequence[SampleRequest]) -> list[Sequence[SampleRequest]]:
+        size = self.config.sampling.batch_size
+        return [requests[start : start + size] for start in range(0, len(requests), size)]
 
-        references = [stand_in(probe_clip(path).num_frames) for path in paths]
-        for loop in range(self.conditioning.loop):
-            self._start(stand_in(self.request.frames), references, strategy, loop)
-            references.append(stand_in(self.request.frames - self._continued_from()))
+    @contextmanager
+    def progress(self, batches: int, shown: bool) -> Iterator[None]:
+        steps = batches * self.conditioning.loop * self.settings.steps
+        with tqdm(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
+            self._after_step = bar.update
+            yield
 
     def _encoded_references(self, batch: Sequence[SampleRequest]) -> list[list[np.ndarray]]:
         """Those of the batch before are kept, since one reference often serves many prompts."""
+        if not self._places_references:
+            return [[] for _ in batch]
         known, self._references = self._references, {}
-        for path in dict.fromkeys(path for shot in batch for path in shot.references):
+        for path in dict.fromkeys(path for request in batch for path in request.references):
             if path not in known:
-                known[path] = self.networks.video.encode(read_clip(path, self.request[1:3]), self.networks.group)
+                known[path] = self.model.vae.encode(read_clip(path, self.settings[1:3]), self.generator.exchange)
             self._references[path] = known[path]
-        return [[self._references[path] for path in shot.references] for shot in batch]
+        return [[self._references[path] for path in request.references] for request in batch]
 
     def predictor(self, guided: Guided) -> Predict:
-        if self.plan is None:
+        if self.rule is None:
             return guided
-        return Reusing(guided, self.plan, self.request.steps, self.networks.group.as_on_first_rank)
+        return Reusing(guided, self.rule, self.settings.steps, self.generator.exchange.as_on_first_rank)
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
-        """One clip, as uint8 [T, H, W, 3]."""
-        networks = self.networks
-        return networks.video.decode(latent, self.request.frames, networks.group, self.config.vae.vae_tile_size)
+        """Return one clip, as uint8 [T, H, W, 3]."""
+        return self.model.vae.decode(
+            latent, self.settings.frames, self.generator.exchange, self.config.vae.vae_tile_size
+        )
 
     def _denoise(
         self, batch: Sequence[SampleRequest], embeddings: Embeddings, references: list[list[np.ndarray]], loop: int
-    ) -> Clips:
-        request = self.request
-        sampler = self.networks.sampler(BatchShape(len(batch), *request[:3]))
-        sources = [noise_source(self.config.sampling.seed, shot.prompt, shot.repeat, loop) for shot in batch]
-        noises = zip(sampler.noise(request, sources), references, batch, strict=True)
-        starts, ratios = zip(*(self._start(z, own, shot.strategy, loop) for z, own, shot in noises), strict=True)
-        predict = self.predictor(sampler.guided(request, [embeddings[shot.texts[loop]] for shot in batch]))
-        for step in sampler.steps(request, predict, sources, (np.stack(starts), np.stack(ratios))):
-            latents = step.latents
-            self._after_step()
-        computed = predict.computed if isinstance(predict, Reusing) else np.ones((request.steps, len(batch)), bool)
-        return Clips(finite(latents), np.sum(computed, 0))
+    ) -> Denoised:
+        settings, images = self.settings, None
+        sampler = self.generator.sampler(BatchShape(len(batch), *settings[:3]))
+        sources = [noise_source(self.config.sampling.seed, request.prompt, request.repeat, loop) for request in batch]
+        noises = zip(sampler.first_latents(settings, sources), references, batch, strict=True)
+        starts, ratios = zip(*(self._start(z, own, request.strategy, loop) for z, own, request in noises), strict=True)
+        if self.model.takes_image:
+            images = read_images([request.references[0] for request in batch], settings[1:3], "stretch")
+        negative = None if self.negative is None else embeddings[self.negative]
+        prompts = Prompts([embeddings[request.texts[loop]] for request in batch], sources, negative, images)
+        predict = self.predictor(sampler.guided(settings, prompts))
+        latents = sampler.denoise(settings, predict, sources, (np.stack(starts), np.stack(ratios)), self._after_step)
+        computed = predict.computed if isinstance(predict, Reusing) else np.ones((settings.steps, len(batch)), bool)
+        return Denoised(latents, np.sum(computed, 0))
 
     def videos(
         self,
         batch: Sequence[SampleRequest],
         embeddings: Embeddings,
-        before_decoding: Callable[[Sequence[Clips]], object] = lambda loops: None,
+        before_decoding: Callable[[Sequence[Denoised]], object] | None = None,
     ) -> Iterator[np.ndarray]:
+        """Yield each request's whole video, if use_vae_decode is on. `before_decoding` gets the loops so far."""
         references = self._encoded_references(batch)
-        loops: list[Clips] = []
+        loops: list[Denoised] = []
         pixels: list[list[np.ndarray]] = [[] for _ in batch]
         for loop in range(self.conditioning.loop):
-            for index, latent in enumerate(loops[-1].latents if loop else ()):
-                pixels[index].append(self.decode(latent))
-                tail = pixels[index][-1][self._continued_from() :]
-                references[index].append(self.networks.video.encode(tail, self.networks.group))
+            if loop:
+                for clips, own, latent in zip(pixels, references, loops[-1].latents, strict=True):
+                    clips.append(self.decode(latent))
+                    own.append(self.model.vae.encode(clips[-1][self._continued_from :], self.generator.exchange))
             loops.append(self._denoise(batch, embeddings, references, loop))
-            before_decoding(loops)
-        for latent in loops[-1].latents if self.config.sampling.use_vae_decode else ():
-            yield join_clips([*pixels.pop(0), self.decode(latent)], self.overlap)
-
-
-class STDiTCalibration(STDiTGeneration):
-    def __init__(self, networks: STDiTNetworks, config: CalibrateConfig) -> None:
-        undecoded = config.sampling.model_copy(update={"use_vae_decode": False})
-        super().__init__(networks, config.model_copy(update={"sampling": undecoded}))
-        self.records: list[Record] = []
-        self.count = int(self.request.steps / config.calibration.speedup)
-        if self.count < 2:
-            raise UserError(
-                f"A speedup of {config.calibration.speedup:g} leaves {self.count} of {self.request.steps} steps.",
-                "Lower it, or raise sampling_steps.",
-            )
-
-    def predictor(self, guided: Guided) -> Predict:
-        recording = Recording(guided, self.request.step_weights(), 2 * math.ceil(self.request.steps / self.count))
-        self.records.append(recording.record)
-        return recording
+            if before_decoding:
+                before_decoding(loops)
+        if self.config.sampling.use_vae_decode:
+            for latent in loops[-1].latents:
+                yield join_clips([*pixels.pop(0), self.decode(latent)], self.overlap)

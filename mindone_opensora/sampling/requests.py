@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import ConditioningConfig, SamplingConfig
 from mindone_opensora.data import prompts
 from mindone_opensora.data.stored_prompts import files_in, read_stored_prompt
 from mindone_opensora.sampling.mask_strategy import parse_strategy
@@ -23,9 +23,8 @@ class SampleRequest(NamedTuple):
     strategy: str
 
 
-def given_prompts(config: SampleConfig) -> Sequence[str | Path]:
-    settings = config.sampling
-    config.check_complete()
+def given_prompts(settings: SamplingConfig) -> Sequence[str | Path]:
+    settings.check_complete()
     if not settings.text_embed_folder:
         return prompts.read_prompts(Path(settings.prompt_path)) if settings.prompt_path else settings.captions
     if (settings.aes, settings.flow, settings.camera_motion) != (None, None, None):
@@ -42,11 +41,13 @@ def _for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
     return values if len(values) == count else (values or [""]) * count
 
 
-def list_requests(config: SampleConfig, lenient_json: bool) -> list[SampleRequest]:
-    sources, settings, conditioning = given_prompts(config), config.sampling, config.conditioning
+def list_requests(
+    settings: SamplingConfig, conditioning: ConditioningConfig, lenient_json: bool
+) -> list[SampleRequest]:
+    sources = given_prompts(settings)
     paths = _for_each_prompt("reference_path", conditioning.reference_path, len(sources))
     strategies = _for_each_prompt("mask_strategy", conditioning.mask_strategy, len(sources))
-    shots: list[SampleRequest] = []
+    requests: list[SampleRequest] = []
     for source, path, strategy in zip(sources, paths, strategies, strict=True):
         texts: tuple[str | Path, ...]
         if isinstance(source, Path):
@@ -62,5 +63,5 @@ def list_requests(config: SampleConfig, lenient_json: bool) -> list[SampleReques
         for index in set(range(len(references))) - {g.reference for g in groups if g.loop < conditioning.loop}:
             log.warning("%s has no effect: the mask strategy %r does not use it.", references[index], strategy)
         for repeat in range(settings.num_samples):
-            shots.append(SampleRequest(len(shots), prompt.text, repeat, texts, references, strategy))
-    return shots
+            requests.append(SampleRequest(len(requests), prompt.text, repeat, texts, references, strategy))
+    return requests

@@ -10,9 +10,6 @@ import numpy as np
 
 from mindone_opensora.sampling.guidance import Guided
 
-# TeaCache's fit to the released Open-Sora 1.2 weights (Liu et al., arXiv 2411.19108), highest power first.
-PUBLISHED_POLYNOMIAL = (217.546007, -118.329252, 26.8662585, -0.0459364272, 0.0484426240)
-
 
 class TeaCache(NamedTuple):
     threshold: float
@@ -25,7 +22,7 @@ class TeaCache(NamedTuple):
         return due, np.where(due, 0, debt)
 
 
-Plan = TeaCache | frozenset[int]  # or the steps to compute
+ReuseRule = TeaCache | frozenset[int]  # or the steps to compute
 
 
 class Reusing:
@@ -34,21 +31,21 @@ class Reusing:
     The blocks run whenever any sample is due. `agree` gives all ranks of a sequence group one decision.
     """
 
-    def __init__(self, guided: Guided, plan: Plan, steps: int, agree: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.guided, self.plan, self.steps, self.agree = guided, plan, steps, agree
+    def __init__(self, guided: Guided, rule: ReuseRule, steps: int, agree: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.guided, self.rule, self.steps, self.agree = guided, rule, steps, agree
         self.computed: list[np.ndarray] = []  # for each step so far, the samples that were due
-        self._debt = np.zeros(len(guided.conditions["y"]))
+        self._debt = np.zeros(1)  # broadcast to the batch
         self._earlier: tuple[np.ndarray, ...] = ()
         self._residual = None
 
     def _due(self, latents: np.ndarray, timestep: np.ndarray) -> np.ndarray:
         index = len(self.computed)
         earlier, self._earlier = self._earlier, (latents, timestep)
-        if not isinstance(self.plan, TeaCache):
-            return np.full(len(latents), index == 0 or index in self.plan)
+        if not isinstance(self.rule, TeaCache):
+            return np.full(len(latents), index == 0 or index in self.rule)
         if index in (0, self.steps - 1):
             return np.ones(len(latents), bool)
-        due, self._debt = self.plan.advance(self._debt, self.agree(self.guided.change(latents, timestep, *earlier)))
+        due, self._debt = self.rule.advance(self._debt, self.agree(self.guided.change(latents, timestep, *earlier)))
         return due
 
     def __call__(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> np.ndarray:

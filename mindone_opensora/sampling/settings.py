@@ -1,90 +1,77 @@
-"""Completes sampling options from the weights, and checks them before anything is loaded."""
+"""Completes the options of `sample` from the model, and checks them before anything is loaded."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.load import Config, Layer, resolve
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.load import Layer, options_of, resolve
+from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.data import aspect
-from mindone_opensora.families.opensora import stdit2, stdit3
-from mindone_opensora.families.opensora.options import FrameVaeConfig
-from mindone_opensora.families.opensora.stdit import STDiTConfig
-from mindone_opensora.recipes.opensora_v1_1 import GUIDED_CHANNELS
-from mindone_opensora.sampling.reuse import PUBLISHED_POLYNOMIAL, Plan, TeaCache
-from mindone_opensora.sampling.sampler import Request
-from mindone_opensora.weights.released import PIPELINE, SPATIAL_VAE
+from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
+from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
 
 log = logging.getLogger(__name__)
 
-
-class Version(NamedTuple):
-    name: str
-    samplers: tuple[str, ...]
-    vae_kind: str
-    defaults: dict[str, Any]  # where they differ from the schema's
-    frame_interval: int  # the released weights are told this multiple of their frames' rate
-    lenient_json: bool = False
-    repeats_one_frame: bool = False
+AnySampleConfig = TypeVar("AnySampleConfig", bound=SampleConfig)
+# These mean something only for a model that lists them in `sampling_options`.
+MODEL_OPTIONS = (
+    *("model_path", "negative_prompt", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
+    *("text_embed_folder", "clean_captions", "aes", "flow", "camera_motion", "vae_tile_size", "vae_micro_batch_size"),
+    *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
+)
 
 
-_V1_1_DEFAULTS = {
-    "sampler": "ddpm",
-    "sampling_steps": 100,
-    "guidance_channels": GUIDED_CHANNELS,
-    "num_frames": 16,
-    "condition_frame_length": 4,
-    "vae_checkpoint": FrameVaeConfig().vae_checkpoint,
-}
-VERSIONS: dict[type, Version] = {
-    stdit3.STDiT3Config: Version("Open-Sora 1.2", ("rflow",), PIPELINE, {}, 1),
-    stdit2.STDiT2Config: Version("Open-Sora 1.1", ("ddpm", "ddim"), SPATIAL_VAE, _V1_1_DEFAULTS, 3, True, True),
-}
-
-
-def with_defaults(config: Config, version: Version, remembered: Layer) -> Config:
-    """A run knows its encoders and its usual size. What the user has set wins."""
-    assert isinstance(config, SampleConfig)
-    defaults, video = dict(version.defaults), config.video
-    if version.frame_interval > 1 and not remembered.settings:
-        defaults["save_fps"] = video.fps / version.frame_interval
+def with_defaults(
+    config: AnySampleConfig, model: type[DiffusionModel], architecture: DenoiserArchitecture, remembered: Layer
+) -> AnySampleConfig:
+    """Put the model's defaults, and then what its run remembers, under what the user has set."""
+    video = config.video
+    defaults = model.sampling_defaults(architecture, video, is_run=bool(remembered.settings))
+    left_out = set(model.recorded_facts)
     if video.resolution or "aspect_ratio" in video.model_fields_set:
-        remembered = Layer(remembered.origin, {k: v for k, v in remembered.settings.items() if k != "image_size"})
-    given = Layer("The settings", config.model_dump(exclude_unset=True))
-    return resolve(type(config), [Layer(version.name, defaults), remembered, given])
+        left_out.add("image_size")
+    layers = [
+        Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
+        for origin, settings in (Layer(model.name, defaults), remembered)
+    ]
+    completed = resolve(type(config), [*layers, Layer("The settings", config.model_dump(exclude_unset=True))])
+    for name, (section, field) in options_of(SampleConfig).items():
+        is_foreign = name in MODEL_OPTIONS and name not in model.sampling_options
+        if is_foreign and getattr(getattr(completed, str(section)), name) != field.default:
+            raise UserError(f"{name} does not apply to {model.name}.", "Leave it unset.")
+    return completed
 
 
-def request_of(config: SampleConfig, version: Version, model: STDiTConfig) -> Request:
-    video, settings = config.video, config.sampling
+def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionModel) -> SampleSettings:
     if video.image_size and video.resolution:
         raise UserError("Both image_size and resolution are set.", "Keep one, and set the other to None.")
     if video.image_size and "aspect_ratio" in video.model_fields_set:
         log.warning("aspect_ratio has no effect: it belongs to resolution, and image_size is set.")
-    if settings.sampler not in version.samplers:
+    if sampling.sampler not in model.samplers:
         raise UserError(
-            f"These are weights of {version.name}, which {settings.sampler} cannot sample.",
-            f"Set sampler to {' or '.join(version.samplers)}.",
+            f"These are weights of {model.name}, which {sampling.sampler} cannot sample.",
+            f"Set sampler to {' or '.join(model.samplers)}.",
         )
-    if settings.sampler != "rflow" and settings.sampling_steps < 2:
-        raise UserError(f"{settings.sampler} cannot sample in one step.", "Set sampling_steps to 2 or more.")
-    if (settings.guidance_channels or 0) > model.in_channels:
-        raise UserError(f"guidance_channels is {settings.guidance_channels}.", f"Use at most {model.in_channels}.")
+    if (sampling.guidance_channels or 0) > (channels := model.architecture.latent_channels):
+        raise UserError(f"guidance_channels is {sampling.guidance_channels}.", f"Use at most {channels}.")
     height, width = video.image_size or aspect.image_size(video.resolution or "240p", video.aspect_ratio)
-    return Request(
-        aspect.frame_count(video.num_frames or 51),
-        height,
-        width,
-        video.fps,
-        settings.sampling_steps,
-        settings.guidance_scale,
-        settings.use_timestep_transform,
-        settings.sampler,
-        settings.guidance_channels,
+    settings = SampleSettings(
+        frames=aspect.frame_count(video.num_frames or 51),
+        height=height,
+        width=width,
+        fps=video.fps,
+        steps=sampling.sampling_steps,
+        guidance=max(sampling.guidance_scale, model.least_guidance),
+        shift_times=sampling.use_timestep_transform,
+        sampler=sampling.sampler,
+        guided_channels=sampling.guidance_channels,
+        dynamic_guidance=sampling.dynamic_guidance,
     )
+    model.check_settings(settings)
+    return settings
 
 
-def reuse_plan(config: SampleConfig, model: STDiTConfig) -> Plan | None:
-    reuse, steps = config.reuse, config.sampling.sampling_steps
+def reuse_rule(reuse: ReuseConfig, steps: int, model: DiffusionModel) -> ReuseRule | None:
     if reuse.computed_steps:
         if max(reuse.computed_steps) >= steps:
             raise UserError(
@@ -95,7 +82,7 @@ def reuse_plan(config: SampleConfig, model: STDiTConfig) -> Plan | None:
     if reuse.teacache_threshold is None:
         return None
     if not reuse.teacache_polynomial:
-        if model != stdit3.PRESETS["XL/2"]:
-            raise UserError("TeaCache's published fit is for STDiT3-XL/2 only.", "Run `calibrate` on these weights.")
+        if not model.teacache_polynomial():
+            raise UserError("TeaCache has no published fit for this model.", "Run `calibrate` on these weights.")
         log.info("TeaCache uses its fit to the released weights; `calibrate` makes one for others.")
-    return TeaCache(reuse.teacache_threshold, reuse.teacache_polynomial or PUBLISHED_POLYNOMIAL)
+    return TeaCache(reuse.teacache_threshold, reuse.teacache_polynomial or model.teacache_polynomial())

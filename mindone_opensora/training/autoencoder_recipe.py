@@ -1,27 +1,35 @@
 """What the recipes of autoencoders share: LPIPS, the checks, and the scores of held-out clips."""
 
+import logging
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mindspore import nn
 
-from mindone_opensora.backend import kernels
+from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.config.autoencoders import VaeTrainConfig
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels, write_numbered
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.lpips import PerceptualTerm
 from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
-from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, warn_if_too_large
-from mindone_opensora.training.recipe import BatchShape, Scorer
+from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, Blocks
+from mindone_opensora.planning.memory import Setup, require_half_precision
+from mindone_opensora.training.recipe import Scorer
+from mindone_opensora.weights.formats import Fields
+
+log = logging.getLogger(__name__)
 
 
-class PixelRecipe:
-    needs_captions = False
+class PixelRecipe(ABC):
+    architecture: loading.Architecture
     cache = None
     start_files = None
     downscale: int
@@ -44,12 +52,42 @@ class PixelRecipe:
                 size = held_out.val_image_size or shape[2:]
                 check_side(size, self.downscale, True, trains_lpips or self.scores_lpips)
 
+    def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
+        self.check_shapes(shapes)
+
+    @abstractmethod
+    def blocks(self, shape: BatchShape) -> Blocks: ...
+
     def memory(self, shapes: Sequence[BatchShape]) -> AutoencoderMemory:
-        return AutoencoderMemory(self, shapes)
+        require_half_precision(self.settings.runtime)
+        self.check_shapes(shapes)
+        sizes = loading.network_shapes(loading.build_network(self.architecture, kernels.PORTABLE))
+        return AutoencoderMemory(
+            parameters=sum(map(math.prod, sizes.values())),
+            trained=sum(math.prod(size) for name, size in sizes.items() if not name.startswith(self.frozen)),
+            blocks=self.blocks,
+            frames_per_chunk=self.settings.model.vae_micro_batch_size,
+            has_lpips=bool(self.settings.loss.perceptual_loss_weight),
+        )
+
+    def warn_if_too_large(self, shapes: Sequence[BatchShape]) -> None:
+        """Compiling takes minutes, so say at once what will probably end in an allocation error."""
+        runtime = self.settings.runtime
+        if device.current() != "Ascend" or runtime.dtype == "fp32" or runtime.enable_flash_attention is False:
+            return
+        cap = float((runtime.max_device_memory or "64GB")[:-2])
+        memory, setup = self.memory(shapes), Setup.of(self.settings, 1)
+        worst = max(shapes, key=lambda shape: memory.peak_gib(shape, setup))
+        if (peak := memory.peak_gib(worst, setup)) > cap:
+            log.warning(
+                "A batch of %d at %dx%dx%d needs about %.0f GiB of %g, so it will probably not fit. "
+                "`mindone-opensora plan` finds settings that do.",
+                *(*worst, peak, cap),
+            )
 
     def kernels_for(self, shapes: Sequence[BatchShape], dynamic: bool) -> kernels.Kernels:
         self.check_shapes(shapes)
-        warn_if_too_large(self, shapes)
+        self.warn_if_too_large(shapes)
         runtime = self.settings.runtime
         bounds = kernels.Bounds(max(shape.samples * shape.frames for shape in shapes))
         kernel_set = kernels.select("VAE", runtime.dtype, runtime.enable_flash_attention).within(bounds)
@@ -68,7 +106,7 @@ class PixelRecipe:
         return batch.pixels[:, :, :height, :width]
 
     def whole_length(self, frames: int) -> int:
-        """The length to which a clip's last frame is repeated before it is encoded."""
+        """Return the length to which a clip's last frame is repeated before it is encoded."""
         return frames
 
     def scorer(self, round_trip: nn.Cell) -> Scorer:
@@ -91,8 +129,8 @@ class PixelRecipe:
 
         return score
 
-    def write_previews(self, folder: Path, write: bool) -> None:
+    def write_previews(self, folder: Path, write: bool) -> None:  # noqa: B027
         """An autoencoder has no prompts to preview."""
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Fields:
         return {}

@@ -75,6 +75,14 @@ def _naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
 
 
 @dataclass
+class Progress:
+    last_step: int = 0
+    step: int = 0  # updates so far, skipped ones included
+    cursor: Cursor = Cursor()  # noqa: RUF009
+    skipped_in_a_row: int = 0
+
+
+@dataclass(kw_only=True)
 class Trainer:
     config: TrainConfig
     output: Path
@@ -85,10 +93,7 @@ class Trainer:
     validation: Validation | None
     topology: Topology
     exchange: Exchange
-    last_step: int
-    step: int = 0  # updates so far, skipped ones included
-    cursor: Cursor = Cursor()  # noqa: RUF009
-    skipped_in_a_row: int = 0
+    progress: Progress
     ended_epoch: bool = False  # with the latest update
 
     @cached_property
@@ -98,32 +103,32 @@ class Trainer:
 
     def run(self) -> int:
         """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
-        settings, topology = self.config.run, self.topology
-        rate_of = learning_rates(self.config.optimizer, self.last_step)
-        updates, ahead = tee(islice(self.batcher.updates(self.cursor), self.last_step - self.step))
+        settings, topology, progress = self.config.run, self.topology, self.progress
+        rate_of = learning_rates(self.config.optimizer, progress.last_step)
+        updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
         with ExitStack() as stack:
             metrics, skipped = None, SkippedClips(self.output, self.exchange)
             with self.exchange.fail_together():
                 stored = (self.recipe.cache, self.recipe.start_files)
                 loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, *stored))
-                skipped.start(self.step, self.dataset.rejected)
+                skipped.start(progress.step, self.dataset.rejected)
                 if topology.is_rank_zero:
-                    metrics = stack.enter_context(closing(Metrics(self.output, self.step, self.last_step)))
+                    metrics = stack.enter_context(closing(Metrics(self.output, progress.step, progress.last_step)))
             stop_requests = stack.enter_context(_stop_requests(topology.world.size == 1 and os.isatty(0)))
             batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
             if settings.profile and topology.is_rank_zero:
-                updates = profiled(updates, self.last_step - self.step, self.output / "profile")
+                updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
             for update in updates:
-                entry = self.train_once(batches, rate_of(self.step), skipped)
-                self.ended_epoch = update.next.epoch > self.cursor.epoch
-                self.step, self.cursor = self.step + 1, update.next
+                entry = self.train_once(batches, rate_of(progress.step), skipped)
+                self.ended_epoch = update.next.epoch > progress.cursor.epoch
+                progress.step, progress.cursor = progress.step + 1, update.next
                 overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
                 news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
                 stop, overdue, failures = self.exchange.numbers(news).max(0)
                 if failures:
-                    skipped.gather(self.step)
-                stopping = stop and self.step < self.last_step
+                    skipped.gather(progress.step)
+                stopping = stop and progress.step < progress.last_step
                 if metrics:
                     metrics.advance(entry.get("loss"), entry["samples_per_s"])
                 if self.is_due(settings.log_interval) or "skipped" in entry:
@@ -136,20 +141,22 @@ class Trainer:
                     self.validate(metrics)
                 if stopping:
                     name = "Ctrl-C or SIGTERM" if stop == signal.SIGTERM else signal.Signals(int(stop)).name
-                    log.info("Stopped at step %d by %s. Continue with --resume auto.", self.step, name)
+                    log.info("Stopped at step %d by %s. Continue with --resume auto.", progress.step, name)
                     return int(stop)
         return 0
 
     def is_due(self, interval: int | None, epochs: int | None = None) -> bool:
-        if epochs and self.ended_epoch and self.cursor.epoch % epochs == 0:
+        if epochs and self.ended_epoch and self.progress.cursor.epoch % epochs == 0:
             return True
-        return self.step == self.last_step or (interval is not None and self.step % interval == 0)
+        return self.progress.step == self.progress.last_step or (
+            interval is not None and self.progress.step % interval == 0
+        )
 
     def train_once(self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips) -> dict[str, Any]:
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
-        turns = {name: step.objective.inputs_for_step(self.step + 1) for name, step in self.steps.items()}
-        due = {name: own_inputs for name, own_inputs in turns.items() if own_inputs is not None}
+        offered = {name: step.objective.inputs_for_step(self.progress.step + 1) for name, step in self.steps.items()}
+        due = {name: own_inputs for name, own_inputs in offered.items() if own_inputs is not None}
         for _ in range(self.config.optimizer.gradient_accumulation_steps):
             asked = time.perf_counter()
             batch = next(batches)
@@ -170,11 +177,11 @@ class Trainer:
         if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
             entry.update(skipped=True, clips=self.note_skip(outcomes, names))
         elif not any(step.was_skipped for step in self.steps.values()):  # one objective must not cover for another
-            self.skipped_in_a_row = 0
+            self.progress.skipped_in_a_row = 0
         return entry
 
     def averaged(self, outcomes: dict[str, Outcome], samples: int) -> dict[str, Any]:
-        """Over all ranks. The first objective's values have plain names, and the others' carry theirs."""
+        """Average over all ranks. The first objective's values have plain names, and the others' carry theirs."""
         local, norms = {}, {}
         for name, outcome in outcomes.items():
             prefix = "" if name == next(iter(self.steps)) else f"{name}_"
@@ -196,12 +203,15 @@ class Trainer:
         blameless = self.exchange.numbers([finite.all()]).all()
         own = [name for batch, fine in zip(names, finite, strict=True) if blameless or not fine for name in batch]
         clips = list(dict.fromkeys(filter(None, "\0".join(self.exchange.texts("\0".join(own))).split("\0"))))
-        self.skipped_in_a_row += 1
+        self.progress.skipped_in_a_row += 1
         if self.topology.is_rank_zero:
-            log.warning("Skipped step %d, whose gradient is not finite. Clips: %s", self.step + 1, listing(clips))
-        if self.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
+            log.warning(
+                "Skipped step %d, whose gradient is not finite. Clips: %s", self.progress.step + 1, listing(clips)
+            )
+        if self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
             raise SharedError(
-                f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, last on {listing(clips)}.",
+                f"The gradient was not finite in {self.progress.skipped_in_a_row} updates in a row, "
+                f"last on {listing(clips)}.",
                 "Check those clips, lower the learning rate, or try --dtype bf16 or --enable_flash_attention False.",
             )
         return clips
@@ -209,10 +219,10 @@ class Trainer:
     def log(self, metrics: Metrics | None, entry: dict[str, Any], file: str = FILE) -> None:
         with self.exchange.fail_together():
             if metrics:
-                metrics.log({"step": self.step, **entry, **device.label()}, file)
+                metrics.log({"step": self.progress.step, **entry, **device.label()}, file)
 
     def validate(self, metrics: Metrics | None) -> None:
-        folder = self.output / "previews" / f"step-{self.step:08d}"
+        folder = self.output / "previews" / f"step-{self.progress.step:08d}"
         if self.validation:
             first = next(iter(self.steps.values()))
             results = self.validation.run(self.recipe, first, self.topology, self.exchange, folder)
@@ -225,13 +235,13 @@ class Trainer:
             if metrics:
                 metrics.flush()
         record = {
-            "step": self.step,
-            "last_step": self.last_step,
-            "skipped_in_a_row": self.skipped_in_a_row,
+            "step": self.progress.step,
+            "last_step": self.progress.last_step,
+            "skipped_in_a_row": self.progress.skipped_in_a_row,
             "ranks": self.topology.world.size,
-            "cursor": self.cursor._asdict(),
+            "cursor": self.progress.cursor._asdict(),
             "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
-            "cost_model": self.batcher.cost_model,
+            "cost_model": self.batcher.cost_model.name,
             **self.identity,
             "config": self.config.model_dump(mode="json"),
             "recipe": self.recipe.record(),

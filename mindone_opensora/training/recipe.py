@@ -2,25 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch, Field
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.planning.memory import MemoryModel
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
-
-
-class BatchShape(NamedTuple):
-    samples: int
-    frames: int
-    height: int
-    width: int
-
 
 # Each clip's scores, from a held-out batch, the number of its first clip, and a folder for videos (None writes none).
 Scorer = Callable[[LoadedBatch, int, Path | None], list[dict[str, float]]]
@@ -35,7 +30,7 @@ class Objective(NamedTuple):
     inputs: tuple[Field, ...]
     network: nn.Cell  # its parameters are not loaded yet; `units()` lists its units of recomputation
     start: Weights  # the initial values of those parameters
-    config: dict[str, Any]  # the network's config.json
+    config: Fields  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
     # For an update, counted from 1: None if this objective rests, else inputs that replace those of `prepare`.
     inputs_for_step: Callable[[int], Batch | None] = _every_update
@@ -45,8 +40,6 @@ class Objective(NamedTuple):
 
 
 class Recipe(Protocol):
-    needs_captions: bool
-
     @property
     def cache(self) -> Cache | None: ...
 
@@ -54,26 +47,28 @@ class Recipe(Protocol):
     def start_files(self) -> Sequence[Path] | None:
         """For each clip, a file whose first frame the loader is to decode as well."""
 
+    def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
+        """Refuse all that can be refused before a cache is filled."""
+
     def check_inputs(self, dataset: Dataset) -> None:
         """Refuse a missing encoder or a stale cache before anything is allocated."""
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        """`shapes` begins with the run's most typical bucket.
+        """Build the objectives. `shapes` begins with the run's most typical bucket.
 
         Each objective has an optimizer of its own. The first one's network is what the run produces.
         """
 
-    def memory(self, shapes: Sequence[BatchShape]) -> Any:
-        """The formula that `plan` asks for `peak_gib(shape, setup)` and, to balance buckets, `arithmetic(shape)`."""
+    def memory(self, shapes: Sequence[BatchShape]) -> MemoryModel: ...
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         """Encode a batch and make every random draw, since graphs make none."""
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        """Inputs of the first objective whose mean loss is comparable from one validation to the next."""
+        """Return inputs of the first objective whose mean loss is comparable from one validation to the next."""
 
     def write_previews(self, folder: Path, write: bool) -> None:
-        """Every rank calls this, since sharded weights need them all; one is told to write."""
+        """Sample the previews. Every rank calls this, since sharded weights need them all; one is told to write."""
 
-    def record(self) -> dict[str, Any]:
-        """What a checkpoint must remember, besides the weights, to be sampled from."""
+    def record(self) -> Fields:
+        """Return what a checkpoint must remember, besides the weights, to be sampled from."""

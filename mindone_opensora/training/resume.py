@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.watchdog import SharedError
@@ -48,7 +48,7 @@ NOTED_OPTIONS = (
 
 @contextmanager
 def claim(output: Path, exchange: Exchange) -> Iterator[None]:
-    """The lock dies with its process, so a killed job never blocks the next one."""
+    """Lock the folder. The lock dies with its process, so a killed job never blocks the next one."""
     with ExitStack() as stack:
         with exchange.fail_together():
             if exchange.group.rank == 0:
@@ -74,7 +74,7 @@ def _lock(output: Path, stack: ExitStack) -> None:
 
 
 def _choose_source(resume: str | None, output: Path) -> Path | None:
-    """A checkpoint or a run's folder; None starts afresh."""
+    """Return a checkpoint or a run's folder; None starts afresh."""
     existing = run.list_checkpoints(output)
     if resume is None and existing:
         raise UserError(
@@ -119,7 +119,7 @@ def _options(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
-    """What a checkpoint keeps, so that a later job can tell whether it has the same data and encoders."""
+    """Return what a checkpoint keeps, so that a later job can tell whether it has the same data and encoders."""
     return {
         "dataset_digest": dataset.digest,
         "portable_dataset_digest": dataset.portable_digest,
@@ -169,10 +169,9 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batc
     return not reordered
 
 
-def explain_extent(found: Checkpoint, config: TrainConfig, ranks: int, last_step: int) -> None:
+def explain_extent(found: Checkpoint, optimizer: OptimizerConfig, ranks: int, last_step: int) -> None:
     if found.record["ranks"] != ranks:
         log.warning("The state of %d rank(s) is divided anew among %d.", found.record["ranks"], ranks)
-    optimizer = config.optimizer
     if found.record["last_step"] != last_step and optimizer.scheduler != "constant" and not optimizer.decay_steps:
         log.warning(
             "The learning rate now decays until step %d instead of %d, so it jumps. decay_steps fixes the length.",

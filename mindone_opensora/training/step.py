@@ -17,7 +17,7 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from mindone_opensora.backend import device
 from mindone_opensora.backend.compile_cache import CompileCache
 from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.exchange import Exchange
@@ -65,14 +65,21 @@ def whole_reader(weights: Weights) -> Reader:
 
 
 class TrainStep:
-    def __init__(self, objective: Objective, config: TrainConfig, world: Group, dynamic: bool) -> None:
-        self.objective, self.config, self.world = objective, config.optimizer, world
+    def __init__(
+        self,
+        objective: Objective,
+        config: OptimizerConfig,
+        parallel: ShardingConfig,
+        world: Group,
+        *,
+        recompute: bool,
+        dynamic: bool,
+    ) -> None:
+        self.objective, self.config, self.world = objective, config, world
         if objective.base:
-            Sharding(objective.network.base, config.parallel.zero_stage, world).load(whole_reader(objective.base))
-        self.sharding = Sharding(
-            objective.network, config.parallel.zero_stage, world, config.parallel.offload_parameters
-        )
-        if config.run.use_recompute:
+            Sharding(objective.network.base, parallel.zero_stage, world).load(whole_reader(objective.base))
+        self.sharding = Sharding(objective.network, parallel.zero_stage, world, parallel.offload_parameters)
+        if recompute:
             for block in objective.network.units():
                 block.recompute()
         fields = (Field("loss_scale", "float32", ()), *objective.inputs)
@@ -80,7 +87,7 @@ class TrainStep:
         self._loss_only = Graph(objective.loss, objective.inputs)
         self._add = _Add()
         self._to_owners = all_gather(world if self.sharding.owners.size == 1 else ALONE)
-        self.optimizer = HostAdamW() if config.parallel.offload_optimizer else DeviceAdamW()
+        self.optimizer = HostAdamW() if parallel.offload_optimizer else DeviceAdamW()
         fp16 = any(parameter.dtype == ms.float16 for parameter in self.sharding.trainable)
         self.loss_scale = LossScale.from_config(self.config, fp16)
         self.updates = 0  # those that were applied

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.base.rng import generator
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.schema import ValidationConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
@@ -22,15 +23,14 @@ from mindone_opensora.training.step import TrainStep
 class Validation:
     """Its batches and noise depend on the seed alone, and it changes no state of the run."""
 
-    def __init__(self, config: TrainConfig, needs_captions: bool) -> None:
-        held_out = config.validation
-        # An option val_x stands in for the data option x.
-        own = {name: value for name, _ in config.data if (value := getattr(held_out, f"val_{name}", None))}
+    def __init__(self, held_out: ValidationConfig, data: DataConfig, seed: int, needs_captions: bool) -> None:
+        # An option val_x replaces the data option x.
+        own = {name: value for name, _ in data if (value := getattr(held_out, f"val_{name}", None))}
         own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
-        own |= dict.fromkeys(config.data.list_options)
+        own |= dict.fromkeys(data.list_options)
         uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
-        self.data = config.data.model_copy(update={**own, **uncached})
-        self.seed, self.levels = config.run.seed, held_out.num_eval_timesteps
+        self.data = data.model_copy(update={**own, **uncached})
+        self.seed, self.levels = seed, held_out.num_eval_timesteps
         self.dataset = load_dataset(self.data, need_captions=needs_captions)
         batcher = Batcher(self.dataset, self.data, self.seed, 1)
         count = min(held_out.val_batches, batcher.updates_in_epoch(0))

@@ -1,10 +1,9 @@
 """Compares the tensors of some weights with those that a model needs."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.weights.measure import Shapes, recognise
-from mindone_opensora.weights.released import PIXART
+from mindone_opensora.weights.identify import prefix_advice, recognise
 from mindone_opensora.weights.store import Weights
 
 _LISTED = 20
@@ -25,23 +24,12 @@ def check_tensors(weights: Weights, expected: Mapping[str, Sequence[int]], optio
     lines = [f"{label} ({len(names)}): {listing(names, _LISTED)}." for label, names in differences.items() if names]
     if not lines:
         return
-    if recognise(found) == PIXART:
-        remedy = "These are PixArt's weights, which have no temporal layers: they can only be a start for training."
+    stored_as = recognise(found)
+    if stored_as and stored_as.why_partial(found):
+        remedy = stored_as.why_partial(found)
     elif differences["Missing"]:
         remedy = prefix_advice(found, lambda shapes: any(name in expected for name in shapes))
         remedy = remedy or "The file may be truncated, or its config may describe another model."
     else:
         remedy = "Check that the weights and the config belong together."
     raise UserError("\n  ".join([f"The tensors of {weights.origin} do not match the model.", *lines]), remedy)
-
-
-def prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:
-    """A sentence about a prefix on every name, if the names are known without it."""
-    prefix = ""
-    for part in next(iter(shapes), "").split(".")[:-1][:4]:
-        prefix += f"{part}."
-        if not all(name.startswith(prefix) for name in shapes):
-            break
-        if is_known({name.removeprefix(prefix): shape for name, shape in shapes.items()}):
-            return f"Every name starts with '{prefix}': save the weights without that prefix."
-    return ""

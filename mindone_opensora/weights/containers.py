@@ -7,11 +7,11 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import TensorFile, damaged, unreadable
-from mindone_opensora.families.causal_vae.formats import CAUSAL_FILE, CAUSAL_VAE
 from mindone_opensora.weights.ckpt import read_ckpt
+from mindone_opensora.weights.identify import known_formats, named_class
 from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
-from mindone_opensora.weights.names import unused_t5_names
 from mindone_opensora.weights.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
+from mindone_opensora.weights.t5 import unused_t5_names
 
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", INDEX_SUFFIX)
@@ -32,11 +32,11 @@ STANDARD_NAMES = (
 
 
 def weight_names(folder: Path) -> tuple[str, ...]:
-    """The standard names. Open-Sora-Plan's comes first in a folder of its VAE, as in its own loader."""
+    """Return the standard names, after any that the class in the folder's config.json has for itself."""
     config = folder / "config.json"
     with suppress(UserError):  # a damaged config is reported where it is needed
-        if config.is_file() and read_json(config).get("_class_name") == CAUSAL_VAE:
-            return (CAUSAL_FILE, *STANDARD_NAMES)
+        if config.is_file() and (found := known_formats().get(str(named_class(read_json(config))))):
+            return (*found.file_names, *STANDARD_NAMES)
     return STANDARD_NAMES
 
 
@@ -56,7 +56,7 @@ def read_file(path: Path, ema: bool = True) -> Contents:
         if start.startswith(b"version https://git-lfs"):
             raise UserError(f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its repository.")
         if start.startswith(ZIP_MAGIC) or (start.startswith(b"\x80") and LEGACY_MAGIC in start[:32]):
-            return read_pth(path, ema)
+            return read_pth(path, ema, _one_network)
         if start[4:9] == b"\0\0\0\0{" or path.suffix == ".safetensors":
             return _read_safetensors(path)
         if start[257:263] == b"ustar\0":
@@ -72,6 +72,12 @@ def read_file(path: Path, ema: bool = True) -> Contents:
         f"{path} is not a safetensors, PyTorch or MindSpore (.ckpt) file.",
         "If it should be one, it is damaged: download or copy it again.",
     )
+
+
+def _one_network(saved: object) -> object:
+    for each in known_formats().values():
+        saved = each.from_pickle(saved)
+    return saved
 
 
 def _read_safetensors(path: Path) -> Contents:

@@ -11,10 +11,10 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
-from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.ckpt import write_ckpt
 from mindone_opensora.weights.diffusers_lora import Adapter, write_lora
-from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.formats import Format
+from mindone_opensora.weights.identify import known_formats, named_class, recognise
 from mindone_opensora.weights.lazy import (
     FORMAT_VERSION,
     NOTE_KEY,
@@ -24,27 +24,17 @@ from mindone_opensora.weights.lazy import (
     with_tensors,
     write_note,
 )
-from mindone_opensora.weights.names import to_port, with_tied_names
+from mindone_opensora.weights.names import to_port
 from mindone_opensora.weights.pth import write_pth
-from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T5
 from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.t5 import T5
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-_OF_DIFFUSERS = (SPATIAL_VAE, *cogvideox.DEFAULTS)
 _FLOAT_TYPES: dict[str, np.dtype] = {
     **dict.fromkeys(("fp32", "float32"), np.dtype("float32")),
     **dict.fromkeys(("fp16", "float16"), np.dtype("float16")),
     **dict.fromkeys(("bf16", "bfloat16"), BFLOAT16),
-}
-# Upstream builds the two halves from its registry, and accepts no architecture fields beside these.
-_UPSTREAM_HALVES: dict[str, dict[str, Any]] = {
-    "vae_2d": {
-        "type": "VideoAutoencoderKL",
-        "from_pretrained": "PixArt-alpha/pixart_sigma_sdxlvae_T5_diffusers",
-        "subfolder": "vae",
-    },
-    "vae_temporal": {"type": "VAE_Temporal_SD", "from_pretrained": None},
 }
 
 
@@ -55,11 +45,12 @@ def float_type(name: str) -> np.dtype:
 
 
 def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtype: str | None = None) -> None:
-    """A folder as transformers or diffusers would save it. `config` names its class under `architectures`."""
+    """Write a folder as transformers or diffusers would save it. `config` names its class under `architectures`."""
     kind = named_class(config)
-    name, other_name = FOLDER_WEIGHTS[::-1] if kind in _OF_DIFFUSERS else FOLDER_WEIGHTS
+    stored_as = known_formats().get(str(kind))  # a LoRA has none
+    name, other_name = FOLDER_WEIGHTS[::-1] if stored_as and stored_as.library == "diffusers" else FOLDER_WEIGHTS
     tensors = _cast_all(weights, dtype)
-    config = _for_pytorch(config, tensors)
+    config = _for_pytorch(config, stored_as, tensors)
     is_new = not folder.exists()
     try:
         # config.json is the only copy of the settings, so that editing it has the expected effect.
@@ -78,12 +69,13 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
 
 
 def write_file(weights: Weights, config: Mapping[str, Any], path: Path, to: str, dtype: str | None = None) -> None:
-    """One `safetensors`, `pth` or `ckpt` file, with the config inside. A `ckpt` gets the old port's names."""
+    """Write one `safetensors`, `pth` or `ckpt` file, with the config inside. A `ckpt` gets the old port's names."""
     tensors, note = _cast_all(weights, dtype), write_note(config, weights.ema)
     if to == "ckpt":
         write_ckpt(path, to_port(tensors), note)
     elif to == "pth":
-        write_pth(path, with_tied_names(tensors), note)
+        stored_as = recognise(tensors)
+        write_pth(path, stored_as.to_state_dict(tensors) if stored_as else tensors, note)
     else:
         _write_safetensors(path, tensors, note)
 
@@ -119,19 +111,11 @@ def _cast(name: str, tensor: LazyTensor, dtype: np.dtype) -> LazyTensor:
     return LazyTensor(tensor.shape, dtype, read)
 
 
-def _for_pytorch(config: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
-    """With the fields by which transformers and diffusers choose a class and a dtype."""
-    kind = named_class(config)
+def _for_pytorch(config: Mapping[str, Any], stored_as: Format | None, tensors: Tensors) -> dict[str, Any]:
+    """Add the fields by which transformers and diffusers choose a class and a dtype."""
     written = {field: value for field, value in config.items() if field not in ("dtype", "torch_dtype")}
-    if kind in _OF_DIFFUSERS:
-        written["_class_name"] = kind
-    elif kind:
-        written["model_type"] = "t5" if kind == T5 else kind
+    if stored_as:
+        written = stored_as.exported_config(written)
     if len(dtypes := {tensor.dtype.name for tensor in tensors.values()}) == 1:
         written["torch_dtype"] = dtypes.pop()
-    if kind == PIPELINE:
-        for half, upstream in _UPSTREAM_HALVES.items():
-            released, settings = RELEASED[kind][half], config[half]
-            if all(settings.get(field, value) == value for field, value in released.items()):
-                written[half] = upstream | {field: v for field, v in settings.items() if field not in released}
     return written | {f"{NOTE_KEY}_format": FORMAT_VERSION}

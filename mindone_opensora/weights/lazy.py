@@ -18,6 +18,7 @@ from mindone_opensora.weights.store import Weights
 NOTE_KEY = "mindone_opensora"
 FORMAT_VERSION = 1
 COMPUTED = ("rope.freqs", "scale", "shift")  # these follow from the config, so a file may leave them out
+NULL_CAPTION = "y_embedder.y_embedding"  # never trained, so the old port keeps no average of it
 _CRC_BLOCK_BYTES = 1 << 24
 
 

@@ -4,15 +4,16 @@ import math
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights.diffusers_lora import is_diffusers_lora, read_lora
+from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.lora import is_adapter, merge, open_base
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 
 def _open_adapter(source: str | Path, base: Weights, ema: bool) -> Weights:
-    if cogvideox.recognise(base.shapes) and is_diffusers_lora(source):
+    stored_as = recognise(base.shapes)
+    if stored_as and stored_as.library == "diffusers" and is_diffusers_lora(source):
         return read_lora(source).as_weights(str(source))
     return open_weights(source, ema=ema)
 
@@ -25,7 +26,7 @@ def _open_source(source: str | Path, ema: bool) -> Weights:
 
 
 def open_model(source: str | Path, lora: str | Path | None = None, strength: float = 1.0, ema: bool = True) -> Weights:
-    """Whole weights. If `source` is itself a LoRA, they are those of the model that it names, with it merged in."""
+    """Open whole weights. If `source` is itself a LoRA, open the model that it names, with it merged in."""
     if not math.isfinite(strength):
         raise UserError(f"lora_strength is {strength}.", "Use a number; 1 is as trained.")
     weights = _open_source(source, ema)

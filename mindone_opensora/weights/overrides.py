@@ -10,28 +10,27 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.yaml_file import read_yaml
-from mindone_opensora.weights.identify import MAY_BE_NONE, kind_of, named_class
-from mindone_opensora.weights.released import PIPELINE, RELEASED, SPATIAL_VAE, T5
+from mindone_opensora.weights.identify import format_of, named_class
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = {PIPELINE: "vae", SPATIAL_VAE: "vae", T5: "text_encoder"}  # a denoiser's is `model`
-
 
 def read_overrides(path: Path, weights: Weights) -> dict[str, Any]:
-    """From a config.json, a mapping of a few fields, or the model's section of a YAML or Python config."""
+    """Read a config.json, a mapping of a few fields, or the model's section of a YAML or Python config."""
     settings = _read_mapping(path)
     if path.suffix == ".json" and named_class(settings):
         return settings
-    kind = kind_of(weights, settings)
-    for section in ("config", _SECTIONS.get(kind, "model")):
+    stored_as = format_of(weights, settings)
+    for section in ("config", stored_as.config_section):
         if isinstance(settings.get(section), dict):
             settings = settings[section]
-    overrides = _known_fields(settings, RELEASED[kind], path)
+    overrides = _known_fields(settings, stored_as.released, stored_as.may_be_none, path)
     if not overrides:
-        raise UserError(f"{path} has no setting of {kind}.", f"Its settings are {', '.join(RELEASED[kind])}.")
-    return overrides | {"architectures": [kind]}
+        raise UserError(
+            f"{path} has no setting of {stored_as.name}.", f"Its settings are {', '.join(stored_as.released)}."
+        )
+    return overrides | {"architectures": [stored_as.name]}
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:
@@ -40,7 +39,9 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     return read_json(path) if path.suffix == ".json" else read_yaml(path)
 
 
-def _known_fields(settings: Mapping[Any, Any], released: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def _known_fields(
+    settings: Mapping[Any, Any], released: Mapping[str, Any], may_be_none: tuple[str, ...], path: Path
+) -> dict[str, Any]:
     """A training config has many other fields, so only the near misses among them are errors."""
     known: dict[str, Any] = {}
     unset = [field for field in released if field not in settings]
@@ -51,8 +52,8 @@ def _known_fields(settings: Mapping[Any, Any], released: Mapping[str, Any], path
                 raise UserError(f"{path} has the unknown field '{field}'.", f"Did you mean '{meant[0]}'?")
             continue
         if isinstance(released[field], dict) and isinstance(value, dict):
-            value = _known_fields(value, released[field], path)
-        if value is not None or field in MAY_BE_NONE:  # a training config leaves the other fields open with None
+            value = _known_fields(value, released[field], may_be_none, path)
+        if value is not None or field in may_be_none:  # a training config leaves the other fields open with None
             known[field] = value
     if others := [str(field) for field in settings if field not in released and field != "architectures"]:
         log.info("These fields of %s do not describe the network and are not used: %s", path, listing(others))

@@ -1,11 +1,10 @@
-"""The parts of a diffusers pipeline of CogVideoX, from a folder or the hub. Each is fetched when it is asked for."""
+"""The parts of a diffusers pipeline, from a folder or the hub. Each is fetched when it is asked for."""
 
 from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_json
-from mindone_opensora.families.cogvideox.formats import SCHEDULER_DEFAULTS, TRANSFORMER
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.identify import named_class
 
@@ -13,7 +12,7 @@ PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
 
 
 def part_source(pipeline: str | Path, part: str) -> str:
-    """The path or hub name of a subfolder or file of the pipeline. `open_weights` takes that of a network."""
+    """Return the path or hub name of a subfolder or file of the pipeline. `open_weights` takes that of a network."""
     folder = Path(pipeline).expanduser()
     if not str(pipeline) or not folder.exists():
         return f"{str(pipeline).rstrip('/')}/{part}"
@@ -26,7 +25,7 @@ def part_source(pipeline: str | Path, part: str) -> str:
 
 
 def is_pipeline(source: str) -> bool:
-    """A hub name is asked for its transformer's config."""
+    """Look for a transformer's config, on the disk or the hub."""
     if Path(source).expanduser().exists():
         return Path(source, "transformer", "config.json").expanduser().is_file()
     try:
@@ -35,21 +34,18 @@ def is_pipeline(source: str) -> bool:
         return False
 
 
-def transformer_config(pipeline: str | Path) -> dict[str, Any]:
-    """Without fetching its weights."""
+def transformer_config(pipeline: str | Path, kind: str) -> dict[str, Any]:
+    """Read its config.json without fetching its weights."""
     config = read_json(locate(part_source(pipeline, "transformer/config.json")))
-    if named_class(config) != TRANSFORMER:
-        raise UserError(
-            f"The transformer of {pipeline} is a {named_class(config)}, not a {TRANSFORMER}.", "Check the path."
-        )
+    if named_class(config) != kind:
+        raise UserError(f"The transformer of {pipeline} is a {named_class(config)}, not a {kind}.", "Check the path.")
     return config
 
 
 def tokenizer_file(pipeline: str | Path) -> Path:
-    """A pipeline keeps it apart from the text encoder."""
+    """Find the vocabulary, which a pipeline keeps apart from the text encoder."""
     return locate(part_source(pipeline, "tokenizer/spiece.model"))
 
 
 def scheduler_config(pipeline: str | Path) -> dict[str, Any]:
-    """With the meaning that it has in diffusers, whose defaults are not the released values."""
-    return SCHEDULER_DEFAULTS | read_json(locate(part_source(pipeline, "scheduler/scheduler_config.json")))
+    return read_json(locate(part_source(pipeline, "scheduler/scheduler_config.json")))

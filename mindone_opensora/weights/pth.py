@@ -17,7 +17,6 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import atomic_path
 from mindone_opensora.base.tensorfile import damaged, is_count, raw_bytes, read_spans
-from mindone_opensora.families.causal_vae.formats import trained_vae
 from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note, span_crc
 from mindone_opensora.weights.unpickle import STORAGE_DTYPES, ForbiddenGlobal, Unpickler, View
 
@@ -58,7 +57,7 @@ class _Record:
         return self.read(0, self.length).tobytes()
 
 
-def read_pth(path: Path, ema: bool = True, choose: Callable[[Any], Any] = trained_vae) -> Contents:
+def read_pth(path: Path, ema: bool = True, choose: Callable[[Any], Any] = lambda saved: saved) -> Contents:
     """`choose` picks one model out of a checkpoint that holds several."""
     try:
         is_zip = read_spans(path, [(0, 4)]).tobytes() == ZIP_MAGIC

@@ -12,6 +12,7 @@ from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_container,
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.run import is_run, open_run
+from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -76,9 +77,9 @@ def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights
         averaged = _averaged_by_name(path)
     if averaged and not ema:
         log.warning("Plain weights were asked for, but %s holds only the averaged (EMA) ones; using those.", path)
-    if "vae_temporal" not in config and all(name.startswith(names.SPATIAL_PREFIX) for name in tensors):
+    if "vae_temporal" not in config and all(name.startswith(SPATIAL_PREFIX) for name in tensors):
         # The per-frame half alone, as the port's converter writes it with --from_vae2d.
-        tensors = {name.removeprefix(names.SPATIAL_PREFIX): tensor for name, tensor in tensors.items()}
+        tensors = {name.removeprefix(SPATIAL_PREFIX): tensor for name, tensor in tensors.items()}
     return as_weights(origin, tensors, config=config, files=contents.files, folder=path.parent, ema=averaged)
 
 

@@ -19,10 +19,10 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.cache import cache
 from mindone_opensora.commands.sample import sample
 from mindone_opensora.commands.train import train
-from mindone_opensora.config.autoencoders import CausalVaeConfig
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
+from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.media.source import BadClip

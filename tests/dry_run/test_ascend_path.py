@@ -8,12 +8,11 @@ import pytest
 from mindone_opensora.backend import dryrun, standins
 from mindone_opensora.commands.bench import WORKLOADS
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
-from mindone_opensora.planning.memory import MemoryModel, Setup
-from mindone_opensora.recipes.opensora_v1_1 import OpenSoraV11Recipe
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
-from mindone_opensora.training.recipe import BatchShape
+from mindone_opensora.planning.memory import Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -51,7 +50,7 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
     report = dry_run(config, shapes, with_vae=True)
     # The images have 2.2 million heads in temporal attention, which takes five calls; the other attentions take one.
     assert launches(report, "FlashAttentionScoreGrad") == len(shapes) * (5 + 3)
-    memory = MemoryModel(OpenSoraRecipe(config), shapes)
+    memory = open_recipe(config).memory(shapes)
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
@@ -60,7 +59,7 @@ def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
     shapes = [BatchShape(3, 16, 480, 854), BatchShape(40, 1, 706, 1306)]
     report = dry_run(config, shapes)
     assert launches(report, "FlashAttentionScoreGrad") >= len(shapes) * 2 * 3
-    memory = MemoryModel(OpenSoraV11Recipe(config), shapes)
+    memory = open_recipe(config).memory(shapes)
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
@@ -79,7 +78,7 @@ WHAT_ELSE_RUNS_ON_A_CARD = """
 import os
 
 from mindone_opensora.backend import device, kernel_checks, kernels
-from mindone_opensora.families.opensora.options import TextConfig
+from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.commands import bench
 from mindone_opensora.commands import doctor

@@ -4,8 +4,8 @@ import pytest
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
-from mindone_opensora.training.recipe import BatchShape
 from tests.end_to_end.test_autoencoders import SMALLEST
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]

@@ -4,7 +4,7 @@ import pytest
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.training.recipe import BatchShape
+from mindone_opensora.config.buckets import BatchShape
 from tests.dry_run.test_ascend_path import launches
 from tests.unit.test_cogvideox_checks import config_of
 

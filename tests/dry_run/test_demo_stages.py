@@ -4,12 +4,11 @@ import pytest
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.demo import demo
 from mindone_opensora.demo.clips import FRAMES, SIDE
 from mindone_opensora.families.opensora.options import AutoencoderConfig, OpenSoraConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.recipes import recipe_class
-from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 
 pytestmark = [

@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig
-from mindone_opensora.training.recipe import BatchShape
 
 pytestmark = pytest.mark.slow
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from mindone_opensora import Pipeline, UserError, read_clip
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.families.opensora import stdit2, stdit3
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import VideoEncoder
@@ -18,7 +19,6 @@ from mindone_opensora.sampling.generation import STDiTGeneration, STDiTNetworks
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import Request
-from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_video
 
@@ -54,8 +54,8 @@ def pipe(model):
 def command(script, model, pipe, monkeypatch, tmp_path):
     """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
     for job in ("sample", "calibrate"):
-        monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_networks", lambda *_: pipe._networks)
-    monkeypatch.setattr(pipe._networks.text, "release", lambda: None)
+        monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_generator", lambda *_: pipe._generator)
+    monkeypatch.setattr(pipe._generator.model.text, "release", lambda: None)
     line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
     return lambda *more, name="sample", status=0: script(
         name, line, model, "--output_path", tmp_path / "out", *more, status=status
@@ -79,7 +79,7 @@ def denoised(monkeypatch):
 
 
 def encoded(pipe, path):
-    return pipe._networks.video.encode(read_clip(path, (16, 24)))
+    return pipe._generator.model.vae.encode(read_clip(path, (16, 24)))
 
 
 def test_the_pipeline_gives_frames(pipe):
@@ -120,13 +120,13 @@ def test_each_loop_starts_from_the_end_of_the_one_before(pipe, denoised, frames,
     options = SMALL | {"num_frames": frames, "loop": 2, "condition_frame_length": shared}
     video = pipe("|0|a cat|1|a dog", **options)
     assert len(video) == 2 * frames - overlap
-    expected = pipe._networks.video.encode(video[frames - overlap : frames])
+    expected = pipe._generator.model.vae.encode(video[frames - overlap : frames])
     np.testing.assert_allclose(denoised[1].latents[0, :, :shared], expected, atol=1e-4)
 
 
 def test_each_loop_has_its_own_text(pipe, monkeypatch):
-    texts, embed = [], pipe._networks.text.embed
-    monkeypatch.setattr(pipe._networks.text, "embed", lambda captions: texts.extend(captions) or embed(captions))
+    texts, embed = [], pipe._generator.model.text.embed
+    monkeypatch.setattr(pipe._generator.model.text, "embed", lambda captions: texts.extend(captions) or embed(captions))
     used, init = [], Guided.__init__
     monkeypatch.setattr(Guided, "__init__", lambda *given: used.append(given[2]["y"].sum()) or init(*given))
     pipe("|0|a cat|2|a dog", loop=3, condition_frame_length=1, flow=3, **SMALL)
@@ -167,8 +167,8 @@ def test_reuse_goes_by_step_and_starts_afresh_for_each_video_and_size(pipe, deno
 
 
 def test_a_skipped_step_with_its_own_residual_is_the_full_step(pipe):
-    sampler = pipe._networks.sampler(BatchShape(1, 9, 16, 24))
-    guided = sampler.guided(Request(9, 16, 24), pipe._networks.text.embed(["a cat"]))
+    sampler = pipe._generator.sampler(BatchShape(1, 9, 16, 24))
+    guided = sampler.guided(Request(9, 16, 24), pipe._generator.model.text.embed(["a cat"]))
     state = np.random.default_rng(0).standard_normal((1, 4, 3, 2, 3)), np.array([500.0]), np.array([[0, 1, 1]])
     prediction, residual = guided.with_residual(*state)
     np.testing.assert_allclose(guided.from_residual(residual, *state), prediction, atol=1e-4)
@@ -186,7 +186,7 @@ def test_calibrate_writes_configs_that_compute_half_the_steps(command, script, t
 
 
 def test_tiles_decode_a_large_picture_piece_by_piece(pipe, monkeypatch):
-    codec, sides = pipe._networks.video.codec, []
+    codec, sides = pipe._generator.model.vae.codec, []
 
     def enlarge(latents):  # a decoder that looks at no neighbour, so tiles must give exactly its whole result
         sides.append(max(latents.shape[3:]))
@@ -213,7 +213,7 @@ def test_a_failing_decoder_loses_nothing_and_decoding_runs_alone(command, script
     assert "The latents are safe" in said and "Out of memory" in said
     assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".safetensors"]
 
-    monkeypatch.setattr(VideoEncoder, "codec", pipe._networks.video.codec)
+    monkeypatch.setattr(VideoEncoder, "codec", pipe._generator.model.vae.codec)
     script("decode", "--save_format png --latent_folder", tmp_path / "out", "--output_path", tmp_path / "decoded")
     frames = np.concatenate([read_clip(path) for path in sorted(tmp_path.glob("decoded/*.png"))])
     assert np.array_equal(frames, pipe("a cat", loop=2, condition_frame_length=2, fps=10, **SMALL))

@@ -13,7 +13,7 @@ from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.files import file_digest
 from mindone_opensora.cli.main import main
 from mindone_opensora.families.opensora import stdit3
-from mindone_opensora.families.opensora.rflow import FlowLoss
+from mindone_opensora.families.opensora.v1_2 import FlowLoss
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading
 from mindone_opensora.training.metrics import read_metrics

@@ -13,8 +13,8 @@ from mindspore.common import api
 
 import mindone_opensora
 from mindone_opensora.cli.main import main
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.modeling.encoders import FrozenEncoder
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
 from mindone_opensora.training.metrics import read_metrics
 
 REPOSITORY = Path(__file__).parents[2]
@@ -123,7 +123,7 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
     monkeypatch.setattr(FrozenEncoder, "load", lambda *_: pytest.fail("an encoder was loaded"))
     assert run("cache", *cached) == 0
     assert len(re.findall(" 0 written", capsys.readouterr().err)) == 2
-    monkeypatch.setattr(OpenSoraRecipe, "write_previews", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(open_recipe, "write_previews", lambda *_: np.empty(2**60, np.uint8))
     assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS, "--batch_size", 8) == 2
     log = capsys.readouterr().err
     assert "Out of memory" in log and (tmp_path / "run/checkpoints/step-00000016").is_dir(), "a preview cost the run"

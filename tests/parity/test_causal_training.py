@@ -9,13 +9,13 @@ from safetensors.numpy import save_file
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands.dry_run import synthetic_batch
 from mindone_opensora.commands.train import build_steps
-from mindone_opensora.config.autoencoders import CausalVaeConfig
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Trainer
-from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.training.skipped import SkippedClips
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights

@@ -3,7 +3,7 @@ import pytest
 from mindspore import Tensor
 
 from mindone_opensora import load_model
-from mindone_opensora.families.opensora.options import TextConfig
+from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.modeling.tokenizer import tokenize
 from tests.reference_cases import assert_close, each_case

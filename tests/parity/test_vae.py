@@ -6,12 +6,14 @@ from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.backend.kernels import Bounds
-from mindone_opensora.families.opensora.codec import VideoCodec, draw_latents
+from mindone_opensora.families.opensora.autoencoder import VideoCodec
 from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
-from mindone_opensora.families.opensora.vae import FRAME_LATENT_SCALE, PRESETS, OpenSoraVAE, OpenSoraVAEConfig
+from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.modeling.chunks import Chunks
+from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
 from mindone_opensora.modeling.lpips import Lpips, PerceptualTerm
 from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
 from mindone_opensora.modeling.vae_blocks import kl_divergence, posterior

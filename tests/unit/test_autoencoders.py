@@ -12,12 +12,14 @@ from mindspore import Tensor
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.config.autoencoders import CausalVaeConfig, LpipsConfig
+from mindone_opensora.config.autoencoders import LpipsConfig
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import Layer, flatten, options_of, read_layers, resolve, train_schema
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
+from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
 from mindone_opensora.families.causal_vae.start import open_discriminator
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAEConfig
@@ -29,7 +31,6 @@ from mindone_opensora.modeling.perceptual import Perceptual
 from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning import autoencoder_memory
-from mindone_opensora.training.recipe import BatchShape
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.sources import open_weights
 from tests.made_clips import frame_numbers, write_table

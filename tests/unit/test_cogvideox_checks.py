@@ -11,6 +11,7 @@ from PIL import Image
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.start_images import read_images, start_files
@@ -18,7 +19,6 @@ from mindone_opensora.data.windows import stretched_indices
 from mindone_opensora.families.cogvideox.formats import TRANSFORMER, TRANSFORMERS
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.recipes.cogvideox import CogVideoXRecipe
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.export import write_folder
 from tests.reference_cases import each_case
@@ -58,7 +58,7 @@ def test_every_config_resolves_again_from_its_dump(name, tmp_path):
 )
 def test_mistakes_are_named(changes, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        CogVideoXRecipe(config_of(**changes))
+        open_recipe(config_of(**changes))
 
 
 @pytest.mark.parametrize("form", ["5b", "5b-i2v"])
@@ -66,7 +66,7 @@ def test_the_5b_models_refuse_other_sizes_from_their_config_alone(form, tmp_path
     write_json(tmp_path / "transformer/config.json", {"_class_name": TRANSFORMER, **TRANSFORMERS[form]})
     write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
     with pytest.raises(UserError, match="--train_resolution 17x480x720"):
-        CogVideoXRecipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
+        open_recipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
 
 
 @each_case("cogvideox", having="frame_selection")
@@ -119,9 +119,13 @@ def test_held_out_clips_do_not_take_the_lists_for_their_columns(lists, tmp_path)
 )
 def test_a_mistake_is_found_before_the_cache_is_filled(flags, message, lists, tmp_path, script):
     line = " ".join(f"--{name} {value}" for name, value in lists.items()) + f" {flags} --output_path {tmp_path}/out"
-    recipe = CogVideoXRecipe(config_of())
+    recipe = open_recipe(config_of())
     base = tmp_path / "base"
-    write_folder(loading.new_weights(recipe.architecture, 0), loading.describe_architecture(recipe.architecture), base)
+    write_folder(
+        loading.new_weights(recipe.model.architecture, 0),
+        loading.describe_architecture(recipe.model.architecture),
+        base,
+    )
     line += f" -c cogvideox/tiny-i2v --training_type lora --pretrained_model_path {base}"
     assert message in script("train", line, status=2).err and not (tmp_path / "cache").exists()
 

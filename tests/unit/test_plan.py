@@ -2,20 +2,20 @@ import json
 from pathlib import Path
 
 import pytest
+from mindone_opensora.families.opensora.cost import training_flops
 
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.commands.bench import WORKLOADS
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import build_steps
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import read_layers, resolve
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora import vae as opensora
-from mindone_opensora.families.opensora.cost import training_flops
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.planning.memory import MemoryModel, Setup
-from mindone_opensora.recipes.opensora_v1_2 import OpenSoraRecipe
-from mindone_opensora.training.recipe import BatchShape
+from mindone_opensora.planning.memory import Setup
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
 
@@ -71,12 +71,12 @@ def test_a_rebalanced_table_is_a_config_with_batches_of_like_cost(script, tmp_pa
 @pytest.mark.usefixtures("graph_mode")
 def test_the_formula_counts_the_parameters_that_training_builds():
     config = resolve(OpenSoraConfig, read_layers(CONFIGS / "tiny.yaml"))
-    recipe, shapes = OpenSoraRecipe(config), [BatchShape(1, 5, 32, 32)]
+    recipe, shapes = open_recipe(config), [BatchShape(1, 5, 32, 32)]
     (step,) = build_steps(config, recipe, shapes, Topology(), None).values()
     held, trained = (
         sum(p.size for p in group) for group in (step.sharding.parameters.values(), step.sharding.trainable)
     )
-    assert MemoryModel(recipe, shapes).state_bytes(Setup.of(config, 1)) == 2 * held + 12 * trained
+    assert recipe.memory(shapes).state_bytes(Setup.of(config, 1)) == 2 * held + 12 * trained
 
 
 def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():
@@ -90,8 +90,10 @@ def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():
 @pytest.mark.parametrize("name", ["narrow", "wide"])
 def test_our_flop_count_agrees_with_the_baselines(name):
     workload = WORKLOADS[name]
-    recipe = OpenSoraRecipe(workload.config())
-    cost = training_flops(workload.shape, recipe.architecture, recipe.video.architecture, workload.text_tokens)
+    recipe = open_recipe(workload.config())
+    cost = training_flops(
+        workload.shape, recipe.model.architecture, recipe.model.vae.architecture, workload.text_tokens
+    )
     assert cost.tokens == 1280 and cost.flops / 1e9 == pytest.approx(workload.nominal_gflop, rel=0.03)
 
 

@@ -9,13 +9,14 @@ from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.dry_run import synthetic_batch
 from mindone_opensora.commands.train import build_steps
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling.loading import random_weights
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Trainer
-from mindone_opensora.training.recipe import BatchShape, Objective
+from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.skipped import SkippedClips
 
 

@@ -24,7 +24,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import ConvertConfig, DecodeConfig, EmbedConfig, EncodeConfig, ReconstructConfig
-from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.families import registry
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def read_request(name: str, arguments: Sequence[str]) -> Request:
     script = SCRIPTS[name]
     parser = Parser("", script.summary)
     parser.prog = name
-    options = known_options(FAMILIES[script.family] if script.family else script.schema)
+    options = known_options(registry.family(script.family).options if script.family else script.schema)
     given, path, printing = parse_flags(parser, arguments, script.table, options)
     if script.schema is ConvertConfig and path and path.lower().endswith(".json"):
         given, path = {"architecture": path, **given}, None  # as `mindone-opensora convert --config` takes it

@@ -14,7 +14,7 @@ from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.families import registry
 
 DEFAULTS = "The old defaults"
 # Their rules decide the family, which all other rules may ask for.
@@ -23,7 +23,7 @@ _FAMILY_OPTIONS = ("model_version", "model.type")
 
 def known_options(schema: type[Section]) -> dict[str, Option]:
     """`TrainConfig` stands for all families."""
-    schemas = FAMILIES.values() if schema is TrainConfig else [schema]
+    schemas = [family.options for family in registry.families()] if schema is TrainConfig else [schema]
     return {name: option for each in schemas for name, option in options_of(each).items()}
 
 

@@ -13,11 +13,12 @@ from mindone_opensora.config.tools import EncodeConfig, EncodingConfig
 from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.data.old_caches import stored_path
 from mindone_opensora.data.stored_prompts import write_arrays
-from mindone_opensora.families.opensora.codec import FrameCodec
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.media.transforms import fit_frames
 from mindone_opensora.media.video import open_clip
-from mindone_opensora.modeling.encoders import VideoEncoder
+from mindone_opensora.modeling.autoencoder import open_vae
+from mindone_opensora.modeling.frame_autoencoder import FrameAutoencoder
+from mindone_opensora.modeling.frame_codec import FrameCodec
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,9 @@ def encode(config: EncodeConfig) -> None:
     with all_ranks(config) as world:
         dataset = load_dataset(config.table.as_data(), need_captions=False)
         folder = Path(settings.output_path or table_folder(str(config.table.csv_path))).expanduser()
-        vae = VideoEncoder(config.vae, config.runtime.enable_flash_attention, kind=None)
+        vae = open_vae(config.vae, config.runtime.enable_flash_attention)
+        if not isinstance(vae, FrameAutoencoder):
+            raise UserError(f"{vae.source} has no per-frame stage.", "Use `mindone-opensora cache`.")
         vae.check_size(*settings.image_size)
         kept, failed = 0, []
         for path, clip in own_share(list(_targets(dataset, folder).items()), world, "clip"):

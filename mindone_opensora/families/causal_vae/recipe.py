@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn
@@ -12,11 +11,11 @@ from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_json
-from mindone_opensora.config.autoencoders import CausalVaeConfig
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.families.causal_vae.discriminator import Discriminator, DiscriminatorConfig
-from mindone_opensora.families.causal_vae.formats import CAUSAL_VAE
 from mindone_opensora.families.causal_vae.loss import DiscriminatorLoss, GeneratorLoss, GeneratorSettings
+from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.causal_vae.start import DISCRIMINATOR, inflated, open_discriminator
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
 from mindone_opensora.layers.parameter import named_parameters
@@ -24,11 +23,13 @@ from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.vae_blocks import posterior
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.planning.autoencoder_memory import Blocks, level_blocks
 from mindone_opensora.training.autoencoder_recipe import PixelRecipe
-from mindone_opensora.training.recipe import BatchShape, Objective
-from mindone_opensora.weights.identify import kind_of, named_class
-from mindone_opensora.weights.released import SPATIAL_VAE
+from mindone_opensora.training.recipe import Objective
+from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.identify import format_of, named_class
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.spatial_vae import SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -45,28 +46,42 @@ class _RoundTrip(nn.Cell):
 
 def _read_architecture(path: Path) -> CausalVAEConfig:
     fields = read_json(path)
-    if named_class(fields) not in (None, CAUSAL_VAE) or "hidden_size" not in fields:
-        raise UserError(f"{path} does not describe a {CAUSAL_VAE}.", "Check model_config_path.")
+    if named_class(fields) not in (None, CausalVAEConfig.kind) or "hidden_size" not in fields:
+        raise UserError(f"{path} does not describe a {CausalVAEConfig.kind}.", "Check model_config_path.")
     return loading.parse_architecture(CausalVAEConfig, fields, str(path))
 
 
+def _level_sizes(changes: Sequence[str], frames: int) -> list[float]:
+    """Return each level's size, relative to the clip."""
+    length, area, found = frames, 1.0, [1.0]
+    for change in changes:
+        if "Time" in change:
+            length = (length + 1) // 2
+        if change:
+            area /= 4
+        found.append(area * length / frames)
+    return found
+
+
 class CausalVaeRecipe(PixelRecipe):
-    def __init__(self, config: CausalVaeConfig, resumed: dict[str, Any] | None = None) -> None:
+    architecture: CausalVAEConfig
+
+    def __init__(self, config: CausalVaeConfig, resumed: Fields | None = None) -> None:
         super().__init__(config)
         self.config, self.resumes = config, bool(resumed)
         model = config.model
         path = None if resumed else model.pretrained_model_path
         self.pretrained = open_weights(path) if path else None
-        self.inflates = self.pretrained is not None and kind_of(self.pretrained, {}) == SPATIAL_VAE
-        self.architecture: CausalVAEConfig = PRESETS[model.preset or "full"]
+        self.inflates = self.pretrained is not None and format_of(self.pretrained).name == SPATIAL_VAE
+        self.architecture = PRESETS[model.preset or "full"]
         if resumed:
             self.architecture = loading.parse_architecture(CausalVAEConfig, resumed, "The checkpoint")
         elif model.model_config_path:
             self.architecture = _read_architecture(Path(model.model_config_path))
         elif self.pretrained and not self.inflates and model.preset is None:
-            self.architecture = loading.architecture_of(self.pretrained, CAUSAL_VAE)
+            self.architecture = loading.architecture_of(self.pretrained, CausalVAEConfig)
         self.downscale = self.architecture.downscale
-        self.frozen = ("encoder.", "quant_conv.") * model.freeze_encoder
+        self.frozen = ("encoder.", "quant_conv.") if model.freeze_encoder else ()
         if config.adversarial.disc_checkpoint and config.adversarial.disc_start is None:
             raise UserError("disc_checkpoint is set, and no discriminator is trained.", "Set disc_start too.")
 
@@ -82,6 +97,14 @@ class CausalVaeRecipe(PixelRecipe):
                     f"The VAE decodes to {step}k + 1 frames, so it cannot train on {frames}.",
                     f"Set num_frames to {whole - step} or {whole}.",
                 )
+
+    def blocks(self, shape: BatchShape) -> Blocks:
+        vae = self.architecture
+        down = _level_sizes(vae.encoder_spatial_downsample[:-1], shape.frames)
+        up = _level_sizes(vae.decoder_spatial_upsample[1:], shape.frames)
+        encoder = level_blocks(vae.widths, down, vae.num_res_blocks, decodes=False)
+        decoder = level_blocks(vae.widths, up, vae.num_res_blocks + 1, decodes=True)
+        return Blocks(decoder if self.frozen else decoder + encoder, encoder)
 
     def _is_adversarial(self, step: int) -> bool:
         start = self.config.adversarial.disc_start
@@ -137,5 +160,5 @@ class CausalVaeRecipe(PixelRecipe):
         return {"video": normalise(pixels), "noise": rng.standard_normal(shape, np.float32), "disc_factor": np.ones(())}
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        """None: against a discriminator that learns, the loss is not comparable from one validation to the next."""
+        """Return none: against a discriminator that learns, losses are not comparable between validations."""
         return []

@@ -1,7 +1,7 @@
 """Open-Sora-Plan v1.2's CausalVAE. Its norms span the clip, so despite the name it looks ahead."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
@@ -22,6 +22,8 @@ _MOST_BLOCKS, _MOST_CHANNELS = 100, 1 << 16  # a damaged config must not exhaust
 @dataclass(frozen=True)
 class CausalVAEConfig:
     """The defaults are v1.2. Lists go by level, from the finest, in the decoder too."""
+
+    kind: ClassVar[str] = "CausalVAEModel"
 
     hidden_size: int = 128
     hidden_size_mult: tuple[int, ...] = (1, 2, 4, 4)
@@ -176,6 +178,8 @@ class Decoder(nn.Cell):
 
 class CausalVAE(nn.Cell):
     """Video [B, 3, T, H, W] to unscaled moments, and latents back to video. Both take and give fp32."""
+
+    config_class = CausalVAEConfig
 
     def __init__(self, config: CausalVAEConfig, kernels: Kernels) -> None:
         super().__init__()

@@ -1,7 +1,4 @@
-"""CogVideoX's diffusion: a discrete schedule, the loss on predicted velocities, and its two solvers.
-
-Latents are [B, C, T, H, W] and scaled, as everywhere outside the transformer.
-"""
+"""CogVideoX's diffusion: a discrete schedule of velocities, and its two solvers. Latents are [B, C, T, H, W]."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,14 +7,12 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from mindspore import Tensor, nn, ops
 
-from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.modeling.diffusion import Predict, Step
 
 # The logarithm of the deviation of the noise on a training image is normal, with this mean and deviation.
 IMAGE_NOISE = (-3.0, 0.5)
-Velocity = Callable[[np.ndarray, int], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,7 @@ class Schedule:
         return ((signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])) ** 2
 
     def timesteps(self, steps: int) -> list[int]:
-        """From noise to data."""
+        """Return them from noise to data."""
         total = self.num_train_timesteps
         if not 1 <= steps <= total:
             raise UserError(f"This schedule cannot take {steps} sampling steps.", f"Use 1 to {total}.")
@@ -69,7 +64,7 @@ class Schedule:
 
 
 def padded_frames(frames: int, patch_frames: int) -> int:
-    """The latent frames that the transformer sees. A sampler drops the added ones, which are the first."""
+    """Count the latent frames that the transformer sees. A sampler drops the added ones, which are the first."""
     return frames + -frames % patch_frames
 
 
@@ -80,100 +75,12 @@ def pad_frames(latents: np.ndarray, patch_frames: int) -> np.ndarray:
 
 
 def noisy_images(images: np.ndarray, log_deviation: float, noise: np.ndarray) -> np.ndarray:
-    """What training encodes in place of images in [-1, 1]. One draw from `IMAGE_NOISE` serves a whole batch."""
+    """Return what training encodes in place of images in [-1, 1]. One draw from `IMAGE_NOISE` serves a whole batch."""
     return images + np.float32(math.exp(log_deviation)) * noise
 
 
-class _Denoising(nn.Cell):
-    """The inputs that only some models have come last: the image's latent frame, and the position tables.
-
-    `frames` counts latent frames. It only decides whether a model's learned positions apply.
-    """
-
-    def __init__(self, denoiser: nn.Cell, frames: int) -> None:
-        super().__init__(auto_prefix=False)
-        self.denoiser = denoiser
-        config = denoiser.config
-        image = Field("image", "float32", ("B", config.out_channels, 1, "H", "W"))
-        self._optional = (image,) * config.takes_image + config.table_fields(frames)
-        names = [field.name for field in self._optional]
-        self.has_image, self.has_positions = "image" in names, "positions" in names
-        self.rotation_at = names.index("rotation") if "rotation" in names else None
-
-    def fields_with(self, *own: Field) -> tuple[Field, ...]:
-        config = self.denoiser.config
-        return (
-            Field("latents", "float32", ("B", config.out_channels, "T", "H", "W")),
-            Field("timestep", "int32", ("B",)),
-            Field("text", "float32", ("B", config.max_text_seq_length, config.text_embed_dim)),
-            *own,
-            *self._optional,
-        )
-
-    def model_input(self, x: Tensor, optional: tuple[Tensor, ...]) -> Tensor:
-        if self.has_image:
-            x = ops.cat((x, ops.cat((optional[0], ops.zeros_like(x)), 2)[:, :, :-1]), 1)
-        return x.transpose(0, 2, 1, 3, 4)
-
-    def velocity(self, model_input: Tensor, timestep: Tensor, text: Tensor, optional: tuple[Tensor, ...]) -> Tensor:
-        rotation = None if self.rotation_at is None else optional[self.rotation_at]
-        positions = optional[-1] if self.has_positions else None
-        return self.denoiser(model_input, text, timestep, rotation, positions).transpose(0, 2, 1, 3, 4)
-
-
-class VelocityLoss(_Denoising):
-    """The batch's loss and each sample's. `latents` are clean, and have been through `pad_frames`.
-
-    Upstream weights the error of the implied clean latents by 1 / (1 - alpha). That equals the plain error of the
-    velocity, which loses no digits at small timesteps.
-    """
-
-    def __init__(self, denoiser: nn.Cell, frames: int, schedule: Schedule) -> None:
-        super().__init__(denoiser, frames)
-        self.signal = Tensor(np.sqrt(schedule.alphas).astype(np.float32))
-        self.deviation = Tensor(np.sqrt(1 - schedule.alphas).astype(np.float32))
-
-    def fields(self) -> tuple[Field, ...]:
-        return self.fields_with(self.fields_with()[0]._replace(name="noise"))
-
-    def construct(
-        self, latents: Tensor, timestep: Tensor, text: Tensor, noise: Tensor, *optional: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        signal = ops.gather(self.signal, timestep, 0).reshape(-1, 1, 1, 1, 1)
-        deviation = ops.gather(self.deviation, timestep, 0).reshape(-1, 1, 1, 1, 1)
-        noisy = self.model_input(signal * latents + deviation * noise, optional)
-        error = self.velocity(noisy, timestep, text, optional) - (signal * noise - deviation * latents)
-        by_sample = (error * error).reshape(latents.shape[0], -1).mean(1)
-        return by_sample.mean(), by_sample
-
-
-class Prediction(_Denoising):
-    """The velocity without guidance, at half the cost of `GuidedPrediction` with a weight of 1."""
-
-    def fields(self) -> tuple[Field, ...]:
-        return self.fields_with()
-
-    def construct(self, latents: Tensor, timestep: Tensor, text: Tensor, *optional: Tensor) -> Tensor:
-        return self.velocity(self.model_input(latents, optional), timestep, text, optional)
-
-
-class GuidedPrediction(_Denoising):
-    """Classifier-free guidance against a negative prompt. Both halves see the image."""
-
-    def fields(self) -> tuple[Field, ...]:
-        return self.fields_with(self.fields_with()[2]._replace(name="negative"), Field("guidance", "float32", ()))
-
-    def construct(
-        self, latents: Tensor, timestep: Tensor, text: Tensor, negative: Tensor, guidance: Tensor, *optional: Tensor
-    ) -> Tensor:
-        x = self.model_input(latents, optional)
-        both = self.velocity(ops.cat((x, x)), ops.cat((timestep, timestep)), ops.cat((text, negative)), optional)
-        wanted, unwanted = ops.Split(0, 2)(both)
-        return unwanted + guidance * (wanted - unwanted)
-
-
 def guidance_weight(scale: float, dynamic: bool, timestep: int, steps: int) -> float:
-    """A scale of 1 or less means no guidance.
+    """Return the prompt's weight. A scale of 1 or less means no guidance.
 
     Upstream's dynamic form puts the timestep where the step's index was meant, so it jumps about in [1, 1 + scale].
     """
@@ -182,21 +89,8 @@ def guidance_weight(scale: float, dynamic: bool, timestep: int, steps: int) -> f
     return 1 + scale * (1 - math.cos(math.pi * ((steps - timestep) / steps) ** 5.0)) / 2 if dynamic else scale
 
 
-def guided(graph: Graph, conditions: Batch, scale: float, dynamic: bool, steps: int) -> Velocity:
-    """Bind a graph of `GuidedPrediction`, or of `Prediction`, to the texts, image and tables of one batch."""
-    if scale > 1 and not isinstance(graph.cell, GuidedPrediction):
-        raise ValueError(f"Guidance of {scale} needs a graph of GuidedPrediction.")
-
-    def velocity(latents: np.ndarray, timestep: int) -> np.ndarray:
-        weight = np.array(guidance_weight(scale, dynamic, timestep, steps))
-        now = np.full(len(latents), timestep)
-        return to_array(graph({**conditions, "latents": latents, "timestep": now, "guidance": weight}))
-
-    return velocity
-
-
 def _levels(schedule: Schedule, steps: int) -> Iterator[tuple[int, float, float, bool]]:
-    """Each step's timestep, its alpha before and after, and whether it leaves the schedule.
+    """Yield each step's timestep, its alpha before and after, and whether it leaves the schedule.
 
     As upstream, a step goes down by a whole stride, which need not reach the next timestep.
     """
@@ -207,17 +101,28 @@ def _levels(schedule: Schedule, steps: int) -> Iterator[tuple[int, float, float,
         yield time, float(alphas[time]), float(last if target < 0 else alphas[target]), target < 0
 
 
-def _clean(latents: np.ndarray, velocity: np.ndarray, alpha: float) -> np.ndarray:
+def _all_frames(latents: np.ndarray) -> np.ndarray:
+    return np.ones((len(latents), latents.shape[2]), bool)
+
+
+def _clean(predict: Predict, latents: np.ndarray, time: int, alpha: float) -> np.ndarray:
+    velocity = predict(latents, np.full(len(latents), time, np.float32), _all_frames(latents))
     return math.sqrt(alpha) * latents - math.sqrt(1 - alpha) * velocity
 
 
-def ddim_steps(velocity: Velocity, latents: np.ndarray, schedule: Schedule, steps: int) -> Iterator[np.ndarray]:
-    """The latents after each step."""
+def ddim_steps(predict: Predict, latents: np.ndarray, schedule: Schedule, steps: int) -> Iterator[Step]:
     for time, now, later, _ in _levels(schedule, steps):
         kept = math.sqrt((1 - later) / (1 - now))
-        clean = _clean(latents, velocity(latents, time), now)
-        latents = kept * latents + (math.sqrt(later) - kept * math.sqrt(now)) * clean
-        yield latents
+        clean = _clean(predict, latents, time, now)
+        moved = kept * latents + (math.sqrt(later) - kept * math.sqrt(now)) * clean
+        yield Step(latents, _all_frames(latents), moved)
+        latents = moved
+
+
+def step_weights(schedule: Schedule, steps: int) -> np.ndarray:
+    """Return the factor on the velocity in each step of DDIM."""
+    levels = _levels(schedule, steps)
+    return np.array([math.sqrt(later * (1 - now)) - math.sqrt(now * (1 - later)) for _, now, later, _ in levels])
 
 
 def _log_snr(alpha: float) -> float:
@@ -225,17 +130,18 @@ def _log_snr(alpha: float) -> float:
 
 
 def dpm_steps(
-    velocity: Velocity, latents: np.ndarray, schedule: Schedule, steps: int, step_noise: Callable[[int], np.ndarray]
-) -> Iterator[np.ndarray]:
-    """The latents after each step of the stochastic second-order solver. `step_noise` is given the step's index."""
+    predict: Predict, latents: np.ndarray, schedule: Schedule, steps: int, step_noise: Callable[[int], np.ndarray]
+) -> Iterator[Step]:
+    """Run the stochastic second-order solver. `step_noise` is given the step's index."""
     previous: tuple[float, np.ndarray] | None = None
     for index, (time, now, later, leaves) in enumerate(_levels(schedule, steps)):
-        aim = clean = _clean(latents, velocity(latents, time), now)
+        aim = clean = _clean(predict, latents, time, now)
         if previous is not None and not leaves:
             ratio = (_log_snr(later) - _log_snr(now)) / (_log_snr(now) - _log_snr(previous[0]))
             aim = clean + ratio / 2 * (clean - previous[1])
         previous = now, clean
         decay = now * (1 - later) / (later * (1 - now))
-        latents = math.sqrt(decay * (1 - later) / (1 - now)) * latents + math.sqrt(later) * (1 - decay) * aim
-        latents = latents + math.sqrt((1 - later) * (1 - decay)) * step_noise(index)
-        yield latents
+        moved = math.sqrt(decay * (1 - later) / (1 - now)) * latents + math.sqrt(later) * (1 - decay) * aim
+        moved = moved + math.sqrt((1 - later) * (1 - decay)) * step_noise(index)
+        yield Step(latents, _all_frames(latents), moved)
+        latents = moved

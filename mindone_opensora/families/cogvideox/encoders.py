@@ -1,26 +1,25 @@
-"""What surrounds CogVideoX's transformer, in training and in sampling: its encoders, schedule and sampler."""
+"""CogVideoX's frozen encoders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import numpy as np
-from mindspore import nn
 
-from mindone_opensora.backend import device, kernels
-from mindone_opensora.backend.graph import Graph, to_array
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.graph import to_array
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.families.cogvideox import diffusion
+from mindone_opensora.config.autoencoders import TilingConfig
+from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
+from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.families.cogvideox.codec import CogVideoXCodec
-from mindone_opensora.families.cogvideox.formats import SNR_SHIFTS, VAE
-from mindone_opensora.families.cogvideox.options import PipelineConfig
+from mindone_opensora.families.cogvideox.options import FRAME_STEP, PipelineConfig
 from mindone_opensora.families.cogvideox.vae import PRESETS, CogVideoXVAEConfig
-from mindone_opensora.families.opensora.codec import draw_latents
-from mindone_opensora.families.opensora.options import TextConfig
 from mindone_opensora.media.write import to_pixels
-from mindone_opensora.modeling import loading, tokenizer
-from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.modeling import tokenizer
+from mindone_opensora.modeling.autoencoder import ONE_RANK, Autoencoder, RoundTrip, sample_latents
+from mindone_opensora.modeling.encoders import TextEncoder
+from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.weights import pipeline
 
 
@@ -30,15 +29,6 @@ def _source(config: PipelineConfig, option: str, part: str) -> str:
     if not config.model_path:
         raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
     return pipeline.part_source(config.model_path, part)
-
-
-def schedule_of(config: PipelineConfig) -> diffusion.Schedule:
-    if config.model_path:
-        fields = pipeline.scheduler_config(config.model_path)
-        return loading.parse_architecture(diffusion.Schedule, fields, f"The scheduler of {config.model_path}")
-    if not config.preset:
-        raise UserError("Neither model_path nor preset is set.", "Name a diffusers pipeline with --model_path.")
-    return diffusion.Schedule(snr_shift_scale=SNR_SHIFTS[config.preset])
 
 
 class PromptEncoder(TextEncoder):
@@ -55,18 +45,20 @@ class PromptEncoder(TextEncoder):
         return pipeline.tokenizer_file(self._pipeline) if self._pipeline else super().vocabulary_file
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
-        """[max_tokens, channels] for each caption."""
+        """Return [max_tokens, channels] for each caption."""
         ids, _ = tokenizer.tokenize(self.vocabulary, captions, self.max_tokens, pad_to_max=True)
-        return list(to_array(self._graph({"input_ids": ids, "attention_mask": np.ones_like(ids)})))
+        return list(to_array(self.codec({"input_ids": ids, "attention_mask": np.ones_like(ids)})))
 
 
-class ClipEncoder(FrozenEncoder):
-    kind, title = VAE, "VAE"
-    presets = PRESETS
+class ClipAutoencoder(Autoencoder):
+    """Each rank does all of the work."""
 
-    def __init__(self, config: PipelineConfig) -> None:
-        source = _source(config, "vae_checkpoint", "vae")
-        super().__init__(source, config.vae_dtype, {"enable_tiling": config.enable_tiling})
+    architecture: CogVideoXVAEConfig
+    config_class, presets = CogVideoXVAEConfig, PRESETS
+
+    def __init__(self, config: VaeConfig, fused_attention: bool | None = None) -> None:
+        super().__init__(config, fused_attention)
+        self.settings = {"enable_tiling": isinstance(config, DecoderConfig) and config.enable_tiling}
 
     @property
     def space(self) -> CogVideoXVAEConfig:
@@ -76,80 +68,35 @@ class ClipEncoder(FrozenEncoder):
     def codec(self) -> CogVideoXCodec:
         return CogVideoXCodec(self.load(kernels.select(self.title, self.precision)), self.settings["enable_tiling"])
 
-    def moments(self, pixels: np.ndarray) -> np.ndarray:
+    def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
         return self.codec.moments(pixels)
 
     def image_latents(self, images: np.ndarray, rng: np.random.Generator, sampling: bool) -> np.ndarray:
-        """Clips of one frame to the transformer's `image`."""
-        moments = self.moments(images)
-        noise = rng.standard_normal(moments[:, ::2].shape, np.float32)
-        return draw_latents(moments, noise) * self.space.image_scale(sampling)
+        """Turn clips of one frame into the transformer's `image`."""
+        return sample_latents(self.moments(images), rng) * self.space.image_scale(sampling)
 
-    def decode(self, latent: np.ndarray, frames: int, tile_size: int | None = None) -> np.ndarray:
-        """Scaled latents [C, t, h, w] to uint8 [frames, H, W, 3]."""
+    def decode(
+        self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None
+    ) -> np.ndarray:
         if tile_size:
             raise UserError("CogVideoX's VAE has tiles of its own.", "Leave vae_tile_size unset.")
         return to_pixels(self.codec.decode(latent[None] / self.space.scaling_factor)[0, :, :frames])
 
-    def release(self) -> None:
-        if codec := self.__dict__.pop("codec", None):
-            device.discard(codec.vae.get_parameters())
-            self._network = None
+    def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
+        """A clip's last frame is repeated up to 8N + 1."""
+        if not settings.use_temporal_vae:
+            raise UserError(f"{self.source} has no per-frame half.", "Leave use_temporal_vae True.")
+        whole = super().round_trip(settings, tiling)
+
+        def restore(pixels: np.ndarray) -> np.ndarray:
+            length = len(pixels) + (1 - len(pixels)) % FRAME_STEP
+            return whole(pixels[np.minimum(np.arange(length), len(pixels) - 1)])[: len(pixels)]
+
+        return restore
 
 
-class Request(NamedTuple):
-    """The defaults are those of upstream's previews."""
-
-    frames: int
-    height: int
-    width: int
-    steps: int = 50
-    guidance: float = 6.0
-    dynamic_guidance: bool = False
-    solver: Literal["ddim", "dpm"] = "dpm"
-
-
-class VideoSampler:
-    def __init__(self, denoiser: nn.Cell, schedule: diffusion.Schedule, vae: CogVideoXVAEConfig) -> None:
-        self.denoiser, self.schedule, self.vae = denoiser, schedule, vae
-        self._graphs: dict[tuple[int, bool], Graph] = {}
-
-    def _graph(self, frames: int, guided: bool) -> Graph:
-        if (frames, guided) not in self._graphs:
-            cell = (diffusion.GuidedPrediction if guided else diffusion.Prediction)(self.denoiser, frames)
-            self._graphs[frames, guided] = Graph(cell, cell.fields(), dynamic=False)
-        return self._graphs[frames, guided]
-
-    def __call__(
-        self,
-        request: Request,
-        text: np.ndarray,
-        negative: np.ndarray,
-        image: np.ndarray | None,
-        noise: Callable[[int], np.random.Generator],
-        after_step: Callable[[], object] = lambda: None,
-    ) -> np.ndarray:
-        """One video's scaled latents [C, t, h, w]. `noise(0)` draws the start, and `noise(n)` the noise of step n."""
-        model = self.denoiser.config
-        if model.takes_image != (image is not None):
-            wanted = "needs an image to start from" if model.takes_image else "takes no image"
-            raise UserError(f"This CogVideoX model {wanted}.", "Use the model of the other type.")
-        kept, *sides = self.vae.latent_size(*request[:3])
-        frames = diffusion.padded_frames(kept, model.patch_frames)
-        conditions = {"text": text[None], "negative": negative[None], **model.tables(frames, *sides, sampling=True)}
-        if image is not None:
-            conditions["image"] = image[None]
-
-        def draw(number: int) -> np.ndarray:
-            return noise(number).standard_normal((1, model.out_channels, frames, *sides), np.float32)
-
-        graph = self._graph(frames, request.guidance > 1)
-        velocity = diffusion.guided(graph, conditions, request.guidance, request.dynamic_guidance, request.steps)
-        if request.solver == "dpm":
-            steps = diffusion.dpm_steps(velocity, draw(0), self.schedule, request.steps, lambda step: draw(step + 1))
-        else:
-            steps = diffusion.ddim_steps(velocity, draw(0), self.schedule, request.steps)
-        for latents in steps:
-            result = latents
-            after_step()
-        return result[0, :, -kept:]
+def open_autoencoder(config: PipelineConfig) -> ClipAutoencoder:
+    source = _source(config, "vae_checkpoint", "vae")
+    return ClipAutoencoder(
+        DecoderConfig(vae_checkpoint=source, vae_dtype=config.vae_dtype, enable_tiling=config.enable_tiling)
+    )

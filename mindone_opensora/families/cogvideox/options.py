@@ -7,12 +7,15 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
-from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE
+from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
 from mindone_opensora.config.data import DataConfig, Transform
-from mindone_opensora.config.schema import Precision, TrainConfig
+from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig, PreviewConfig, StartConfig
+from mindone_opensora.config.schema import Precision
 from mindone_opensora.config.section import Section, option
+from mindone_opensora.weights.pipeline import part_source
 
 FRAME_STEP, SIDE_STEP = 8, 16
+ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 _USUAL_RESOLUTION = "49x480x720"
 _RELEASED = {f"cogvideox-{name}": name for name in ("2b", "5b", "5b-i2v")}
 _RELEASED |= {"cogvideox1.5-5b": "1.5-t2v", "cogvideox1.5-5b-i2v": "1.5-i2v"}
@@ -31,8 +34,11 @@ def _nearest_size(frames: int, *sides: int) -> list[int]:
 
 def check_resolution(frames: int, height: int, width: int) -> None:
     valid, *sides = _nearest_size(frames, height, width)
-    rules = [f"the frames must be {FRAME_STEP}N + 1"] * (valid != frames)
-    rules += [f"height and width must be multiples of {SIDE_STEP}"] * (sides != [height, width])
+    rules = []
+    if valid != frames:
+        rules.append(f"the frames must be {FRAME_STEP}N + 1")
+    if sides != [height, width]:
+        rules.append(f"height and width must be multiples of {SIDE_STEP}")
     if rules:
         raise ValueError(f"{', and '.join(rules)}; the nearest valid size is {valid}x{sides[0]}x{sides[1]}")
 
@@ -57,6 +63,8 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class ListsConfig(DataConfig):
+    side_step = SIDE_STEP
+
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
     video_column: str | None = option(
         None, "With data_root, its list of videos (videos.txt); else the column of paths."
@@ -95,12 +103,17 @@ class ListsConfig(DataConfig):
     def _suits_cogvideox(self) -> "ListsConfig":
         if self.image_size:
             check_resolution(self.num_frames, *self.image_size)
+        for name, lengths in (self.bucket_config or {}).items():
+            for frames in lengths:
+                check_resolution(
+                    frames, *(exact_size(name) or next(iter(resolution(name).rounded(SIDE_STEP).sizes.values())))
+                )
         size = (self.num_frames, *(self.image_size or ()))
         if self.train_resolution and parse_resolution(self.train_resolution) != size:
             raise ValueError("train_resolution disagrees with num_frames or image_size; give the size once")
-        for name in ("bucket_config", "text_embed_folder", "vae_latent_folder"):
+        for name in ("text_embed_folder", "vae_latent_folder"):
             if getattr(self, name):
-                raise ValueError(f"{name} belongs to Open-Sora; CogVideoX takes train_resolution and cache_folder")
+                raise ValueError(f"{name} holds the old port's files, which CogVideoX cannot use; set cache_folder")
         if self.image_column and not self.data_root:
             raise ValueError("image_column names a list in data_root, which is not set")
         if self.transform_name == "stretch" and (self.frame_stride != 1 or self.views_per_clip != 1):
@@ -112,13 +125,21 @@ class ListsConfig(DataConfig):
         return ("data_root", "video_column", "caption_column", "image_column") if self.data_root else ()
 
     @property
+    def is_cached_by_default(self) -> bool:
+        return not self.csv_path  # the data_root that is yet to come brings a cache
+
+    @property
+    def image_list(self) -> Path | None:
+        return Path(str(self.data_root), self.image_column) if self.image_column else None
+
+    @property
     def prompt_list(self) -> Path | None:
         if self.data_root and self.csv_path == str(Path(self.data_root, self.video_column or "videos.txt")):
             return Path(self.data_root, self.caption_column or "prompts.txt")
         return None
 
 
-class PipelineConfig(Section):
+class PipelineConfig(StartConfig):
     model_path: str | None = option(None, "Folder or hub name of a diffusers pipeline, which supplies every network.")
     pretrained_model_path: str | None = option(None, "Transformer weights, in place of the pipeline's.")
     preset: Literal["2b", "5b", "5b-i2v", "1.5-t2v", "1.5-i2v"] | None = option(
@@ -143,25 +164,51 @@ class PipelineConfig(Section):
             raise ValueError("transformer describes a new model, so it does not go with weights")
         return self
 
+    def source(self) -> str | None:
+        if self.model_path and not self.pretrained_model_path:
+            return part_source(self.model_path, "transformer")
+        return self.pretrained_model_path
+
 
 class TuningConfig(Section):
+    lora_rank: int | None = option(
+        None, "Train adapters of this rank, in place of the next two options.", ge=1, le=4096
+    )
     training_type: Literal["lora", "sft"] = option("lora", "Train adapters, or the whole transformer.")
     rank: int = option(128, "Rank of the adapters.", ge=1, le=4096)
     lora_alpha: float = option(64.0, "The adapters count alpha / rank times.", gt=0)
     target_modules: list[str] = option(
-        ["to_q", "to_k", "to_v", "to_out.0"], "Endings of the names of the blocks' layers to adapt.", min_length=1
+        list(ATTENTION_LAYERS), "Endings of the names of the blocks' layers to adapt.", min_length=1
     )
 
+    @model_validator(mode="after")
+    def _has_one_type(self) -> "TuningConfig":
+        if self.lora_rank and self.training_type != "lora":
+            raise ValueError("lora_rank does not go with training_type sft")
+        return self
 
-class PreviewListsConfig(Section):
+
+class PreviewListsConfig(PreviewConfig):
     validation_dir: str | None = option(None, "Folder with the lists for the previews of each validation.")
     validation_prompts: str = option("prompts.txt", "Its list of prompts.")
     validation_images: str = option("images.txt", "Its list of images, for image to video.")
     preview_steps: int = option(50, "Denoising steps of a preview.", ge=1, le=1000)
     gen_fps: int = option(15, "Frame rate of a preview.", ge=1, le=240)
 
+    @model_validator(mode="after")
+    def _has_one_source(self) -> "PreviewListsConfig":
+        if self.preview_prompts and self.validation_dir:
+            raise ValueError("preview_prompts and validation_dir both give the previews' prompts; unset one")
+        return self
 
-class CogVideoXTrainConfig(TrainConfig):
+    def lists(self) -> tuple[Path, Path] | None:
+        if not self.validation_dir:
+            return None
+        folder = Path(self.validation_dir).expanduser()
+        return folder / self.validation_prompts, folder / self.validation_images
+
+
+class CogVideoXTrainConfig(DiffusionConfig):
     alternatives = (
         ("train_steps", "epochs"),
         ("data_root", "csv_path"),
@@ -170,10 +217,12 @@ class CogVideoXTrainConfig(TrainConfig):
         ("pretrained_model_path", "transformer"),
         ("train_resolution", "num_frames"),
         ("train_resolution", "image_size"),
+        *(("bucket_config", name) for name in ("train_resolution", "num_frames", "image_size")),
+        ("lora_rank", "training_type"),
+        ("lora_rank", "rank"),
+        ("preview_prompts", "validation_dir"),
     )
     fills_cache = True
-    splits_samples = True
-    cost_model = "full attention"
 
     data: ListsConfig = ListsConfig()
     model: PipelineConfig = PipelineConfig()
@@ -183,6 +232,16 @@ class CogVideoXTrainConfig(TrainConfig):
     @classmethod
     def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return _with_size(settings)
+
+    def adapters(self) -> LoraConfig:
+        tuning = self.tuning
+        if tuning.training_type == "sft":
+            return LoraConfig()
+        rank = tuning.lora_rank or tuning.rank
+        return LoraConfig(lora_rank=rank, lora_alpha=tuning.lora_alpha, lora_targets=tuning.target_modules)
+
+    def frame_rate(self) -> float:
+        return self.preview.gen_fps
 
     def offline_settings(self) -> dict[str, str | None]:
         model = self.model

@@ -1,18 +1,15 @@
 """The transformer of CogVideoX 1.0 and 1.5, for text and image to video."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, lazy_inline, nn, ops
 
-from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.backend.kernels import Kernels
-from mindone_opensora.base.errors import UserError
-from mindone_opensora.families.cogvideox.positions import Grid, additive_table, frequencies, rotary_table
+from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
+from mindone_opensora.families.cogvideox.positions import frequencies
 from mindone_opensora.layers.embeddings import PatchProjection, Sinusoid
 from mindone_opensora.layers.linear import Linear, Whole
 from mindone_opensora.layers.parameter import ONES, ZEROS, parameter
@@ -21,124 +18,6 @@ from mindone_opensora.parallel.topology import ALONE, Group
 
 HEAD_NORM_EPS = 1e-6
 OFS = 2.0  # the one value that upstream ever gives the ofs embedding
-
-
-@dataclass(frozen=True)
-class CogVideoXConfig:
-    """Diffusers' fields and defaults, which are the 2b model. Sample sizes count latent pixels and video frames."""
-
-    num_attention_heads: int = 30
-    attention_head_dim: int = 64
-    num_layers: int = 30
-    in_channels: int = 16
-    out_channels: int = 16
-    time_embed_dim: int = 512
-    ofs_embed_dim: int | None = None
-    text_embed_dim: int = 4096
-    max_text_seq_length: int = 226
-    patch_size: int = 2
-    patch_size_t: int | None = None
-    patch_bias: bool = True
-    sample_frames: int = 49
-    sample_height: int = 60
-    sample_width: int = 90
-    temporal_compression_ratio: int = 4
-    spatial_interpolation_scale: float = 1.875
-    temporal_interpolation_scale: float = 1.0
-    use_rotary_positional_embeddings: bool = False
-    use_learned_positional_embeddings: bool = False
-    norm_eps: float = 1e-5
-    # No released model varies these. They are fields so that a config that does is refused.
-    activation_fn: Literal["gelu-approximate"] = "gelu-approximate"
-    timestep_activation_fn: Literal["silu"] = "silu"
-    attention_bias: Literal[True] = True
-    norm_elementwise_affine: Literal[True] = True
-    flip_sin_to_cos: Literal[True] = True
-    freq_shift: Literal[0] = 0
-
-    def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if type(value) in (int, float) and name != "freq_shift" and not value > 0:
-                raise ValueError(f"{name} {value} must be above 0")
-        rotary = self.use_rotary_positional_embeddings
-        if (self.attention_head_dim if rotary else self.width) % 16:
-            name = "attention_head_dim" if rotary else "num_attention_heads x attention_head_dim"
-            raise ValueError(f"{name} must be a multiple of 16, to be shared among time, rows and columns")
-        if self.in_channels not in (self.out_channels, 2 * self.out_channels):
-            raise ValueError(f"in_channels must be {self.out_channels}, or twice that for image to video")
-        if self.ofs_embed_dim not in (None, self.time_embed_dim):
-            raise ValueError(f"ofs_embed_dim must be unset or equal time_embed_dim {self.time_embed_dim}")
-        if self.use_learned_positional_embeddings and not rotary:
-            raise ValueError("use_learned_positional_embeddings needs use_rotary_positional_embeddings")
-        if self.patch_size_t and (self.use_learned_positional_embeddings or not rotary):
-            raise ValueError("patch_size_t needs rotary positions and no learned ones")
-
-    @property
-    def width(self) -> int:
-        return self.num_attention_heads * self.attention_head_dim
-
-    @property
-    def caption_channels(self) -> int:
-        return self.text_embed_dim
-
-    @property
-    def patch_frames(self) -> int:
-        return self.patch_size_t or 1
-
-    @property
-    def takes_image(self) -> bool:
-        return self.in_channels > self.out_channels
-
-    @property
-    def sample_grid(self) -> Grid:
-        frames = (self.sample_frames - 1) // self.temporal_compression_ratio + 1
-        return self.grid(frames, self.sample_height, self.sample_width)
-
-    def grid(self, frames: int, height: int, width: int) -> Grid:
-        """The tokens along each axis of latents of this size."""
-        return -(-frames // self.patch_frames), height // self.patch_size, width // self.patch_size
-
-    def additive_table(self, grid: Grid) -> np.ndarray:
-        return additive_table(grid, self.width, self.temporal_interpolation_scale, self.spatial_interpolation_scale)
-
-    def table_fields(self, frames: int) -> tuple[Field, ...]:
-        """The tables that the network takes for this many latent frames.
-
-        As upstream, a model with a stored table gets a computed one in its place at any length but its own.
-        """
-        rotary = self.use_rotary_positional_embeddings
-        other_length = (frames - 1) * self.temporal_compression_ratio + 1 != self.sample_frames
-        additive = other_length if self.use_learned_positional_embeddings else not rotary
-        rotation = Field("rotation", "float32", (2, "S", self.attention_head_dim))
-        return (rotation,) * rotary + (Field("positions", "float32", ("S", self.width)),) * additive
-
-    def tables(self, frames: int, height: int, width: int, sampling: bool = False) -> Batch:
-        """The values of `table_fields` for latents of this size.
-
-        Upstream's 1.0 sampler fits the rotary grid into the configured one, and its trainer does not. `sampling`
-        chooses the former; the two agree at the configured size.
-        """
-        self._check_size(height, width, sampling)
-        grid, names = self.grid(frames, height, width), [field.name for field in self.table_fields(frames)]
-        tables = {}
-        if "rotation" in names:
-            fit_into = self.sample_grid[1:] if sampling and not self.patch_size_t else None
-            tables["rotation"] = rotary_table(grid, self.attention_head_dim, fit_into)
-        if "positions" in names:
-            tables["positions"] = self.additive_table(grid)
-        return tables
-
-    def _check_size(self, height: int, width: int, sampling: bool) -> None:
-        asked, own = f"Latents of {height}x{width}", f"{self.sample_height}x{self.sample_width}"
-        if height % self.patch_size or width % self.patch_size:
-            raise UserError(f"{asked} cannot be cut into patches.", f"Use multiples of patch_size {self.patch_size}.")
-        if self.use_learned_positional_embeddings and (height, width) != (self.sample_height, self.sample_width):
-            raise UserError(f"{asked} do not fit this model's learned positions.", f"It takes latents of {own} only.")
-        if sampling and self.patch_size_t and (height > self.sample_height or width > self.sample_width):
-            raise UserError(
-                f"{asked} exceed this model's largest, {own}.",
-                "Ask for a smaller video, or raise sample_height and sample_width in the transformer's config.json.",
-            )
 
 
 class LayerNorm(nn.Cell):
@@ -319,6 +198,8 @@ class _Tokens(nn.Cell):
 
 
 class CogVideoXTransformer(nn.Cell):
+    config_class = CogVideoXConfig
+
     def __init__(self, config: CogVideoXConfig, kernels: Kernels, group: Group = ALONE) -> None:
         """The ranks of `group` share each sample."""
         super().__init__()
@@ -363,18 +244,35 @@ class CogVideoXTransformer(nn.Cell):
             raise TypeError("CogVideoX needs the tables that `config.tables` gives.")
         if ops.isconstant(text.shape[1]) and text.shape[1] != self.text_rows:
             raise ValueError("CogVideoX needs text that is padded to max_text_seq_length.")
-        condition = ops.silu(self.condition(timestep, ofs))
+        tokens, context = self.embed(latents, text, timestep, rotation, positions, ofs)
+        return self.head(self.run_blocks(tokens, context), context)
+
+    def embed(
+        self,
+        latents: Tensor,
+        text: Tensor,
+        timestep: Tensor,
+        rotation: Tensor | None,
+        positions: Tensor | None,
+        ofs: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return this rank's tokens, and what the blocks and the head need besides."""
         tokens = self.patch_embed(latents, text, positions)
-        video_length = tokens.shape[1] - self.text_rows
-        video_rows = ops.zeros((video_length,), ms.float32)
-        tokens = self.sequence.split(tokens)
-        turns = self.turns(rotation, text)
+        video_rows = ops.zeros((tokens.shape[1] - self.text_rows,), ms.float32)
+        context = (latents, ops.silu(self.condition(timestep, ofs)), video_rows) + self.turns(rotation, text)
+        return self.sequence.split(tokens), context
+
+    def run_blocks(self, tokens: Tensor, context: tuple[Tensor, ...]) -> Tensor:
         for block in self.transformer_blocks:
-            tokens = block(tokens, condition, video_rows, *turns)
+            tokens = block(tokens, *context[1:])
+        return tokens
+
+    def head(self, tokens: Tensor, context: tuple[Tensor, ...]) -> Tensor:
+        latents, condition, video_rows = context[:3]
         video = tokens[:, self.text_rows :]
         shift, scale = self.norm_out(condition, video)
         patches = self.proj_out(self.norm_out.norm(self.norm_final(video), shift, scale)).astype(ms.float32)
-        patches = self.sequence.join(patches, video_length)
+        patches = self.sequence.join(patches, video_rows.shape[0])
 
         batch, frames, _, height, width = latents.shape
         x = patches.reshape(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import mindspore as ms
 import numpy as np
@@ -22,6 +22,8 @@ Caches = tuple[Tensor, ...]
 @dataclass(frozen=True)
 class CogVideoXVAEConfig:
     """Diffusers' fields and defaults, which are the 2b model's. The sample size, in pixels, is twice a tile's."""
+
+    kind: ClassVar[str] = "AutoencoderKLCogVideoX"
 
     in_channels: int = 3
     out_channels: int = 3
@@ -260,6 +262,8 @@ class Decoder(nn.Cell):
 
 class CogVideoXVAE(nn.Cell):
     """Tensors are [B, C, T, H, W]. Its norms span a batch of frames, so the batches are part of the function."""
+
+    config_class = CogVideoXVAEConfig
 
     def __init__(self, config: CogVideoXVAEConfig, kernels: Kernels) -> None:
         super().__init__()

@@ -1,33 +1,19 @@
-"""The sections that each model family adds, and the whole config of each command."""
+"""The configs of the families `opensora-v1-2`, `opensora-v1-1` and `opensora-vae`."""
 
-from typing import Literal
+from abc import abstractmethod
+from typing import Any, Literal
 
 from pydantic import model_validator
 
-from mindone_opensora.config.autoencoders import AutoencoderConfig, CausalVaeConfig
-from mindone_opensora.config.buckets import Frames, Side
-from mindone_opensora.config.schema import Fraction, Precision, TrainConfig
+from mindone_opensora.config.autoencoders import DistanceConfig, VaeModelConfig, VaeTrainConfig
+from mindone_opensora.config.diffusion import StandardDiffusionConfig, StartConfig
+from mindone_opensora.config.encoders import VaeConfig
+from mindone_opensora.config.schema import Fraction
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.families.opensora.masks import MaskRatios
 
-RANDOM_PREFIX = "random:"
 
-
-class VaeConfig(Section):
-    vae_checkpoint: str = option("hpcai-tech/OpenSora-VAE-v1.2", "VAE weights; random:tiny is an untrained one.")
-    vae_dtype: Precision = option("auto", "Compute type of the VAE.")
-    vae_micro_batch_size: int = option(4, "Frames in one call of the per-frame VAE.", ge=1, le=2048)
-
-
-class TextConfig(Section):
-    t5_model_name_or_path: str = option("DeepFloyd/t5-v1_1-xxl", "T5 weights; random:tiny is an untrained one.")
-    t5_dtype: Precision = option("fp32", "Compute type of T5; with fp16 its largest values stay in fp32.")
-    clean_captions: bool = option(True, "Clean text as the released models expect; False only lower-cases it.")
-
-
-class DenoiserConfig(Section):
-    pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.")
+class DenoiserConfig(StartConfig):
     preset: Literal["XL/2", "3B/2", "tiny"] | None = option(None, "Size of a new model; by default XL/2.")
     depth: int | None = option(None, "Blocks (in 1.2, pairs of them), in place of the preset's.", ge=1)
     hidden_size: int | None = option(None, "Width, in place of the preset's.", ge=4)
@@ -35,18 +21,6 @@ class DenoiserConfig(Section):
     model_max_length: int | None = option(None, "Tokens per caption, in place of the preset's.", ge=2, le=1024)
     freeze_y_embedder: bool = option(False, "Keep the caption projection fixed.")
     only_train_temporal: bool = option(False, "Train the temporal blocks (in 1.1, the temporal attention) alone.")
-
-
-class LoraConfig(Section):
-    lora_rank: int | None = option(None, "Train adapters of this rank, and leave the model as it is.", ge=1, le=4096)
-    lora_alpha: float | None = option(None, "The adapters count alpha / rank times; by default the rank.", gt=0)
-    lora_targets: list[str] = option([], "Endings of the names of the blocks' layers to adapt; by default attention.")
-
-    @model_validator(mode="after")
-    def _has_a_rank(self) -> "LoraConfig":
-        if self.lora_rank is None and (self.lora_alpha or self.lora_targets):
-            raise ValueError("lora_alpha and lora_targets need lora_rank")
-        return self
 
 
 class DenoisingConfig(Section):
@@ -63,24 +37,20 @@ class FlowConfig(DenoisingConfig):
     use_timestep_transform: bool = option(True, "Shift times towards noise for larger and longer clips.")
 
 
-class PreviewConfig(Section):
-    preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
-    preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
-    preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
-
-
-class STDiTTrainConfig(TrainConfig):
-    splits_samples = True
-
+class STDiTTrainConfig(StandardDiffusionConfig):
     model: DenoiserConfig = DenoiserConfig()
-    lora: LoraConfig = LoraConfig()
-    vae: VaeConfig = VaeConfig()
-    text: TextConfig = TextConfig()
-    preview: PreviewConfig = PreviewConfig()
+
+    @property
+    @abstractmethod
+    def denoising(self) -> DenoisingConfig: ...
 
 
 class OpenSoraConfig(STDiTTrainConfig):
     flow: FlowConfig = FlowConfig()
+
+    @property
+    def denoising(self) -> FlowConfig:
+        return self.flow
 
 
 class STDiT2ModelConfig(DenoiserConfig):
@@ -93,17 +63,40 @@ class FrameVaeConfig(VaeConfig):
 
 
 class OpenSoraV11Config(STDiTTrainConfig):
-    cost_model = "stdit2"
-
     model: STDiT2ModelConfig = STDiT2ModelConfig()
     diffusion: DenoisingConfig = DenoisingConfig()
     vae: FrameVaeConfig = FrameVaeConfig()
 
+    @property
+    def denoising(self) -> DenoisingConfig:
+        return self.diffusion
 
-FAMILIES: dict[str, type[TrainConfig]] = {
-    "opensora-v1-2": OpenSoraConfig,
-    "opensora-v1-1": OpenSoraV11Config,
-    "opensora-vae": AutoencoderConfig,
-    "cogvideox": CogVideoXTrainConfig,
-    "causalvae": CausalVaeConfig,
-}
+
+class AutoencoderModelConfig(VaeModelConfig):
+    vae_2d: dict[str, Any] = option({}, "Fields of the per-frame VAE, in place of the preset's.")
+    vae_temporal: dict[str, Any] = option({}, "Fields of the temporal VAE, in place of the preset's.")
+    freeze_vae_2d: bool = option(False, "Train the temporal VAE alone.")
+
+
+class AutoencoderLossConfig(DistanceConfig):
+    pixel_loss_weight: float = option(1.0, "Distance of the pixels, through both stages.", ge=0)
+    feature_loss_weight: float = option(0.0, "Distance of the per-frame latents, through the temporal stage.", ge=0)
+    identity_loss_weight: float = option(0.0, "For images, distance of the two stages' latents.", ge=0)
+    frame_loss_weight: float = option(0.0, "Distance of the pixels, through the per-frame stage alone.", ge=0)
+
+    @model_validator(mode="after")
+    def _has_a_term(self) -> "AutoencoderLossConfig":
+        if not any(self.model_dump(exclude={"loss_type"}).values()):
+            raise ValueError("every loss weight is 0")
+        return self
+
+
+class LengthsConfig(Section):
+    mixed_image_ratio: float = option(0.0, "Share of batches that are cut to their first frame.", ge=0, le=1)
+    random_lengths: bool = option(False, "Cut each batch to a random number of its first frames.")
+
+
+class AutoencoderConfig(VaeTrainConfig):
+    model: AutoencoderModelConfig = AutoencoderModelConfig()
+    loss: AutoencoderLossConfig = AutoencoderLossConfig()
+    lengths: LengthsConfig = LengthsConfig()

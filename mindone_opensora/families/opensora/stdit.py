@@ -19,6 +19,7 @@ from mindone_opensora.parallel.topology import Group
 class STDiTConfig:
     """Upstream's fields. The defaults are XL/2."""
 
+    kind: ClassVar[str]
     blocks_per_level: ClassVar[int]  # each has a cross-attention and an MLP; a level has two self-attentions
     size_names: ClassVar[tuple[str, ...]]  # the conditions that describe a video, in the order of `sizes`
 
@@ -41,6 +42,10 @@ class STDiTConfig:
             raise ValueError(
                 f"hidden_size {self.hidden_size} must be a multiple of 4 and of twice num_heads {self.num_heads}"
             )
+
+    @property
+    def latent_channels(self) -> int:
+        return self.in_channels
 
 
 class FinalLayer(nn.Cell):

@@ -18,6 +18,7 @@ from mindone_opensora.parallel.topology import ALONE, Group
 
 @dataclass(frozen=True)
 class STDiT2Config(STDiTConfig):
+    kind = "STDiT2"
     blocks_per_level = 1
     size_names = ("fps", "height", "width", "num_frames", "ar")
 
@@ -64,6 +65,8 @@ class Block(nn.Cell):
 
 
 class STDiT2(STDiT):
+    config_class = STDiT2Config
+
     def __init__(self, config: STDiT2Config, kernels: Kernels, group: Group = ALONE) -> None:
         super().__init__(config, kernels, group, xavier)
         width, small = config.hidden_size, normal(0.02)

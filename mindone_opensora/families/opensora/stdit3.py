@@ -18,6 +18,7 @@ from mindone_opensora.parallel.topology import ALONE, Group
 
 @dataclass(frozen=True)
 class STDiT3Config(STDiTConfig):
+    kind = "STDiT3"
     blocks_per_level = 2
     size_names = ("fps", "height", "width")
 
@@ -55,6 +56,8 @@ class Block(nn.Cell):
 
 
 class STDiT3(STDiT):
+    config_class = STDiT3Config
+
     def __init__(self, config: STDiT3Config, kernels: Kernels, group: Group = ALONE) -> None:
         super().__init__(config, kernels, group)
         width = config.hidden_size

@@ -1,6 +1,7 @@
 """The Open-Sora 1.2 autoencoder: the per-frame one, then the temporal one on chunks of 17 frames."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -9,16 +10,16 @@ from mindspore import nn
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
 from mindone_opensora.layers.parameter import constant, parameter
+from mindone_opensora.modeling import spatial_vae
 from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
 from mindone_opensora.modeling.vae_blocks import ResidualUnit
-
-# The released weights need Stable Diffusion 1's factor, although their per-frame half is SDXL's.
-FRAME_LATENT_SCALE = 0.18215
 
 
 @dataclass(frozen=True)
 class OpenSoraVAEConfig:
     """The defaults are the released model."""
+
+    kind: ClassVar[str] = "VideoAutoencoderPipeline"
 
     vae_2d: SpatialConfig = field(default_factory=SpatialConfig)
     vae_temporal: TemporalConfig = field(default_factory=TemporalConfig)
@@ -33,6 +34,10 @@ class OpenSoraVAEConfig:
     @property
     def channels(self) -> int:
         return self.vae_temporal.embed_dim
+
+    @property
+    def downscale(self) -> int:
+        return self.vae_2d.downscale
 
     def chunks(self, frames: int) -> list[int]:
         """The length of each chunk of a clip."""
@@ -61,38 +66,6 @@ class OpenSoraVAEConfig:
         return latents * _by_channel(self.scale) + _by_channel(self.shift)
 
 
-@dataclass(frozen=True)
-class FrameLatents:
-    """The latents of the per-frame VAE by itself, as Open-Sora 1.1 uses them."""
-
-    vae_2d: SpatialConfig
-
-    @property
-    def channels(self) -> int:
-        return self.vae_2d.latent_channels
-
-    def chunks(self, frames: int) -> list[int]:
-        return [1] * frames
-
-    def latent_frames(self, frames: int) -> int:
-        return frames
-
-    def frames_of_first(self, count: int, frames: int) -> int:
-        return min(count, frames)
-
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
-        return frames, height // self.vae_2d.downscale, width // self.vae_2d.downscale
-
-    def normalise(self, latents: np.ndarray) -> np.ndarray:
-        return latents * np.float32(FRAME_LATENT_SCALE)
-
-    def denormalise(self, latents: np.ndarray) -> np.ndarray:
-        return latents / np.float32(FRAME_LATENT_SCALE)
-
-
-LatentSpace = OpenSoraVAEConfig | FrameLatents
-
-
 def _by_channel(values: tuple[float, ...]) -> np.ndarray:
     return np.array(values, np.float32).reshape(1, -1, 1, 1, 1)
 
@@ -100,7 +73,7 @@ def _by_channel(values: tuple[float, ...]) -> np.ndarray:
 PRESETS = {
     "full": OpenSoraVAEConfig(),
     "tiny": OpenSoraVAEConfig(
-        SpatialConfig(block_out_channels=(8, 16, 16, 32), layers_per_block=1, norm_num_groups=4),
+        spatial_vae.PRESETS["tiny"],
         TemporalConfig(
             filters=16, num_res_blocks=1, channel_multipliers=(1, 1, 2), temporal_downsample=(True, True), num_groups=4
         ),
@@ -120,6 +93,8 @@ class _PerFrame(nn.Cell):
 
 class OpenSoraVAE(nn.Cell):
     """The weights of both stages. `VideoCodec` runs them chunk by chunk."""
+
+    config_class = OpenSoraVAEConfig
 
     def __init__(self, config: OpenSoraVAEConfig, kernels: Kernels) -> None:
         super().__init__()

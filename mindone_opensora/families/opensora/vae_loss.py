@@ -5,8 +5,9 @@ from typing import NamedTuple
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.families.opensora.vae import FRAME_LATENT_SCALE, OpenSoraVAE
+from mindone_opensora.families.opensora.vae import OpenSoraVAE
 from mindone_opensora.modeling.chunks import Chunks, joined
+from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
 from mindone_opensora.modeling.lpips import PerceptualTerm
 from mindone_opensora.modeling.spatial_vae import SpatialVAE
 from mindone_opensora.modeling.vae_blocks import (

@@ -2,56 +2,77 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.autoencoders import AutoencoderConfig
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.families.opensora import vae as opensora
+from mindone_opensora.families.opensora.options import AutoencoderConfig
+from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAEConfig
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights, RoundTrip
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.chunks import Chunks
+from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.planning.autoencoder_memory import Blocks, level_blocks
 from mindone_opensora.training.autoencoder_recipe import PixelRecipe
-from mindone_opensora.training.recipe import BatchShape, Objective
+from mindone_opensora.training.recipe import Objective
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import tensors_of, with_tensors
-from mindone_opensora.weights.names import SPATIAL_PREFIX
-from mindone_opensora.weights.released import SPATIAL_VAE
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
+
+_EXCESS = 1.75  # of the dry run's peak over the count of activations
 
 
-class AutoencoderRecipe(PixelRecipe):
-    def __init__(self, config: AutoencoderConfig, resumed: dict[str, Any] | None = None) -> None:
+class OpenSoraVaeRecipe(PixelRecipe):
+    architecture: OpenSoraVAEConfig
+
+    def __init__(self, config: AutoencoderConfig, resumed: Fields | None = None) -> None:
         super().__init__(config)
         self.config = config
         model = config.model
         path = None if resumed else model.pretrained_model_path
         self.pretrained = open_weights(path) if path else None
-        base = opensora.PRESETS[model.preset or "full"]
+        base = PRESETS[model.preset or "full"]
         self.new_parts: tuple[str, ...] = ()
         if self.pretrained and identify(self.pretrained)[0] == SPATIAL_VAE:  # the first stage starts from this half
-            base = dataclasses.replace(base, vae_2d=loading.architecture_of(self.pretrained))
+            base = dataclasses.replace(base, vae_2d=loading.architecture_of(self.pretrained, SpatialConfig))
             half = {SPATIAL_PREFIX + name: tensor for name, tensor in tensors_of(self.pretrained).items()}
             self.pretrained, self.new_parts = with_tensors(self.pretrained, half), ("temporal_vae.",)
         elif self.pretrained and model.preset is None:
-            base = loading.architecture_of(self.pretrained, "VideoAutoencoderPipeline")
+            base = loading.architecture_of(self.pretrained, OpenSoraVAEConfig)
         fields = resumed or dataclasses.asdict(base)
         for part, changes in (("vae_2d", model.vae_2d), ("vae_temporal", model.vae_temporal)):
-            for name in changes.keys() - fields[part].keys():
-                raise UserError(f"{part} has no field '{name}'.", suggest(name, fields[part]))
+            if unknown := sorted(changes.keys() - fields[part].keys()):
+                raise UserError(f"{part} has no field '{unknown[0]}'.", suggest(unknown[0], fields[part]))
             fields = {**fields, part: {**fields[part], **changes}}
-        self.architecture = loading.parse_architecture(opensora.OpenSoraVAEConfig, fields, "The model section")
+        self.architecture = loading.parse_architecture(OpenSoraVAEConfig, fields, "The model section")
         self.downscale = self.architecture.vae_2d.downscale
         self.weights = LossWeights(*(getattr(config.loss, f"{term}_loss_weight") for term in TERMS))
-        self.frozen = ("spatial_vae.",) * model.freeze_vae_2d + ("temporal_vae.",) * (not self.weights.uses_temporal)
+        is_frozen = {"spatial_vae.": model.freeze_vae_2d, "temporal_vae.": not self.weights.uses_temporal}
+        self.frozen = tuple(half for half in is_frozen if is_frozen[half])
         if len(self.frozen) == 2:
             raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
+
+    def blocks(self, shape: BatchShape) -> Blocks:
+        spatial, temporal, loss = self.architecture.vae_2d, self.architecture.vae_temporal, self.config.loss
+        widths = spatial.block_out_channels
+        sizes = [4.0**-level for level in range(len(widths))]
+        encoder = level_blocks(widths, sizes, spatial.layers_per_block, decodes=False)
+        decoder = level_blocks(widths, sizes, spatial.layers_per_block + 1, decodes=True)
+        decodings = bool(loss.pixel_loss_weight or loss.perceptual_loss_weight) + bool(loss.frame_loss_weight)
+        halvings = [sum(temporal.temporal_downsample[:level]) for level in range(len(temporal.widths))]
+        sizes = [2.0**-count / spatial.downscale**2 for count in halvings]
+        trained = decodings * decoder + 2 * level_blocks(temporal.widths, sizes, temporal.num_res_blocks, decodes=False)
+        if not self.config.model.freeze_vae_2d:
+            trained += encoder
+        return Blocks(trained, encoder, is_chunked=True, excess=_EXCESS)
 
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
         lengths = self.config.lengths
@@ -96,5 +117,5 @@ class AutoencoderRecipe(PixelRecipe):
         }
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        """None with LPIPS, whose term holds a gradient that would cost as much as an update. The scores remain."""
+        """Return none with LPIPS, whose term holds a gradient that costs as much as an update. Scores remain."""
         return [] if self.config.loss.perceptual_loss_weight else [self.prepare(batch, rng)]

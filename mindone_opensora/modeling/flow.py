@@ -6,20 +6,9 @@ from itertools import pairwise
 import numpy as np
 from mindspore import Tensor
 
-from mindone_opensora.families.opensora.loss import DenoisingLoss, Predict, Step, where_frames
+from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
 
 END_TIME = 1000.0
-_CHUNK, _CHUNK_LATENTS = 17, 5
-
-
-def shift_ratio(frames: int, height: float, width: float, scale: float = 1.0) -> float:
-    """How much more noise a clip of this many pixels needs than a 512 x 512 image.
-
-    Upstream counts 5 latent frames for each whole chunk of 17, which is 0 for a shorter clip and makes every time
-    0 or NaN. Such a clip counts its true latent frames here; from 17 frames up nothing changes.
-    """
-    latent_frames = frames // _CHUNK * _CHUNK_LATENTS or -(-frames // 4)
-    return float(scale * np.sqrt(height * width * latent_frames) / 512)
 
 
 def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
@@ -28,7 +17,7 @@ def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
 
 
 def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0.0, scale: float = 1.0) -> np.ndarray:
-    """One time for each sample, before the shift."""
+    """Draw one time for each sample, before the shift."""
     if method == "logit-normal":
         return END_TIME / (1 + np.exp(-rng.normal(loc, scale, count)))
     if method == "discrete-uniform":
@@ -44,29 +33,8 @@ def add_noise(
     return (1 - share) * clean + share * noise
 
 
-class FlowLoss(DenoisingLoss):
-    """The batch's loss and each sample's. Conditioning frames enter clean."""
-
-    def construct(
-        self,
-        latents: Tensor,
-        noise: Tensor,
-        timestep: Tensor,
-        y: Tensor,
-        mask: Tensor,
-        x_mask: Tensor,
-        dropped: Tensor,
-        *sizes: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        noisy = add_noise(latents, noise, timestep.expand_dims(1) * x_mask)
-        velocity = self.output(noisy, timestep, (y, mask, dropped), x_mask, sizes)[:, : self.channels]
-        error = velocity - (latents - noise)
-        by_sample = self.by_sample(error * error, x_mask)
-        return by_sample.mean(), by_sample
-
-
 def sampling_times(steps: int, ratios: np.ndarray, discrete: bool = False) -> np.ndarray:
-    """[steps + 1, B], from noise down to 0. `ratios` holds each sample's shift; 1 is none."""
+    """Return [steps + 1, B], from noise down to 0. `ratios` holds each sample's shift; 1 is none."""
     times = END_TIME * (1 - np.arange(steps + 1) / steps)
     return shift_times((np.round(times) if discrete else times)[:, None], np.asarray(ratios)[None])
 

@@ -1,0 +1,66 @@
+"""What the configs of all diffusion families have."""
+
+from abc import abstractmethod
+from pathlib import Path
+
+from pydantic import model_validator
+
+from mindone_opensora.config.buckets import Frames, Side
+from mindone_opensora.config.encoders import TextConfig, VaeConfig
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.section import Section, option
+
+
+class StartConfig(Section):
+    pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.")
+
+    def source(self) -> str | None:
+        """Return the path or hub name of the denoiser's first weights."""
+        return self.pretrained_model_path
+
+
+class LoraConfig(Section):
+    lora_rank: int | None = option(None, "Train adapters of this rank, and leave the model as it is.", ge=1, le=4096)
+    lora_alpha: float | None = option(None, "The adapters count alpha / rank times; by default the rank.", gt=0)
+    lora_targets: list[str] = option([], "Endings of the names of the blocks' layers to adapt; by default attention.")
+
+    @model_validator(mode="after")
+    def _has_a_rank(self) -> "LoraConfig":
+        if self.lora_rank is None and (self.lora_alpha or self.lora_targets):
+            raise ValueError("lora_alpha and lora_targets need lora_rank")
+        return self
+
+
+class PreviewConfig(Section):
+    preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
+    preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
+    preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
+
+    def lists(self) -> tuple[Path, Path] | None:
+        """Return the files that list the prompts and their start images, if the previews come from files."""
+        return None
+
+
+class DiffusionConfig(TrainConfig):
+    needs_captions = splits_samples = True
+
+    model: StartConfig = StartConfig()
+    preview: PreviewConfig = PreviewConfig()
+
+    @abstractmethod
+    def adapters(self) -> LoraConfig: ...
+
+    def frame_rate(self) -> float:
+        """Return the rate of the previews, and of the run's samples unless they are given another."""
+        return max(24 // self.data.frame_stride, 1)
+
+
+class StandardDiffusionConfig(DiffusionConfig):
+    """For a family that has no option names of its own to keep."""
+
+    lora: LoraConfig = LoraConfig()
+    vae: VaeConfig = VaeConfig()
+    text: TextConfig = TextConfig()
+
+    def adapters(self) -> LoraConfig:
+        return self.lora

@@ -1,0 +1,209 @@
+"""CogVideoX as a diffusion model."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+from mindspore import nn
+
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.sampling import VideoConfig
+from mindone_opensora.data.windows import Shape
+from mindone_opensora.families.cogvideox import cells, diffusion
+from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
+from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder, PromptEncoder, open_autoencoder
+from mindone_opensora.families.cogvideox.formats import SCHEDULER_DEFAULTS, SNR_SHIFTS, TRANSFORMERS
+from mindone_opensora.families.cogvideox.options import (
+    ATTENTION_LAYERS,
+    CogVideoXTrainConfig,
+    PipelineConfig,
+    check_resolution,
+)
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.modeling import diffusion as shared
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step
+from mindone_opensora.modeling.start import Start
+from mindone_opensora.weights import pipeline
+from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.hub import absolute_source
+
+_PIXELS_PER_LATENT = 8  # of every released VAE; known here before any VAE is fetched
+_FRAMES_PER_LATENT = 4
+
+
+def _schedule(parts: PipelineConfig) -> diffusion.Schedule:
+    if parts.model_path:
+        fields = SCHEDULER_DEFAULTS | pipeline.scheduler_config(parts.model_path)
+        return loading.parse_architecture(diffusion.Schedule, fields, f"The scheduler of {parts.model_path}")
+    if not parts.preset:
+        raise UserError("Neither model_path nor preset is set.", "Name a diffusers pipeline with --model_path.")
+    return diffusion.Schedule(snr_shift_scale=SNR_SHIFTS[parts.preset])
+
+
+def _architecture(parts: PipelineConfig, start: Start) -> CogVideoXConfig:
+    """A pipeline's comes from its config.json alone, so that a mistake is found before gigabytes are fetched."""
+    if parts.model_path and not parts.pretrained_model_path and not start.resumes_whole_model:
+        fields = pipeline.transformer_config(parts.model_path, CogVideoXConfig.kind)
+        return loading.parse_architecture(CogVideoXConfig, fields, f"The transformer of {parts.model_path}")
+    if found := start.architecture(CogVideoXConfig):
+        return found
+    fields = TRANSFORMERS[str(parts.preset)]
+    if unknown := sorted(parts.transformer.keys() - fields.keys()):
+        raise UserError(f"transformer has the unknown field '{unknown[0]}'.", suggest(unknown[0], fields))
+    return loading.parse_architecture(CogVideoXConfig, fields | parts.transformer, "The model section")
+
+
+def _check_data(data: DataConfig, sizes: CogVideoXConfig) -> None:
+    if data.image_list and not sizes.takes_image:
+        raise UserError("image_column is set, but this model is text to video.", "Unset it, or use an I2V model.")
+    if not (data.image_size or data.bucket_config):
+        raise UserError("The size to train at is not given.", "Pass --train_resolution, as in 49x480x720.")
+    shapes = [shape for _, shapes in data.batch_shapes() for shape in shapes]
+    height, width = (side * _PIXELS_PER_LATENT for side in (sizes.sample_height, sizes.sample_width))
+    # At any other size the sampler would give these models other positions than training did.
+    has_one_size = sizes.use_rotary_positional_embeddings and not sizes.patch_size_t
+    for shape in shapes:
+        if has_one_size and shape[2:] != (height, width):
+            raise UserError(
+                f"This model, like every 5b one, trains at {height}x{width} only, not {shape.height}x{shape.width}.",
+                f"Pass --train_resolution {shape.frames}x{height}x{width}, or name that size in bucket_config.",
+            )
+    if len({sizes.table_fields((shape.frames - 1) // _FRAMES_PER_LATENT + 1) for shape in shapes}) > 1:
+        raise UserError(
+            f"This model has learned positions for {sizes.sample_frames} frames, and computed ones for other lengths.",
+            f"Train at {sizes.sample_frames} frames alone, or at other lengths alone.",
+        )
+
+
+class CogVideoX(shared.DiffusionModel):
+    architecture: CogVideoXConfig
+    vae: ClipAutoencoder
+    name, architecture_class = "CogVideoX", CogVideoXConfig
+    lora_targets, samplers = ATTENTION_LAYERS, ("dpm", "ddim")
+    sampling_options = ("model_path", "negative_prompt", "dynamic_guidance", "enable_tiling")
+    recorded_facts = ("schedule",)
+    start_noise, least_guidance = (0,), 1.0
+
+    def __init__(self, architecture: CogVideoXConfig, parts: PipelineConfig, schedule: diffusion.Schedule) -> None:
+        super().__init__(architecture, PromptEncoder(parts, architecture.max_text_seq_length), open_autoencoder(parts))
+        self.parts, self.schedule, self.takes_image = parts, schedule, architecture.takes_image
+        self._tables = lru_cache(4)(architecture.tables)
+
+    @classmethod
+    def for_training(cls, config: CogVideoXTrainConfig, start: Start) -> "CogVideoX":
+        schedule, architecture = _schedule(config.model), _architecture(config.model, start)
+        kind = "i2v" if architecture.takes_image else "t2v"
+        if config.model.model_type not in (None, kind):
+            raise UserError(f"The model is not of model_type {config.model.model_type}.", f"Use {kind}.")
+        _check_data(config.data, architecture)
+        return cls(architecture, config.model, schedule)
+
+    @classmethod
+    def for_sampling(
+        cls, architecture: shared.DenoiserArchitecture, encoders: shared.Encoders, facts: Fields
+    ) -> "CogVideoX":
+        assert isinstance(architecture, CogVideoXConfig)
+        chosen = encoders.vae.model_dump(exclude_unset=True) | encoders.text.model_dump(exclude_unset=True)
+        own = {name: value for name, value in chosen.items() if name in PipelineConfig.model_fields}
+        parts = PipelineConfig(model_path=encoders.pipeline, **own)
+        if schedule := facts.get("schedule"):
+            return cls(architecture, parts, loading.parse_architecture(diffusion.Schedule, schedule, "The run"))
+        return cls(architecture, parts, _schedule(parts))
+
+    @classmethod
+    def sampling_defaults(cls, architecture: shared.DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
+        assert isinstance(architecture, CogVideoXConfig)
+        usual = {"sampler": "dpm", "sampling_steps": 50, "guidance_scale": 6, "t5_dtype": "auto"}
+        if architecture.patch_size_t:
+            return usual | {"num_frames": 81, "image_size": (768, 1360), "fps": 16}
+        size = [_PIXELS_PER_LATENT * side for side in (architecture.sample_height, architecture.sample_width)]
+        return usual | {"num_frames": architecture.sample_frames, "image_size": size, "fps": 8}
+
+    def record(self) -> Fields:
+        sources = self.parts.model_dump(include={"model_path", "vae_checkpoint", "t5_model_name_or_path"})
+        found = {name: absolute_source(source) for name, source in sources.items() if source}
+        return found | {"schedule": dataclasses.asdict(self.schedule)}
+
+    def _latent_size(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        frames, height, width = self.vae.space.latent_size(*shape)
+        return diffusion.padded_frames(frames, self.architecture.patch_frames), height, width
+
+    def _video_tokens(self, shape: BatchShape) -> int:
+        return math.prod(self.architecture.grid(*self._latent_size(shape[1:])))
+
+    def activations(self, shape: BatchShape, shards: int, lora: LoraConfig) -> Activations:
+        sizes = self.architecture
+        tokens = shape.samples * (math.ceil(self._video_tokens(shape) / shards) + sizes.max_text_seq_length)
+        working_set, kept_by_a_block = (24.0, 15.0) if lora.lora_rank else (31.0, 25.0)
+        return Activations(tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block)
+
+    def flops(self, shape: BatchShape, text_tokens: int) -> float:
+        width, tokens = self.architecture.width, self._video_tokens(shape) + text_tokens
+        return 3 * 2 * self.architecture.num_layers * shape.samples * tokens * width * (12 * width + 2 * tokens)
+
+    def loss(self, denoiser: nn.Cell, shapes: Sequence[BatchShape]) -> cells.VelocityLoss:
+        return cells.VelocityLoss(denoiser, self._latent_size(shapes[0][1:])[0], self.schedule)
+
+    def training_inputs(self, clips: Clips, rng: np.random.Generator) -> Batch:
+        latents = diffusion.pad_frames(clips.latents, self.architecture.patch_frames)
+        inputs = {
+            **self._tables(*latents.shape[2:]),
+            "latents": latents,
+            "noise": rng.standard_normal(latents.shape, np.float32),
+            "timestep": rng.integers(self.schedule.num_train_timesteps, size=len(latents)),
+            "text": np.stack(clips.texts),
+        }
+        if clips.start_images is not None:
+            images = normalise(clips.start_images)
+            noisy = diffusion.noisy_images(
+                images, rng.normal(*diffusion.IMAGE_NOISE), rng.standard_normal(images.shape, np.float32)
+            )
+            inputs["image"] = self.vae.image_latents(noisy, rng, self.parts.invert_image_scale)
+        return inputs
+
+    def validation_inputs(self, inputs: Batch, share: float, shape: Shape) -> Batch:
+        return inputs | {"timestep": np.full(len(inputs["latents"]), int(share * self.schedule.num_train_timesteps))}
+
+    def check_settings(self, settings: SampleSettings) -> None:
+        try:
+            check_resolution(*settings[:3])
+        except ValueError as error:
+            raise UserError(f"CogVideoX cannot make {'x'.join(map(str, settings[:3]))}: {error}.") from None
+        self._tables(*self._latent_size(settings[:3]), sampling=True)
+        self.schedule.timesteps(settings.steps)
+
+    def latent_shape(self, settings: SampleSettings) -> tuple[int, ...]:
+        return self.architecture.out_channels, *self._latent_size(settings[:3])
+
+    def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> cells.VelocityStages:
+        return cells.VelocityStages(denoiser, self._latent_size(settings[:3])[0])
+
+    def conditions(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
+        """Both halves of guidance see the image."""
+        assert prompts.negative is not None
+        conditions = self._tables(*self._latent_size(settings[:3]), sampling=True) | {"text": np.stack(prompts.texts)}
+        if prompts.start_images is not None:
+            pairs = zip(prompts.start_images, prompts.sources, strict=True)
+            latents = [self.vae.image_latents(image[None], noise(settings.steps + 1), True) for image, noise in pairs]
+            conditions["image"] = np.concatenate(latents)
+        return conditions, {"text": np.stack([prompts.negative] * len(prompts.texts))}
+
+    def guidance_weight(self, settings: SampleSettings, time: float) -> float:
+        return diffusion.guidance_weight(settings.guidance, settings.dynamic_guidance, int(time), settings.steps)
+
+    def steps(
+        self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise
+    ) -> Iterator[Step]:
+        if settings.sampler == "ddim":
+            return diffusion.ddim_steps(predict, latents, self.schedule, settings.steps)
+        return diffusion.dpm_steps(predict, latents, self.schedule, settings.steps, lambda step: noise(step + 1))
+
+    def step_weights(self, settings: SampleSettings) -> np.ndarray:
+        return diffusion.step_weights(self.schedule, settings.steps)

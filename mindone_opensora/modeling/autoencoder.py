@@ -1,0 +1,127 @@
+"""What the commands and the diffusion code know of a VAE."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.autoencoders import TilingConfig
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.encoders import RANDOM_PREFIX, VaeConfig
+from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.families.registry import DEFAULT_VAE_CLASS
+from mindone_opensora.modeling.encoders import FrozenEncoder
+from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.weights.identify import format_of, known_formats
+from mindone_opensora.weights.sources import open_weights
+
+ONE_RANK = Exchange(ALONE)
+RoundTrip = Callable[[np.ndarray], np.ndarray]  # uint8 [T, H, W, 3] to as many frames
+
+
+class LatentSpace(Protocol):
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def downscale(self) -> int: ...
+
+    def latent_frames(self, frames: int) -> int: ...
+
+    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]: ...
+
+    def normalise(self, latents: np.ndarray) -> np.ndarray: ...
+
+
+def draw_latents(moments: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+    """Sample the posterior whose mean and deviation are joined on axis 1. Without noise, return its mean."""
+    mean, deviation = np.split(moments, 2, axis=1)
+    return mean if noise is None else mean + deviation * noise
+
+
+def sample_latents(moments: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return draw_latents(moments, rng.standard_normal(moments[:, ::2].shape, np.float32))
+
+
+class Vae(FrozenEncoder, ABC):
+    title, option = "VAE", "vae_checkpoint"
+
+    def __init__(self, config: VaeConfig, fused_attention: bool | None = None) -> None:
+        super().__init__(config.vae_checkpoint, config.vae_dtype, {})
+        self.frames_per_call = config.vae_micro_batch_size
+        self.fused_attention = False if fused_attention is False else None
+
+    @property
+    @abstractmethod
+    def downscale(self) -> int: ...
+
+    @abstractmethod
+    def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
+        """Check the settings, and return a function that takes the posteriors' means, so that scores repeat."""
+
+    def check_size(self, height: int, width: int) -> None:
+        if min(height, width) < self.downscale:
+            raise UserError(f"{height}x{width} is too small for the VAE.", f"Use sides of at least {self.downscale}.")
+
+
+class Autoencoder(Vae):
+    """A VAE whose latents a denoiser works on. The ranks of an `exchange` hold the same data, and may share work."""
+
+    @property
+    @abstractmethod
+    def space(self) -> LatentSpace: ...
+
+    @property
+    def downscale(self) -> int:
+        return self.space.downscale
+
+    @abstractmethod
+    def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
+        """Return the posterior's mean and deviation for uint8 [B, T, H, W, 3]."""
+
+    @abstractmethod
+    def decode(
+        self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None
+    ) -> np.ndarray:
+        """Undo `encode`."""
+
+    def encode(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
+        """Turn one clip into the denoiser's latents [C, T, h, w], through the posterior's mean."""
+        return self.space.normalise(draw_latents(self.moments(pixels[None], exchange), None))[0]
+
+    def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
+        if tiling.enable_tiling:
+            raise UserError(f"enable_tiling does not apply to {self.source}.", "Leave it False.")
+        return lambda pixels: self.decode(self.encode(pixels), len(pixels))
+
+    def moments_from_frames(self, frame_moments: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return `moments` from the per-frame posterior that the old port's files hold."""
+        raise UserError(f"{self.source} has no per-frame stage.", "Unset vae_latent_folder.")
+
+    def overlap(self, latent_frames: int, frames: int) -> tuple[int, int]:
+        """Return the frames that a clip's first latent frames stand for, and where to cut a clip to continue it."""
+        raise UserError(f"{self.source} cannot continue a clip.", "Set loop to 1.")
+
+    def working_bytes(self, shape: BatchShape, shards: int) -> float:
+        """Estimate the peak of encoding a batch, or give 0 if tiles keep it far below a training step's."""
+        return 0
+
+
+def open_vae(config: VaeConfig, fused_attention: bool | None, kind: str | None = None, ema: bool = True) -> Vae:
+    """Open the VAE of the class `kind`. If that is None, the weights decide."""
+    weights = None
+    if kind is None and not config.vae_checkpoint.startswith(RANDOM_PREFIX):
+        weights = open_weights(config.vae_checkpoint, ema=ema)
+        kind = format_of(weights).name
+    stored_as = known_formats().get(kind or DEFAULT_VAE_CLASS)
+    runner: type = pkgutil.resolve_name(stored_as.runner) if stored_as and stored_as.runner else object
+    if not issubclass(runner, Vae):
+        raise UserError(f"{config.vae_checkpoint} holds a {kind}, and a VAE is needed here.", "Check the path.")
+    vae = runner(config, fused_attention)
+    if weights:
+        vae.weights = weights
+    return vae

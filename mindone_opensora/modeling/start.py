@@ -1,0 +1,47 @@
+"""Where a denoiser's training starts: new weights, given ones, a checkpoint, or a frozen model under a LoRA."""
+
+from functools import cached_property
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.diffusion import StartConfig
+from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.loading import AnyArchitecture
+from mindone_opensora.weights import lora
+from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import Weights
+
+
+class Start:
+    """`resumed` is the config.json of a checkpoint that will supply the trained weights."""
+
+    def __init__(self, config: StartConfig, adapts: bool, resumed: Fields | None) -> None:
+        if resumed and adapts != (named_class(resumed) == lora.LORA):
+            raise UserError("A run cannot change between LoRA and full training.", "Start a new run from its weights.")
+        self.config, self.adapts, self.resumed = config, adapts, resumed
+        self.resumes_whole_model = bool(resumed) and not adapts
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """The weights to train, or to adapt. A LoRA's model is in no checkpoint, so its run remembers where it is."""
+        if self.resumes_whole_model:
+            return None
+        if not (path := self.config.source()):
+            return lora.open_base(self.resumed, "that is being resumed") if self.resumed else None
+        if not self.adapts:
+            return open_model(path)
+        base = open_weights(path)
+        if lora.is_adapter(base):
+            raise UserError(
+                f"{path} is a LoRA, and a new one needs a whole model to stand on.",
+                "Continue that run with --resume, or merge it first with `convert --lora_path`.",
+            )
+        return base
+
+    def architecture(self, config_class: type[AnyArchitecture]) -> AnyArchitecture | None:
+        """Return that of the checkpoint or of the given weights, or None for a new model."""
+        if self.resumed and not self.adapts:
+            return loading.parse_architecture(config_class, self.resumed, "The checkpoint")
+        return loading.architecture_of(self.weights, config_class) if self.weights else None
