@@ -1,27 +1,32 @@
 """The learning rate and the loss scale."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from mindone_opensora.config.schema import OptimizerConfig
 
 
 def learning_rates(config: OptimizerConfig, total_steps: int) -> Callable[[int], float]:
     """The rate of each update, counted from 0. The warm-up is upstream's, which never starts at 0."""
-    peak, warmup = config.start_learning_rate, config.warmup_steps
-    decay = [peak]
+    peak, end, warmup = config.start_learning_rate, config.end_learning_rate, config.warmup_steps
     length = config.decay_steps or max(total_steps - warmup, 1)
-    if config.scheduler == "linear_decay":
-        decay = np.linspace(peak, config.end_learning_rate, length + 1).tolist()
-    elif config.scheduler != "constant":
-        from mindone.trainers import create_scheduler  # slow to import
 
-        decay = create_scheduler(
-            1, config.scheduler, peak, config.end_learning_rate, decay_steps=length, total_steps=length + 1
-        )
-    return lambda step: peak * (step + 1) / (warmup + 1) if step < warmup else decay[min(step - warmup, len(decay) - 1)]
+    def rate(step: int) -> float:
+        if step < warmup:
+            return peak * (step + 1) / (warmup + 1)
+        if config.scheduler == "constant":
+            return peak
+        done = step - warmup
+        if done >= length:
+            return end
+        if config.scheduler == "cosine_decay":
+            return end + 0.5 * (peak - end) * (1 + math.cos(math.pi * done / length))
+        if config.scheduler == "polynomial_decay":
+            return end + (peak - end) * (1 - done / length) ** 0.9
+        return peak + done * ((end - peak) / length)
+
+    return rate
 
 
 @dataclass
