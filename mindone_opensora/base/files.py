@@ -12,6 +12,10 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 
 
+def unreadable(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot read {path}: {error.strerror or error}.", "Check the path and its permissions.")
+
+
 @contextmanager
 def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name, with the same suffix, that replaces `path` if the block succeeds.
@@ -51,7 +55,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}).", "Restore or correct the file.") from error
     if not isinstance(value, dict):
@@ -60,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config_bytes(path: Path, limit: int) -> bytes:
-    """Never reads past the limit, so a weight file given by mistake is refused at once."""
+    """The bytes of a config. Reading stops at the limit, so a weight file given by mistake is refused at once."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

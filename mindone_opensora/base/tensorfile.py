@@ -1,22 +1,22 @@
 """Safetensors files, read and written one tensor at a time.
 
-The `safetensors` package maps the whole file and wants every tensor in memory before it writes, which is too much
-for a text encoder or an optimizer's state.
+The `safetensors` package reads and checks the header. It cannot read part of a tensor without mapping the file, and
+wants every tensor in memory before it writes, which is too much for a text encoder or an optimizer's state.
 """
 
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import atomic_path
+from mindone_opensora.base.files import atomic_path, unreadable
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DTYPES: dict[str, np.dtype] = {
@@ -27,16 +27,11 @@ _DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_AXES = 32  # NumPy's limit
 
 
 def damaged(path: Path, reason: object) -> UserError:
     return UserError(f"{path} is truncated or damaged: {reason}.", "Download or copy it again.")
-
-
-def unreadable(path: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot read {path}: {error.strerror or error}.", "Check the path and its permissions.")
 
 
 def is_count(value: Any) -> bool:
@@ -82,44 +77,24 @@ class TensorFile:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, np.dtype] = {}
         self._offsets: dict[str, int] = {}
-        header, data_start, file_size = self._read_header()
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        if not isinstance(self.metadata, dict) or not all(isinstance(v, str) for v in self.metadata.values()):
-            raise damaged(self.path, "its metadata is not text")
-        position = 0
-        for start, stop in sorted(self._add(name, entry, data_start) for name, entry in header.items()):
-            if start != position:
-                raise damaged(self.path, "its tensors overlap or leave gaps")
-            position = stop
-        if data_start + position != file_size:
-            raise damaged(self.path, f"it has {file_size} bytes, but its header describes {data_start + position}")
-
-    def _read_header(self) -> tuple[dict[str, Any], int, int]:
         try:
-            with self.path.open("rb") as file:
-                file_size = os.fstat(file.fileno()).st_size
-                length = int.from_bytes(file.read(8), "little")
-                if length > min(file_size - 8, _MAX_HEADER_BYTES):
-                    raise damaged(self.path, "it has no complete safetensors header")
-                header = json.loads(file.read(length).decode())
+            # `open` tells why a file cannot be read, whereas `safe_open` calls every such file missing.
+            with self.path.open("rb") as raw, safe_open(self.path, "numpy", backend="pread") as file:
+                offset = 8 + int.from_bytes(raw.read(8), "little")
+                self.metadata: dict[str, str] = file.metadata() or {}
+                entries = {name: file.get_slice(name) for name in file.offset_keys()}
         except OSError as error:
             raise unreadable(self.path, error) from error
-        except (ValueError, RecursionError) as error:
-            raise damaged(self.path, "its header is not JSON") from error
-        if not isinstance(header, dict):
-            raise damaged(self.path, "its header is not a JSON object")
-        return header, 8 + length, file_size
-
-    def _add(self, name: str, entry: Any, data_start: int) -> tuple[int, int]:
-        match entry:
-            case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]} if is_shape(shape):
-                if code not in _DTYPES:
-                    raise UserError(f"{name} in {self.path} has the unsupported type {code}.", "Save it as bf16.")
-                if stop - start == math.prod(shape) * _DTYPES[code].itemsize:
-                    self.shapes[name], self.dtypes[name] = tuple(shape), _DTYPES[code]
-                    self._offsets[name] = data_start + start
-                    return start, stop
-        raise damaged(self.path, f"the header's entry for {name!r} is invalid")
+        except SafetensorError as error:
+            raise damaged(self.path, error) from error
+        for name, entry in entries.items():  # the format allows no gaps between them
+            code, shape = entry.get_dtype(), tuple(entry.get_shape())
+            if code not in _DTYPES:
+                raise UserError(f"{name} in {self.path} has the unsupported type {code}.", "Save it as bf16.")
+            if not is_shape(shape):
+                raise damaged(self.path, f"the shape of {name!r} is invalid")
+            self.shapes[name], self.dtypes[name], self._offsets[name] = shape, _DTYPES[code], offset
+            offset += math.prod(shape) * _DTYPES[code].itemsize
 
     def read(self, name: str) -> np.ndarray:
         return self.read_range(name, 0, self._size(name)).reshape(self.shapes[name])
