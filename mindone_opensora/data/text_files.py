@@ -6,23 +6,30 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
+
+import chardet
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import unreadable
 
 logger = logging.getLogger(__name__)
 
 MAX_CAPTION_LENGTH = 10_000
 MAX_LINE_LENGTH = 1_000_000
-_BLOCK = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_BLOCK = 1 << 16
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_DETECTED = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "cp1252")
+# chardet is offered these too, so that their text is refused and not garbled. A few words fit almost any code page,
+# so one of these must be far likelier to count.
+_REFUSED = ("big5hkscs", "cp932", "euc-jp", "cp949", "cp1250", "cp1251", "koi8-r", "cp1253", "cp1256")
+_FAR_LIKELIER = 15
+# chardet takes Mac Roman and Polish for Windows-1252, in which they read "cafŽ" and "dzia³a".
+_GARBLED = re.compile("[a-z][À-ÖØ-ÞŽŠŒŸ]|[a-z][¹³±¶¼¾][a-z]")
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # xlsx and zip, xls, gzip
 _REMEDY = "Save it as UTF-8, or name its encoding with table_encoding."
+_BAD_BYTE = "\udc80"  # stands for what does not decode; unlike U+FFFD, no valid text holds it
+codecs.register_error(__name__, lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
 
 
 def printable(text: str) -> str:
@@ -30,72 +37,59 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _first_bad_byte(path: Path, encoding: str) -> tuple[int, bytes] | None:
-    """The line of the first byte that does not decode, and the bytes around it."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+def _lines_beyond_ascii(file: BinaryIO) -> bytes:
+    """The first lines that tell encodings apart, however far into the file they are."""
+    found = b""
+    while len(found) < _BLOCK and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
+        if not block.isascii():
+            found += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+    return found
+
+
+def _encoding(path: Path, given: str | None) -> str:
+    """The encoding to read a file in. What cannot be told is read as UTF-8, and so fails at its first bad line."""
     with path.open("rb") as file:
-        while True:
-            block = file.read(_BLOCK)
-            try:
-                line += decoder.decode(block, final=not block).count("\n")
-            except UnicodeDecodeError as error:
-                return line + error.object[: error.start].count(b"\n"), block + file.readline(_BLOCK) or error.object
-            if not block:
-                return None
-
-
-def _is_chinese(sample: bytes) -> bool:
-    """Nearly all of a Chinese text comes from the punctuation and the common characters of GB 2312."""
-    pairs = re.findall(rb"[\x81-\xfe].", sample, re.DOTALL)
-    common = sum((0xA1 <= lead <= 0xA3 or 0xB0 <= lead <= 0xD7) and trail >= 0xA1 for lead, trail in pairs)
-    return common >= 0.75 * len(pairs) > 0 and "\ufffd" not in sample.decode("gb18030", "replace")
-
-
-def _is_western(sample: bytes) -> bool:
-    """Accents come in ones and twos, and neither capitals nor symbols stand inside a lower-case word."""
-    unlikely = r"\ufffd|[^\x00-\x7f]{4}|[À-ÿ]{3}|[a-z][À-ÖØ-ÞŽŠŒŸ]|[ƒˆ˜¤¦¨¬¯¸]|[a-z][‚„†‡‰‹›¹³±¶¼¾][a-z]"
-    return not re.search(unlikely, sample.decode("cp1252", "replace"))
-
-
-def _detect_encoding(path: Path, given: str | None) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    marked = next((name for mark, name in _MARKS if head.startswith(mark)), given)
-    if head.startswith(_BINARY_STARTS):
-        raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
-    if marked is None:  # without a mark, UTF-16 shows in the zero byte beside each ASCII character
-        patterns = {"utf-16-le": rb"([ -~\r\n]\0){4}", "utf-16-be": rb"(\0[ -~\r\n]){4}"}
-        marked = next((name for name, pattern in patterns.items() if re.match(pattern, head)), None)
-    fault = _first_bad_byte(path, marked or "utf-8")
-    if fault is None:
-        return marked or "utf-8"
-    line, sample = fault
-    if not marked and b"\0" in sample:
-        raise UserError(f"{path} is not a text file.", _REMEDY)
-    as_utf8 = sample.decode("utf-8", "replace")
-    broken = as_utf8.count("\ufffd")
-    if marked or len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * broken:
-        raise UserError(f"Line {line} of {path} is not valid {marked or 'utf-8'}, unlike the rest.", _REMEDY)
-    guesses = [name for name, fits in (("gb18030", _is_chinese), ("cp1252", _is_western)) if fits(sample)]
-    if len(guesses) != 1 or _first_bad_byte(path, guesses[0]):
-        raise UserError(f"Line {line} of {path} is not UTF-8, and its encoding cannot be told.", _REMEDY)
-    logger.info("%s is not UTF-8; reading it as %s. table_encoding overrides this.", printable(str(path)), guesses[0])
-    return guesses[0]
+        head = file.peek()
+        if head.startswith(_BINARY_STARTS):
+            raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
+        if given and not head.startswith(_MARKS):
+            return given
+        is_marked = head.startswith(_MARKS) or b"\0" in head[:2]
+        sample = head if is_marked else _lines_beyond_ascii(file)
+    if not is_marked:
+        # UTF-8 with a damaged byte is valid in other encodings, which would garble the rest of it.
+        as_utf8 = sample.decode("utf-8", __name__)
+        if len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * as_utf8.count(_BAD_BYTE):
+            return "utf-8"
+        # Amid much English, chardet overlooks a little Chinese, so it is shown only what is near.
+        sample = b" ".join(re.findall(rb"(?:.{0,3}[\x80-\xff])+.{0,3}", sample))
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_DETECTED + _REFUSED, compat_names=False
+    )
+    likely = [g["encoding"] for g in guesses if g["confidence"] * _FAR_LIKELIER >= guesses[0]["confidence"]]
+    name = next((name for name in likely if name in _DETECTED), None)
+    if name is None or (name == "cp1252" and _GARBLED.search(sample.decode(name, "replace"))):
+        return "utf-8"
+    if not is_marked:
+        logger.info("%s is not UTF-8; reading it as %s. table_encoding overrides this.", printable(str(path)), name)
+    return name
 
 
 def read_lines(path: Path, encoding: str | None, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:
     """The lines of a file, each ending in LF whatever the file has, without byte-order marks."""
     try:
-        with path.open(encoding=_detect_encoding(path, encoding)) as file:
+        with path.open(encoding=_encoding(path, encoding), errors=__name__) as file:
             for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
                 if len(line) > longest:
                     raise UserError(f"Line {number} of {path} is longer than {longest:,} characters.", "Shorten it.")
                 if "\0" in line:
                     raise UserError(f"Line {number} of {path} holds a NUL character.", "Restore or correct the file.")
+                if _BAD_BYTE in line:
+                    raise UserError(f"Line {number} of {path} is not valid {file.encoding}.", _REMEDY)
                 # Files joined with `cat` have a mark at each seam, and DOS tools end theirs with Ctrl-Z.
                 yield line.strip("\ufeff\x1a")
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
     except UnicodeError as error:
         raise UserError(f"{path} cannot be decoded ({error}).", _REMEDY) from error
 

@@ -60,8 +60,38 @@ def test_encodings(tmp_path, encoding, caption):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "caption"), [("gbk", "海边的日落"), ("gbk", "the dog’s tail"), ("cp1252", "a naïve dog")]
+)
+def test_one_caption_among_much_english_tells_the_encoding(tmp_path, encoding, caption):
+    english = "A golden retriever runs along a beach at sunset. " * 4
+    content = "path,text\n" + f"a.mp4,{english}\n" * 1000 + f"b.mp4,{english}{caption}\n"
+    assert read(tmp_path, content.encode(encoding)).captions[-1] == english + caption
+
+
+@pytest.mark.parametrize("caption", ["海边的日落", "un café à Zürich", "the dog’s “ball”"])
+def test_no_damaged_byte_makes_utf_8_pass_for_another_encoding(tmp_path, caption):
+    clean = f"path,text\na.mp4,{caption}\nb.mp4,{caption}\n".encode()
+    for position in range(clean.index(b"b.mp4"), len(clean)):
+        with pytest.raises(UserError, match=r"Line 3 .* not valid utf-8"):
+            read(tmp_path, clean[:position] + b"\xff" + clean[position + 1 :])
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path):
+    content = "path,text\na.mp4,海边 \ufffd\n"
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(tmp_path, content.encode(encoding), table_encoding="gbk").captions == ["海边 \ufffd"]
+
+
+@pytest.mark.parametrize(
     ("encoding", "caption"),
-    [("cp1251", "кошка спит"), ("shift_jis", "猫が寝ている"), ("big5", "一隻貓在睡覺"), ("mac_roman", "un café")],
+    [
+        ("cp1250", "Mały kot śpi"),
+        ("euc_kr", "고양이가 자고 있다"),
+        ("cp1251", "кошка спит"),
+        ("shift_jis", "猫が寝ている"),
+        ("big5", "一隻貓在睡覺"),
+        ("mac_roman", "un café"),
+    ],
 )
 def test_other_encodings_must_be_named(tmp_path, encoding, caption):
     content = f"path,text\na.mp4,{caption}\n".encode(encoding)
