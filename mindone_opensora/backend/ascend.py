@@ -18,12 +18,12 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def spread(row: Tensor, like: Tensor) -> Tensor:
-    """Broadcasting is fused into the operation that follows, so nothing needs repeating."""
+    """Return the values as they are: broadcasting is fused into the operation that follows."""
     return row
 
 
 def layer_norm(x: Tensor, eps: float) -> Tensor:
-    """The kernel takes and gives half precision, and keeps its mean and deviation in fp32."""
+    """Layer norm. The kernel takes and gives half precision, and keeps its mean and deviation in fp32."""
     shape = (x.shape[-1],)
     return mint.nn.functional.layer_norm(x, shape, ops.ones(shape, x.dtype), ops.zeros(shape, x.dtype), eps)
 
@@ -33,12 +33,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """This kernel's statistics have the type of its input, hence the casts."""
+    """Group norm in fp32, since the kernel's statistics have the type of its input."""
     return mint.nn.functional.group_norm(x.astype(ms.float32), groups, weight, bias, eps).astype(x.dtype)
 
 
 def pad(x: Tensor, widths: tuple[int, ...]) -> Tensor:
-    """The dry run cannot follow the pad kernel's widths when they vary, so those are concatenated instead."""
+    """Pad with zeros. Widths that vary are concatenated, since the dry run cannot follow the kernel's."""
     if not ops.isconstant(widths):
         return reference.pad(x, widths)
     return mint.nn.functional.pad(x, widths) if any(widths) else x
@@ -54,7 +54,7 @@ def stretch(x: Tensor, factors: tuple[int, int]) -> Tensor:
 
 
 def max_pool(x: Tensor) -> Tensor:
-    """This kernel has no bf16."""
+    """Pool squares of 2x2. The kernel has no bf16."""
     return mint.nn.functional.max_pool2d(x.astype(ms.float32), 2, 2).astype(x.dtype)
 
 

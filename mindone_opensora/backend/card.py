@@ -20,12 +20,12 @@ def chip() -> str:
 
 
 def is_910b_or_later() -> bool:
-    """Earlier chips have neither bf16 nor fused attention."""
+    """Whether the chip has bf16 and fused attention."""
     return MSContext.get_instance().get_ascend_soc_version() not in _CHIPS_WITHOUT_BF16
 
 
 def memory_gib() -> float:
-    """Call after `open_card`."""
+    """The card's total memory. Call after `open_card`."""
     return float(ms.hal.get_device_properties(ms.get_current_device().device_id).total_memory) / 2**30
 
 
@@ -37,7 +37,7 @@ def settings_for(gib: float) -> str:
 
 @contextmanager
 def explaining_the_cap() -> Iterator[None]:
-    """MindSpore compares the cap with the free memory when it first uses the card."""
+    """Explain MindSpore's error for a cap above the free memory, which comes when it first uses the card."""
     try:
         yield
     except RuntimeError as error:

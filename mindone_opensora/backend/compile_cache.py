@@ -39,7 +39,8 @@ def _file_digests(folder: Path, pattern: str) -> list[str]:
 
 @contextmanager
 def _switched_on(folder: Path) -> Iterator[None]:
-    """MindSpore would also read and hash the program's file, which `python -c` lacks. Our key covers the source."""
+    """Switch MindSpore's cache on for the block."""
+    # MindSpore would also read and hash the program's file, which `python -c` lacks. Our key covers the source.
     compiler = vars(sys.modules[ms.jit.__module__])
     program = compiler.get("entry_script_path")
     compiler["entry_script_path"] = str(Path(__file__).with_name("__init__.py"))
@@ -53,7 +54,7 @@ def _switched_on(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
-    """The block must compile exactly one graph."""
+    """Reuse or keep the graph that the block compiles. It must compile exactly one."""
     if next(_uses):  # MindSpore keeps the first folder for the life of the process
         yield
         return

@@ -39,7 +39,7 @@ def _has_virtual_card() -> bool:
 
 
 def detect() -> str:
-    """Goes by the hardware, so that a card which MindSpore cannot use is an error and not a run on the CPU."""
+    """The device that the hardware offers. A card which MindSpore cannot use is then an error, not a CPU run."""
     return "Ascend" if _has_virtual_card() or any(Path("/dev").glob("davinci[0-9]*")) else "CPU"
 
 
@@ -49,7 +49,7 @@ def label() -> dict[str, str]:
 
 
 def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
-    """A device that the process uses already is taken as it is. Only the dry run passes `simulated`."""
+    """Choose and set up the device, or take the one in use as it is. Only the dry run passes `simulated`."""
     if simulated:
         communication.GlobalComm.CHECK_ENVS = False  # the check imports a package that comes with CANN
     else:
@@ -103,7 +103,7 @@ def _set_device(target: str) -> None:
 
 
 def _make_deterministic() -> None:
-    """MindSpore also sets HCCL_DETERMINISTIC, which a group of ranks reads as it forms."""
+    """Switch deterministic kernels on. This also sets HCCL_DETERMINISTIC, which a group reads as it forms."""
     if ms.get_context("deterministic") == "ON":
         return
     try:
@@ -125,7 +125,7 @@ def peak_memory() -> int:
 
 
 def wait() -> None:
-    """Until the device has done what was asked of it."""
+    """Wait until the device has done what was asked of it."""
     if current() == "Ascend":
         ms.runtime.synchronize()
 
@@ -157,10 +157,10 @@ def discard(tensors: Iterable[ms.Tensor]) -> None:
 
 
 def has_uneven_split() -> bool:
-    """MindSpore 2.7 has no CPU kernel for it; the versions up to 2.10 have not been tried."""
+    """Whether a split into unequal parts has a kernel. The CPU has none in 2.7; those up to 2.10 are untried."""
     return current() == "Ascend" or tuple(map(int, ms.__version__.split(".")[:2])) >= (2, 10)
 
 
 def has_native_collectives() -> bool:
-    """The CPU back end has only AllReduce in subgroups, and no ReduceScatter or AlltoAll at all."""
+    """Whether every collective exists. The CPU has only AllReduce in subgroups, and no ReduceScatter or AlltoAll."""
     return current() == "Ascend"

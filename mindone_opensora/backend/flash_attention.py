@@ -21,7 +21,7 @@ def fused_operator(query: Tensor, key: Tensor, value: Tensor, heads: int, scale:
 
 
 def _differ(first: int, second: int) -> bool:
-    """Axes that are dynamic cannot be compared while compiling."""
+    """Whether two sizes are known to differ. Axes that are dynamic cannot be compared while compiling."""
     if ops.isconstant(first) and ops.isconstant(second):
         return first != second
     return False

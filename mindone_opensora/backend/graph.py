@@ -35,7 +35,7 @@ def from_array(array: np.ndarray, dtype: Any) -> Tensor:
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """MindSpore would keep a host copy of a parameter until the first graph that uses it has run."""
+    """Move a tensor now. MindSpore would keep a host copy until the first graph that uses it has run."""
     return tensor if device.current() == "CPU" else tensor.move_to(device.current())
 
 
@@ -47,7 +47,7 @@ def device_parameter(values: np.ndarray, name: str) -> Parameter:
 
 
 def scalar(value: float) -> Tensor:
-    """A Python number as a graph's argument would compile a new graph for each value."""
+    """An fp32 tensor for a graph's argument. A Python number would compile a new graph for each value."""
     return Tensor(np.float32(value))
 
 
@@ -83,7 +83,7 @@ class Graph:
         return signature
 
     def __call__(self, batch: Mapping[str, np.ndarray | Tensor]) -> Any:
-        """A Tensor, such as another graph's result, is passed as it is and so stays on the device."""
+        """Check the shapes and run. A Tensor, such as another graph's result, stays on the device."""
         lengths: dict[str, int] = {}
         for field in self.fields:
             shape = tuple(batch[field.name].shape)

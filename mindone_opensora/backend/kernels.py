@@ -49,7 +49,7 @@ class Kernels:
         return _DTYPES[self.precision]
 
     def attention(self, head_size: int, largest: int) -> nn.Cell:
-        """`largest` is the greatest batch x heads under dynamic shapes."""
+        """The attention cell. `largest` is the greatest batch x heads under dynamic shapes."""
         return FlashAttention(head_size, largest) if self.fused_attention else reference.Attention(head_size)
 
     def for_dynamic_gradients(self) -> "Kernels":
@@ -81,7 +81,7 @@ def resolve_precision(precision: str) -> str:
 
 
 def select(network: str, precision: str = "auto", fused_attention: bool | None = None) -> Kernels:
-    """Asking for what the device lacks is an error; `auto` and None take the best that it has."""
+    """Pick a set of kernels. What the device lacks is an error; `auto` and None take the best that it has."""
     on_card = device.current() == "Ascend"
     precision = resolve_precision(precision)
     if precision != "fp32" and not on_card:

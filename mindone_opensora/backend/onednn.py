@@ -17,6 +17,6 @@ def favour_convolutions() -> None:
 
 
 def favour_products() -> None:
-    """For a process that will not convolve: AVX-512 nearly doubles the rate of matrix products."""
+    """Lift the limit, for a process that will not convolve: AVX-512 nearly doubles the rate of matrix products."""
     if _OURS_TO_SET:
         os.environ.pop(_LIMIT, None)

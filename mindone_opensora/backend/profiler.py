@@ -18,7 +18,9 @@ def profiled(steps: Iterable[Step], count: int, folder: Path) -> Iterator[Step]:
     """Yields the `count` steps, and records the work that the caller does on a few of them."""
     from mindspore.profiler import ProfilerActivity, profile, tensorboard_trace_handler  # slow to import
 
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.NPU] * (device.current() == "Ascend")
+    activities = [ProfilerActivity.CPU]
+    if device.current() == "Ascend":
+        activities.append(ProfilerActivity.NPU)
     remaining = iter(steps)
     yield from islice(remaining, min(SKIPPED_STEPS, count - 1))
     with profile(activities=activities, on_trace_ready=tensorboard_trace_handler(str(folder))) as recording:

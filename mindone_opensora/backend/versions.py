@@ -8,7 +8,7 @@ import mindspore as ms
 
 
 def cann_version() -> str | None:
-    """From the folder that CANN's set_env.sh names."""
+    """The version in the folder that CANN's set_env.sh names."""
     path = Path(os.environ.get("ASCEND_HOME_PATH", ""), "compiler", "version.info")
     found = re.search(r"(?m)^Version=(\S+)", path.read_text(errors="replace")) if path.is_file() else None
     return found[1] if found else None

@@ -29,6 +29,6 @@ def listing(items: Sequence[str], limit: int = 10) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MindSpore has no exception class for it."""
+    """Whether the error reports a lack of memory. MindSpore has no exception class for that."""
     signs = ("memory not enough", "memory isn't enough", "out of memory", "alloc failed", "bad_alloc")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -9,7 +9,7 @@ from mindone_opensora.config import buckets
 
 _FRAMES_IN_TWO_SECONDS = 51
 _RATIO_TOLERANCE = 0.1
-_MISNAMED_RATIOS = {"50:27": 2.08}  # Open-Sora's name for its tallest size
+_MISNAMED_RATIOS = {"50:27": 2.08}  # upstream's name for its tallest size
 
 
 def nearest_ratio(table: buckets.Resolution, ratios: np.ndarray) -> np.ndarray:

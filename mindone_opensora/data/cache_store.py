@@ -1,7 +1,6 @@
 """Cache entries on disk: one safetensors file each, named after everything that it was made from."""
 
 import json
-import os
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +37,7 @@ class Entry(NamedTuple):
 
 
 def _checksum(key: CacheKey, values: np.ndarray, facts: str) -> str:
-    """Covers the key too, so that a file under the wrong name counts as damaged."""
+    """A CRC that covers the key too, so that a file under the wrong name counts as damaged."""
     return str(zlib.crc32(values.tobytes(), zlib.crc32(f"{key.digest}{values.dtype}{values.shape}{facts}".encode())))
 
 
@@ -55,7 +54,7 @@ def write_entry(folder: Path, key: CacheKey, entry: Entry) -> None:
 
 
 def read_entry(folder: Path, key: CacheKey) -> Entry | None:
-    """None if the entry is missing or damaged."""
+    """The entry, or None if it is missing or damaged."""
     try:
         with safe_open(key.path(folder), "numpy") as file:
             values, metadata = file.get_tensor("values"), file.metadata() or {}
@@ -66,9 +65,9 @@ def read_entry(folder: Path, key: CacheKey) -> Entry | None:
 
 
 def has_entry(folder: Path, key: CacheKey) -> bool:
-    """Reads only the header, which tells a cut file but not a changed value."""
+    """Whether the entry exists. Only its header is read, which tells a cut file but not a changed value."""
     try:
-        with safe_open(os.fspath(key.path(folder)), "numpy"):
+        with safe_open(key.path(folder), "numpy"):
             return True
     except (OSError, SafetensorError):
         return False

@@ -56,7 +56,7 @@ class Dataset:
 
     @cached_property
     def portable_digest(self) -> str:
-        """Leaves out the folder with which all names begin, so it stays the same when a table's paths have moved."""
+        """The digest without the folder with which all names begin, so that it outlasts a move of the clips."""
         folder_length = os.path.commonprefix(self.names).rfind("/") + 1  # noqa: RUF071
         return self._digest_from(folder_length) if folder_length else self.digest
 

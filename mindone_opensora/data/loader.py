@@ -55,7 +55,7 @@ class _Sample(NamedTuple):
 
 
 class Loader:
-    """`start_files` holds, for each clip, a file whose first frame is to come with it."""
+    """Loads planned batches. `start_files` holds, for each clip, a file whose first frame is to come with it."""
 
     def __init__(
         self,

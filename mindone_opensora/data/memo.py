@@ -19,7 +19,7 @@ def user_cache_folder() -> Path:
 
 
 def stamp(path: Path) -> str | None:
-    """Changes with the file, even if a copy keeps its size and modification time. None if there is no file."""
+    """A text that changes with the file, even if a copy keeps its size and time. None if there is no file."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -85,7 +85,7 @@ class FileMemo:
         return fact if remembered == when else None
 
     def put(self, path: Path, when: str | None, fact: Any) -> None:
-        """`when` is the stamp from before the file was read."""
+        """Remember a fact. `when` is the stamp from before the file was read."""
         if when is None or not self._file:
             return
         try:

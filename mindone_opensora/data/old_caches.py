@@ -33,7 +33,7 @@ class _OldCache:
         return stored_path(self.folder, name)
 
     def check(self, names: Sequence[str], contents: Sequence[str]) -> None:
-        """Every row needs a file, and rows with different contents cannot share one."""
+        """Stop unless every row has a file, and no rows with different contents share one."""
         owners: dict[Path, tuple[str, str]] = {}
         for name, content in zip(names, contents, strict=True):
             path = self.path(name)

@@ -35,7 +35,7 @@ def read_prompts(path: Path | str) -> list[str]:
 
 
 def split_json(prompt: str, lenient: bool = False) -> Prompt:
-    """Separate the text from a JSON object at its end. Open-Sora 1.1 is `lenient`, and passes over unknown keys."""
+    """Separate the text from a JSON object at its end. `lenient` passes over unknown keys, with a warning."""
     text, brace, rest = prompt.partition("{")
     if not brace:
         return Prompt(text)

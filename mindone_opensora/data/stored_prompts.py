@@ -36,7 +36,7 @@ def open_arrays(path: Path) -> Iterator[Any]:
 
 
 def files_in(folder: Path, option: str, suffixes: tuple[str, ...]) -> list[Path]:
-    """In name order, except that 1000 follows 999."""
+    """The folder's files with these suffixes, in name order, except that 1000 follows 999."""
     if not folder.is_dir():
         raise UserError(f"{option} {folder} is not a folder.", "Check its path.")
     found = [path for path in folder.iterdir() if path.suffix in suffixes and not path.name.startswith(".")]

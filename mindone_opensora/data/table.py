@@ -56,7 +56,7 @@ def locate(root: Path, name: str) -> Path:
 
 @lru_cache(1 << 14)  # a large table repeats the same few numbers
 def _size(cell: str) -> int:
-    """0 for anything but a plain whole number: the file knows better what `1.080` or `n/a` stands for."""
+    """A plain whole number, or else 0: the file knows better what `1.080` or `n/a` stands for."""
     cell = cell.removesuffix(".0")
     return int(cell) if cell.isdecimal() and len(cell) < 10 else 0
 
@@ -116,7 +116,7 @@ def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
 
 
 def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None = None) -> Rows:
-    """CogVideo's layout: line n of the prompts belongs to line n of the clips."""
+    """The rows of two lists: line n of the prompts belongs to line n of the clips."""
     names = filled_lines(clip_list, encoding)
     prompt_list = prompt_list or _first_file(clip_list.parent, _PROMPT_LISTS)
     captions = filled_lines(prompt_list, encoding) if prompt_list else None

@@ -42,7 +42,7 @@ def fixed_starts(total: int, frames: int, stride: int, views: int) -> list[int]:
 
 
 def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarray:
-    """Evenly spread over `frames * stride` frames, or over a shorter clip. A still shorter one repeats its last."""
+    """Indices spread over `frames * stride` frames, or over a shorter clip. A still shorter one repeats its last."""
     if total < frames:
         return np.minimum(np.arange(frames), total - 1)
     start = min(start, last_start(total, frames, stride))  # a table may overstate the length
@@ -50,12 +50,12 @@ def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarra
 
 
 def stretched_indices(total: int, frames: int) -> np.ndarray:
-    """CogVideo's choice: from the first frame, with the largest whole stride that fits."""
+    """Frames from the first one on, with the largest whole stride that fits."""
     return np.minimum(np.arange(frames) * max(total // frames, 1), total - 1)
 
 
 def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) -> float:
-    """The rate of the frames used, rounded down as in Open-Sora 1.2, where 29.97 counts as 29."""
+    """The rate of the frames used, rounded down as upstream does, where 29.97 counts as 29."""
     if min(frames, total) == 1:
         return STILL_RATE
     return float(max(1, math.floor(source_rate / min(stride, max(1, total / frames)) + 1e-6)))

@@ -35,15 +35,14 @@ class _Worker:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.channel, theirs = socket.socketpair()
+        root = Path(__file__).parents[2]  # `-m` imports from here: this very package, and none of the user's files
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker_main", str(theirs.fileno()), str(timeout / 10)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                cwd=Path(__file__).parents[
-                    2
-                ],  # `-m` imports from here: this very package, and none of the user's files
+                cwd=root,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,
             )
@@ -91,7 +90,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """Each thread owns one process, which it starts on first use and replaces when it is lost."""
+    """Runs calls in processes. Each thread owns one, which it starts on first use and replaces when it is lost."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self.size = size

@@ -31,7 +31,7 @@ class PacketIndex(NamedTuple):
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """Any FFmpeg error inside the block becomes a `BadClip`."""
+    """Open a file and its first video stream. Any FFmpeg error inside the block becomes a `BadClip`."""
     problem = "it is not a video or an image, or it is incomplete"
     try:
         with av.open(
@@ -56,7 +56,7 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 
 def packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
-    """Without the empty ones, which a decoder would take for the end of the stream."""
+    """The stream's packets without the empty ones, which a decoder would take for the end of the stream."""
     for packet in container.demux(stream):
         report_progress()
         if packet.size:
@@ -76,9 +76,8 @@ def index_packets(path: Path, container: InputContainer, stream: VideoStream) ->
             return None
         if packet.is_keyframe:
             keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
-        is_hidden = (
-            codec.codec.canonical_name == "vp8" and not memoryview(packet)[0] & 0x10
-        )  # the show_frame bit of RFC 6386
+        # VP8 hides a frame by clearing the show_frame bit of RFC 6386.
+        is_hidden = codec.codec.canonical_name == "vp8" and not memoryview(packet)[0] & 0x10
         if not (packet.is_discard or is_hidden):  # an edit list marks what it cuts as discarded
             times.append(packet.pts)
     shown = np.unique(times)

@@ -12,7 +12,7 @@ from mindone_opensora.media.source import BadClip, report_progress
 
 
 def require_decord() -> None:
-    """Does not import it: a process that imports decord before MindSpore aborts."""
+    """Stop unless decord is installed. It is not imported: a process that imports decord before MindSpore aborts."""
     if find_spec("decord") is None:
         raise UserError("video_backend is decord, which is not installed.", "Install the `decord` extra, or use av.")
 

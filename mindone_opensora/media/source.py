@@ -57,7 +57,7 @@ def check_limits(path: Path, height: int = 0, width: int = 0, frames: int = 0) -
 
 
 def measured_rate(intervals: int, seconds: float, tick: float, declared: Sequence[float]) -> float:
-    """Timestamps are rounded to a tick, so a declared or whole rate wins wherever it explains them."""
+    """Frames per second. Timestamps are rounded to a tick, so a declared or whole rate wins if it explains them."""
     if intervals < 1 or seconds <= 0:
         return declared[0] if declared else DEFAULT_RATE
     rate = intervals / seconds

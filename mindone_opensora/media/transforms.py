@@ -29,7 +29,7 @@ def _crop(frame: np.ndarray, top: int, left: int, size: Size) -> np.ndarray:
 
 
 def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
-    """Bilinear, without antialiasing."""
+    """Resize and crop; bilinear, without antialiasing."""
     h, w = frame.shape[:2]
     if transform == "center":
         scale = max(size[0] / h, size[1] / w)
@@ -42,7 +42,7 @@ def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarra
 
 
 def _fit_still(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
-    """Bicubic, antialiased."""
+    """Resize and crop; bicubic, antialiased."""
     image = Image.fromarray(frame)
     while transform == "center" and image.height >= 2 * size[0] and image.width >= 2 * size[1]:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)

@@ -18,7 +18,7 @@ _WIDTH = 256  # every message has this length, so that one graph serves all
 
 
 class Exchange:
-    """Every rank of the group must make the same calls in the same order."""
+    """Gathers values from all ranks of a group. Each must make the same calls in the same order."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -32,7 +32,7 @@ class Exchange:
         return Graph(all_gather(self.group), [Field("x", "float32", ("N",))])
 
     def numbers(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
-        """[ranks, len(values)] in fp32."""
+        """Every rank's values, as fp32 [ranks, len(values)]."""
         if self.group.size == 1:
             return np.array([values], np.float32)
         message = np.zeros((1, _WIDTH), np.float32)
@@ -40,7 +40,7 @@ class Exchange:
         return to_array(self._gather(Tensor(message)))[:, : len(values)]
 
     def as_on_first_rank(self, values: np.ndarray) -> np.ndarray:
-        """For a vector that all ranks compute, and that must not differ even by rounding."""
+        """Rank 0's copy of a vector that all ranks compute, and that must not differ even by rounding."""
         return np.concatenate([self.numbers(values[at : at + _WIDTH])[0] for at in range(0, len(values), _WIDTH)])
 
     def texts(self, text: str) -> list[str]:

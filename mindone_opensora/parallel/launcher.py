@@ -39,7 +39,7 @@ def _check_scheduler_address(variables: Mapping[str, str]) -> None:
 
 
 def _refuse_rank_table(variables: Mapping[str, str]) -> None:
-    """MindSpore deprecated this start in 2.4, and its compiler refuses dynamic shapes under it."""
+    """Refuse a start from a rank table. MindSpore deprecated it in 2.4, and compiles no dynamic shapes under it."""
     table = next((name for name in ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH") if variables.get(name)), None)
     one_of_several = variables.get("RANK_ID") and variables.get("RANK_SIZE") != "1"
     if table and one_of_several and not variables.get("MS_SIMULATION_LEVEL"):  # the dry run poses as a rank
@@ -51,7 +51,7 @@ def _refuse_rank_table(variables: Mapping[str, str]) -> None:
 
 
 def detect(variables: Mapping[str, str] = os.environ) -> Launch | None:
-    """A launch that is incomplete or foreign is an error, since each process would do the whole job alone."""
+    """How this process was started. An incomplete or foreign launch is an error: each rank would work alone."""
     if role := variables.get("MS_ROLE"):
         if role not in ("MS_WORKER", "MS_SCHED"):
             raise UserError(f"MS_ROLE must be MS_WORKER or MS_SCHED, and it is {role}.", _REMEDY)
@@ -74,7 +74,7 @@ def free_port() -> int:
 
 
 def _local_port(variables: Mapping[str, str]) -> str:
-    """Rank 0 leaves it in the folder that mpirun makes for this job and removes afterwards."""
+    """The scheduler's port. Rank 0 leaves it in the folder that mpirun makes for this job and removes afterwards."""
     folder = variables.get("PMIX_SERVER_TMPDIR")
     if not folder or variables.get("OMPI_COMM_WORLD_LOCAL_SIZE") != variables["OMPI_COMM_WORLD_SIZE"]:
         raise UserError(
@@ -110,7 +110,7 @@ def msrun_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def imitate_msrun() -> None:
-    """MindSpore's CPU collectives cannot start from MPI, so rank 0 starts a scheduler. It ends with the ranks."""
+    """Set msrun's variables and start a scheduler that ends with the ranks: CPU collectives cannot start from MPI."""
     os.environ.update(msrun_variables(os.environ))
     host = os.environ["MS_SCHED_HOST"]
     try:
@@ -125,7 +125,7 @@ def imitate_msrun() -> None:
 
 
 def forget_scheduler() -> None:
-    """For cards under mpirun. MindSpore takes MS_SCHED_HOST alone for a start by msrun, and then misses MS_ROLE."""
+    """Unset the scheduler's address, for cards under mpirun. MindSpore would take it for a start by msrun."""
     for name in _SCHEDULER:
         os.environ.pop(name, None)
 

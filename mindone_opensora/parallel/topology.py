@@ -47,7 +47,7 @@ class Topology(NamedTuple):
 
     @contextmanager
     def log_on_rank_zero(self) -> Iterator[None]:
-        """For work that is the same on every rank, so that its warnings appear once."""
+        """Let other ranks log only errors, so that work which is the same on all of them warns once."""
         level = _package_log.level
         _package_log.setLevel(level if self.is_rank_zero else logging.ERROR)
         try:
@@ -57,7 +57,7 @@ class Topology(NamedTuple):
 
 
 def join(config: ParallelConfig) -> Topology:
-    """Call after the device is chosen. The scheduler runs the same command line as the ranks, and exits here."""
+    """Join the other ranks, once the device is chosen. The scheduler runs the same command line, and exits here."""
     launched = launcher.detect()
     if config.use_parallel and not launched:
         raise UserError(

@@ -33,7 +33,7 @@ class SharedError(UserError):
 
 
 def schedule() -> None:
-    """Return when all ranks have left. They need the scheduler until then, even to save after a stop signal."""
+    """Be the scheduler until all ranks have left. They need it even to save after a stop signal."""
     address = f"{os.environ['MS_SCHED_HOST']}:{os.environ['MS_SCHED_PORT']}"
     with socket.socket(socket.AF_UNIX) as lock:
         try:
@@ -52,7 +52,7 @@ def schedule() -> None:
 
 
 def prepare_rank() -> None:
-    """Call before joining."""
+    """Lengthen the collectives' timeout, and tie this rank to its msrun. Call before joining."""
     os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(_PATIENCE_SECONDS))  # or a CPU collective gives up after 30 s
     with suppress(OSError):
         parent = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace").split("\0")
@@ -84,7 +84,7 @@ def watch_scheduler() -> None:
 
 @contextmanager
 def failure_ends_the_job() -> Iterator[None]:
-    """A rank that fails alone must not take leave of the scheduler, or the others would go on waiting for it."""
+    """Keep a rank that fails alone from taking leave of the scheduler, or the others would go on waiting for it."""
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:

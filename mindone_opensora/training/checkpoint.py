@@ -27,7 +27,7 @@ _UNFINISHED = ".unfinished-"  # being written or being deleted
 
 
 def share_with_group(path: Path) -> None:
-    """Whatever the umask, since a run is often sampled or resumed by a colleague."""
+    """Let the group read it whatever the umask, since a run is often sampled or resumed by a colleague."""
     mode = path.stat().st_mode
     wanted = stat.S_IRGRP | (stat.S_IXGRP if stat.S_ISDIR(mode) else 0)
     if mode & wanted != wanted:
@@ -48,7 +48,7 @@ def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.nda
 
 
 def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dict[str, str]:
-    """This rank's files, with their checksums."""
+    """Write this rank's files, and return their checksums."""
     checksums = {}
     for kind in dict.fromkeys(run.FILE_OF_SLOT.values()):
         specs, readers = {}, {}
@@ -65,21 +65,21 @@ def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dic
 
 
 def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], exchange: Exchange, keep: int) -> Path:
-    """The folder gets its name only when every rank's files and the record are on the disk."""
-    target, leads = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
+    """Save, and prune older checkpoints. The folder gets its name only when all ranks' files are on the disk."""
+    target, is_rank_zero = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
     staging = target.with_name(_UNFINISHED + target.name)
     try:
         with exchange.fail_together(), writing(target):
             own = _write_share(staging, steps, exchange.group.rank)
         files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
         with exchange.fail_together(), writing(target):
-            if leads:
+            if is_rank_zero:
                 _commit(staging, target, {**record, "objectives": {k: s.record() for k, s in steps.items()}}, files)
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
     with exchange.fail_together(), writing(target.parent):
-        if leads:
+        if is_rank_zero:
             for old in run.list_checkpoints(output)[:-keep]:
                 old.rename(old.with_name(_UNFINISHED + old.name))
             remove_unfinished(output)
@@ -106,7 +106,7 @@ def remove_unfinished(output: Path) -> None:
 
 
 def open_verified(path: Path, exchange: Exchange) -> Checkpoint:
-    """The ranks share the reading."""
+    """Open a checkpoint and verify its checksums. The ranks share the reading."""
     with exchange.fail_together():
         checkpoint = Checkpoint(path)
         checkpoint.verify(checkpoint.files()[exchange.group.rank :: exchange.group.size])
@@ -114,7 +114,7 @@ def open_verified(path: Path, exchange: Exchange) -> Checkpoint:
 
 
 def newest_whole(folder: Path, exchange: Exchange) -> tuple[Checkpoint, list[Path]]:
-    """Also gives the newer checkpoints that were passed over as damaged."""
+    """The newest checkpoint that is whole, and the newer ones that were passed over as damaged."""
     damaged: list[Path] = []
     for path in reversed(run.list_checkpoints(folder)):
         try:

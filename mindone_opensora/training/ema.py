@@ -18,7 +18,7 @@ class MovingAverage:
         self._parts.append(values)
 
     def follow(self, buffer: int, weights: np.ndarray) -> None:
-        """`weights` must stay as they are until `wait` has returned."""
+        """Start to blend `weights` in. They must stay as they are until `wait` has returned."""
         self._pending.append(self._thread.submit(self._blend, self._parts[buffer], weights))
 
     def wait(self) -> None:

@@ -26,7 +26,7 @@ listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """For everything that a run writes while it trains."""
+    """Turn a failure to write a run's file into a message."""
     try:
         yield
     except OSError as error:
@@ -37,7 +37,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """A line that a killed job or a full disk left unfinished is passed over."""
+    """The entries of a file. A line that a killed job or a full disk left unfinished is passed over."""
     entries = []
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with suppress(ValueError):
@@ -46,13 +46,13 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def json_line(values: dict[str, Any]) -> str:
-    """JSON has no NaN, so a value that is not finite is null."""
+    """One line of JSON. JSON has no NaN, so a value that is not finite is null."""
     plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
     return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
 class _Board:
-    """Writes in the caller's thread. SummaryWriter's own thread dies on a full disk, and its queue then blocks."""
+    """Writes TensorBoard events in the caller's thread. SummaryWriter's dies on a full disk, and then blocks."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
@@ -81,7 +81,7 @@ class _Board:
 
 
 class Metrics:
-    """Forgets what was logged after `first_step`, so that a resumed run holds each step once."""
+    """Logs a run. What was logged after `first_step` is forgotten, so that a resumed run holds each step once."""
 
     def __init__(self, output: Path, first_step: int, last_step: int) -> None:
         self.output = output
@@ -97,7 +97,7 @@ class Metrics:
         self._bar = tqdm(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
     def advance(self, loss: float | None, samples_per_second: float) -> None:
-        """The loss is None after an update that trained another objective than the first."""
+        """Move the bar on. The loss is None after an update that trained another objective than the first."""
         if loss is not None:
             self._bar.set_postfix_str(f"loss {loss:.4f}, {samples_per_second:.3g} samples/s", refresh=False)
         self._bar.update()
@@ -111,7 +111,7 @@ class Metrics:
             self._board.add(values)
 
     def flush(self) -> None:
-        """Call before a checkpoint is written, so that even after a power cut no saved step lacks its line."""
+        """Flush the logs. Call before a checkpoint, so that even after a power cut no saved step lacks its line."""
         with writing(self.output / FILE):
             for name in (FILE, VALIDATION_FILE):
                 if (self.output / name).exists():

@@ -16,7 +16,7 @@ def _lines(step: int, clips: Iterable[tuple[str, str]]) -> str:
 
 
 class SkippedClips:
-    """Rank 0 writes for all. A clip that fails is listed once, at the update that first missed it."""
+    """Lists each clip that fails once, at the update that first missed it. Rank 0 writes for all."""
 
     def __init__(self, output: Path, exchange: Exchange) -> None:
         self._path, self._exchange = output / SKIPPED_FILE, exchange
@@ -25,7 +25,7 @@ class SkippedClips:
         self.pending: dict[str, str] = {}
 
     def start(self, step: int, left_out: list[tuple[str, str]]) -> None:
-        """Forgets failures after `step`, as the metrics do."""
+        """List the clips that were left out, and forget failures after `step`, as the metrics do."""
         if self._writes:
             with writing(self._path):
                 kept = [entry for entry in read_metrics(self._path) if _AT_THE_START < entry["step"] <= step]
@@ -36,7 +36,7 @@ class SkippedClips:
         self.pending |= {clip: reason for clip, reason in failures if clip not in self._listed}
 
     def gather(self, step: int) -> None:
-        """All ranks call this when any has something pending."""
+        """Write every rank's pending failures. All ranks call this when any has something pending."""
         reports = map(json.loads, self._exchange.texts(json.dumps(self.pending)))
         new = {clip: reason for report in reports for clip, reason in report.items() if clip not in self._listed}
         self._listed.update(new, self.pending)

@@ -14,7 +14,7 @@ _FILES, _BLOCKS, _BLOCK_BYTES = 64, 256, 1024
 
 
 def _sampled_digest(path: Path) -> str:
-    """Of the size and of evenly spaced blocks. Reading all of T5 would hold up every start for minutes."""
+    """A digest of the size and of evenly spaced blocks. Reading all of T5 would hold up every start for minutes."""
     size, digest = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
@@ -31,7 +31,7 @@ def _folder_digest(root: Path) -> str:
 
 
 def fingerprint(source: str) -> str | None:
-    """None for what cannot be read on this machine, such as a hub's name. A folder's hidden files do not count."""
+    """A digest of a file, or of a folder without its hidden files. None for what cannot be read, as a hub's name."""
     root = Path(source).expanduser()
     try:
         return _folder_digest(root) if root.is_dir() else _sampled_digest(root)

@@ -182,7 +182,7 @@ def _pieces(name: str, tensor: LazyTensor) -> Iterator[bytes | memoryview]:
 
 
 def write_ckpt(path: Path, tensors: Tensors, note: str) -> None:
-    """With the checksum that `load_checkpoint(crc_check=True)` verifies."""
+    """Write atomically, with the checksum that `load_checkpoint(crc_check=True)` verifies."""
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         opening = _bytes_field(_NOTE_FIELD, note.encode())
         file.write(opening)

@@ -84,7 +84,7 @@ class _Repository:
         raise self._unavailable(f"it has no {name}, or the hub cannot be reached")
 
     def _fetch(self, name: str) -> Path | None:
-        """None for a file that the repository lacks or, without a connection, that the cache lacks."""
+        """Download a file. None if the repository lacks it or, without a connection, the cache does."""
         from huggingface_hub import hf_hub_download  # slow to import, and local weights do not need it
         from huggingface_hub.utils import EntryNotFoundError
 

@@ -59,7 +59,7 @@ class _Record:
 
 
 def read_pth(path: Path, ema: bool = True, choose: Callable[[Any], Any] = trained_vae) -> Contents:
-    """`choose` picks one model out of a checkpoint that holds several."""
+    """The tensors of a file, unread. `choose` picks one model out of a checkpoint that holds several."""
     try:
         is_zip = read_spans(path, [(0, 4)]).tobytes() == ZIP_MAGIC
         saved, storages, note = _open_zip(path) if is_zip else _open_legacy(path)
@@ -76,7 +76,7 @@ def read_pth(path: Path, ema: bool = True, choose: Callable[[Any], Any] = traine
 
 
 def _zip_records(path: Path) -> dict[str, _Record]:
-    """By name, without the archive's one top folder."""
+    """The archive's records by name, without the archive's one top folder."""
     records, file_size = {}, path.stat().st_size
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         has_checksums = any(info.CRC for info in archive.infolist())  # PyTorch can be told to write zeros
@@ -114,7 +114,7 @@ def _open_zip(path: Path) -> tuple[Any, dict[str, _Record], dict[str, Any] | Non
 
 
 def _open_legacy(path: Path) -> tuple[Any, dict[str, _Record], None]:
-    """Five pickles, then each storage after its element count. This format has no checksums."""
+    """Open the older format: five pickles, then each storage after its element count. It has no checksums."""
     file_size = path.stat().st_size
     unpickler = Unpickler(read_spans(path, [(0, min(file_size, _MAX_PICKLE_BYTES))]).tobytes())
     _magic, _version, system, saved, keys = (unpickler.load() for _ in range(5))
@@ -173,7 +173,7 @@ def _tensor(name: str, view: View, record: _Record) -> LazyTensor:
 
 
 def write_pth(path: Path, tensors: Tensors, note: str) -> None:
-    """A state dict in the zip format."""
+    """Write a state dict in the zip format."""
     with atomic_path(path) as temporary, temporary.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, data: bytes | memoryview) -> None:
@@ -194,7 +194,7 @@ def write_pth(path: Path, tensors: Tensors, note: str) -> None:
 
 
 def _pickle_state_dict(tensors: Tensors) -> bytes:
-    """Assembled from opcodes, because `pickle` will only name functions that it can import."""
+    """The pickle of a state dict. It is assembled from opcodes, as `pickle` names only what it can import."""
 
     def text(value: str) -> bytes:
         return pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()

@@ -137,7 +137,7 @@ def _set_items(target: Any, items: list[Any]) -> None:
 
 
 class Unpickler:
-    """Raises ValueError on damage, and ForbiddenGlobal."""
+    """Reads one pickle after another. Raises ValueError on damage, and ForbiddenGlobal."""
 
     def __init__(self, data: bytes) -> None:
         self.stream = io.BytesIO(data)

@@ -13,7 +13,7 @@ _SHORT_FLAGS = {"-s": "--src", "-t": "--target"}
 
 
 def _expanded(argument: str, table: Table, options: dict[str, Option]) -> str:
-    """Only old names have prefixes, so that a new option never makes an old command line ambiguous."""
+    """Spell a flag out. Only old names have prefixes, so that a new option makes no old command line ambiguous."""
     flag, equals, value = argument.partition("=")
     if flag in _SHORT_FLAGS and "src" in table:
         return _SHORT_FLAGS[flag] + equals + value

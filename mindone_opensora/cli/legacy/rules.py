@@ -64,7 +64,7 @@ def renamed(name: str, kind: Any, default: Any = None) -> Rule:
 
 
 def optional(name: str, unset: int, default: Any = None) -> Rule:
-    """For a number that stood for no value."""
+    """The rule for a number that stood for no value."""
     fate = f"`{name}`, with {unset} as None"
     return Rule(int, fate, lambda value, old: {name: None if value == unset else value}, default, clears=True)
 
@@ -74,7 +74,7 @@ def needless(kind: Any, reason: str) -> Rule:
 
 
 def only(kind: Any, accepted: tuple[Any, ...], reason: str, remedy: str) -> Rule:
-    """Some values ask for what always happens now, and the others for what never does."""
+    """The rule that accepts the values which ask for what always happens now, and refuses the others."""
 
     def convert(value: Any, old: Context) -> Settings:
         if value not in accepted:
