@@ -29,7 +29,7 @@ _GARBLED = re.compile("[a-z][À-ÖØ-ÞŽŠŒŸ]|[a-z][¹³±¶¼¾][a-z]")
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # xlsx and zip, xls, gzip
 _REMEDY = "Save it as UTF-8, or name its encoding with table_encoding."
 _BAD_BYTE = "\udc80"  # stands for what does not decode; unlike U+FFFD, no valid text holds it
-codecs.register_error(__name__, lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(__name__, lambda error: (_BAD_BYTE, error.end))
 
 
 def printable(text: str) -> str:
