@@ -13,7 +13,7 @@ _FEW_POINTS = 40
 
 
 def chart(series: Series, unit: str = "") -> bytes:
-    """A long series is drawn as the means of stretches, inside a band of their extremes, so that no spike is lost."""
+    """Draw the series. A long one is the means of stretches, in a band of their extremes, so no spike is lost."""
     figure = Figure(figsize=(5.4, 2.7), layout="constrained")
     axes = figure.subplots()
     for name, points in series.items():

@@ -7,30 +7,29 @@ from urllib.parse import quote
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.stored_prompts import files_in
-from mindone_opensora.reports.pages import escaped, is_ours_or_free, media, write_page
+from mindone_opensora.reports.pages import is_ours_or_free, write_page
 from mindone_opensora.sampling.files import MEDIA_ENDINGS, read_settings, with_ending
 
 _KIND = "gallery"
 
 
-def _figure(settings_file: Path) -> str | None:
+def _figure(settings_file: Path) -> dict[str, str] | None:
     stem = settings_file.with_suffix("")
     sample = next((path for ending in MEDIA_ENDINGS if (path := with_ending(stem, ending)).is_file()), None)
     with suppress(UserError):  # another program's file
         if sample and "prompt" in (settings := read_settings(settings_file)):
             source, link = (f"./{quote(path.name, errors='surrogateescape')}" for path in (sample, settings_file))
             made_on = f" ({settings['device']})" if settings.get("device") else ""
-            caption = f'{escaped(settings["prompt"] + made_on)} <a href="{link}">settings</a>'
-            return f"<figure>{media(source, sample.suffix)}<figcaption>{caption}</figcaption></figure>\n"
+            return {"source": source, "suffix": sample.suffix, "caption": settings["prompt"] + made_on, "link": link}
     return None
 
 
 def write_gallery(folder: Path) -> Path | None:
-    """Of every sample in the folder, whichever rank or run made it. Another program's index.html is left alone."""
+    """Show every sample in the folder, whichever rank or run made it. Another program's index.html is left alone."""
     figures = list(filter(None, map(_figure, files_in(folder, "output_path", (".json",)))))
     if not figures:
         return None
     pages = (folder / f"index{f'-{number}' if number > 1 else ''}.html" for number in count(1))
     page = next(page for page in pages if is_ours_or_free(page, _KIND))
-    write_page(page, _KIND, "Samples", f'<main class="grid">\n{"".join(figures)}</main>')
+    write_page(page, _KIND, title="Samples", figures=figures)
     return page
