@@ -70,7 +70,7 @@ def step() -> None:
     theirs.load_state_dict({name: torch.from_numpy(start.read(name)) for name in start.shapes})
     optimizer = torch.optim.AdamW(theirs.parameters(), 1e-5, fused=True)
     clean, noise = (torch.from_numpy(inputs[name]).transpose(1, 2) for name in ("latents", "noise"))
-    left = float(recipe.schedule.alphas[inputs["timestep"][0]])
+    left = float(recipe.model.schedule.alphas[inputs["timestep"][0]])
 
     def our_step() -> float:
         ours.accumulate(inputs)

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from mindone_opensora.recipes.generators import open_generator
 
 from mindone_opensora.backend import device
 from mindone_opensora.commands.calibrate import calibrate
@@ -18,6 +17,8 @@ from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
 from mindone_opensora.demo.demo import GUIDANCE
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.generator import open_generator
 
 ROUNDS = 3
 
@@ -45,15 +46,15 @@ def main() -> None:
         methods[f"{steps} steps"] = [scored, Layer("bench", {"sampling_steps": steps})]
     configs = {name: resolve(SampleConfig, layers) for name, layers in methods.items()}
     device.start(configs["all steps"].runtime)
-    networks = open_generator(configs["all steps"])
-    runs = {name: networks.generation(config) for name, config in configs.items()}
-    embeddings = networks.embed(runs["all steps"].shots)
+    generator = open_generator(configs["all steps"])
+    runs = {name: Generation(generator, config) for name, config in configs.items()}
+    embeddings = runs["all steps"].embed(runs["all steps"].requests)
 
     seconds, results = {name: [] for name in runs}, {}
     for _ in range(1 + ROUNDS):  # the first compiles
         for name, run in runs.items():
             started, results[name] = time.perf_counter(), []
-            for batch in run.batches(run.shots):
+            for batch in run.batches(run.requests):
                 list(run.videos(batch, embeddings, results[name].extend))
             seconds[name].append(time.perf_counter() - started)
 
@@ -65,7 +66,7 @@ def main() -> None:
         error = np.mean(np.square(videos - full.astype(np.float64)))
         psnr = f"{10 * np.log10(255**2 / error):.1f}" if error else ""
         accuracy = np.mean(
-            [judge(video) == PROMPTS[shot.prompt] for video, shot in zip(videos, run.shots, strict=True)]
+            [judge(video) == PROMPTS[request.prompt] for video, request in zip(videos, run.requests, strict=True)]
         )
         computed, best = np.concatenate([clips.computed for clips in results[name]]).mean(), min(seconds[name][1:])
         speedup = min(seconds["all steps"][1:]) / best

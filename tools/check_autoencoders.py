@@ -23,7 +23,6 @@ from mindone_opensora.config.load import train_schema
 from mindone_opensora.media.transforms import resize_crop
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
-from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory
 from mindone_opensora.planning.memory import Setup
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.run import Checkpoint, list_checkpoints
@@ -55,7 +54,7 @@ def learn(family: str, folder: Path) -> bool:
     tiny = ["-c", str(CONFIGS / family / "tiny.yaml")]
     config, _ = parse_config(Parser("learn"), tiny, train_schema)
     _split_footage(folder, config.data.image_size)
-    architecture = recipe_class(family)(config).architecture
+    architecture = open_recipe(config).architecture
     first = loading.new_weights(architecture, config.run.seed)
     write_folder(first, loading.describe_architecture(architecture), folder / "new")
     train = ["train", *tiny, "--csv_path", folder / "train", "--val_csv_path", folder / "held_out"]
@@ -81,7 +80,7 @@ def memory(path: str, words: list[str]) -> None:
     shapes = [BatchShape(*map(int, word.split("x"))) for word in takewhile(lambda word: word[0] != "-", words)]
     sizes_only = ["--vgg_checkpoint", "random:vgg", "--pretrained_model_path", "None"]
     config, _ = parse_config(Parser("memory"), ["-c", path, *sizes_only, *words[len(shapes) :]], train_schema)
-    report, formula = dry_run(config, shapes), AutoencoderMemory(open_recipe(config), shapes)
+    report, formula = dry_run(config, shapes), open_recipe(config).memory(shapes)
     for shape, peak in zip(shapes, report.peaks_gib, strict=True):
         estimate = formula.peak_gib(shape, Setup.of(config, 1))
         print(f"{'x'.join(map(str, shape))}: peak {peak:.1f} GiB, formula {estimate:.1f} GiB")

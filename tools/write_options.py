@@ -8,7 +8,7 @@ from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
-from mindone_opensora.families.opensora.options import FAMILIES
+from mindone_opensora.families import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options
@@ -36,7 +36,7 @@ def _tables(schema: type[Section], shown: set[tuple[str | None, str, str]]) -> s
 def page() -> str:
     """An option that an earlier heading has shown is not repeated."""
     shown: set[tuple[str | None, str, str]] = set()
-    parts = {f"`train` with `family: {name}`": schema for name, schema in FAMILIES.items()}
+    parts = {f"`train` with `family: {name}`": registry.family(name).options for name in registry.BUILT_IN}
     parts |= {"`sample`": SampleConfig, "`calibrate`": CalibrateConfig, "`decode`": DecodeConfig}
     parts |= {"`reconstruct`": ReconstructConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())

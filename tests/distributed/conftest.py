@@ -93,7 +93,7 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     job.train("plain", use_parallel=True, zero_stage=1, **cached)
 
     def faulty(name, kind, at, **settings):
-        settings = {"ckpt_save_steps": 1, "zero_stage": 2, "toy": True, **settings}
+        settings = {"ckpt_save_steps": 1, "zero_stage": 2, "one_layer": True, **settings}
         job.train(name, {"kind": kind, "rank": 1, "at": at}, **settings)
 
     faulty("skip", "infinite_batch", [2], train_steps=3)
@@ -102,18 +102,22 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     faulty("full", "full_disk", [2], ckpt_max_keep=1)
     faulty("stopped", "sigterm", [2], ckpt_save_steps=None)
     for name, rank in (("flaky-on-one", 1), ("flaky-on-all", "all")):
-        job.train(name, {"kind": "unreadable_once", "rank": rank, "at": [1]}, sequence_parallel_shards=2, toy=True)
-    job.train("uneven-stage3", zero_stage=3, offload_parameters=True, toy=True)
-    job.train("uneven-stage0", toy=True)
-    job.train("by-minutes", train_steps=3, ckpt_save_steps=None, ckpt_save_minutes=1e-9, ckpt_max_keep=2, toy=True)
+        job.train(
+            name, {"kind": "unreadable_once", "rank": rank, "at": [1]}, sequence_parallel_shards=2, one_layer=True
+        )
+    job.train("uneven-stage3", zero_stage=3, offload_parameters=True, one_layer=True)
+    job.train("uneven-stage0", one_layer=True)
+    job.train(
+        "by-minutes", train_steps=3, ckpt_save_steps=None, ckpt_save_minutes=1e-9, ckpt_max_keep=2, one_layer=True
+    )
     (job.folder / "four.csv").write_text("".join(TABLE.read_text().splitlines(keepends=True)[:5]))
     smaller = {"csv_path": job.folder / "four.csv", "video_folder": TABLE.parent, "train_steps": MIDWAY + 1}
     start = job.folder / "by-minutes" / "checkpoints" / f"step-{MIDWAY:08d}"
-    job.train("smaller", resume=start, **smaller, toy=True)
-    job.train("accepted", resume=start, accept_changes=True, **smaller, toy=True)
+    job.train("smaller", resume=start, **smaller, one_layer=True)
+    job.train("accepted", resume=start, accept_changes=True, **smaller, one_layer=True)
     rows = [f"{name}.mp4,a,1,32,32\n" for name in ("clips/plain", "gone0", "gone1", "gone2")]
     (job.folder / "gone.csv").write_text("".join(["path,text,num_frames,height,width\n", *rows]))
-    stills = {"image_size": (32, 32), "num_frames": 1, "train_steps": 2, "toy": True}
+    stills = {"image_size": (32, 32), "num_frames": 1, "train_steps": 2, "one_layer": True}
     job.train("gone", csv_path=job.folder / "gone.csv", video_folder=TABLE.parent, **stills)
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
     job.add("1.1", "train-1.1", STAGE_3_OF_1_1)
@@ -135,5 +139,5 @@ def four_ranks(tmp_path_factory, cached, one_process, saved_by_two):
     job.train("from-two", resume=saved_by_two, **four_way, **cached)
     job.add("sample", "sample", sampling(one_process, sequence_parallel_shards=2))
     job.train("two-by-two-stage3", sequence_parallel_shards=2, **cached, **VARIANTS["stage3"])
-    job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, toy=True)
+    job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, one_layer=True)
     return job.run(jobs.bare_variables(4), ends_well=False)

@@ -29,7 +29,7 @@ from mindone_opensora.media.source import BadClip
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
-from tests.distributed.toy import toy_recipe
+from tests.distributed.one_layer import one_layer_recipe
 
 COMMANDS = {"train": (train, OpenSoraConfig), "cache": (cache, OpenSoraConfig), "sample": (sample, SampleConfig)}
 COMMANDS |= {"train-1.1": (train, OpenSoraV11Config), "train-cogvideox": (train, CogVideoXTrainConfig)}
@@ -145,8 +145,8 @@ def play(scenario, folder):
     print(f"{scenario['name']} begins after {time.process_time():.0f} CPU-seconds", flush=True)
     try:
         with ExitStack() as stack:
-            if scenario["toy"]:
-                stack.enter_context(toy_recipe())
+            if scenario["one_layer"]:
+                stack.enter_context(one_layer_recipe())
             if (fault := scenario["fault"]) and fault["rank"] in (rank, "all"):
                 stack.enter_context(FAULTS[fault["kind"]](fault["at"]))
             report["result"] = command(resolve(schema, [Layer("The test", scenario["settings"])]))

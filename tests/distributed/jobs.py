@@ -143,12 +143,14 @@ class Job:
     def __init__(self, folder):
         self.folder, self._scenarios, self.statuses = folder, [], []
 
-    def add(self, name, command, settings, fault=None, toy=False):
+    def add(self, name, command, settings, fault=None, one_layer=False):
         settings = {"output_path": str(self.folder / name), **settings}
-        self._scenarios.append({"name": name, "command": command, "settings": settings, "fault": fault, "toy": toy})
+        self._scenarios.append(
+            {"name": name, "command": command, "settings": settings, "fault": fault, "one_layer": one_layer}
+        )
 
-    def train(self, name, fault=None, toy=False, **settings):
-        self.add(name, "train", TRAINING | settings, fault, toy)
+    def train(self, name, fault=None, one_layer=False, **settings):
+        self.add(name, "train", TRAINING | settings, fault, one_layer)
 
     def run(self, launch, ends_well=True):
         script = self.folder / "scenarios.json"

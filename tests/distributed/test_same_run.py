@@ -26,7 +26,7 @@ from tests.distributed.jobs import (
     saved_steps,
     state_of,
 )
-from tests.distributed.toy import WIDTH
+from tests.distributed.one_layer import WIDTH
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 def endless(tmp_path):
     options = [f"--csv_path={jobs.TABLE}", f"--output_path={tmp_path}/my run", "--device_target=CPU"]
     options += ["--train_steps=100000", "--ckpt_save_steps=None"]
-    return ["python", "-m", "tests.distributed.toy", "train", "-c", str(jobs.TINY), *options]
+    return ["python", "-m", "tests.distributed.one_layer", "train", "-c", str(jobs.TINY), *options]
 
 
 def processes_in(folder):

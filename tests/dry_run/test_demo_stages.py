@@ -4,10 +4,10 @@ import pytest
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.demo import demo
 from mindone_opensora.demo.clips import FRAMES, SIDE
-from mindone_opensora.families.opensora.options import AutoencoderConfig, OpenSoraConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.weights.export import write_folder
 
@@ -16,12 +16,12 @@ pytestmark = [
     pytest.mark.long,
     pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle())),
 ]
-FRAME_VAE = demo._config(AutoencoderConfig, demo._EVERY_STAGE, demo._FRAME_VAE)
+FRAME_VAE = demo.stage("frame-vae")
 
 
 @pytest.fixture
 def vae(tmp_path):
-    architecture = recipe_class(FRAME_VAE.family)(FRAME_VAE).architecture
+    architecture = open_recipe(FRAME_VAE).architecture
     write_folder(loading.new_weights(architecture, 0), loading.describe_architecture(architecture), tmp_path / "vae")
     return str(tmp_path / "vae")
 
@@ -36,12 +36,12 @@ def test_the_per_frame_vae_trains():
 
 
 def test_the_temporal_vae_trains_on_clips_and_images(vae):
-    config = demo._config(AutoencoderConfig, demo._EVERY_STAGE, demo._TEMPORAL_VAE, {"pretrained_model_path": vae})
+    config = demo.stage("temporal-vae", {"pretrained_model_path": vae})
     assert "ConvolutionGrad" in launched(config, [FRAMES, 1])
 
 
 @pytest.mark.parametrize(("sampling", "kernel"), [(None, "FlashAttentionScoreGrad"), ({}, "FlashAttentionScore")])
 def test_the_denoiser_trains_and_samples(vae, sampling, kernel):
     encoder = {"vae_checkpoint": vae, "vae_micro_batch_size": FRAMES}
-    config = demo._config(OpenSoraConfig, demo._EVERY_STAGE, demo._DENOISER, encoder)
+    config = demo.stage("denoiser", encoder)
     assert kernel in launched(config, [FRAMES], with_vae=True, sampling=sampling)

@@ -12,13 +12,14 @@ from PIL import Image
 from mindone_opensora import Pipeline, UserError, read_clip
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.families.opensora import stdit2, stdit3
+from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import VideoEncoder
+from mindone_opensora.modeling.diffusion import Prompts, SampleSettings
 from mindone_opensora.modeling.t5 import T5Encoder
-from mindone_opensora.sampling.generation import STDiTGeneration, STDiTNetworks
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.generator import Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import Reusing
-from mindone_opensora.sampling.sampler import Request
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_video
 
@@ -73,8 +74,8 @@ def media(tmp_path_factory):
 @pytest.fixture
 def denoised(monkeypatch):
     """The latents of every clip that is made."""
-    seen, denoise = [], STDiTGeneration._denoise
-    monkeypatch.setattr(STDiTGeneration, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
+    seen, denoise = [], Generation._denoise
+    monkeypatch.setattr(Generation, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
     return seen
 
 
@@ -168,7 +169,7 @@ def test_reuse_goes_by_step_and_starts_afresh_for_each_video_and_size(pipe, deno
 
 def test_a_skipped_step_with_its_own_residual_is_the_full_step(pipe):
     sampler = pipe._generator.sampler(BatchShape(1, 9, 16, 24))
-    guided = sampler.guided(Request(9, 16, 24), pipe._generator.model.text.embed(["a cat"]))
+    guided = sampler.guided(SampleSettings(9, 16, 24), Prompts(pipe._generator.model.text.embed(["a cat"]), []))
     state = np.random.default_rng(0).standard_normal((1, 4, 3, 2, 3)), np.array([500.0]), np.array([[0, 1, 1]])
     prediction, residual = guided.with_residual(*state)
     np.testing.assert_allclose(guided.from_residual(residual, *state), prediction, atol=1e-4)
@@ -201,19 +202,19 @@ def test_tiles_decode_a_large_picture_piece_by_piece(pipe, monkeypatch):
 
 def test_a_failing_decoder_loses_nothing_and_decoding_runs_alone(command, script, pipe, tmp_path, monkeypatch):
     looped = ("--captions", "a cat", "--loop", 2, "--condition_frame_length", 2, "--fps", 10)
-    decode, calls = STDiTGeneration.decode, []
+    decode, calls = Generation.decode, []
 
     def fail_on_the_last_clip(*given):
         calls.append(1)
         return decode(*given) if len(calls) == 1 else np.empty(2**60, np.uint8)
 
     with monkeypatch.context() as patch:
-        patch.setattr(STDiTGeneration, "decode", fail_on_the_last_clip)
+        patch.setattr(Generation, "decode", fail_on_the_last_clip)
         said = command(*looped, status=2).err
     assert "The latents are safe" in said and "Out of memory" in said
     assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".safetensors"]
 
-    monkeypatch.setattr(VideoEncoder, "codec", pipe._generator.model.vae.codec)
+    monkeypatch.setattr(TemporalAutoencoder, "codec", pipe._generator.model.vae.codec)
     script("decode", "--save_format png --latent_folder", tmp_path / "out", "--output_path", tmp_path / "decoded")
     frames = np.concatenate([read_clip(path) for path in sorted(tmp_path.glob("decoded/*.png"))])
     assert np.array_equal(frames, pipe("a cat", loop=2, condition_frame_length=2, fps=10, **SMALL))
@@ -228,7 +229,7 @@ def test_t5_is_gone_before_the_denoiser_loads(model, script, tmp_path, monkeypat
         raise UserError(f"{live_encoders() - before} more alive")
 
     before = live_encoders()
-    monkeypatch.setattr(STDiTNetworks, "sampler", stop)
+    monkeypatch.setattr(Generator, "sampler", stop)
     assert (
         "error: 0 more" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
     )
@@ -286,7 +287,7 @@ def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, t
     ],
 )
 def test_a_mistake_is_found_before_anything_is_computed(pipe, options, message, monkeypatch):
-    monkeypatch.setattr(STDiTNetworks, "embed", lambda *_: pytest.fail("the text was embedded"))
+    monkeypatch.setattr(Generator, "embed", lambda *_: pytest.fail("the text was embedded"))
     with pytest.raises(UserError, match=message):
         pipe("a cat", **SMALL | options)
 

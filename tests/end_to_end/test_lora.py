@@ -110,7 +110,7 @@ def test_adapters_compute_what_their_merged_weights_do():
     assert {name for name, value in adapted.parameters_and_names() if value.requires_grad} == set(adapter.shapes)
     loading.load_into(adapters.base, base)
     loading.load_into(adapters, adapter)
-    graphs = [Graph(loss, loss.fields(), dynamic=False) for loss in map(FlowLoss, (plain, adapted))]
+    graphs = [Graph(loss, loss.inputs, dynamic=False) for loss in map(FlowLoss, (plain, adapted))]
     sizes = {"B": 1, "T": 2, "H": 4, "W": 4, "L": 4}
     batch = drawn({field.name: [sizes.get(axis, axis) for axis in field.shape] for field in graphs[0].fields})
     batch = {name: np.abs(batch.read(name)) * 10 for name in batch.shapes}

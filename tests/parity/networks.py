@@ -3,13 +3,15 @@
 import json
 from functools import cache
 
+import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
+from mindone_opensora.families.opensora.cells import STDiTStages
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.sampling.guidance import SamplingGraphs
+from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import IN_BF16, weight_formula
 
@@ -58,9 +60,16 @@ def training_graph(model, loss_class):
         block.recompute()
     trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
     loss = loss_class(model)
-    return Graph(LossAndGradients(loss, trainable.values()), loss.fields()), list(trainable)
+    return Graph(LossAndGradients(loss, trainable.values()), loss.inputs), list(trainable)
 
 
 @cache
 def sampling_graphs(model):
-    return SamplingGraphs(model, dynamic=True)
+    return SamplingGraphs(STDiTStages(model), model.config, dynamic=True)
+
+
+def guided_by_null_caption(model, conditions, scale, channels=None):
+    kept = np.zeros(len(conditions["y"]))
+    return Guided(
+        sampling_graphs(model), conditions | {"dropped": kept}, {"dropped": 1 - kept}, lambda _: scale, channels
+    )

@@ -15,7 +15,7 @@ from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
-from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.skipped import SkippedClips
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights
@@ -59,7 +59,18 @@ def trainer_of(case, folder, changes_weights=False):
         _built[key] = recipe, build_steps(config, recipe, [shape_of(case)], Topology(), None)
     recipe, steps = _built.pop(key) if changes_weights else _built[key]
     recipe.config, recipe.case, recipe.clips = config, case, slice(None)
-    return Trainer(config, folder, recipe, steps, None, None, None, Topology(), Exchange(ALONE), 0)
+    return Trainer(
+        config=config,
+        output=folder,
+        recipe=recipe,
+        steps=steps,
+        dataset=None,
+        batcher=None,
+        validation=None,
+        topology=Topology(),
+        exchange=Exchange(ALONE),
+        progress=Progress(0),
+    )
 
 
 def shape_of(case):
@@ -105,8 +116,8 @@ def test_both_objectives(case, tmp_path):
 def test_the_loop(case, tmp_path):
     trainer, updated, losses = trainer_of(case, tmp_path, changes_weights=True), [], []
     batch = synthetic_batch(trainer.recipe, shape_of(case)._replace(samples=1), False)
-    for trainer.step in range(len(case["updated"])):
-        trainer.recipe.clips = slice(trainer.step, trainer.step + 1)
+    for trainer.progress.step in range(len(case["updated"])):
+        trainer.recipe.clips = slice(trainer.progress.step, trainer.progress.step + 1)
         entry = trainer.train_once(iter([batch]), case["config"]["lr"], SkippedClips(tmp_path, Exchange(ALONE)))
         assert ("loss" in entry) != ("discriminator_loss" in entry)
         updated.append("generator" if "loss" in entry else "discriminator")

@@ -8,8 +8,7 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Graph, to_array
-from mindone_opensora.families.cogvideox import diffusion
-from mindone_opensora.families.cogvideox import formats as released
+from mindone_opensora.families.cogvideox import cells, diffusion
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
 from mindone_opensora.families.cogvideox.codec import CogVideoXCodec
 from mindone_opensora.families.cogvideox.transformer import CogVideoXTransformer
@@ -18,8 +17,11 @@ from mindone_opensora.layers.lora import attach
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import draw_latents
+from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.diffusers_lora import read_lora
+from mindone_opensora.weights.identify import identify, recognise
+from mindone_opensora.weights.store import Weights
 from tests.parity.networks import KERNELS, LossAndGradients, formula_weights, network_of
 from tests.reference_cases import ROOT, Case, assert_close, each_case, find_cases
 
@@ -199,8 +201,8 @@ def check_loss_and_gradients(case, model, prefix="grad."):
     for block in model.units():
         block.recompute()
     trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
-    loss = diffusion.VelocityLoss(model, latents.shape[2], parsed(diffusion.Schedule, case["config"]["scheduler"]))
-    graph = Graph(LossAndGradients(loss, trainable.values()), loss.fields(), dynamic=config.takes_image)
+    loss = cells.VelocityLoss(model, latents.shape[2], parsed(diffusion.Schedule, case["config"]["scheduler"]))
+    graph = Graph(LossAndGradients(loss, trainable.values()), loss.inputs, dynamic=config.takes_image)
     (value, by_sample), gradients = graph(batch)
     assert_close(to_array(value).reshape(1), data["out.loss"])
     assert_close(to_array(by_sample).mean(keepdims=True), data["out.loss"])
@@ -249,8 +251,8 @@ def test_adapter_loss_and_gradients(case):
 
 @cache
 def sampling_graph(model, frames):
-    prediction = diffusion.GuidedPrediction(model, frames)
-    return Graph(prediction, prediction.fields(), dynamic=not model.config.takes_image and model.is_rotary)
+    dynamic = not model.config.takes_image and model.is_rotary
+    return SamplingGraphs(cells.VelocityStages(model, frames), model.config, dynamic)
 
 
 @pytest.mark.slow
@@ -268,19 +270,25 @@ def test_sampling(case):
     frames = diffusion.padded_frames(kept, model.config.patch_frames)
     assert start.shape[2:] == (frames, *sides)
     conditions = model.config.tables(frames, *sides, sampling=True)
-    conditions |= {"text": data["in.prompt_embeds"], "negative": data["in.negative_prompt_embeds"]}
+    conditions |= {"text": data["in.prompt_embeds"]}
     if model.config.takes_image:
         conditions["image"] = image_latents(case, data["in.image"][:, :, None], True)
         assert_close(conditions["image"][:, :, 0], data["mid.image_latents"][:, 0])
-    velocity = diffusion.guided(sampling_graph(model, frames), conditions, *guidance, steps)
+    negative = {"text": data["in.negative_prompt_embeds"]}
+    velocity = Guided(
+        sampling_graph(model, frames),
+        conditions,
+        negative,
+        lambda time: diffusion.guidance_weight(*guidance, int(time), steps),
+    )
     if settings["scheduler"] == "dpm":
         noise = data["in.step_noise"].swapaxes(2, 3)
         trajectory = list(diffusion.dpm_steps(velocity, start, schedule, steps, noise.__getitem__))
     else:
         trajectory = list(diffusion.ddim_steps(velocity, start, schedule, steps))
-    for latents, expected in zip(trajectory, data["out.trajectory"], strict=True):
-        assert_close(latents.swapaxes(1, 2), expected, LOOSE)
-    video = codec.decode(trajectory[-1][:, :, -kept:] / codec.config.scaling_factor)
+    for step, expected in zip(trajectory, data["out.trajectory"], strict=True):
+        assert_close(step.latents.swapaxes(1, 2), expected, LOOSE)
+    video = codec.decode(trajectory[-1].latents[:, :, -kept:] / codec.config.scaling_factor)
     assert list(video.shape) == case["video_shape"]
     assert_close(video[:, :, ::2, ::4, ::4], data["out.video_sub"], LOOSE)
 
@@ -297,12 +305,11 @@ def full_size_models():
 @pytest.mark.parametrize("entry", full_size_models())
 def test_full_size_manifest_and_released_settings(entry):
     manifest = {name: tuple(shape) for name, shape in json.loads((ROOT / entry["manifest"]).read_text()).items()}
-    kind = released.recognise(manifest)
-    is_vae = kind == released.VAE
+    is_vae = recognise(manifest).name == CogVideoXVAEConfig.kind
     classes = (CogVideoXVAEConfig, CogVideoXVAE) if is_vae else (CogVideoXConfig, CogVideoXTransformer)
     config = parsed(classes[0], entry["config"])
     network = classes[1](config, KERNELS)
     assert loading.network_shapes(network) == manifest
     assert sum(p.size for p in named_parameters(network).values() if p.requires_grad) == entry["num_parameters"]
     stated = {"scaling_factor": config.scaling_factor} if is_vae else {}
-    assert parsed(classes[0], released.complete_config(kind, manifest, stated, "The manifest")) == config
+    assert parsed(classes[0], identify(Weights("The manifest", manifest, None), stated)[1]) == config

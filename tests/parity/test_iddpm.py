@@ -10,8 +10,7 @@ from mindone_opensora.backend.graph import to_array
 from mindone_opensora.families.opensora import iddpm
 from mindone_opensora.families.opensora.stdit2 import STDiT2, STDiT2Config
 from mindone_opensora.modeling import loading
-from mindone_opensora.sampling.guidance import Guided
-from tests.parity.networks import inputs_of, network_of, sampling_graphs, training_graph
+from tests.parity.networks import guided_by_null_caption, inputs_of, network_of, training_graph
 from tests.reference_cases import BUNDLED, assert_close, each_case
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
@@ -30,7 +29,9 @@ def test_forward(case):
 
 def test_the_default_size_has_the_released_tensors():
     manifest = json.loads((BUNDLED / "manifests/stdit2_xl2.json").read_text())
-    assert loading.parameter_shapes("STDiT2", {}) == {name: tuple(shape) for name, shape in manifest.items()}
+    assert loading.network_shapes(loading.described_network("STDiT2", {})) == {
+        name: tuple(shape) for name, shape in manifest.items()
+    }
 
 
 @each_case("iddpm", "iddpm_schedule")
@@ -79,8 +80,8 @@ def test_loss_and_gradients(case):
 @each_case("iddpm", "iddpm_sample")
 def test_sampling_trajectory(case):
     data, scheduler = case.tensors, case["scheduler"]
-    graphs, start = sampling_graphs(network_of(case, STDiT2Config, STDiT2)), data["in.z"]
-    guided = Guided(graphs, conditions(case), scheduler["cfg_scale"], scheduler.get("cfg_channel"))
+    model, start = network_of(case, STDiT2Config, STDiT2), data["in.z"]
+    guided = guided_by_null_caption(model, conditions(case), scheduler["cfg_scale"], scheduler.get("cfg_channel"))
     count, ratios = scheduler["num_sampling_steps"], data.get("in.frame_mask", np.ones((len(start), start.shape[2])))
     noises = (lambda step: data["in.edit_noise"][step], lambda step: data["in.step_noise"][step])
     steps = list(iddpm.steps(guided, start, count, ratios, *noises))

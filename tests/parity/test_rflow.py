@@ -3,11 +3,11 @@ import pytest
 
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.config.schema import OptimizerConfig
-from mindone_opensora.families.opensora import rflow
+from mindone_opensora.families.opensora import v1_2
 from mindone_opensora.families.opensora.stdit3 import STDiT3, STDiT3Config
-from mindone_opensora.sampling.guidance import Guided
+from mindone_opensora.modeling import flow
 from mindone_opensora.training.schedule import learning_rates
-from tests.parity.networks import network_of, sampling_graphs, training_graph
+from tests.parity.networks import guided_by_null_caption, network_of, training_graph
 from tests.reference_cases import assert_close, each_case
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("graph_mode")
 
 def shift_ratios(case):
     sizes = zip(*(case.tensors[f"in.{name}"] for name in ("num_frames", "height", "width")), strict=True)
-    ratios = np.array([rflow.shift_ratio(int(frames), height, width) for frames, height, width in sizes])
+    ratios = np.array([v1_2.shift_ratio(int(frames), height, width) for frames, height, width in sizes])
     return ratios if case["scheduler"].get("use_timestep_transform") else np.ones_like(ratios)
 
 
@@ -28,30 +28,30 @@ def test_time_shift(case):
     for entry in case["cases"]:
         if 1 < entry["num_frames"] < 17:
             continue  # upstream gives 0 or NaN; see the next test
-        ratio = rflow.shift_ratio(entry["num_frames"], entry["height"], entry["width"], entry["scale"])
-        assert_close(rflow.shift_times(np.array(case["t"]), ratio), entry["out"], 1e-5)
+        ratio = v1_2.shift_ratio(entry["num_frames"], entry["height"], entry["width"], entry["scale"])
+        assert_close(flow.shift_times(np.array(case["t"]), ratio), entry["out"], 1e-5)
 
 
 @pytest.mark.parametrize("frames", range(1, 34))
 def test_time_shift_is_finite_and_spread_below_17_frames_too(frames):
-    times = rflow.shift_times(np.linspace(0, 1000, 11), rflow.shift_ratio(frames, 240, 426))
+    times = flow.shift_times(np.linspace(0, 1000, 11), v1_2.shift_ratio(frames, 240, 426))
     assert times[0] == 0 and times[-1] == 1000
     assert np.diff(times).min() > 40
     latent_frames = {1: 1, 4: 1, 5: 2, 16: 4, 17: 5, 33: 5}.get(frames)
     if latent_frames:
-        assert rflow.shift_ratio(frames, 512, 512) == pytest.approx(latent_frames**0.5)
+        assert v1_2.shift_ratio(frames, 512, 512) == pytest.approx(latent_frames**0.5)
 
 
 @each_case("rflow", "rflow_add_noise")
 def test_add_noise(case):
-    noisy = rflow.add_noise(*(case.tensors[f"in.{name}"] for name in ("x_start", "noise", "t")))
+    noisy = flow.add_noise(*(case.tensors[f"in.{name}"] for name in ("x_start", "noise", "t")))
     assert_close(noisy, case.tensors["out.x_t"], 1e-6)
 
 
 @each_case("rflow", having="quantile_levels")
 def test_logit_normal_times(case):
     for entry in case["cases"]:
-        shares = rflow.draw_times(np.random.default_rng(0), 10**6, "logit-normal", entry["loc"], entry["scale"]) / 1000
+        shares = flow.draw_times(np.random.default_rng(0), 10**6, "logit-normal", entry["loc"], entry["scale"]) / 1000
         found = [shares.mean(), shares.std(), *np.quantile(shares, case["quantile_levels"])]
         assert found == pytest.approx([entry["mean"], entry["std"], *entry["quantiles"]], abs=3e-3)
 
@@ -65,11 +65,11 @@ def test_warm_up(case):
 
 @each_case("rflow", "rflow_train")
 def test_loss_and_gradients(case):
-    graph, names = training_graph(network_of(case, STDiT3Config, STDiT3), rflow.FlowLoss)
+    graph, names = training_graph(network_of(case, STDiT3Config, STDiT3), v1_2.FlowLoss)
     data = case.tensors
     batch, _, frames = data["in.x_start"].shape[:3]
     scale = case["scheduler"].get("transform_scale", 1.0)
-    times = rflow.shift_times(1000 * data["in.u"], scale * shift_ratios(case))
+    times = flow.shift_times(1000 * data["in.u"], scale * shift_ratios(case))
     assert_close(times, data["mid.t"], 1e-5)
     (loss, by_sample), gradients = graph(
         {
@@ -96,15 +96,15 @@ def test_loss_and_gradients(case):
 
 @each_case("rflow", "rflow_sample")
 def test_sampling_trajectory(case):
-    graphs = sampling_graphs(network_of(case, STDiT3Config, STDiT3))
+    model = network_of(case, STDiT3Config, STDiT3)
     data, scheduler = case.tensors, case["scheduler"]
     start = data["in.z"]
     discrete = scheduler.get("use_discrete_timesteps", False)
-    times = rflow.sampling_times(scheduler["num_sampling_steps"], shift_ratios(case), discrete)
+    times = flow.sampling_times(scheduler["num_sampling_steps"], shift_ratios(case), discrete)
     assert_close(times[:-1], data["mid.timesteps"], 1e-5)
-    velocity = Guided(graphs, conditions(case), scheduler["cfg_scale"])
+    velocity = guided_by_null_caption(model, conditions(case), scheduler["cfg_scale"])
     edit_ratios = data.get("in.frame_mask", np.ones((len(start), start.shape[2])))
-    steps = list(rflow.euler_steps(velocity, start, times, edit_ratios, lambda step: data["in.step_noise"][step]))
+    steps = list(flow.euler_steps(velocity, start, times, edit_ratios, lambda step: data["in.step_noise"][step]))
     assert_close([step.model_input for step in steps], data["mid.model_inputs"], 2e-4)
     assert_close(steps[-1].latents, data["out.z"], 2e-4)
     if "mid.x_masks" in data:

@@ -30,7 +30,7 @@ from mindone_opensora.modeling.lpips import Lpips
 from mindone_opensora.modeling.perceptual import Perceptual
 from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.planning import autoencoder_memory
+from mindone_opensora.training import autoencoder_recipe
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.sources import open_weights
 from tests.made_clips import frame_numbers, write_table
@@ -112,7 +112,7 @@ def test_a_checkpoint_of_upstreams_trainer_gives_either_weights_and_the_discrimi
 
     for ema in (True, False):
         weights = open_weights(tmp_path, ema=ema)
-        assert weights.ema == ema and loading.architecture_of(weights) == PRESETS["tiny"]
+        assert weights.ema == ema and loading.architecture_of(weights, CausalVAEConfig) == PRESETS["tiny"]
         for name, tensor in vae.items():  # the encoder was frozen, and has no average
             assert np.array_equal(weights.read(name), (tensor + (ema and name.startswith("decoder."))).numpy())
     start = objectives_of(pretrained_model_path=str(tmp_path), disc_checkpoint=str(file), disc_start=1, disc_channels=4)
@@ -222,7 +222,7 @@ def test_plan_needs_no_weights_and_finds_settings_that_fit(config, line, fits, s
 def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monkeypatch):
     said = []
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
-    monkeypatch.setattr(autoencoder_memory.log, "warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr(autoencoder_recipe.log, "warning", lambda text, *values: said.append(text % values))
     recipe = CausalVaeRecipe(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
     recipe.kernels_for([BatchShape(1, 25, side, side)], False)
     assert any(f"25x{side}x{side}" in line for line in said) == warns

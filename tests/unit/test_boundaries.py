@@ -9,9 +9,9 @@ PACKAGE = Path(__file__).parents[2] / "mindone_opensora"
 
 
 def packages_that_mention(pattern):
-    """The tables that translate old configs count as config."""
-    paths = (path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text()))
-    return {"config" if path.parts[:3] == ("cli", "legacy", "tables") else path.parts[0] for path in paths}
+    return {
+        path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())
+    }
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,25 @@ def test_only_one_package_may_use(pattern, home):
     assert packages_that_mention(pattern) == {home}
 
 
-def test_no_job_or_trainer_branches_on_a_family():
-    test = r"isinstance\([^)]*(STDiT|OpenSora|CogVideo|Causal|Autoencoder)|\.family (==|!=|in|not in) "
-    assert packages_that_mention(test) <= {"recipes", "config"}
-    assert "recipes" in packages_that_mention(test)
+@pytest.mark.parametrize(
+    ("folder", "names"),
+    [
+        ("opensora", r"open-sora(?!-plan)|opensora[-.](v1|vae)|families\.opensora|stdit"),
+        ("cogvideox", r"cogvideo"),
+        ("causal_vae", r"causal.?vae|open-sora-plan"),
+    ],
+)
+def test_a_family_is_named_only_in_its_folder_the_registry_and_the_legacy_tables(folder, names):
+    texts = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+    naming = {path for path, text in texts.items() if re.search(names, f"{path} {text}", re.IGNORECASE)}
+    allowed = (f"families/{folder}/", "families/registry.py", "cli/legacy/tables/")
+    assert naming and not {path for path in naming if not path.startswith(allowed)}
 
 
-def test_the_loop_is_short_and_knows_recipes_only_by_their_protocol():
-    source = "".join(path.read_text() for path in (PACKAGE / "training").glob("*.py"))
-    assert set(re.findall(r"mindone_opensora\.recipes[.\w]*", source)) == {"mindone_opensora.training.recipe"}
+@pytest.mark.parametrize("package", ["training", "sampling", "planning"])
+def test_shared_features_are_handed_a_familys_objects(package):
+    assert package not in packages_that_mention(r"mindone_opensora\.families")
+
+
+def test_the_loop_is_short():
     assert len((PACKAGE / "training" / "loop.py").read_text().splitlines()) < 300

@@ -16,7 +16,7 @@ from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.data.windows import stretched_indices
-from mindone_opensora.families.cogvideox.formats import TRANSFORMER, TRANSFORMERS
+from mindone_opensora.families.cogvideox.formats import TRANSFORMERS, TransformerFormat
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.training.validation import Validation
@@ -63,7 +63,7 @@ def test_mistakes_are_named(changes, message):
 
 @pytest.mark.parametrize("form", ["5b", "5b-i2v"])
 def test_the_5b_models_refuse_other_sizes_from_their_config_alone(form, tmp_path):
-    write_json(tmp_path / "transformer/config.json", {"_class_name": TRANSFORMER, **TRANSFORMERS[form]})
+    write_json(tmp_path / "transformer/config.json", {"_class_name": TransformerFormat.name, **TRANSFORMERS[form]})
     write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
     with pytest.raises(UserError, match="--train_resolution 17x480x720"):
         open_recipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
@@ -111,7 +111,7 @@ def test_a_flag_changes_one_part_of_a_files_resolution():
 def test_held_out_clips_do_not_take_the_lists_for_their_columns(lists, tmp_path):
     (tmp_path / "val.csv").write_text("path,text\n20.png,held out\n")
     config = config_of(**lists, image_column="starts.txt", val_csv_path=str(tmp_path / "val.csv"))
-    assert Validation(config, needs_captions=True).dataset.captions == ["held out"]
+    assert Validation(config.validation, config.data, 0, needs_captions=True).dataset.captions == ["held out"]
 
 
 @pytest.mark.parametrize(

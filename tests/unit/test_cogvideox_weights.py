@@ -7,13 +7,18 @@ from safetensors.numpy import load_file, save_file
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.families.cogvideox import formats as cogvideox
-from mindone_opensora.weights import pipeline as cogvideox_pipeline
+from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, read_lora, write_lora
+from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.store import Weights
 from tests.reference_cases import BUNDLED
 
 DOWN, UP = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((5, 2), np.float32)
 PAIR = {"transformer.a.lora_A.weight": DOWN, "transformer.a.lora_B.weight": UP}
+
+
+TRANSFORMER = cogvideox.TransformerFormat.name
 
 
 def shapes_of(name):
@@ -71,27 +76,27 @@ def test_other_loras_are_refused(tmp_path, tensors, settings, message):
         ("transformer_2b", {}, "do not tell use_rotary_positional_embeddings"),
         ("vae", {}, "do not tell scaling_factor or norm_num_groups"),
         ("full_vae", {}, "do not tell scaling_factor\\."),
-        ("transformer_2b", {"_class_name": cogvideox.TRANSFORMER, "num_layers": 10**9}, "its tensors have 2"),
+        ("transformer_2b", {"_class_name": TRANSFORMER, "num_layers": 10**9}, "its tensors have 2"),
     ],
 )
 def test_settings_are_never_guessed(manifest, stated, message):
     shapes = shapes_of(manifest)
     with pytest.raises(UserError, match=message):
-        cogvideox.complete_config(cogvideox.recognise(shapes), shapes, stated, "It")
+        identify(Weights("It", shapes, None), stated)
 
 
 def test_a_config_of_diffusers_gets_its_defaults_and_not_a_released_models_values():
-    stated = {"_class_name": cogvideox.TRANSFORMER}
-    config = cogvideox.complete_config(cogvideox.TRANSFORMER, shapes_of("full_transformer_5b"), stated, "It")
+    stated = {"_class_name": TRANSFORMER}
+    config = identify(Weights("It", shapes_of("full_transformer_5b"), None), stated)[1]
     assert (config["num_layers"], config["use_rotary_positional_embeddings"]) == (42, False)
 
 
 def test_a_pipeline_names_what_it_lacks(tmp_path):
     write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
     write_json(tmp_path / "transformer/config.json", {"_class_name": "FluxTransformer2DModel"})
-    scheduler = cogvideox_pipeline.scheduler_config(tmp_path)
+    scheduler = cogvideox.SCHEDULER_DEFAULTS | pipeline.scheduler_config(tmp_path)
     assert (scheduler["prediction_type"], scheduler["snr_shift_scale"]) == ("v_prediction", 3)
     with pytest.raises(UserError, match=r"it has no tokenizer/spiece\.model"):
-        cogvideox_pipeline.tokenizer_file(tmp_path)
+        pipeline.tokenizer_file(tmp_path)
     with pytest.raises(UserError, match="is a FluxTransformer2DModel"):
-        cogvideox_pipeline.transformer_config(tmp_path)
+        pipeline.transformer_config(tmp_path, TRANSFORMER)

@@ -18,7 +18,8 @@ from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
-from mindone_opensora.families.opensora.options import FAMILIES, OpenSoraConfig, OpenSoraV11Config
+from mindone_opensora.families import registry
+from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.families.opensora.vae_loss import TERMS
 from tests.reference_cases import BUNDLED
 
@@ -164,7 +165,7 @@ def test_a_bad_command_line_gives_one_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("schema", [*FAMILIES.values(), SampleConfig])
+@pytest.mark.parametrize("schema", [*(family.options for family in registry.families()), SampleConfig])
 def test_option_names_are_unique_and_described(schema):
     sections = [type(field.default) for field in schema.model_fields.values() if isinstance(field.default, Section)]
     count = sum(len(section.model_fields) for section in sections) + len(schema.model_fields) - len(sections)
@@ -172,7 +173,16 @@ def test_option_names_are_unique_and_described(schema):
     assert all(option.field.description for option in options_of(schema).values())
 
 
-@pytest.mark.parametrize("schema", [*FAMILIES.values(), CalibrateConfig, DecodeConfig, ReconstructConfig, DoctorConfig])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        *(family.options for family in registry.families()),
+        CalibrateConfig,
+        DecodeConfig,
+        ReconstructConfig,
+        DoctorConfig,
+    ],
+)
 def test_every_option_is_read_outside_the_config(schema):
     package = CONFIGS.parents[1] / "mindone_opensora"
     readers = (path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in ("config", "cli"))

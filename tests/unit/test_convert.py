@@ -92,7 +92,8 @@ def test_the_released_vae_is_described_as_upstream_builds_it(tmp_path):
 def test_memory_follows_the_largest_tensor(tmp_path, monkeypatch, target):
     shapes = samples.t5_shapes(layers=4, width=256, inner=2048)  # twelve tensors of 2 MiB
     export.write_file(samples.formula_weights(shapes), {}, tmp_path / "source.pth", "pth")
-    monkeypatch.setattr(loading, "parameter_shapes", lambda *_: shapes)  # building a network has a fixed cost
+    monkeypatch.setattr(loading, "network_shapes", lambda _: shapes)
+    monkeypatch.setattr(loading, "described_network", lambda *_: None)  # building a network has a fixed cost
     with samples.memory_below(3 * 2**21):
         convert(str(tmp_path / "source.pth"), tmp_path / target, dtype="bf16")
 

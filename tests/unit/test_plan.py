@@ -2,16 +2,15 @@ import json
 from pathlib import Path
 
 import pytest
-from mindone_opensora.families.opensora.cost import training_flops
 
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.commands.bench import WORKLOADS
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import read_layers, resolve
+from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.opensora import stdit3
-from mindone_opensora.families.opensora import vae as opensora
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
@@ -47,13 +46,9 @@ def test_the_suggested_settings_make_a_long_clip_fit(script):
 
 
 def cost_spread(config):
-    from mindone_opensora.config.buckets import resolution
-
-    model, vae, costs = stdit3.PRESETS["XL/2"], opensora.PRESETS["full"], []
-    for name, lengths in config.data.bucket_config.items():
-        size = next(iter(resolution(name).sizes.values()))
-        shapes = [BatchShape(batch, frames, *size) for frames, (_, batch) in lengths.items() if batch]
-        costs += [training_flops(shape, model, vae, 300).flops for shape in shapes]
+    sizes_only = {"vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
+    model = open_recipe(resolve(OpenSoraConfig, [Layer("", sizes_only)])).model
+    costs = [model.flops(shapes[0], 300) for _, shapes in config.data.batch_shapes()]
     return max(costs) / min(costs)
 
 
@@ -90,11 +85,9 @@ def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():
 @pytest.mark.parametrize("name", ["narrow", "wide"])
 def test_our_flop_count_agrees_with_the_baselines(name):
     workload = WORKLOADS[name]
-    recipe = open_recipe(workload.config())
-    cost = training_flops(
-        workload.shape, recipe.model.architecture, recipe.model.vae.architecture, workload.text_tokens
-    )
-    assert cost.tokens == 1280 and cost.flops / 1e9 == pytest.approx(workload.nominal_gflop, rel=0.03)
+    model = open_recipe(workload.config()).model
+    assert model.activations(workload.shape, 1, LoraConfig()).tokens == 1280
+    assert model.flops(workload.shape, workload.text_tokens) / 1e9 == pytest.approx(workload.nominal_gflop, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from mindspore import nn
 
 from mindone_opensora.backend.graph import Field, to_array
 from mindone_opensora.backend.kernels import PORTABLE
-from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
+from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.layers.parameter import ONES, parameter
 from mindone_opensora.modeling import loading
@@ -38,7 +38,14 @@ def make_step(offload=False, **optimizer):
         SquaredOutput(layer), (Field("x", "float32", ("B", 3)),), layer, loading.random_weights(layer, 0), {}
     )
     settings = {"betas": BETAS, "optim_eps": EPS, "weight_decay": DECAY, "ema_decay": EMA, **optimizer}
-    step = TrainStep(objective, TrainConfig(optimizer=settings, parallel={"offload_optimizer": offload}), ALONE, True)
+    step = TrainStep(
+        objective,
+        OptimizerConfig.model_validate(settings),
+        ShardingConfig(offload_optimizer=offload),
+        ALONE,
+        recompute=False,
+        dynamic=True,
+    )
     step.load({"weights": whole_reader(objective.start)})
     return step
 
@@ -112,7 +119,9 @@ def test_master_weights_keep_updates_that_half_precision_would_round_away():
 
     cell = Scaled()
     objective = Objective(cell, (Field("x", "float32", (4,)),), cell, loading.random_weights(cell, 0), {})
-    step = TrainStep(objective, TrainConfig(optimizer={"init_loss_scale": 8}), ALONE, False)
+    step = TrainStep(
+        objective, OptimizerConfig(init_loss_scale=8), ShardingConfig(), ALONE, recompute=False, dynamic=False
+    )
     step.load({"weights": whole_reader(objective.start)})
     for _ in range(100):
         step.accumulate({"x": np.ones(4)})

@@ -15,7 +15,7 @@ from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling.loading import random_weights
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
-from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.skipped import SkippedClips
 
@@ -50,9 +50,20 @@ class OneFails:
 def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     config, recipe, shape = TrainConfig(optimizer={"max_skipped_updates": 3}), OneFails(), BatchShape(1, 1, 1, 1)
     steps = build_steps(config, recipe, [shape], Topology(), None)
-    trainer = Trainer(config, tmp_path, recipe, steps, None, None, None, Topology(), Exchange(ALONE), 9)
+    trainer = Trainer(
+        config=config,
+        output=tmp_path,
+        recipe=recipe,
+        steps=steps,
+        dataset=None,
+        batcher=None,
+        validation=None,
+        topology=Topology(),
+        exchange=Exchange(ALONE),
+        progress=Progress(9),
+    )
     skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
-        for trainer.step in range(9):
+        for trainer.progress.step in range(9):
             trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1, skipped)
-    assert (trainer.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)
+    assert (trainer.progress.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)

@@ -89,7 +89,7 @@ def test_a_cut_between_the_slices_of_a_tensor_is_an_error(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("name", ["port_converted.ckpt", "port_trained.ckpt"])
 def test_a_cut_between_entries_never_passes_for_a_smaller_model(tmp_path, name):
-    from mindone_opensora.modeling.loading import parameter_shapes
+    from mindone_opensora.modeling.loading import described_network, network_shapes
 
     values, known = entries(CHECKPOINTS / name), {}
     for count in range(1, len(values)):
@@ -98,7 +98,7 @@ def test_a_cut_between_entries_never_passes_for_a_smaller_model(tmp_path, name):
         with pytest.raises(UserError, match="truncated"):
             kind, config = identify(weights)
             if str(config) not in known:
-                known[str(config)] = parameter_shapes(kind, config)
+                known[str(config)] = network_shapes(described_network(kind, config))
             check_tensors(weights, known[str(config)], ["rope.freqs"])
 
 

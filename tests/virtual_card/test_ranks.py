@@ -26,7 +26,7 @@ def one_card(tmp_path_factory, shared):
     job = Job(tmp_path_factory.mktemp("one_card"))
     job.add("cache", "cache", TRAINING | shared)
     job.train("whole", gradient_accumulation_steps=2, **shared)
-    job.train("toy", gradient_accumulation_steps=2, toy=True, **CARD)
+    job.train("one_layer", gradient_accumulation_steps=2, one_layer=True, **CARD)
     return job.run(cards(1))
 
 
@@ -35,8 +35,8 @@ def under_msrun(tmp_path_factory, shared, one_card):
     job = Job(tmp_path_factory.mktemp("under_msrun"))
     for name, settings in SPLITS.items():
         job.train(name, **shared, **settings)
-    job.train("toy", toy=True, **CARD)
-    job.train("own-gradient", {"kind": "own_gradient", "rank": 1, "at": [2]}, toy=True, **CARD)
+    job.train("one_layer", one_layer=True, **CARD)
+    job.train("own-gradient", {"kind": "own_gradient", "rank": 1, "at": [2]}, one_layer=True, **CARD)
     return job.run(cards(2))
 
 
@@ -46,7 +46,7 @@ def under_mpirun(tmp_path_factory, shared, under_msrun):
     shutil.copytree(under_msrun / "stage3-offload", job.folder / "continued")
     shutil.rmtree(job.folder / f"continued/checkpoints/step-{STEPS:08d}")
     job.train("continued", resume="auto", **shared, **SPLITS["stage3-offload"])
-    job.train("no-reduction", {"kind": "no_reduction", "rank": 1, "at": [2]}, toy=True, **CARD)
+    job.train("no-reduction", {"kind": "no_reduction", "rank": 1, "at": [2]}, one_layer=True, **CARD)
     return job.run(cards(2, "mpirun", "--trace"), ends_well=False)
 
 
@@ -76,10 +76,10 @@ def test_stage_3_gathers_weights_in_bf16_and_sums_their_gradients_in_fp32(under_
 
 
 def test_a_rank_that_keeps_its_own_gradient_is_caught(under_msrun, one_card):
-    assert_equivalent(under_msrun / "toy", one_card / "toy")
+    assert_equivalent(under_msrun / "one_layer", one_card / "one_layer")
     assert np.isfinite(jobs.logged(under_msrun / "own-gradient", "loss")).all()
     with pytest.raises(AssertionError):
-        assert_equivalent(under_msrun / "own-gradient", one_card / "toy")
+        assert_equivalent(under_msrun / "own-gradient", one_card / "one_layer")
 
 
 def test_a_rank_that_leaves_out_the_reduction_is_named(under_mpirun):

@@ -29,11 +29,14 @@ class Loss(nn.Cell):
         return loss, loss.reshape(1)
 
 
-class ToyRecipe:
-    needs_captions, cache, start_files = False, None, None
+class OneLayerRecipe:
+    cache, start_files = None, None
 
     def __init__(self, config, resumed):
         self.seed = config.run.seed
+
+    def check_settings(self, dataset, shapes):
+        """It has no settings of its own."""
 
     def check_inputs(self, dataset):
         """It has no encoder to check."""
@@ -52,10 +55,10 @@ class ToyRecipe:
         return {}
 
 
-def toy_recipe():
-    return patch("mindone_opensora.commands.train.recipe_class", lambda family: ToyRecipe)
+def one_layer_recipe():
+    return patch("mindone_opensora.commands.train.open_recipe", OneLayerRecipe)
 
 
 if __name__ == "__main__":
-    with toy_recipe():
+    with one_layer_recipe():
         raise SystemExit(main())
