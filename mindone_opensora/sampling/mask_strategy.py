@@ -60,7 +60,7 @@ def apply_strategy(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Copy reference frames into `noise`, all [C, T, H, W]. Also returns the edit ratio of each frame, [T].
 
-    A length is cut to fit both clips. In Open-Sora 1.1 a single frame is repeated to that length instead.
+    A length is cut to fit both clips. With `repeats_one_frame` a single frame is repeated to that length instead.
     """
     latent, mask = noise.copy(), np.ones(noise.shape[1], np.float32)
     for group in parse_strategy(strategy):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.distributed import jobs
-from tests.distributed.jobs import CAUSAL_VAE, COGVIDEOX, MIDWAY, STAGE_3_OF_1_1, STEPS, TABLE, TRAINING, Job
+from tests.distributed.jobs import MIDWAY, STEPS, TABLE, TRAINING, Job
 
 VARIANTS = {
     f"stage{stage}{'-offload' * offload}": {
@@ -26,19 +26,10 @@ SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 5, "sav
 SAMPLING |= {"reference_path": [str(TABLE.parent / "clips/still.png")], "use_timestep_transform": False}
 SAMPLING |= {"teacache_threshold": 1.5, "teacache_polynomial": [1e-3, 1]}  # every other step
 PROMPTS = ["a", "b c", "d"]
-TWICE = {"gradient_accumulation_steps": 2}
 
 
 def sampling(one_process, **settings):
     return {"device_target": "CPU", "ckpt_path": one_process / "whole", "captions": ["a"], **SAMPLING, **settings}
-
-
-def add_cogvideox_uses(job, model, **settings):
-    """A LoRA on `model`, and a sample of it."""
-    lora = {"training_type": "lora", "pretrained_model_path": model, "transformer": {}}
-    job.add("cogvideox-lora", "train-cogvideox", COGVIDEOX | lora | TWICE | {"zero_stage": 3} | settings)
-    request = {"device_target": "CPU", "ckpt_path": model, "captions": ["a"], "sampling_steps": 3}
-    job.add("cogvideox-sample", "sample", request | {"use_vae_decode": False} | settings)
 
 
 @pytest.fixture(scope="session")
@@ -53,10 +44,6 @@ def one_process(tmp_path_factory, cached):
     job.train("whole", gradient_accumulation_steps=2, **cached)
     job.train("begun", gradient_accumulation_steps=2, train_steps=MIDWAY, **cached, **WATCHED)
     job.add("sample", "sample", sampling(job.folder, captions=PROMPTS))
-    job.add("1.1", "train-1.1", STAGE_3_OF_1_1 | {"gradient_accumulation_steps": 2})
-    job.add("cogvideox", "train-cogvideox", COGVIDEOX | TWICE)
-    add_cogvideox_uses(job, job.folder / "cogvideox")
-    job.add("causalvae", "train-causalvae", CAUSAL_VAE | {"gradient_accumulation_steps": 2})
     return job.run(jobs.alone)
 
 
@@ -90,7 +77,6 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     (job.folder / f"continued/checkpoints/step-{STEPS:08d}/optimizer-00001.safetensors").write_bytes(b"cut")
     job.train("continued", resume="auto", **cached, **VARIANTS["stage3"])
     job.train("static", dynamic_shapes=False, zero_stage=2, **cached)
-    job.train("plain", use_parallel=True, zero_stage=1, **cached)
 
     def faulty(name, kind, at, **settings):
         settings = {"ckpt_save_steps": 1, "zero_stage": 2, "one_layer": True, **settings}
@@ -120,11 +106,6 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     stills = {"image_size": (32, 32), "num_frames": 1, "train_steps": 2, "one_layer": True}
     job.train("gone", csv_path=job.folder / "gone.csv", video_folder=TABLE.parent, **stills)
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
-    job.add("1.1", "train-1.1", STAGE_3_OF_1_1)
-    job.add("cogvideox", "train-cogvideox", COGVIDEOX | {"zero_stage": 3, "cache_folder": job.folder / "clips"})
-    job.add("cogvideox-sequence", "train-cogvideox", COGVIDEOX | TWICE | {"sequence_parallel_shards": 2})
-    add_cogvideox_uses(job, one_process / "cogvideox", sequence_parallel_shards=2)
-    job.add("causalvae", "train-causalvae", CAUSAL_VAE | {"zero_stage": 2})
     (job.folder / "prompts.txt").write_text("\n".join(PROMPTS))
     job.add("sample", "sample", sampling(one_process, captions=[], prompt_path=job.folder / "prompts.txt"))
     return job.run(jobs.mpirun(2))

@@ -19,21 +19,16 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.cache import cache
 from mindone_opensora.commands.sample import sample
 from mindone_opensora.commands.train import train
-from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.families.causal_vae.options import CausalVaeConfig
-from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
-from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
 from tests.distributed.one_layer import one_layer_recipe
 
-COMMANDS = {"train": (train, OpenSoraConfig), "cache": (cache, OpenSoraConfig), "sample": (sample, SampleConfig)}
-COMMANDS |= {"train-1.1": (train, OpenSoraV11Config), "train-cogvideox": (train, CogVideoXTrainConfig)}
-COMMANDS |= {"train-causalvae": (train, CausalVaeConfig)}
+COMMANDS = {"train": train, "cache": cache, "sample": sample}
 
 
 def before_calls(owner, name, numbers, action):
@@ -138,7 +133,8 @@ class Messages(logging.Handler):
 
 def play(scenario, folder):
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("MS_NODE_ID", "0")))
-    command, schema = COMMANDS[scenario["command"]]
+    command, layers = COMMANDS[scenario["command"]], [Layer("The test", scenario["settings"])]
+    schema = SampleConfig if command is sample else train_schema(layers)
     messages, limit = Messages(), resource.getrlimit(resource.RLIMIT_FSIZE)
     report = {"result": None, "error": None, "log": messages.lines}
     logging.getLogger("mindone_opensora").addHandler(messages)
@@ -149,7 +145,7 @@ def play(scenario, folder):
                 stack.enter_context(one_layer_recipe())
             if (fault := scenario["fault"]) and fault["rank"] in (rank, "all"):
                 stack.enter_context(FAULTS[fault["kind"]](fault["at"]))
-            report["result"] = command(resolve(schema, [Layer("The test", scenario["settings"])]))
+            report["result"] = command(resolve(schema, layers))
     except UserError as error:
         report["error"] = str(error)
         if not isinstance(error, SharedError):

@@ -6,14 +6,15 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from mindone_opensora.config.load import flatten, options_of, read_layers
-from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
-from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
+from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.parallel.launcher import free_port
 from mindone_opensora.training.metrics import FILE, read_metrics
 from mindone_opensora.weights import run
@@ -21,6 +22,7 @@ from mindone_opensora.weights import run
 ROOT = Path(__file__).parents[2]
 LAUNCH = str(ROOT / "scripts/launch.sh")
 TINY = ROOT / "configs/opensora-v1-2/tiny.yaml"
+PLUGIN = ROOT / "tests/conformance/plugin"
 TABLE = ROOT / "tests/footage/all.csv"
 TOLERANCE = 1e-5
 HANG_SECONDS = 3000  # only so that a deadlock ends
@@ -32,35 +34,13 @@ TRAINING = {
     # Some gradients, such as those of the keys' biases, are rounding noise, which a smaller epsilon makes whole steps.
     "optim_eps": 1e-6,
 }
-STAGE_3_OF_1_1 = {
-    name: value
-    for layer in read_layers(ROOT / "configs/opensora-v1-1/stage3.yaml")
-    for name, value in flatten(layer, options_of(OpenSoraV11Config)).items()
-} | {
-    **{name: value for name, value in TRAINING.items() if name not in ("family", "mask_ratios")},
-    **{"pretrained_model_path": None, "t5_dtype": "fp32", "epochs": None},
-    "bucket_config": {"32": {1: (1.0, 2), 4: (1.0, 2), 8: (0.5, 1)}},
-}
-COGVIDEOX = {
-    **flatten(read_layers(ROOT / "configs/cogvideox/tiny-t2v.yaml")[-1], options_of(CogVideoXTrainConfig)),
-    **{name: TRAINING[name] for name in ("csv_path", "device_target", "train_steps", "optim_eps", "max_grad_norm")},
-    **{"use_ema": True, "train_resolution": "17x16x16", "use_recompute": True},
-}
-# 3 heads and 3 video tokens, neither of which 2 ranks can share evenly. The second block reads what the text became.
-COGVIDEOX["transformer"] |= {"num_layers": 2, "num_attention_heads": 3}
-CAUSAL_VAE = {
-    **{name: TRAINING[name] for name in ("csv_path", "device_target", "train_steps")},
-    **{"family": "causalvae", "model_config_path": ROOT / "tests/smallest_causal_vae.json", "loss_type": "l2"},
-    **{"image_size": (16, 16), "num_frames": 3, "disc_start": 2, "disc_channels": 8},
-    "optim_eps": 1e-3,  # its loss is a sum over the clip, and the rounding noise is as much larger
-}
 
 
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MS_", "OMPI_", "SLURM_", "MA_", "VC_"))}
     return inherited | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{PLUGIN}",
         "OMP_NUM_THREADS": "1",
         "MS_WORKER_IP": "127.0.0.1",
         "OMPI_MCA_oob_tcp_if_include": "lo",
@@ -180,16 +160,19 @@ def saved_steps(folder):
 
 
 def state_of(folder, step):
-    """Every slot's tensors, joined into one vector for each slot."""
+    """The trained tensors of every objective, joined into one vector for each slot."""
     checkpoint = run.Checkpoint(run.checkpoint_path(folder, step))
     checkpoint.verify(checkpoint.files())
-    shapes = checkpoint.record["objectives"]["denoiser"]["shapes"]
-    frozen = ("rope.freqs", "y_embedder.y_embedding")
-    sizes = {name: math.prod(shape) for name, shape in shapes.items() if name not in frozen}
-    return {
-        slot: np.concatenate([checkpoint.read("denoiser", slot, name, 0, size) for name, size in sizes.items()])
-        for slot in run.FILE_OF_SLOT
-    }
+    keys = {key.partition("@")[0] for name in checkpoint.files("exp_avg") for key in load_file(checkpoint.path / name)}
+    state = defaultdict(list)
+    for objective, entry in checkpoint.record["objectives"].items():
+        trained = {name: shape for name, shape in entry["shapes"].items() if f"{objective}/exp_avg/{name}" in keys}
+        for slot in run.FILE_OF_SLOT:
+            if slot != "ema" or entry["has_ema"]:
+                state[slot] += [
+                    checkpoint.read(objective, slot, n, 0, math.prod(shape)) for n, shape in trained.items()
+                ]
+    return {slot: np.concatenate(parts) for slot, parts in state.items()}
 
 
 def logged(folder, key):
@@ -201,10 +184,17 @@ def assert_same_state(state, expected):
         assert state[slot].tobytes() == values.tobytes(), slot
 
 
-def assert_identical(folder, expected):
-    assert logged(folder, "step") == list(range(1, STEPS + 1))
-    for key in ("loss", "grad_norm", "lr", "bucket", "samples"):
-        assert logged(folder, key) == logged(expected, key), key
+def figures(folder):
+    """The names of every objective's loss and norm."""
+    return sorted(
+        {key for entry in read_metrics(folder / FILE) for key in entry if key.endswith(("loss", "grad_norm"))}
+    )
+
+
+def assert_identical(folder, expected, first=1):
+    assert logged(folder, "step") == list(range(first, STEPS + 1))
+    for key in (*figures(expected), "lr", "bucket", "samples"):
+        assert logged(folder, key) == logged(expected, key)[first - 1 :], key
     assert_same_state(state_of(folder, STEPS), state_of(expected, STEPS))
 
 
@@ -212,8 +202,9 @@ def assert_equivalent(folder, expected, first=1):
     """Adam hides a wrongly scaled gradient, so its norm and the moments are compared as well as the weights."""
     assert logged(folder, "step") == list(range(first, STEPS + 1))
     assert logged(folder, "samples") == logged(expected, "samples")[first - 1 :]
-    for key in ("loss", "grad_norm"):
-        np.testing.assert_allclose(logged(folder, key), logged(expected, key)[first - 1 :], rtol=TOLERANCE, err_msg=key)
+    for key in figures(expected):  # NaN where an objective rested
+        values, wanted = (np.array(logged(each, key), float) for each in (folder, expected))
+        np.testing.assert_allclose(values, wanted[first - 1 :], rtol=TOLERANCE, err_msg=key)
     state = state_of(folder, STEPS)
     for slot, values in state_of(expected, STEPS).items():
         scale = min(1, np.abs(values).max())

@@ -48,10 +48,6 @@ def test_two_msrun_nodes_match_one_process(two_nodes, one_process, variant):
     assert saved_steps(two_nodes / variant) == [MIDWAY, STEPS]
 
 
-def test_mpirun_matches_one_process(under_mpirun, one_process):
-    assert_equivalent(under_mpirun / "plain", one_process / "whole")
-
-
 def test_two_data_by_two_sequence_ranks_that_share_the_vae_match_one_process(four_ranks, one_process):
     assert_equivalent(four_ranks / "two-by-two", one_process / "whole")
 
@@ -63,35 +59,6 @@ def test_two_data_by_two_sequence_ranks_at_stage_3_match_one_process(four_ranks,
 def test_only_the_first_rank_tells_what_all_ranks_know(two_nodes):
     assert "Leaving out clips/empty.mp4" in two_nodes.said("stage0") and "Saved" in two_nodes.said("stage0")
     assert two_nodes.said("stage1", rank=1) == ""
-
-
-def test_stage_3_of_open_sora_1_1_on_two_ranks_matches_one_process(under_mpirun, one_process):
-    assert_equivalent(under_mpirun / "1.1", one_process / "1.1")
-
-
-def test_cogvideox_at_stage_3_from_its_own_cache_matches_one_process(under_mpirun, one_process):
-    assert_equivalent(under_mpirun / "cogvideox", one_process / "cogvideox")
-
-
-def test_cogvideox_on_two_sequence_ranks_matches_one_process(under_mpirun, one_process):
-    assert_equivalent(under_mpirun / "cogvideox-sequence", one_process / "cogvideox")
-
-
-def test_a_lora_on_a_sharded_model_and_two_sequence_ranks_matches_one_process(under_mpirun, one_process):
-    assert_equivalent(under_mpirun / "cogvideox-lora", one_process / "cogvideox-lora")
-
-
-def test_cogvideox_samples_the_same_on_two_sequence_ranks(under_mpirun, one_process):
-    (shared,), (alone,) = (list((job / "cogvideox-sample").rglob("*.npy")) for job in (under_mpirun, one_process))
-    expected = np.load(alone)
-    np.testing.assert_allclose(np.load(shared), expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
-
-
-@pytest.mark.parametrize("key", ["loss", "grad_norm", "discriminator_loss", "discriminator_grad_norm"])
-def test_a_vae_and_its_discriminator_at_stage_2_match_one_process(under_mpirun, one_process, key):
-    shared, alone = (np.array(logged(job / "causalvae", key), float) for job in (under_mpirun, one_process))
-    np.testing.assert_allclose(shared, alone, rtol=TOLERANCE)  # NaN where it was the other network's turn
-    assert 2 <= np.isnan(shared).sum() <= 3
 
 
 def pictures(folder, pattern="000-*.png"):

@@ -19,7 +19,7 @@ SMALLEST = REPOSITORY / "tests/smallest_causal_vae.json"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds the run `whole`, and `resumed`, which went on from its fourth step and never validated."""
+    """Holds the run `whole`."""
     folder = tmp_path_factory.mktemp("causal")
     table = write_table(folder, [6, 9, 12])
     train = ["train", "-c", REPOSITORY / "configs/causalvae/tiny.yaml", "--csv_path", table, "--preset", "None"]
@@ -28,8 +28,6 @@ def folder(tmp_path_factory):
     watch = ["--val_csv_path", table, "--val_steps", 6, "--val_num_frames", 4, "--val_batch_size", 2]
     watch += ["--eval_lpips", "--vgg_checkpoint", "random:vgg"]
     assert run(*train, *watch, "--output_path", folder / "whole") == 0
-    start = ["--resume", checkpoint_path(folder / "whole", 4), "--vgg_checkpoint", "random:vgg"]
-    assert run(*train, *start, "--output_path", folder / "resumed") == 0
     return folder
 
 
@@ -43,11 +41,6 @@ def test_the_two_networks_take_turns(folder):
     objectives = Checkpoint(checkpoint_path(folder / "whole", 8)).record["objectives"]
     assert [(entry["updates"], entry["has_ema"]) for entry in objectives.values()] == [(5, True), (3, False)]
     assert open_discriminator(str(folder / "whole")).read("main.0.weight").shape == (8, 3, 3, 3, 3)
-
-
-def test_both_optimizers_resume_bit_for_bit_and_validation_changes_nothing(folder):
-    whole, resumed = (Checkpoint(checkpoint_path(folder / name, 8)).record["files"] for name in ("whole", "resumed"))
-    assert whole == resumed and len(whole) == 3
 
 
 def test_validation_scores_plain_and_averaged_weights(folder):

@@ -139,6 +139,7 @@ def test_image_to_video_in_full_with_previews(tmp_path):
             pipe("A car", **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("channels", "training_type"), [(4, "sft"), (8, "lora")])
 def test_the_other_two_modes_learn(tmp_path, channels, training_type):
     write_pipeline(tmp_path / "pipeline", in_channels=channels)

@@ -1,95 +1,36 @@
-"""Open-Sora 1.1 through the commands, and a LoRA on top of it."""
+"""What adapters compute, and the mistakes around a LoRA. The conformance suite trains and merges one."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
-from mindone_opensora import UserError, read_clip
+from mindone_opensora import UserError
 from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.backend.kernels import PORTABLE
-from mindone_opensora.base.files import file_digest
 from mindone_opensora.cli.main import main
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.v1_2 import FlowLoss
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading
-from mindone_opensora.training.metrics import read_metrics
 from mindone_opensora.weights import lora
-from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.store import Weights
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ["-c", REPOSITORY / "configs/opensora-v1-1/tiny.yaml", "--csv_path", REPOSITORY / "tests/footage/all.csv"]
-ADAPTER = ["--lora_rank", 2, "--lora_alpha", 6, "--use_recompute", "--use_ema", False, "--ckpt_save_steps", 2]
-QKV = "blocks.0.attn_temp.qkv"
 
 
 def run(*arguments):
     return main(list(map(str, arguments)))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lora")
-    cached = [*TINY, "--cache_folder", folder / "cache"]
-    assert run("cache", *cached, "--decode", 1) == 0
-    assert run("train", *cached, "--depth", 1, "--output_path", folder / "base", "--train_steps", 30) == 0
-    digests = {path: file_digest(path) for path in folder.glob("base/checkpoints/*/*")}
-    adapt = [*cached[:2], "--preset", "None", *cached[2:], *ADAPTER, "--pretrained_model_path", folder / "base"]
-    assert run("train", *adapt, "--output_path", folder / "lora", "--train_steps", 4) == 0
-    assert digests == {path: file_digest(path) for path in digests}
-    return folder, adapt
-
-
-@pytest.mark.slow
-def test_open_sora_1_1_trains_from_a_cache_and_samples(runs, tmp_path):
-    entries = read_metrics(runs[0] / "base/metrics.jsonl")
-    assert all(entry["loss"] == pytest.approx(entry["mse"] + entry["vb"], rel=1e-5) for entry in entries)
-    assert np.mean([entry["mse"] for entry in entries[-5:]]) < 0.9 * np.mean([entry["mse"] for entry in entries[:5]])
-    assert len({entry["bucket"] for entry in entries}) >= 3
-    assert read_clip(runs[0] / "cache/decoded/000.mp4").shape == (8, 24, 40, 3)
-    prompt = ["--captions", "a", "--sampling_steps", 2, "--output_path", tmp_path]
-    assert run("sample", "--ckpt_path", runs[0] / "lora", *prompt) == 0
-    assert read_clip(tmp_path / "000-a.mp4").shape == (8, 24, 40, 3)
-
-
-@pytest.mark.slow
-def test_a_lora_run_holds_only_adapters_and_resumes_exactly(runs, tmp_path, capsys):
-    folder, adapt = runs
-    assert all(".lora_" in name for name in open_weights(folder / "lora").shapes)
-    midway = [*adapt, "--resume", folder / "lora/checkpoints/step-00000002", "--train_steps", 4]
-    assert run("train", *midway, "--output_path", tmp_path / "again") == 0
-    again, whole = open_weights(tmp_path / "again"), open_weights(folder / "lora")
-    assert all(np.array_equal(again.read(name), whole.read(name)) for name in whole.shapes)
-
-    assert run("convert", folder / "base", tmp_path / "other", "--use_ema", False) == 0
-    assert run("train", *midway, "--pretrained_model_path", tmp_path / "other", "--output_path", tmp_path / "no") == 2
-    assert "began on other weights" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_lora_is_exported_small_and_merged_at_a_strength(runs, tmp_path, capsys):
-    folder = runs[0]
-    assert run("convert", folder / "lora", tmp_path / "adapter") == 0
-    assert (
-        run("convert", folder / "base", tmp_path / "m", "--lora_path", tmp_path / "adapter", "--lora_strength", 0.5)
-        == 0
+def test_a_lora_whose_model_has_gone_says_how_to_name_it(tmp_path, capsys):
+    adapter = drawn({"a.lora_A.weight": (2, 3), "a.lora_B.weight": (4, 2)})
+    write_folder(
+        adapter, {"architectures": ["LoRA"], "lora_alpha": 2, "base_model": str(tmp_path / "gone")}, tmp_path / "lora"
     )
-    adapter, merged = (load_file(tmp_path / name / "model.safetensors") for name in ("adapter", "m"))
-    base = open_weights(folder / "base")
-    change = 0.5 * 6 / 2 * adapter[f"{QKV}.lora_B.weight"] @ adapter[f"{QKV}.lora_A.weight"]
-    assert np.abs(change).max() > 1e-4
-    np.testing.assert_allclose(merged[f"{QKV}.weight"] - base.read(f"{QKV}.weight"), change, atol=1e-7)
-    changed = {name for name in base.shapes if not np.array_equal(merged[name], base.read(name))}
-    assert changed == {name.replace(".lora_A", "") for name in adapter if ".lora_A" in name}
-
-    shutil.copytree(tmp_path / "adapter", tmp_path / "orphan")
-    config = tmp_path / "orphan/config.json"
-    config.write_text(config.read_text().replace("/base/", "/gone/"))
-    assert run("sample", "--ckpt_path", tmp_path / "orphan", "--captions", "a", "--output_path", tmp_path) == 2
+    assert run("sample", "--ckpt_path", tmp_path / "lora", "--captions", "a", "--output_path", tmp_path) == 2
     assert "takes the LoRA as lora_path" in capsys.readouterr().err
 
 

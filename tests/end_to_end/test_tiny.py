@@ -74,16 +74,6 @@ def test_a_run_loads_as_a_model(trained):
     assert 0 < np.abs(weights[0] - weights[1]).max() < 0.02
 
 
-def test_an_exported_run_holds_its_averaged_weights(trained, tmp_path, capsys):
-    assert run("convert", trained[0], tmp_path / "model") == 0
-    assert "EMA" in capsys.readouterr().err
-    exported, original = (
-        mindone_opensora.load_model(path).parameters_dict() for path in (tmp_path / "model", trained[0])
-    )
-    assert exported.keys() == original.keys()
-    assert all(np.array_equal(exported[name].asnumpy(), original[name].asnumpy()) for name in original)
-
-
 def test_sampling_needs_only_the_run_and_overwrites_nothing(trained, tmp_path, capsys):
     prompts = ["../../a <b>fox</b>; $(runs)", "猫" * 200]
     arguments = ["sample", "--ckpt_path", trained[0], "--output_path", tmp_path / "out", "--sampling_steps", 2]

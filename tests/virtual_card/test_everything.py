@@ -10,7 +10,7 @@ from PIL import Image
 
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests.distributed.conftest import VARIANTS, WATCHED, sampling
-from tests.distributed.jobs import CAUSAL_VAE, COGVIDEOX, ROOT, TABLE, TRAINING, Job, assert_equivalent, logged
+from tests.distributed.jobs import ROOT, TABLE, TRAINING, Job, assert_equivalent, logged
 from tests.virtual_card.cards import (
     ON_THE_CARD,
     assert_follows,
@@ -166,10 +166,6 @@ def test_a_rank_waits_for_a_slow_one_as_long_as_hccl_is_told_to():
 FP32 = {"device_target": "Ascend", "dtype": "fp32"}
 STAGE_3 = VARIANTS["stage3"]
 TWO_WAY = {"sequence_parallel_shards": 2, "gradient_accumulation_steps": 2}
-OTHER_FAMILIES = {
-    "cogvideox": ("train-cogvideox", COGVIDEOX),
-    "causalvae": ("train-causalvae", CAUSAL_VAE | {"dtype": "fp32"}),
-}
 
 
 @pytest.fixture(scope="module")
@@ -184,8 +180,6 @@ def one_card(tmp_path_factory, cached):
     job.train("whole", gradient_accumulation_steps=2, **cached, **WATCHED)
     job.train("offloaded", gradient_accumulation_steps=2, **cached, **WATCHED, **VARIANTS["stage3-offload"])
     job.add("sample", "sample", sampling(job.folder, **FP32))
-    for name, (command, settings) in OTHER_FAMILIES.items():
-        job.add(name, command, settings | {"device_target": "Ascend", "gradient_accumulation_steps": 2})
     return job.run(cards(1))
 
 
@@ -197,9 +191,6 @@ def two_cards(tmp_path_factory, cached, one_card):
     job.train("sequence", **cached, **TWO_WAY)
     job.train("overflow", **cached | {"dtype": "fp16"}, zero_stage=2, init_loss_scale=2**30, loss_scale_factor=2**20)
     job.add("sample", "sample", sampling(one_card, sequence_parallel_shards=2, **FP32))
-    for name, (command, settings) in OTHER_FAMILIES.items():
-        job.add(name, command, settings | {"device_target": "Ascend", "zero_stage": 3})
-    job.add("cogvideox-sequence", "train-cogvideox", COGVIDEOX | TWO_WAY | {"device_target": "Ascend"})
     return job.run(cards(2))
 
 
@@ -227,11 +218,3 @@ class TestSeveralCards:
 
     def test_sequence_parallel_sampling_with_a_reference_and_reuse(self, two_cards, one_card):
         assert relative_error(latents_in(two_cards / "sample"), latents_in(one_card / "sample")) < 1e-4
-
-    def test_cogvideox_with_its_heads_split_in_bf16(self, two_cards, one_card):
-        assert_follows(two_cards / "cogvideox-sequence", one_card / "cogvideox", loss=0.005, norm=0.02)
-
-    @pytest.mark.parametrize("name", OTHER_FAMILIES)
-    def test_other_families_at_stage_3(self, two_cards, one_card, name):
-        """The CausalVAE is in fp32, since in bf16 rounding alone moves its adversarial gradients by percents."""
-        assert_follows(two_cards / name, one_card / name, loss=0.005, norm=0.02)

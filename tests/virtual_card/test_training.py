@@ -1,19 +1,14 @@
 """Open-Sora 1.2 on one virtual card, from real footage to a video, beside the same commands on the CPU."""
 
-import json
-
 import pytest
 
-from mindone_opensora import read_clip
 from mindone_opensora.weights.run import Checkpoint, checkpoint_path
 from tests.distributed.jobs import logged
 from tests.virtual_card.cards import (
     ON_THE_CARD,
     assert_follows,
-    latents_in,
     on_card,
     probe,
-    relative_error,
     run,
     training,
 )
@@ -47,18 +42,6 @@ def test_the_run_says_where_it_ran(runs, script):
         assert Checkpoint(checkpoint_path(runs / name, STEPS)).record.get("device") == expected
         script("report", "", runs / name)
         assert ("virtual card" in (runs / name / "report.html").read_text()) == bool(expected)
-
-
-def test_its_sample_is_the_cpus_and_says_where_it_was_made(runs):
-    command = ["mindone-opensora", "sample", "--ckpt_path", runs / "card", "--captions", "a red corner"]
-    command += ["--sampling_steps", 10, "--save_latent", "--output_path"]
-    on_card(*command, runs / "card-sample")
-    run(*command, runs / "cpu-sample")
-    assert relative_error(latents_in(runs / "card-sample"), latents_in(runs / "cpu-sample")) < 0.05
-    video, expected = (read_clip(runs / name / "000-a-red-corner.mp4") for name in ("card-sample", "cpu-sample"))
-    assert video.shape == expected.shape and len(video) > 1  # the codec's own loss hides how close the pixels are
-    assert json.loads((runs / "card-sample/000-a-red-corner.json").read_text())["device"] == "virtual card"
-    assert "(virtual card)" in (runs / "card-sample/index.html").read_text()
 
 
 def test_a_pipeline_takes_a_card_that_the_process_has_used(runs):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.cli.legacy.tables.families import V1_2
 
 log = logging.getLogger(__name__)
 
-V1_1, V1_2, VAE = "opensora-v1-1", "opensora-v1-2", "opensora-vae"
+
 Settings = Mapping[str, Any]
 
 

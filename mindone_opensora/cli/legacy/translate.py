@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.cli.legacy.rules import V1_2, Context, Settings, Table
+from mindone_opensora.cli.legacy.rules import Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
+from mindone_opensora.cli.legacy.tables.families import V1_2
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from mindone_opensora.cli.legacy.rules import V1_1, Context, Rule, Settings, Table, needless, rule, same
+from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, rule, same
 from mindone_opensora.cli.legacy.tables import common
+from mindone_opensora.cli.legacy.tables.families import V1_1
 
 _PIXEL_FRAMES, _LATENT_FRAMES = 17, 5  # of one chunk of the temporal VAE
 

@@ -3,9 +3,6 @@
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import (
-    V1_1,
-    V1_2,
-    VAE,
     Context,
     Rule,
     Settings,
@@ -18,6 +15,7 @@ from mindone_opensora.cli.legacy.rules import (
     same,
 )
 from mindone_opensora.cli.legacy.tables import common, inference, train_vae
+from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2, VAE
 
 GROUPS = ("dataset", "model", "vae", "text_encoder", "scheduler")
 _MODELS: dict[str, Settings] = {

@@ -1,0 +1,130 @@
+"""Each registered family's tiny config, and the jobs that show its features. Nothing here names a family."""
+
+import inspect
+from functools import cached_property
+from pathlib import Path
+
+import yaml
+
+from mindone_opensora.commands.convert import convert
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.load import Layer, dump, read_layers, resolve
+from mindone_opensora.config.names import shipped_configs
+from mindone_opensora.families import registry
+from mindone_opensora.weights.run import checkpoint_path
+from tests.distributed import jobs
+from tests.distributed.jobs import MIDWAY, ROOT, STEPS, TABLE, Job
+from tests.virtual_card.cards import cards
+
+SMALLER = yaml.safe_load(Path(__file__).with_name("smaller.yaml").read_text())
+TRAINING = {
+    **{"csv_path": str(TABLE), "device_target": "CPU", "num_parallel_workers": 1, "use_recompute": True},
+    **{"train_steps": STEPS, "ckpt_save_steps": MIDWAY, "warmup_steps": 2, "use_ema": True, "max_grad_norm": 0.1},
+    # Some gradients are rounding noise, which a smaller epsilon makes whole steps.
+    "optim_eps": 1e-6,
+}
+# Images and clips of two lengths, at sizes that two ranks cannot always share evenly.
+BUCKETS = {"32": {1: (0.5, 2), 9: (0.5, 1)}, "16x48": {1: (1.0, 2), 17: (1.0, 1)}}
+TWICE, SHARED = {"gradient_accumulation_steps": 2}, {"sequence_parallel_shards": 2}
+SIZE = (17, 16, 48)
+
+
+def is_diffusion(name):
+    return issubclass(registry.family(name).options, DiffusionConfig)
+
+
+class Case:
+    """Each job runs when a test first needs it."""
+
+    def __init__(self, name, folder):
+        self.name, self.folder, self.schema = name, folder, registry.family(name).options
+        self.is_diffusion = is_diffusion(name)
+        self.cached = {"cache_folder": str(folder / "cache")} if self.is_diffusion else {}
+
+    def config(self, **changes):
+        tiny = [path for key, path in shipped_configs().items() if key.startswith(f"{self.name}/tiny")]
+        layers = read_layers(tiny[0] if tiny else Path(inspect.getfile(self.schema)).with_name("tiny.yaml"))
+        smaller = {k: str(ROOT / v) if k.endswith("_path") else v for k, v in SMALLER.get(self.name, {}).items()}
+        settings = [TRAINING, {"bucket_config": BUCKETS} if self.is_diffusion else {}, smaller, changes]
+        return resolve(self.schema, [*layers, *(Layer("The suite", each) for each in settings)])
+
+    def file(self, path, **changes):
+        path.write_text(dump(self.config(**changes)))
+        return path
+
+    def job(self, name):
+        (self.folder / name).mkdir()
+        return Job(self.folder / name)
+
+    def train(self, job, name, command="train", **changes):
+        config = self.config(output_path=str(job.folder / name), **changes)
+        job.add(name, command, yaml.safe_load(dump(config, flat=True)))
+
+    def lora(self):
+        """The settings of a LoRA on the whole run."""
+        base = {"pretrained_model_path": str(self.folder / "alone/whole")}
+        return base | {"lora_rank": 2, "lora_alpha": 6, "use_ema": False} | self.cached | TWICE
+
+    @cached_property
+    def takes_image(self):
+        return open_recipe(self.config()).model.takes_image
+
+    def sample(self, job, name, weights, **changes):
+        """The blocks are skipped in every other step."""
+        settings = {"ckpt_path": weights, "device_target": "CPU", "captions": ["a", "b c"], "batch_size": 2}
+        settings |= {"num_frames": SIZE[0], "image_size": SIZE[1:], "sampling_steps": 5, "save_latent": True}
+        settings |= {"teacache_threshold": 1.5, "teacache_polynomial": [1e-3, 1]}
+        if self.takes_image:
+            settings["reference_path"] = [TABLE.parent / "clips/still.png"]
+        job.add(name, "sample", settings | changes)
+
+    @cached_property
+    def alone(self):
+        job = self.job("alone")
+        self.train(job, "whole", **TWICE)
+        self.train(job, "resumed", resume=str(checkpoint_path(job.folder / "whole", MIDWAY)), **TWICE, **self.watched())
+        if self.is_diffusion:
+            self.train(job, "cache", "cache", **self.cached)
+            self.train(job, "lora", **self.lora())
+            self.sample(job, "sample", job.folder / "whole")
+        return job.run(jobs.alone)
+
+    def watched(self):
+        held_out = {"val_csv_path": str(TABLE), "val_steps": MIDWAY + 1, "val_batches": 1}
+        if not self.is_diffusion:
+            return held_out
+        held_out["num_eval_timesteps"] = 1
+        if self.takes_image:  # its previews need lists of images
+            return held_out
+        return held_out | {"preview_prompts": ["a"], "preview_size": SIZE, "preview_steps": 2}
+
+    @cached_property
+    def export(self):
+        convert(str(self.alone / "whole"), self.folder / "export")
+        return self.folder / "export"
+
+    @cached_property
+    def ranks(self):
+        job, export = self.job("ranks"), self.export
+        self.train(job, "zero", zero_stage=3, **self.cached)
+        if self.is_diffusion:
+            self.train(job, "sequence", zero_stage=1, **SHARED, **TWICE, **self.cached)
+            self.train(job, "lora", zero_stage=3, **SHARED, **self.lora())
+            self.sample(job, "sample", export, use_vae_decode=False, **SHARED)
+        return job.run(jobs.mpirun(2))
+
+    @cached_property
+    def two_cards(self):
+        job = self.job("two_cards")
+        self.train(job, "zero", device_target="Ascend", zero_stage=3, **self.cached)
+        self.train(job, "sequence", device_target="Ascend", **SHARED, **TWICE, **self.cached)
+        return job.run(cards(2))
+
+    @cached_property
+    def card(self):
+        job, export = self.job("card"), self.export
+        self.train(job, "whole", device_target="Ascend", **TWICE, **self.cached)
+        if self.is_diffusion:
+            self.sample(job, "sample", export, device_target="Ascend")
+        return job.run(cards(1))

@@ -1,0 +1,226 @@
+"""Every registered family has every feature. Select one with `-k NAME`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mindone_opensora import UserError, load_model, read_clip
+from mindone_opensora.backend import standins
+from mindone_opensora.commands.convert import convert
+from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.train import train
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.families import registry
+from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
+from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.run import checkpoint_path
+from mindone_opensora.weights.sources import open_weights
+from tests.conformance.cases import SIZE, Case, is_diffusion
+from tests.distributed.jobs import (
+    MIDWAY,
+    PLUGIN,
+    STEPS,
+    TABLE,
+    TOLERANCE,
+    alone,
+    assert_equivalent,
+    assert_identical,
+    environment,
+    logged,
+    state_of,
+)
+from tests.virtual_card.cards import assert_follows, latents_in, needs_the_card, relative_error
+
+slow = pytest.mark.slow
+
+
+def each(names):
+    cases = [pytest.param(name, marks=pytest.mark.xdist_group(f"family-{name}")) for name in names]
+    return pytest.mark.parametrize("case", cases, indirect=True)
+
+
+every_family = each(registry.names())
+every_diffusion_family = each(filter(is_diffusion, registry.names()))
+
+
+@pytest.fixture(scope="session")
+def cases():
+    return {}
+
+
+@pytest.fixture
+def case(request, cases, tmp_path_factory):
+    if request.param not in cases:
+        cases[request.param] = Case(request.param, tmp_path_factory.mktemp(request.param))
+    return cases[request.param]
+
+
+def test_a_family_from_outside_the_package_is_registered_and_short():
+    assert set(registry.names()) > set(registry.BUILT_IN)
+    assert sum(len(path.read_text().splitlines()) for path in PLUGIN.glob("*/*.*") if path.is_file()) < 200
+
+
+@every_family
+def test_help_config_errors_and_scan_need_no_mindspore(case, tmp_path):
+    (tmp_path / "mindspore.py").write_text("raise SystemExit('MindSpore was imported')")
+    variables = environment()
+    variables["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{variables['PYTHONPATH']}"
+    config = case.file(tmp_path / "config.yaml")
+    for words, status in ((["train", "--help"], 0), (["train", "--seed", "-1"], 2), (["scan", TABLE], 0)):
+        command = [sys.executable, "-m", "mindone_opensora", *words, "-c", config]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+
+
+@every_family
+def test_plan_counts_what_the_settings_change(case, script, tmp_path):
+    large = {"bucket_config": None, "image_size": [1024, 1024], "num_frames": 17, "batch_size": 16}
+    config = case.file(tmp_path / "config.yaml", **large, **case.cached)
+
+    def peak(flags):
+        return json.loads(script("plan", f"--json {flags} -c", config).out)["buckets"][0]["peak_gib"]
+
+    assert 0 < peak("") < peak("--batch_size 32")
+    assert peak("") < peak("--use_recompute False") or case.is_diffusion  # whose tiny models have a block or two
+    assert not case.is_diffusion or peak("--sequence_parallel_shards 4") < peak("") / 2
+
+
+@slow
+@every_family
+def test_it_trains(case):
+    whole = case.alone / "whole"
+    assert logged(whole, "step") == list(range(1, STEPS + 1)) and not any(logged(whole, "skipped"))
+    assert all(norm > 0 for norm in logged(whole, "grad_norm") if norm is not None)
+    assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).max() > 5 * TOLERANCE
+    assert not case.is_diffusion or len(set(logged(whole, "bucket"))) >= 3
+
+
+@slow
+@every_family
+def test_it_resumes_bit_for_bit_and_validation_changes_nothing(case):
+    resumed = case.alone / "resumed"
+    assert_identical(resumed, case.alone / "whole", first=MIDWAY + 1)
+    scores = read_metrics(resumed / VALIDATION_FILE)
+    assert [entry.pop("step") for entry in scores] == [MIDWAY + 1, STEPS]
+    assert scores[0] != scores[1] and np.isfinite(list(scores[0].values())).all()
+    if "preview_prompts" in case.watched():
+        assert read_clip(resumed / f"previews/step-{STEPS:08d}/000.mp4").shape == (*SIZE, 3)
+
+
+@slow
+@every_family
+def test_zero_3_on_two_ranks_is_the_same_run(case):
+    assert_equivalent(case.ranks / "zero", case.alone / "whole")
+
+
+@slow
+@every_diffusion_family
+def test_a_cache_and_two_sequence_ranks_give_the_same_run(case):
+    assert case.alone.report("cache")["result"]["latents_written"] > 0
+    assert_equivalent(case.ranks / "sequence", case.alone / "whole")
+
+
+@slow
+@every_family
+def test_an_export_reloads_with_the_averaged_weights(case):
+    run = case.alone / "whole"
+    assert identify(open_weights(case.export))[0] == identify(open_weights(run))[0]
+    averaged, plain = (open_weights(run, ema=ema) for ema in (True, False))
+    loaded = {name: value.asnumpy() for name, value in load_model(case.export).parameters_dict().items()}
+    assert loaded.keys() == averaged.shapes.keys()
+    assert all(np.array_equal(loaded[name], averaged.read(name)) for name in loaded)
+    assert not all(np.array_equal(loaded[name], plain.read(name)) for name in loaded)
+
+
+@slow
+@every_diffusion_family
+def test_a_lora_holds_only_adapters_and_merges_at_a_strength(case, tmp_path):
+    convert(str(case.alone / "lora"), tmp_path / "lora")
+    adapters, base = open_weights(case.alone / "lora"), open_weights(case.alone / "whole")
+    merged = open_model(case.alone / "whole", tmp_path / "lora", 0.5)
+    layers = {name.partition(".lora_")[0] for name in adapters.shapes}
+    changed = {name for name in base.shapes if not np.array_equal(merged.read(name), base.read(name))}
+    assert all(".lora_" in name for name in adapters.shapes) and changed <= {f"{layer}.weight" for layer in layers}
+    assert len(changed) >= len(layers) / 2
+    for layer in layers:
+        change = 0.5 * 6 / 2 * adapters.read(f"{layer}.lora_B.weight") @ adapters.read(f"{layer}.lora_A.weight")
+        np.testing.assert_allclose(merged.read(f"{layer}.weight") - base.read(f"{layer}.weight"), change, atol=1e-7)
+
+
+@slow
+@pytest.mark.long
+@every_diffusion_family
+def test_a_lora_resumes_bit_for_bit(case):
+    job = case.job("lora-resumed")
+    case.train(job, "lora", resume=str(checkpoint_path(case.alone / "lora", MIDWAY)), **case.lora())
+    assert_identical(job.run(alone) / "lora", case.alone / "lora", first=MIDWAY + 1)
+
+
+@slow
+@every_diffusion_family
+def test_a_lora_refuses_to_go_on_from_other_weights(case, tmp_path):
+    convert(str(case.alone / "whole"), tmp_path / "other", ema=False)
+    changes = {"pretrained_model_path": str(tmp_path / "other"), "output_path": str(tmp_path / "out")}
+    with pytest.raises(UserError, match="began on other weights"):
+        train(case.config(**case.lora() | changes, resume=str(checkpoint_path(case.alone / "lora", MIDWAY))))
+
+
+@slow
+@every_diffusion_family
+def test_a_lora_on_a_sharded_model_and_two_sequence_ranks_is_the_same_run(case):
+    assert_equivalent(case.ranks / "lora", case.alone / "lora")
+
+
+@slow
+@every_diffusion_family
+def test_it_samples_a_batch_with_step_reuse(case):
+    folder = case.alone / "sample"
+    assert [read_clip(path).shape for path in folder.glob("*.mp4")] == [(*SIZE, 3)] * 2
+    assert [json.loads(path.read_text())["computed_steps"] for path in folder.glob("*.json")] == [3, 3]
+    assert relative_error(*latents_in(folder)) > 0.1
+
+
+@slow
+@every_diffusion_family
+def test_its_export_on_two_sequence_ranks_samples_what_its_run_does(case):
+    expected = latents_in(case.alone / "sample")
+    np.testing.assert_allclose(latents_in(case.ranks / "sample"), expected, atol=TOLERANCE * np.abs(expected).max())
+
+
+@slow
+@every_family
+@pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))
+def test_the_dry_run_compiles_it_for_8_cards(case):
+    config = case.config(zero_stage=3, sequence_parallel_shards=2 if case.is_diffusion else 1, **case.cached)
+    shapes = [BatchShape(2, *SIZE), BatchShape(3, 1, 32, 32)] if case.is_diffusion else config.data.batch_shapes()[0][1]
+    report = dry_run(config, shapes, ranks=8)
+    assert report.peak_gib > 0 and {"AllGather", "ReduceScatter"} <= report.kernels.keys()
+    assert any(kernel.startswith("FlashAttentionScoreGrad") for kernel in report.kernels)
+    assert ("AllToAll" in report.kernels) == case.is_diffusion
+
+
+@slow
+@needs_the_card
+@every_family
+def test_on_the_virtual_card_in_bf16_it_follows_the_cpu(case):
+    assert_follows(case.card / "whole", case.alone / "whole")
+    if case.is_diffusion:
+        assert relative_error(latents_in(case.card / "sample"), latents_in(case.alone / "sample")) < 0.05
+        assert [read_clip(path).shape for path in (case.card / "sample").glob("*.mp4")] == [(*SIZE, 3)] * 2
+        assert json.loads((case.card / "sample/000-a.json").read_text())["device"] == "virtual card"
+        assert "(virtual card)" in (case.card / "sample/index.html").read_text()
+
+
+@slow
+@pytest.mark.long
+@needs_the_card
+@every_diffusion_family
+def test_two_virtual_cards_follow_one(case):
+    one = case.card / "whole"
+    for split in ("zero", "sequence"):
+        assert_follows(case.two_cards / split, one, loss=0.005, norm=0.02)
