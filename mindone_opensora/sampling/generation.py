@@ -143,6 +143,8 @@ class Generation:
         prompts = Prompts([embeddings[request.texts[loop]] for request in batch], sources, negative, images)
         predict = self.predictor(sampler.guided(settings, prompts))
         latents = sampler.denoise(settings, predict, sources, (np.stack(starts), np.stack(ratios)), self._after_step)
+        if not np.isfinite(latents).all():
+            raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
         computed = predict.computed if isinstance(predict, Reusing) else np.ones((settings.steps, len(batch)), bool)
         return Denoised(latents, np.sum(computed, 0))
 

@@ -61,6 +61,4 @@ class LatentSampler:
             latents = step.latents
             if after_step:
                 after_step()
-        if not np.isfinite(latents).all():
-            raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
         return latents[:, :, -self.model.vae.space.latent_frames(settings.frames) :]

@@ -256,7 +256,7 @@ def test_random_stride_takes_every_stride_up_to_frame_stride(tmp_path):
         ("train", "--preset full --pretrained_model_path vae", "do not match"),
         ("reconstruct", "--enable_tiling --tile_size 100", "multiples of 4"),
         ("reconstruct", "--enable_tiling --tile_frames 8", "Use 9"),
-        ("reconstruct", "--enable_tiling --vae_checkpoint random:tiny", "is for a CausalVAE"),
+        ("reconstruct", "--enable_tiling --vae_checkpoint random:tiny", "does not apply to random:tiny"),
         ("reconstruct", "--use_temporal_vae False", "no per-frame half"),
         ("reconstruct", "--eval_lpips --vgg_checkpoint ./absent", "LPIPS needs VGG-16"),
     ],

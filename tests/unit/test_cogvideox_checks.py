@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,10 @@ def test_every_config_resolves_again_from_its_dump(name, tmp_path):
         ({"data_root": "a", "csv_path": "b.csv"}, "unset one"),
         ({"frame_stride": 2}, "frame_stride and views_per_clip must be 1"),
         ({"image_column": "images.txt"}, "data_root, which is not set"),
+        ({"bucket_config": {"64": {16: (1.0, 1)}}}, "8N + 1; the nearest valid size is 17x"),
+        ({"bucket_config": {"40x64": {9: (1.0, 1)}}}, "multiples of 16; the nearest valid size is 9x48x64"),
+        ({"lora_rank": 4, "training_type": "sft"}, "lora_rank does not go with training_type sft"),
+        ({"preview_prompts": ["a"], "validation_dir": "lists"}, "unset one"),
         ({"model_type": "t2v"}, "Use i2v"),
         ({"transformer": {"num_layer": 1}}, "Did you mean 'num_layers'"),
         ({"transformer": {"attention_head_dim": 24}}, "must be a multiple of 16"),
@@ -67,6 +72,37 @@ def test_the_5b_models_refuse_other_sizes_from_their_config_alone(form, tmp_path
     write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
     with pytest.raises(UserError, match="--train_resolution 17x480x720"):
         open_recipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
+
+
+def test_buckets_replace_a_files_resolution_and_their_sides_are_multiples_of_16():
+    data = config_of("1.5-t2v-lora", bucket_config={"240p": {1: (1.0, 4), 49: (1.0, 1)}}).data
+    shapes = [shape for _, shapes in data.batch_shapes() for shape in shapes]
+    assert (1, 49, 240, 432) in shapes and (4, 1, 320, 320) in shapes
+    assert not any(shape.height % 16 or shape.width % 16 for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("form", "buckets", "message"),
+    [
+        ("5b", {"480x720": {1: (1.0, 4), 25: (1.0, 1), 49: (1.0, 1)}}, None),
+        ("5b", {"480p": {49: (1.0, 1)}}, "trains at 480x720 only"),
+        ("5b-i2v", {"480x720": {17: (1.0, 1), 25: (1.0, 1)}}, None),
+        ("5b-i2v", {"480x720": {25: (1.0, 1), 49: (1.0, 1)}}, "learned positions for 49 frames"),
+    ],
+)
+def test_the_5b_models_mix_the_lengths_that_their_positions_allow(form, buckets, message):
+    config = config_of(preset=form, transformer={}, bucket_config=buckets)
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        assert open_recipe(config).model.architecture.num_layers == 42
+
+
+def test_lora_rank_and_training_type_each_override_the_other_in_an_earlier_file(tmp_path):
+    adapted = config_of("5b-sft", lora_rank=4)
+    assert (adapted.adapters().lora_rank, adapted.adapters().lora_alpha) == (4, 64)
+    (tmp_path / "dump.yaml").write_text(dump(adapted))
+    for change, rank in (({}, 4), ({"training_type": "sft"}, None), ({"rank": 8}, 8)):
+        layers = [*read_layers(tmp_path / "dump.yaml"), Layer("test", change)]
+        assert resolve(CogVideoXTrainConfig, layers).adapters().lora_rank == rank
 
 
 @each_case("cogvideox", having="frame_selection")

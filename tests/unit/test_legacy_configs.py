@@ -169,7 +169,7 @@ def test_script_and_command_print_the_same_config_and_read_it_back(script, name,
         assert script(reader, f"-c {path} --print_config").out == printed
 
 
-@pytest.mark.parametrize("name", [name for name, entry in SCRIPTS.items() if not entry.job.startswith("old_runs")])
+@pytest.mark.parametrize("name", [name for name, entry in SCRIPTS.items() if not entry.job.startswith("legacy.runs")])
 def test_the_other_scripts_read_their_printed_config(script, name):
     printed = script(name, f"--{'src' if name.startswith('tools') else 'output_path'} 1e3 --print_config").out
     Path("printed.yaml").write_text(printed)

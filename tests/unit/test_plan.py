@@ -105,6 +105,10 @@ def test_mistakes(command, line, message, script):
     assert message in script(command, line, status=2).err
 
 
+def test_previews_bring_the_vae_alone_since_their_prompts_are_embedded_first(script):
+    assert planned(script, "720x1280x51", "--cache_folder cache --preview_prompts a")["encoders"] == ["the VAE"]
+
+
 def test_validation_brings_the_encoders_that_a_cache_had_spared(script):
     cached = planned(script, "720x1280x51", "--cache_folder cache")
     validated = planned(script, "720x1280x51", "--cache_folder cache --val_csv_path held_out.csv")

@@ -80,7 +80,7 @@ def test_another_division_of_the_work_is_explained(warnings):
 
 @pytest.mark.parametrize(("settings", "warns"), [({}, True), ({"decay_steps": 10}, False)])
 def test_a_longer_run_says_if_it_stretches_the_decay(settings, warns, warnings):
-    resume.explain_extent(saved(), config(scheduler="cosine_decay", **settings), 2, 20)
+    resume.explain_extent(saved(), config(scheduler="cosine_decay", **settings).optimizer, 2, 20)
     assert ["until step 20 instead of 10" in text for text in warnings] == [True] * warns
 
 
