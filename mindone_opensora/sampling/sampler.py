@@ -8,7 +8,6 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.modeling.diffusion import DiffusionModel, NoiseSource, Predict, Prompts, SampleSettings
 from mindone_opensora.sampling.guidance import Guided, SamplingGraphs

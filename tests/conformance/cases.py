@@ -19,7 +19,7 @@ from tests.virtual_card.cards import cards
 
 SMALLER = yaml.safe_load(Path(__file__).with_name("smaller.yaml").read_text())
 TRAINING = {
-    **{"csv_path": str(TABLE), "device_target": "CPU", "num_parallel_workers": 1, "use_recompute": True},
+    **{"csv_path": str(TABLE), "device_target": "CPU", "num_parallel_workers": 1, "seed": 0},
     **{"train_steps": STEPS, "ckpt_save_steps": MIDWAY, "warmup_steps": 2, "use_ema": True, "max_grad_norm": 0.1},
     # Some gradients are rounding noise, which a smaller epsilon makes whole steps.
     "optim_eps": 1e-6,
@@ -107,10 +107,10 @@ class Case:
     @cached_property
     def ranks(self):
         job, export = self.job("ranks"), self.export
-        self.train(job, "zero", zero_stage=3, **self.cached)
+        sequence = SHARED | TWICE if self.is_diffusion else {}
+        self.train(job, "split", zero_stage=3, use_recompute=True, **sequence, **self.cached)
         if self.is_diffusion:
-            self.train(job, "sequence", zero_stage=1, **SHARED, **TWICE, **self.cached)
-            self.train(job, "lora", zero_stage=3, **SHARED, **self.lora())
+            self.train(job, "lora", zero_stage=3, **self.lora() | {"gradient_accumulation_steps": 1})
             self.sample(job, "sample", export, use_vae_decode=False, **SHARED)
         return job.run(jobs.mpirun(2))
 

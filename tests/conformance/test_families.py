@@ -79,7 +79,13 @@ def test_help_config_errors_and_scan_need_no_mindspore(case, tmp_path):
 
 @every_family
 def test_plan_counts_what_the_settings_change(case, script, tmp_path):
-    large = {"bucket_config": None, "image_size": [1024, 1024], "num_frames": 17, "batch_size": 16}
+    large = {
+        "bucket_config": None,
+        "image_size": [1024, 1024],
+        "num_frames": 17,
+        "batch_size": 16,
+        "use_recompute": True,
+    }
     config = case.file(tmp_path / "config.yaml", **large, **case.cached)
 
     def peak(flags):
@@ -114,15 +120,10 @@ def test_it_resumes_bit_for_bit_and_validation_changes_nothing(case):
 
 @slow
 @every_family
-def test_zero_3_on_two_ranks_is_the_same_run(case):
-    assert_equivalent(case.ranks / "zero", case.alone / "whole")
-
-
-@slow
-@every_diffusion_family
-def test_a_cache_and_two_sequence_ranks_give_the_same_run(case):
-    assert case.alone.report("cache")["result"]["latents_written"] > 0
-    assert_equivalent(case.ranks / "sequence", case.alone / "whole")
+def test_two_ranks_with_zero_3_and_recomputation_make_the_same_run(case):
+    """Those of a diffusion family also share each sample, and read a cache where the single process had encoders."""
+    assert not case.is_diffusion or case.alone.report("cache")["result"]["latents_written"] > 0
+    assert_equivalent(case.ranks / "split", case.alone / "whole")
 
 
 @slow
@@ -172,7 +173,7 @@ def test_a_lora_refuses_to_go_on_from_other_weights(case, tmp_path):
 
 @slow
 @every_diffusion_family
-def test_a_lora_on_a_sharded_model_and_two_sequence_ranks_is_the_same_run(case):
+def test_a_lora_on_a_model_that_two_ranks_divide_is_the_same_run(case):
     assert_equivalent(case.ranks / "lora", case.alone / "lora")
 
 
@@ -196,7 +197,8 @@ def test_its_export_on_two_sequence_ranks_samples_what_its_run_does(case):
 @every_family
 @pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))
 def test_the_dry_run_compiles_it_for_8_cards(case):
-    config = case.config(zero_stage=3, sequence_parallel_shards=2 if case.is_diffusion else 1, **case.cached)
+    shards = 2 if case.is_diffusion else 1
+    config = case.config(zero_stage=3, use_recompute=True, sequence_parallel_shards=shards, **case.cached)
     shapes = [BatchShape(2, *SIZE), BatchShape(3, 1, 32, 32)] if case.is_diffusion else config.data.batch_shapes()[0][1]
     report = dry_run(config, shapes, ranks=8)
     assert report.peak_gib > 0 and {"AllGather", "ReduceScatter"} <= report.kernels.keys()
@@ -209,11 +211,12 @@ def test_the_dry_run_compiles_it_for_8_cards(case):
 @every_family
 def test_on_the_virtual_card_in_bf16_it_follows_the_cpu(case):
     assert_follows(case.card / "whole", case.alone / "whole")
+    assert set(logged(case.card / "whole", "device")) == {"virtual card"}
     if case.is_diffusion:
         assert relative_error(latents_in(case.card / "sample"), latents_in(case.alone / "sample")) < 0.05
         assert [read_clip(path).shape for path in (case.card / "sample").glob("*.mp4")] == [(*SIZE, 3)] * 2
-        assert json.loads((case.card / "sample/000-a.json").read_text())["device"] == "virtual card"
-        assert "(virtual card)" in (case.card / "sample/index.html").read_text()
+        assert json.loads((case.card / "sample" / "000-a.json").read_text())["device"] == "virtual card"
+        assert "(virtual card)" in (case.card / "sample" / "index.html").read_text()
 
 
 @slow

@@ -5,9 +5,9 @@ import sys
 import typing
 
 import pytest
+from write_migration_tables import reference
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.cli.legacy.reference import reference
 from mindone_opensora.cli.legacy.scripts import SCRIPTS, read_request
 from mindone_opensora.cli.legacy.translate import known_options
 from tests.old_options import OLD_OPTIONS, ROOT

@@ -65,7 +65,9 @@ def test_the_ports_names_for_the_denoiser_and_t5():
 
 
 def test_linear_patches_become_a_kernel():
-    tensors = from_port(formula_tensors({"x_embedder.proj.weight": (1152, 16), "blocks.0.attn_temp.proj.bias": (1,)}), "port")
+    tensors = from_port(
+        formula_tensors({"x_embedder.proj.weight": (1152, 16), "blocks.0.attn_temp.proj.bias": (1,)}), "port"
+    )
     assert tensors["x_embedder.proj.weight"].read().shape == (1152, 4, 1, 2, 2)
 
 

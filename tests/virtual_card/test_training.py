@@ -1,4 +1,4 @@
-"""Open-Sora 1.2 on one virtual card, from real footage to a video, beside the same commands on the CPU."""
+"""Open-Sora 1.2 on one virtual card, on real footage, beside the same commands on the CPU."""
 
 import pytest
 
@@ -26,6 +26,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_each_step_follows_the_cpu_with_fused_attention_and_dynamic_shapes(runs):
     assert len(logged(runs / "card", "loss")) == STEPS and len(set(logged(runs / "card", "bucket"))) == 4
     assert_follows(runs / "card", runs / "cpu")
@@ -34,6 +35,7 @@ def test_each_step_follows_the_cpu_with_fused_attention_and_dynamic_shapes(runs)
     assert "deterministic" not in printed
 
 
+@pytest.mark.long
 def test_the_run_says_where_it_ran(runs, script):
     printed = (runs / "card.log").read_text()
     assert "Device: Ascend (virtual card)" in printed and "O1 run unfused" in printed
@@ -44,12 +46,14 @@ def test_the_run_says_where_it_ran(runs, script):
         assert ("virtual card" in (runs / name / "report.html").read_text()) == bool(expected)
 
 
+@pytest.mark.long
 def test_a_pipeline_takes_a_card_that_the_process_has_used(runs):
     found, printed = probe("pipeline_on_a_used_card", runs / "card")
     assert found["device"] == "Ascend" and found["shape"][::3] == [1, 3]
     assert "computes on Ascend already" in found["refusal"] and "max_device_memory has no effect" in printed
 
 
+@pytest.mark.long
 def test_fp16_skips_the_updates_that_overflow_until_its_loss_scale_has_backed_off(runs):
     settings = ["--dtype", "fp16", "--init_loss_scale", 2**30, "--loss_scale_factor", 2**10, "--train_steps", 6]
     printed = on_card("--trace", *training(TINY, runs / "fp16", *settings, "--deterministic"))

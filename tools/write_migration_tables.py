@@ -1,4 +1,4 @@
-"""Prints the tables of docs/migration.md: `python -m mindone_opensora.cli.legacy.reference`."""
+"""Prints the tables of docs/migration.md: `python tools/write_migration_tables.py`."""
 
 from collections import defaultdict
 
