@@ -18,9 +18,10 @@ _OF_THE_COMMAND = {
     *("ckpt_path", "captions", "prompt_path", "text_embed_folder", "use_parallel", "sequence_parallel_shards"),
     *("output_path", "save_latent", "use_vae_decode", "save_format", "save_fps"),
 }
-_OF_LOADING = {"use_ema", "model_path", "lora_path", "lora_strength"} | {
-    name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")
-} - {"vae_tile_size"}
+_OF_LOADING = {
+    *("use_ema", "model_path", "ckpt_path_2", "image_encoder_path"),
+    *("lora_path", "lora_strength", "lora_path_2", "lora_strength_2"),
+} | {name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")} - {"vae_tile_size"}
 _DIFFUSERS_NAMES = {"num_inference_steps": "sampling_steps", "num_videos_per_prompt": "num_samples"}
 
 
@@ -63,13 +64,23 @@ class Pipeline:
         card.open_card()
         return cls(open_generator(config), layers, keep_text_encoder)
 
-    def __call__(self, prompt: str | Sequence[str], *, progress_bar: bool = True, **options: Any) -> np.ndarray:
-        """Return uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3]."""
+    def __call__(
+        self,
+        prompt: str | Sequence[str],
+        *,
+        progress_bar: bool = True,
+        latents: np.ndarray | None = None,
+        **options: Any,
+    ) -> np.ndarray:
+        """Return uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3].
+
+        `latents` [videos, C, T, h, w] are the starting noise, which otherwise follows from the seed and the prompt.
+        """
         layer = _layer("The call", options)
         if fixed := sorted(layer.settings.keys() & _OF_LOADING):
             raise UserError(f"{fixed[0]} cannot change between calls.", "Pass it to from_pretrained.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
-        generation = Generation(self._generator, resolve(SampleConfig, [*self._layers, layer, prompts]))
+        generation = Generation(self._generator, resolve(SampleConfig, [*self._layers, layer, prompts]), latents)
         embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
         batches = generation.batches(generation.requests)
         with generation.progress(len(batches), progress_bar):

@@ -21,6 +21,8 @@ from mindone_opensora.base.files import atomic_path, unreadable
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DTYPES: dict[str, np.dtype] = {
     "BF16": BFLOAT16,
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "BOOL": np.dtype(bool),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},

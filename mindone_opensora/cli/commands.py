@@ -123,6 +123,12 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("target", metavar="DST", type=Path, help="The folder or file to write.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A config.json, for what shapes cannot tell.")
     parser.add_argument("--to", choices=("safetensors", "ckpt", "pth"), help="By default DST's suffix decides.")
+    parser.add_argument(
+        "--layout",
+        choices=("diffusers", "original", "comfyui"),
+        default="diffusers",
+        help="Whose tensor names to write, if there is a choice. ComfyUI reads the original ones. [%(default)s]",
+    )
     parser.add_argument("--dtype", metavar="fp32|bf16|fp16", help="By default each tensor keeps its type.")
     parser.add_argument("--use_ema", choices=("True", "False"), default="True", type=str.capitalize, help="[True]")
     parser.add_argument("--lora_path", metavar="LORA", help="A LoRA run or its export, to merge into SRC.")

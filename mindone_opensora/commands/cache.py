@@ -32,7 +32,9 @@ def _fill(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Grou
         model.text.release()  # captions come first, and T5 is the larger of the two
         return model.vae.moments(pixels)
 
-    video = None if data.vae_latent_folder else cache_encoder(model.vae, encode_video, store)
+    video = None
+    if not data.vae_latent_folder:
+        video = cache_encoder(model.vae, encode_video, store)._replace(conditions=model.vae.conditions)
     return fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
 
 

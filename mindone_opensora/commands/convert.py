@@ -12,25 +12,26 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
-from mindone_opensora.weights.diffusers_lora import FILE_NAME, has_diffusers_names
 from mindone_opensora.weights.export import (
     FOLDER_WEIGHTS,
     TOKENIZER_FILES,
     float_type,
-    write_diffusers_lora,
+    in_type,
     write_file,
     write_folder,
+    write_original,
 )
 from mindone_opensora.weights.identify import identify, known_formats
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
-from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.lora_files import FILE_NAME, format_of_lora, read_lora, write_comfy_lora, write_lora
+from mindone_opensora.weights.model import is_local_lora_file, open_model
 from mindone_opensora.weights.overrides import read_overrides
-from mindone_opensora.weights.pipeline import is_pipeline, part_source
+from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.run import is_run, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
-from mindone_opensora.weights.t5 import T5
+from mindone_opensora.weights.t5 import T5Format
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,17 @@ def convert(
     ema: bool = True,
     lora_path: str | None = None,
     lora_strength: float = 1.0,
+    layout: str = "diffusers",
 ) -> None:
     """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
     file_format = _file_format(target, to)
     weights, kind, settings = _open(source, target, file_format, config, dtype, ema, lora_path, lora_strength)
     weights = _checked(weights, kind, settings, complete=file_format != "ckpt")
-    _write(weights, settings, target, file_format, dtype)
-    if kind == T5 and not ((target.parent if file_format else target) / "spiece.model").is_file():
+    _write(weights, settings, target, file_format, dtype, layout)
+    if (
+        isinstance(known_formats().get(kind), T5Format)
+        and not ((target.parent if file_format else target) / "spiece.model").is_file()
+    ):
         log.warning("The result has no tokenizer: put spiece.model beside its weights to encode text.")
 
 
@@ -107,11 +112,15 @@ def _open(
     with _writing(target):
         _refuse_source(target, [Path(source).expanduser()])
         _refuse_foreign(target, file_format)
-    if is_pipeline(source):
+    if denoisers := denoiser_sources(source):
+        if len(denoisers) > 1:
+            raise UserError(f"{source} has two experts.", f"Convert one at a time: {' or '.join(denoisers)}.")
         log.info("%s is a whole pipeline, of which the transformer is taken.", source)
-        source = part_source(source, "transformer")
-    merges = lora_path or lora_strength != 1
-    weights = open_model(source, lora_path, lora_strength, ema) if merges else open_weights(source, ema=ema)
+        source = denoisers[0]
+    if lora_path or lora_strength != 1:
+        weights = open_model(source, lora_path, lora_strength, ema)
+    else:
+        weights = read_lora(source) if is_local_lora_file(source) else open_weights(source, ema=ema)
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
     if lora.is_adapter(weights):
         kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
@@ -190,12 +199,34 @@ def _writing(target: Path) -> Iterator[None]:
         ) from error
 
 
-def _write(
+def _write_original(
     weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
 ) -> None:
+    is_lora = lora.is_adapter(weights)
+    stored_as = format_of_lora(weights) if is_lora else known_formats()[settings["architectures"][0]]
+    if not stored_as or not stored_as.original_name(next(iter(weights.shapes))):
+        raise UserError(f"{weights.origin} can be written in one layout only.", "Leave out --layout.")
+    if file_format not in (None, "safetensors"):
+        raise UserError(f"That layout has no {file_format} files.", "Name a folder or a .safetensors file.")
+    if is_lora:
+        write_comfy_lora(target if file_format else target / FILE_NAME, in_type(weights, dtype), stored_as, settings)
+    else:
+        write_original(weights, settings, stored_as, target, bool(file_format), dtype)
+
+
+def _write(
+    weights: Weights,
+    settings: dict[str, Any],
+    target: Path,
+    file_format: str | None,
+    dtype: str | None,
+    layout: str = "diffusers",
+) -> None:
     with _writing(target):
-        if lora.is_adapter(weights) and file_format in (None, "safetensors") and has_diffusers_names(weights):
-            write_diffusers_lora(weights, settings, target if file_format else target / FILE_NAME, dtype)
+        if layout != "diffusers":
+            _write_original(weights, settings, target, file_format, dtype)
+        elif lora.is_adapter(weights) and file_format in (None, "safetensors") and format_of_lora(weights):
+            write_lora(target if file_format else target / FILE_NAME, in_type(weights, dtype), settings)
             log.info("diffusers' load_lora_weights takes %s", target)
         elif file_format:
             write_file(weights, settings, target, file_format, dtype)

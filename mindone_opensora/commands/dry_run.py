@@ -71,19 +71,20 @@ def _captions(model: DiffusionModel, count: int, tokens: int | None = None) -> l
 
 def synthetic_batch(recipe: Recipe, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
     pixels: np.ndarray | None = np.zeros((*shape, 3), np.uint8)
-    moments = text = images = None
+    moments = text = images = conditions = None
     if isinstance(recipe, DiffusionRecipe):
         space, text = recipe.model.vae.space, _captions(recipe.model, shape.samples, tokens)
-        if recipe.model.takes_image:
+        if recipe.model.encodes_start_images:
             images = np.zeros((shape.samples, 1, shape.height, shape.width, 3), np.uint8)
         if not with_vae:
-            pixels, moments = (
-                None,
-                np.ones((shape.samples, 2 * space.channels, *space.latent_size(*shape[1:])), np.float32),
-            )
+            pixels = None
+            moments = np.ones((shape.samples, 2 * space.channels, *space.latent_size(*shape[1:])), np.float32)
+            conditions = {
+                name: np.ones(size, np.float32) for name, size in recipe.model.vae.condition_shapes(shape).items()
+            }
     micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
     fps = np.full(shape.samples, 24.0)
-    return LoadedBatch(micro, micro.clips, blank, blank, fps, pixels, moments, None, text, [], images)
+    return LoadedBatch(micro, micro.clips, blank, blank, fps, pixels, moments, None, text, [], images, conditions)
 
 
 def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:

@@ -17,7 +17,7 @@ from mindone_opensora.config.buckets import MAX_BATCH_SIZE, BatchShape
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.planning.memory import MemoryModel, Setup
+from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, Setup
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +94,8 @@ def _print(report: dict[str, Any]) -> None:
         print("Cheapest settings that fit:", *(f"--{name} {value}" for name, value in report["cheapest"].items()))
     else:
         print("No settings fit on these cards. Lower the batch sizes, cache the encoders' work, or use more cards.")
+    if "sampling_gib" in report:
+        print(f"Denoising one video of the largest size takes {report['sampling_gib']} GiB on one card.")
     print(CAVEAT)
 
 
@@ -139,6 +141,8 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         "cheapest": cheapest.options() if cheapest else None,
         "caveat": CAVEAT,
     }
+    if isinstance(memory, DenoiserMemory) and (peaks := list(filter(None, map(memory.sampling_gib, shapes)))):
+        report["sampling_gib"] = round(max(peaks), 1)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

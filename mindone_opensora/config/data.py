@@ -1,7 +1,7 @@
 """The `data` section: the table, its buckets and the loader."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import field_validator, model_validator
 
@@ -22,8 +22,6 @@ Transform = Literal["resize_crop", "center", "crop", "stretch"]
 
 
 class DataConfig(Section):
-    side_step: ClassVar[int] = 1  # the sides of bucket_config's resolutions are rounded to its multiples
-
     csv_path: str | None = option(None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.")
     video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
     video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
@@ -37,6 +35,9 @@ class DataConfig(Section):
     )
     num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
+    target_fps: float | None = option(
+        None, "Resample videos to this frame rate; by default they keep theirs.", ge=1, le=240
+    )
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
     random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
     transform_name: Transform = option(
@@ -82,6 +83,11 @@ class DataConfig(Section):
         ]
 
     @property
+    def side_step(self) -> int:
+        """The sides of bucket_config's resolutions are rounded to its multiples."""
+        return 1
+
+    @property
     def is_cached_by_default(self) -> bool:
         """Whether `plan` may count on a cache, although the config names none."""
         return False
@@ -105,6 +111,14 @@ class DataConfig(Section):
     def _stride_can_vary(self) -> "DataConfig":
         if self.random_stride and (self.cache_folder or self.views_per_clip):
             raise ValueError("random_stride cannot be used with the fixed windows of cache_folder or views_per_clip")
+        return self
+
+    @model_validator(mode="after")
+    def _rate_can_be_chosen(self) -> "DataConfig":
+        if self.target_fps and self.transform_name == "stretch":
+            raise ValueError("stretch spreads the frames over the whole clip; with target_fps, use resize_crop")
+        if self.target_fps and self.vae_latent_folder:
+            raise ValueError("target_fps cannot resample the latents in vae_latent_folder; set cache_folder instead")
         return self
 
     @field_validator("table_encoding")

@@ -33,8 +33,15 @@ class LoraConfig(Section):
 
 class PreviewConfig(Section):
     preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
+    preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
     preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
+
+    @model_validator(mode="after")
+    def _has_an_image_for_each_prompt(self) -> "PreviewConfig":
+        if self.preview_images and len(self.preview_images) != len(self.preview_prompts):
+            raise ValueError("preview_images must name one image for each of preview_prompts")
+        return self
 
     def lists(self) -> tuple[Path, Path] | None:
         """Return the files that list the prompts and their start images, if the previews come from files."""
@@ -52,6 +59,8 @@ class DiffusionConfig(TrainConfig):
 
     def frame_rate(self) -> float:
         """Return the rate of the previews, and of the run's samples unless they are given another."""
+        if self.data.target_fps:
+            return max(self.data.target_fps / self.data.frame_stride, 1)
         return max(24 // self.data.frame_stride, 1)
 
 

@@ -14,10 +14,16 @@ from mindone_opensora.families.registry import DEFAULT_WEIGHTS
 
 class SamplingConfig(Section):
     ckpt_path: str = option(DEFAULT_WEIGHTS, "A run's folder, a checkpoint, a weight file or a hub name.")
+    ckpt_path_2: str | None = option(None, "For a model of two experts: the low-noise one; by default the pipeline's.")
     use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
     model_path: str | None = option(None, "A diffusers pipeline that supplies the VAE, T5 and the schedule.")
-    lora_path: str | None = option(None, "A LoRA run or its export, to merge into those weights.")
+    image_encoder_path: str | None = option(
+        None, "For a model that has an image encoder: its weights; by default the pipeline's."
+    )
+    lora_path: str | None = option(None, "A LoRA run or file, to merge into those weights.")
     lora_strength: float = option(1.0, "Factor on the LoRA; 1 is as trained.")
+    lora_path_2: str | None = option(None, "A LoRA for the low-noise expert.")
+    lora_strength_2: float | None = option(None, "Factor on that LoRA; by default lora_strength.")
     captions: list[str] = option([], "Prompts.")
     prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
     text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
@@ -28,12 +34,21 @@ class SamplingConfig(Section):
     num_samples: int = option(1, "Videos for each prompt.", ge=1)
     batch_size: int = option(1, "Videos that are denoised together.", ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
-    sampler: Literal["rflow", "ddpm", "ddim", "dpm"] = option(
+    sampler: Literal["rflow", "ddpm", "ddim", "dpm", "unipc", "euler"] = option(
         "rflow", "The solver, among those that suit the model; by default the model's own."
     )
     sampling_steps: int = option(30, "Denoising steps; by default the model's own.", ge=1, le=1000)
     guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", ge=0)
-    negative_prompt: str = option("", "What guidance steers away from, if the model has no null caption.")
+    guidance_scale_2: float | None = option(None, "The same for the low-noise expert; by default guidance_scale.", ge=0)
+    boundary_ratio: float | None = option(
+        None, "Noise level below which that expert runs; by default the model's own.", gt=0, le=1
+    )
+    flow_shift: float | None = option(
+        None, "Shift of the steps towards noise; by default the model's own.", gt=0, le=1000
+    )
+    negative_prompt: str = option(
+        "", "What guidance steers away from, if the model has no null caption; by default its own."
+    )
     dynamic_guidance: bool = option(False, "Vary the guidance from step to step, if the model has a curve for it.")
     guidance_channels: int | None = option(None, "Guide only the first channels; by default the model's own.", ge=1)
     use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
@@ -95,7 +110,8 @@ class SampleConfig(CommandConfig):
         *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
         *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
-        "condition_frame_length",
+        *("condition_frame_length", "negative_prompt", "guidance_scale_2", "boundary_ratio", "flow_shift"),
+        "image_encoder_path",
     )
 
     sampling: SamplingConfig = SamplingConfig()

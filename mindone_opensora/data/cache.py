@@ -33,6 +33,7 @@ class Encoder(NamedTuple):
     digest: str  # of everything on the encoder's side that changes its output
     info: dict
     encode: Callable
+    conditions: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None  # more to store with a clip's latents
 
 
 class CachedView(NamedTuple):
@@ -166,7 +167,8 @@ class Contents:
 
     def latent_key(self, clip: int, view: View) -> CacheKey | None:
         digest, _ = self._digests[clip]
-        return CacheKey("latent", digest, self.latent_encoder, view) if digest else None
+        fields = view if view.fps else view[:-1]  # a view that is not resampled has no rate in its key
+        return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
 
     def has_changed(self, clip: int) -> bool:
         return stamp(self.dataset.path(clip)) != self._digests[clip][1]
@@ -181,7 +183,14 @@ class Contents:
             total = int(self.dataset.sizes[clip, 0])
             for shape in dict.fromkeys(bucket.shape for bucket in self.buckets.odds(clip)):
                 for start in fixed_starts(total, shape[0], config.frame_stride, config.views_per_clip or 1):
-                    view = View(shape, start, config.frame_stride, config.transform_name, config.video_backend)
+                    view = View(
+                        shape,
+                        start,
+                        config.frame_stride,
+                        config.transform_name,
+                        config.video_backend,
+                        config.target_fps,
+                    )
                     yield clip, view, self.latent_key(clip, view)
 
     def stale(self, kind: str, clips: list[int]) -> UserError:
@@ -203,7 +212,7 @@ class Contents:
             raise self.stale("latents", [clip])
         if "failure" in entry.facts:
             return BadClip(self.dataset.name(clip), entry.facts["failure"])
-        return Window(entry.values, **entry.facts)
+        return Window(entry.values, **entry.facts, conditions=entry.extras)
 
 
 def _finite(values: Any, name: str) -> np.ndarray:
@@ -251,9 +260,10 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
                 write_entry(contents.folder, key, Entry(np.zeros(1), {"failure": window.reason}))
                 continue
             moments = _finite(encoder.encode(window.values[None])[0], name)
-            write_entry(
-                contents.folder, key, Entry(moments, {"fps": window.fps, "source_frames": window.source_frames})
-            )
+            conditions = encoder.conditions(window.values[None]) if encoder.conditions else {}
+            extras = {label: _finite(rows[0], name) for label, rows in conditions.items()}
+            facts = {"fps": window.fps, "source_frames": window.source_frames}
+            write_entry(contents.folder, key, Entry(moments, facts, extras))
             summary.latents_written += 1
 
 

@@ -34,19 +34,24 @@ class CacheKey(NamedTuple):
 class Entry(NamedTuple):
     values: np.ndarray
     facts: dict[str, Any]
+    extras: dict[str, np.ndarray] | None = None
 
 
-def _checksum(key: CacheKey, values: np.ndarray, facts: str) -> str:
+def _checksum(key: CacheKey, values: np.ndarray, facts: str, extras: dict[str, np.ndarray]) -> str:
     """A CRC that covers the key too, so that a file under the wrong name counts as damaged."""
-    return str(zlib.crc32(values.tobytes(), zlib.crc32(f"{key.digest}{values.dtype}{values.shape}{facts}".encode())))
+    crc = zlib.crc32(values.tobytes(), zlib.crc32(f"{key.digest}{values.dtype}{values.shape}{facts}".encode()))
+    for name in sorted(extras):
+        crc = zlib.crc32(extras[name].tobytes(), zlib.crc32(f"{name}{extras[name].shape}".encode(), crc))
+    return str(crc)
 
 
 def write_entry(folder: Path, key: CacheKey, entry: Entry) -> None:
     values, facts = np.ascontiguousarray(entry.values, np.float32), json.dumps(entry.facts)
-    metadata = {"version": str(key.version), "facts": facts, "crc32": _checksum(key, values, facts)}
+    extras = {name: np.ascontiguousarray(array, np.float32) for name, array in (entry.extras or {}).items()}
+    metadata = {"version": str(key.version), "facts": facts, "crc32": _checksum(key, values, facts, extras)}
     try:
         with atomic_path(key.path(folder), durable=False) as temporary:
-            temporary.write_bytes(save({"values": values}, metadata))
+            temporary.write_bytes(save({"values": values, **extras}, metadata))
     except OSError as error:
         raise UserError(
             f"Cannot write to the cache {folder}: {error.strerror}.", "Make room, and run `cache` again to continue."
@@ -58,10 +63,13 @@ def read_entry(folder: Path, key: CacheKey) -> Entry | None:
     try:
         with safe_open(key.path(folder), "numpy") as file:
             values, metadata = file.get_tensor("values"), file.metadata() or {}
+            extras = {name: file.get_tensor(name) for name in file.offset_keys() if name != "values"}
     except (OSError, SafetensorError, TypeError):
         return None
     facts = metadata.get("facts", "")
-    return Entry(values, json.loads(facts)) if metadata.get("crc32") == _checksum(key, values, facts) else None
+    if metadata.get("crc32") != _checksum(key, values, facts, extras):
+        return None
+    return Entry(values, json.loads(facts), extras or None)
 
 
 def has_entry(folder: Path, key: CacheKey) -> bool:

@@ -75,7 +75,8 @@ def _probe_files(
     """The size of each row's file, or the reason why it has none."""
     # Training plans from what PyAV finds; only a scan also tries the chosen decoder.
     backend = config.video_backend if every_frame else "av"
-    subject = value_digest([str(table.root), every_frame, backend])[:16]
+    rate = [config.target_fps] if config.target_fps else []
+    subject = value_digest([str(table.root), every_frame, backend, *rate])[:16]
     journal = (state_folder or user_cache_folder()) / f"probes-v{PROBE_VERSION}-{subject}.jsonl"
     names = [table.names[row] for row in rows]
     with FileMemo(journal, names) as memo, WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
@@ -89,7 +90,7 @@ def _probe_files(
                 unknown.setdefault((path, when), []).append(row)
         results = in_order(
             unknown,
-            lambda file: pool.submit(table.names[unknown[file][0]], probe_clip, file[0], every_frame, backend),
+            lambda file: pool.submit(table.names[unknown[file][0]], probe_clip, file[0], every_frame, backend, *rate),
             ahead=16 * pool.size,
         )
         for file, result in tqdm(results, "Checking files", len(unknown), unit="file", disable=None, delay=1):
@@ -116,7 +117,7 @@ def inspect_table(
     reasons = {row: "the row has no path" for row, name in enumerate(table.names) if not name}
     pixels = sizes[:, 1].astype(np.int64) * sizes[:, 2]
     doubtful = (sizes == 0).any(axis=1) | (pixels > MAX_PIXELS) | (sizes[:, 0] > MAX_FRAMES)
-    if every_frame or config.filter_data or config.vae_latent_folder:
+    if every_frame or config.filter_data or config.vae_latent_folder or config.target_fps:
         doubtful[:] = True
     rows = [row for row in np.flatnonzero(doubtful).tolist() if row not in reasons]
     if rows:

@@ -45,6 +45,7 @@ class LoadedBatch:
     text: list[np.ndarray] | None  # float32 [tokens, channels] each
     failures: Failures
     start_images: np.ndarray | None = None  # uint8 [B, 1, H, W, 3], if the loader was given their files
+    conditions: dict[str, np.ndarray] | None = None  # what the cache holds besides `moments`, with a row for each clip
 
 
 class _Sample(NamedTuple):
@@ -139,7 +140,7 @@ class Loader:
             start = rng.choice(fixed_starts(*extent, config.views_per_clip or 1))
         else:
             start = rng.integers(last_start(*extent) + 1)
-        view = View(micro.bucket, int(start), stride, config.transform_name, config.video_backend)
+        view = View(micro.bucket, int(start), stride, config.transform_name, config.video_backend, config.target_fps)
         if self._latents:
             return self._readers.submit(self._latents.window, clip, view)
         if self._old_latents:
@@ -211,6 +212,7 @@ class Loader:
             samples, micro = [replacement[0]], replacement[1]
         values = np.stack([sample.window.values for sample in samples])
         images = [sample.start_image for sample in samples if sample.start_image is not None]
+        stored = [sample.window.conditions for sample in samples if sample.window.conditions]
         return LoadedBatch(
             micro=micro,
             clips=tuple(sample.clip for sample in samples),
@@ -223,4 +225,5 @@ class Loader:
             text=[sample.text for sample in samples if sample.text is not None] or None,
             failures=failures,
             start_images=np.stack(images) if images else None,
+            conditions={name: np.stack([each[name] for each in stored]) for name in stored[0]} if stored else None,
         )

@@ -22,12 +22,14 @@ class View(NamedTuple):
     stride: int
     transform: str
     backend: str
+    fps: float | None = None  # that the clip is resampled to; `start` and `stride` count those frames
 
 
 class Window(NamedTuple):
     values: np.ndarray  # pixels, or latents made from them
     fps: float
     source_frames: int  # the file's true length, whatever the table says
+    conditions: dict[str, np.ndarray] | None = None  # what a cache holds besides the latents
 
 
 def last_start(total: int, frames: int, stride: int) -> int:
@@ -62,7 +64,7 @@ def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) 
 
 
 def read_window(path: Path, view: View) -> Window:
-    source = open_clip(path, view.backend)
+    source = open_clip(path, view.backend, view.fps)
     frames, height, width = view.shape
     if view.transform == "stretch":
         view = view._replace(stride=max(source.num_frames // frames, 1))

@@ -18,6 +18,7 @@ BUILT_IN = {
     "opensora-v1-2": "mindone_opensora.families.opensora:V1_2",
     "opensora-v1-1": "mindone_opensora.families.opensora:V1_1",
     "cogvideox": "mindone_opensora.families.cogvideox:FAMILY",
+    "wan": "mindone_opensora.families.wan:FAMILY",
     "opensora-vae": "mindone_opensora.families.opensora:VAE",
     "causalvae": "mindone_opensora.families.causal_vae:FAMILY",
 }

@@ -17,16 +17,21 @@ _batch_matmul = ops.BatchMatMul()
 Patch = tuple[int, int, int]
 
 
+def frequencies(width: int) -> np.ndarray:
+    """One for each pair of `width` channels."""
+    return 10000.0 ** (-np.arange(0, width, 2) / width)
+
+
 def _frequencies(count: int) -> np.ndarray:
-    return (10000.0 ** (-np.arange(count) / count)).astype(np.float32)
+    return frequencies(2 * count).astype(np.float32)
 
 
 class Sinusoid(nn.Cell):
-    """[N] to [N, 256], cosines first."""
+    """[N] to [N, features], cosines first."""
 
-    def __init__(self) -> None:
+    def __init__(self, features: int = SCALAR_FEATURES) -> None:
         super().__init__()
-        self.frequencies = Tensor(_frequencies(SCALAR_FEATURES // 2)[None])
+        self.frequencies = Tensor(_frequencies(features // 2)[None])
 
     def construct(self, values: Tensor) -> Tensor:
         angles = values.astype(ms.float32).reshape(-1, 1) * self.frequencies
@@ -43,6 +48,19 @@ class ScalarEmbedder(nn.Cell):
 
     def construct(self, values: Tensor) -> Tensor:
         return self.mlp(self.features(values).astype(self.compute_dtype))
+
+
+class TimestepEmbedding(Sinusoid):
+    """The same under diffusers' names."""
+
+    def __init__(self, features: int, width: int, kernels: Kernels) -> None:
+        super().__init__(features)
+        self.linear_1 = Linear(features, width, kernels)
+        self.linear_2 = Linear(width, width, kernels)
+        self.compute_dtype = kernels.dtype
+
+    def construct(self, values: Tensor) -> Tensor:
+        return self.linear_2(ops.silu(self.linear_1(super().construct(values).astype(self.compute_dtype))))
 
 
 class PatchProjection(nn.Cell):

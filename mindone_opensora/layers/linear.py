@@ -1,5 +1,7 @@
 """Linear layers, embeddings and the feed-forward block."""
 
+from collections.abc import Callable
+
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
@@ -56,3 +58,28 @@ class FeedForward(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         return self.fc2(self.gelu(self.fc1(x)))
+
+
+def exact_gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + ops.erf(x * 0.7071067811865476))
+
+
+class _Widen(nn.Cell):
+    def __init__(self, inputs: int, hidden: int, kernels: Kernels, gelu: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.proj, self.gelu = Linear(inputs, hidden, kernels), gelu
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.gelu(self.proj(x))
+
+
+class DiffusersFeedForward(nn.Cell):
+    """The same under diffusers' names, where a dropout stands between the two layers."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int, kernels: Kernels, exact: bool = False) -> None:
+        super().__init__()
+        widen = _Widen(inputs, hidden, kernels, exact_gelu if exact else kernels.gelu)
+        self.net = nn.SequentialCell([widen, Whole(), Linear(hidden, outputs, kernels)])
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.net(x)

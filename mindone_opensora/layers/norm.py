@@ -18,6 +18,29 @@ class RMSNorm(nn.Cell):
         return self.normalise(x, self.weight, self.eps)
 
 
+class LayerNorm(nn.Cell):
+    """Over the last axis of [B, S, D]. A further scale and shift, each [B, 1, D], cost no further pass."""
+
+    def __init__(self, width: int, kernels: Kernels, eps: float) -> None:
+        super().__init__()
+        self.weight = parameter((width,), kernels.dtype, ONES)
+        self.bias = parameter((width,), kernels.dtype, ZEROS)
+        self.eps = eps
+        self.normalise = kernels.layer_norm
+        self.spread = kernels.spread
+
+    def construct(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+        gain, offset = self.weight.reshape(1, 1, -1), self.bias.reshape(1, 1, -1)
+        if shift is None or scale is None:
+            rows = x.reshape(1, -1, x.shape[-1])
+        else:
+            rows, factor = x, scale.astype(ms.float32) + 1
+            gain = (gain.astype(ms.float32) * factor).astype(x.dtype)
+            offset = (offset.astype(ms.float32) * factor + shift.astype(ms.float32)).astype(x.dtype)
+        rows = self.normalise(rows, self.eps) * self.spread(gain, rows) + self.spread(offset, rows)
+        return rows.reshape(x.shape)
+
+
 class GroupNorm(nn.Cell):
     def __init__(self, groups: int, channels: int, kernels: Kernels, eps: float) -> None:
         super().__init__()

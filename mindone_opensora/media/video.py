@@ -11,6 +11,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.media.decord_movie import DecordMovie
 from mindone_opensora.media.movie import Movie
 from mindone_opensora.media.pictures import Picture
+from mindone_opensora.media.resampled import Resampled
 from mindone_opensora.media.source import BadClip, Source
 from mindone_opensora.media.transforms import fit_frames
 
@@ -23,7 +24,13 @@ class ClipSize(NamedTuple):
     width: int
 
 
-def open_clip(path: Path, backend: str = "av") -> Source:
+def open_clip(path: Path, backend: str = "av", fps: float | None = None) -> Source:
+    """With `fps`, a video is resampled to that rate."""
+    source = _open(path, backend)
+    return Resampled(source, fps) if fps and source.num_frames > 1 else source
+
+
+def _open(path: Path, backend: str) -> Source:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -44,9 +51,9 @@ def open_clip(path: Path, backend: str = "av") -> Source:
     return DecordMovie(path) if backend == "decord" else Movie(path)
 
 
-def probe_clip(path: Path, every_frame: bool = False, backend: str = "av") -> ClipSize:
+def probe_clip(path: Path, every_frame: bool = False, backend: str = "av", fps: float | None = None) -> ClipSize:
     """The displayed size and the true length. The first and last frames are decoded, or else all of them."""
-    source = open_clip(path, backend)
+    source = open_clip(path, backend, fps)
     for _ in source.frames(range(source.num_frames) if every_frame else [source.num_frames - 1]):
         pass
     return ClipSize(source.num_frames, source.height, source.width)

@@ -89,6 +89,13 @@ class Autoencoder(Vae):
     ) -> np.ndarray:
         """Undo `encode`."""
 
+    def conditions(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        """Return what else the denoiser takes from uint8 [B, T, H, W, 3]. A cache keeps it with the latents."""
+        return {}
+
+    def condition_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        return {}
+
     def encode(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
         """Turn one clip into the denoiser's latents [C, T, h, w], through the posterior's mean."""
         return self.space.normalise(draw_latents(self.moments(pixels[None], exchange), None))[0]
@@ -97,6 +104,18 @@ class Autoencoder(Vae):
         if tiling.enable_tiling:
             raise UserError(f"enable_tiling does not apply to {self.source}.", "Leave it False.")
         return lambda pixels: self.decode(self.encode(pixels), len(pixels))
+
+    def padded_round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig, step: int) -> RoundTrip:
+        """For a VAE that takes `step` x N + 1 frames and has no per-frame half. A clip's last frame is repeated."""
+        if not settings.use_temporal_vae:
+            raise UserError(f"{self.source} has no per-frame half.", "Leave use_temporal_vae True.")
+        whole = Autoencoder.round_trip(self, settings, tiling)
+
+        def restore(pixels: np.ndarray) -> np.ndarray:
+            length = len(pixels) + (1 - len(pixels)) % step
+            return whole(pixels[np.minimum(np.arange(length), len(pixels) - 1)])[: len(pixels)]
+
+        return restore
 
     def moments_from_frames(self, frame_moments: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return `moments` from the per-frame posterior that the old port's files hold."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +83,7 @@ class Encoders(NamedTuple):
     vae: DecoderConfig
     fused_attention: bool | None
     pipeline: str | None
+    image_encoder: str | None = None
 
 
 class Clips(NamedTuple):
@@ -92,7 +94,8 @@ class Clips(NamedTuple):
     text_length: int | None  # to pad them to; None if shapes may vary
     shape: Shape  # in pixels
     fps: np.ndarray
-    start_images: np.ndarray | None  # uint8 [B, 1, H, W, 3], if the model takes them
+    start_images: np.ndarray | None  # uint8 [B, 1, H, W, 3], if the model encodes them
+    conditions: Batch  # from `Autoencoder.conditions`
 
 
 class Prompts(NamedTuple):
@@ -103,6 +106,7 @@ class Prompts(NamedTuple):
     negative: np.ndarray | None = None  # if the model takes a negative prompt
     start_images: np.ndarray | None = None
     text_length: int | None = None
+    start_files: Sequence[Path] = ()  # of those images, for a model that fits them to the size in its own way
 
 
 class SampleSettings(NamedTuple):
@@ -116,6 +120,12 @@ class SampleSettings(NamedTuple):
     sampler: str = "rflow"
     guided_channels: int | None = None
     dynamic_guidance: bool = False
+    flow_shift: float | None = None
+    boundary: float | None = None  # the time below which a second expert takes over
+    guidance_2: float | None = None  # from then on
+
+    def expert_at(self, time: float) -> int:
+        return int(self.boundary is not None and time < self.boundary)
 
 
 class Step(NamedTuple):
@@ -136,6 +146,7 @@ class Activations(NamedTuple):
     # In bytes:
     text: float = 0
     kept_text: float = 0  # without recomputation
+    sampling_set: float = 0  # in activations again: a step of sampling, with both halves of guidance; 0 if unknown
 
 
 class DiffusionModel(ABC):
@@ -155,7 +166,9 @@ class DiffusionModel(ABC):
     lenient_json: ClassVar[bool] = False  # whether a prompt's trailing JSON may have unknown keys
     repeats_one_frame: ClassVar[bool] = False  # whether a one-frame reference fills its whole place
 
-    takes_image = False
+    takes_image = False  # whether every video starts from an image
+    may_take_image = False  # whether one may, through `first_latents`
+    encodes_start_images = False  # whether every training step runs the VAE on those images
 
     def __init__(self, architecture: DenoiserArchitecture, text: TextEncoder, vae: Autoencoder) -> None:
         self.architecture, self.text, self.vae = architecture, text, vae
@@ -168,6 +181,11 @@ class DiffusionModel(ABC):
     @classmethod
     def sampling_defaults(cls, architecture: DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
         """Return the options of `sample` whose defaults differ from the schema's."""
+        return {}
+
+    @classmethod
+    def pipeline_defaults(cls, architecture: DenoiserArchitecture, record: Fields, experts: int) -> Fields:
+        """Return those that depend on the pipeline that `record` names, or on the number of experts."""
         return {}
 
     def record(self) -> Fields:
@@ -219,6 +237,10 @@ class DiffusionModel(ABC):
         """Return [C, T, h, w] as the denoiser sees it. Frames beyond the VAE's come first, and are dropped."""
         return self.architecture.latent_channels, *self.vae.space.latent_size(*settings[:3])
 
+    def first_latents(self, settings: SampleSettings, noise: np.ndarray, image: Path) -> tuple[np.ndarray, np.ndarray]:
+        """Put an image into one video's noise [C, T, h, w]. Return the result, and each frame's edit ratio."""
+        return noise, np.ones(noise.shape[1])
+
     @abstractmethod
     def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> Stages: ...
 
@@ -231,6 +253,8 @@ class DiffusionModel(ABC):
         return ()
 
     def guidance_weight(self, settings: SampleSettings, time: float) -> float:
+        if settings.expert_at(time) and settings.guidance_2 is not None:
+            return settings.guidance_2
         return settings.guidance
 
     @abstractmethod

@@ -96,7 +96,8 @@ class FrozenEncoder:
 
 class TextEncoder(FrozenEncoder):
     architecture: t5.T5Config
-    config_class, presets = t5.T5Config, t5.PRESETS
+    config_class: ClassVar[type[t5.T5Config]] = t5.T5Config
+    presets = t5.PRESETS
     title, option = "text encoder", "t5_model_name_or_path"
 
     def __init__(self, config: TextConfig, max_tokens: int) -> None:
@@ -131,11 +132,16 @@ class TextEncoder(FrozenEncoder):
         network = self.load(kernels.select(self.title, self.precision, fused_attention=False))
         return Graph(network, [Field(name, "int32", ("B", "L")) for name in ("input_ids", "attention_mask")])
 
+    def tokens(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and their mask."""
+        texts = [clean_caption(caption, self.cleans) for caption in captions]
+        return tokenizer.tokenize(self.vocabulary, texts, self.max_tokens)
+
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
         """Return [real tokens, channels] for each caption."""
-        texts, results = [clean_caption(caption, self.cleans) for caption in captions], []
-        for start in range(0, len(texts), _CAPTIONS_PER_CALL):
-            ids, mask = tokenizer.tokenize(self.vocabulary, texts[start : start + _CAPTIONS_PER_CALL], self.max_tokens)
+        results = []
+        for start in range(0, len(captions), _CAPTIONS_PER_CALL):
+            ids, mask = self.tokens(captions[start : start + _CAPTIONS_PER_CALL])
             embeddings = to_array(self.codec({"input_ids": ids, "attention_mask": mask}))
             results += [rows[:count] for rows, count in zip(embeddings, mask.sum(1), strict=True)]
         return results

@@ -1,7 +1,9 @@
 """Rectified flow. Time 0 is data and time 1000 is noise; the network predicts data minus noise."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from statistics import NormalDist
 
 import numpy as np
 from mindspore import Tensor
@@ -23,6 +25,18 @@ def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0
     if method == "discrete-uniform":
         return rng.integers(0, int(END_TIME), count).astype(np.float64)
     return END_TIME * rng.random(count)
+
+
+def draw_times_between(
+    rng: np.random.Generator, count: int, span: tuple[float, float], logit: tuple[float, float] | None
+) -> np.ndarray:
+    """Draw from the part in `span` of a logit-normal distribution of this mean and deviation, or of a uniform one."""
+    if logit is None:
+        return rng.uniform(*span, count)
+    normal = NormalDist(*logit)
+    ends = [normal.cdf(math.log(time / (END_TIME - time))) if 0 < time < END_TIME else time / END_TIME for time in span]
+    logits = [normal.inv_cdf(share) for share in np.clip(rng.uniform(ends[0], ends[1], count), 1e-12, 1 - 1e-12)]
+    return np.clip(END_TIME / (1 + np.exp(-np.array(logits))), *span)
 
 
 def add_noise(

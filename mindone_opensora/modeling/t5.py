@@ -1,4 +1,4 @@
-"""The T5 v1.1 encoder, under the names that `transformers` gives its tensors."""
+"""The encoders of T5 v1.1 and UMT5, under the names that `transformers` gives its tensors."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, lazy_inline, nn
+from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.backend.reference import biased_attention, key_bias
@@ -20,6 +20,7 @@ class T5Config:
     """The defaults are XXL."""
 
     kind: ClassVar[str] = "T5EncoderModel"
+    shares_bias: ClassVar[bool] = True  # whether all blocks use the position bias of the first
 
     vocab_size: int = 32128
     d_model: int = 4096
@@ -35,6 +36,14 @@ class T5Config:
     def __post_init__(self) -> None:
         if self.feed_forward_proj != "gated-gelu":
             raise ValueError(f"only T5 v1.1 and Flan-T5 (gated-gelu) are supported, not {self.feed_forward_proj}")
+
+
+@dataclass(frozen=True)
+class UMT5Config(T5Config):
+    kind: ClassVar[str] = "UMT5EncoderModel"
+    shares_bias: ClassVar[bool] = False
+
+    vocab_size: int = 256384
 
 
 PRESETS = {"xxl": T5Config(), "tiny": T5Config(4096, d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4)}
@@ -125,15 +134,21 @@ class _Block(nn.Cell):
 class _Stack(nn.Cell):
     def __init__(self, config: T5Config, kernels: Kernels) -> None:
         super().__init__()
-        self.block = nn.CellList([_Block(config, index == 0, kernels) for index in range(config.num_layers)])
+        self.block = nn.CellList(
+            [_Block(config, index == 0 or not config.shares_bias, kernels) for index in range(config.num_layers)]
+        )
         self.final_layer_norm = RMSNorm(config.d_model, _for_large_values(kernels), config.layer_norm_epsilon)
+        self.shares_bias = config.shares_bias
+
+    def bias_of(self, block: _Block, mask: Tensor, buckets: Tensor) -> Tensor:
+        by_distance = block.layer[0].SelfAttention.relative_attention_bias(buckets)
+        return by_distance.transpose(2, 0, 1).astype(ms.float32).expand_dims(0) + key_bias(mask)
 
     def construct(self, x: Tensor, mask: Tensor, buckets: Tensor) -> Tensor:
-        by_distance = self.block[0].layer[0].SelfAttention.relative_attention_bias(buckets)
-        bias = by_distance.transpose(2, 0, 1).astype(ms.float32).expand_dims(0) + key_bias(mask)
+        shared = self.bias_of(self.block[0], mask, buckets)
         x = x.astype(self.final_layer_norm.weight.dtype)
         for block in self.block:
-            x = block(x, bias)
+            x = block(x, shared if self.shares_bias else self.bias_of(block, mask, ops.depend(buckets, x)))
         return self.final_layer_norm(x)
 
 
@@ -153,3 +168,7 @@ class T5Encoder(nn.Cell):
         """Ids and their mask [B, L] to fp32 embeddings [B, L, d_model]. Padded positions are not zeroed."""
         length = input_ids.shape[1]
         return self.encoder(self.shared(input_ids), attention_mask, self.buckets[:length, :length]).astype(ms.float32)
+
+
+class UMT5Encoder(T5Encoder):
+    config_class = UMT5Config

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import sentencepiece
+import tokenizers
 
 from mindone_opensora.base.errors import UserError
 
@@ -14,13 +15,25 @@ PAD, END, FIRST_WORD = 0, 1, 3
 Vocabulary = Callable[[str], list[int]]
 
 
-def sentence_pieces(path: Path) -> Vocabulary:
+def sentence_pieces(path: Path, contents: bytes | None = None) -> Vocabulary:
+    """`contents` is the model, if it is stored inside another file."""
     try:
-        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes()).encode
+        return sentencepiece.SentencePieceProcessor(model_proto=contents or path.read_bytes()).encode
     except (OSError, RuntimeError) as error:
         raise UserError(
             f"Cannot read the tokenizer {path}: {error}.", "Put T5's spiece.model beside its weights."
         ) from error
+
+
+def whole_tokenizer(path: Path, max_length: int) -> Vocabulary:
+    """Read a tokenizer.json. Unlike the others, it cuts a text and adds the end token itself."""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"Cannot read the tokenizer {path}: {error}.", "Download or copy it again.") from error
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max_length)
+    return lambda text: tokenizer.encode(text).ids
 
 
 def hashed_words(size: int) -> Vocabulary:
@@ -35,6 +48,9 @@ def tokenize(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ids and their mask. Texts are cut so that the end token fits, and padded to the longest."""
     rows = [vocabulary(text)[: max_length - 1] + [END] for text in texts]
-    length = max_length if pad_to_max else max(map(len, rows))
+    return padded(rows, max_length if pad_to_max else max(map(len, rows)))
+
+
+def padded(rows: Sequence[list[int]], length: int) -> tuple[np.ndarray, np.ndarray]:
     ids = np.array([row + [PAD] * (length - len(row)) for row in rows], np.int32)
     return ids, (np.arange(length) < np.array([len(row) for row in rows])[:, None]).astype(np.int32)

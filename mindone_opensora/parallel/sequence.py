@@ -80,10 +80,11 @@ class HeadSplit(nn.Cell):
         """[B, text + video, D] to [B, text + this rank's part, D]."""
         if self.ranks == 1:
             return x
-        return ops.cat((x[:, : self.text_rows], self.own_tokens(self.padded_video(x))), 1)
+        own = self.own_tokens(self.padded_video(x))
+        return ops.cat((x[:, : self.text_rows], own), 1) if self.text_rows else own
 
     def padded_video(self, x: Tensor) -> Tensor:
-        video = x[:, self.text_rows :]
+        video = x[:, self.text_rows :] if self.text_rows else x
         return self.pad(video, (0, 0, 0, spare(video.shape[1], self.ranks)))
 
     def to_heads(self, x: Tensor, video_length: int) -> Tensor:
@@ -92,7 +93,10 @@ class HeadSplit(nn.Cell):
             return x
         batch, rows, _, size = x.shape
         width = self.own_heads * size
-        by_rank = self.swap_to_heads(self.pad(x, (0, 0, 0, self.spare_heads))).reshape(batch, self.ranks, rows, width)
+        swapped = self.swap_to_heads(self.pad(x, (0, 0, 0, self.spare_heads)))
+        if not self.text_rows:
+            return swapped[:, :video_length]
+        by_rank = swapped.reshape(batch, self.ranks, rows, width)
         text = by_rank[:, :1, : self.text_rows].reshape(batch, self.text_rows, width)
         video = by_rank[:, :, self.text_rows :].reshape(batch, -1, width)[:, :video_length]
         return ops.cat((text, video), 1).reshape(batch, -1, self.own_heads, size)
@@ -104,9 +108,11 @@ class HeadSplit(nn.Cell):
         batch, _, _, size = x.shape
         width = self.own_heads * size
         rows = x.reshape(batch, -1, width)
-        text = ops.cat((rows[:, : self.text_rows].expand_dims(1),) * self.ranks, 1)
-        video = self.padded_video(rows).reshape(batch, self.ranks, -1, width)
-        all_heads = self.swap_to_tokens(ops.cat((text, video), 2).reshape(batch, -1, self.own_heads, size))
+        by_rank = self.padded_video(rows).reshape(batch, self.ranks, -1, width)
+        if self.text_rows:
+            text = ops.cat((rows[:, : self.text_rows].expand_dims(1),) * self.ranks, 1)
+            by_rank = ops.cat((text, by_rank), 2)
+        all_heads = self.swap_to_tokens(by_rank.reshape(batch, -1, self.own_heads, size))
         return all_heads[:, :, : self.heads] if self.spare_heads else all_heads
 
     def join(self, video: Tensor, video_length: int) -> Tensor:

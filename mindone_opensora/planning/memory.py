@@ -101,7 +101,7 @@ class DenoiserMemory:
         self._encoder_weights = vae + text
         self.encoders = [name for name, size in (("the VAE", vae), ("T5", text)) if size]
         self.simulates_vae = holds_vae and model.vae.working_bytes(BatchShape(1, 1, 1, 1), 1) > 0
-        self.unsimulated_gib = (text if self.simulates_vae or model.takes_image else vae + text) / GIB
+        self.unsimulated_gib = (text if self.simulates_vae or model.encodes_start_images else vae + text) / GIB
 
     def arithmetic(self, shape: BatchShape) -> float:
         return self.model.flops(shape, self.model.architecture.model_max_length)
@@ -120,6 +120,13 @@ class DenoiserMemory:
         between = max(3 * accumulated, gradients + summed)
         resident = self.state_bytes(setup) + self._base_weights / setup.parts_from(3) + self._encoder_weights
         return (resident + max(batch + accumulated, between)) / GIB
+
+    def sampling_gib(self, shape: BatchShape) -> float | None:
+        """Estimate the peak of denoising one video of this size on one card, if the family has a figure for it."""
+        held = self.model.activations(shape._replace(samples=1), 1, LoraConfig())
+        if not held.sampling_set:
+            return None
+        return (weight_bytes(self.model.architecture, "bf16") + 2 * held.tokens * held.width * held.sampling_set) / GIB
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)

@@ -37,7 +37,8 @@ def join_clips(clips: Sequence[np.ndarray], overlap: int) -> np.ndarray:
 class Generation:
     """Its completed config and its requests are all checked before any card time is spent."""
 
-    def __init__(self, generator: Generator, config: SampleConfig) -> None:
+    def __init__(self, generator: Generator, config: SampleConfig, latents: np.ndarray | None = None) -> None:
+        """`latents` [videos, C, T, h, w] replace the starting noise."""
         self.generator, self.model, self.config = generator, generator.model, generator.completed(config)
         sampling, self.conditioning = self.config.sampling, self.config.conditioning
         self.settings = settings_of(sampling, self.config.video, self.model)
@@ -50,6 +51,23 @@ class Generation:
         self._after_step: Callable[[], object] | None = None
         for references, strategy in dict.fromkeys((each.references, each.strategy) for each in self.requests):
             self._check_references(references, strategy)
+        if len(generator.experts) == 1 and (self.settings.boundary or self.settings.guidance_2 is not None):
+            raise UserError(
+                "boundary_ratio and guidance_scale_2 need two experts, and there is one.",
+                "Unset them, or set ckpt_path_2.",
+            )
+        if len(generator.experts) == 2 and not self.settings.boundary:
+            raise UserError("There are two experts, and no boundary between them.", "Set boundary_ratio.")
+        self._noise = None if latents is None else self._checked_noise(np.asarray(latents))
+
+    def _checked_noise(self, latents: np.ndarray) -> np.ndarray:
+        shape = (len(self.requests), *self.model.latent_shape(self.settings))
+        if latents.shape != shape or latents.dtype.kind != "f" or not np.isfinite(latents).all():
+            raise UserError(
+                f"latents is {latents.dtype} of shape {latents.shape}.",
+                f"Give finite floats of shape {shape}: videos, channels, frames, height and width.",
+            )
+        return latents.astype(np.float32)
 
     def _overlap(self) -> tuple[int, int]:
         shared, align, frames = self.conditioning.condition_frame_length, self.conditioning.align, self.settings.frames
@@ -65,8 +83,10 @@ class Generation:
     def _check_references(self, paths: Sequence[Path], strategy: str) -> None:
         """Find a bad file or strategy, from the lengths alone."""
         model, frames = self.model, self.settings.frames
-        if not self._places_references and (len(paths) != model.takes_image or strategy not in ("", "0")):
+        fits = len(paths) <= 1 if model.may_take_image else len(paths) == model.takes_image
+        if not self._places_references and not (fits and strategy in ("", "0")):
             wanted = "one image in reference_path" if model.takes_image else "no reference_path"
+            wanted = "at most one image in reference_path" if model.may_take_image else wanted
             raise UserError(f"This {model.name} model takes {wanted}, and no mask_strategy.", "Change the options.")
 
         def blank(length: int) -> np.ndarray:
@@ -88,6 +108,13 @@ class Generation:
             shared = (settings.condition_frame_length, settings.condition_frame_edit)
             strategy = continue_strategy(strategy, loop, len(references) - 1, *shared)
         return apply_strategy(noise, references, strategy, loop, settings.align, self.model.repeats_one_frame)
+
+    def _first_latents(
+        self, noise: np.ndarray, references: Sequence[np.ndarray], request: SampleRequest, loop: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if request.references and not self._places_references:
+            return self.model.first_latents(self.settings, noise, request.references[0])
+        return self._start(noise, references, request.strategy, loop)
 
     def embed(self, requests: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
         """Embed every text now, so that T5 is gone before denoising starts."""
@@ -125,6 +152,7 @@ class Generation:
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
         """Return one clip, as uint8 [T, H, W, 3]."""
+        self.generator.make_room_to_decode()
         return self.model.vae.decode(
             latent, self.settings.frames, self.generator.exchange, self.config.vae.vae_tile_size
         )
@@ -135,14 +163,25 @@ class Generation:
         settings, images = self.settings, None
         sampler = self.generator.sampler(BatchShape(len(batch), *settings[:3]))
         sources = [noise_source(self.config.sampling.seed, request.prompt, request.repeat, loop) for request in batch]
-        noises = zip(sampler.first_latents(settings, sources), references, batch, strict=True)
-        starts, ratios = zip(*(self._start(z, own, request.strategy, loop) for z, own, request in noises), strict=True)
-        if self.model.takes_image:
-            images = read_images([request.references[0] for request in batch], settings[1:3], "stretch")
+        if self._noise is None or loop:
+            noise = sampler.first_latents(settings, sources)
+        else:
+            noise = self._noise[[request.number for request in batch]]
+        starts = [self._first_latents(*each, loop) for each in zip(noise, references, batch, strict=True)]
+        start = np.stack([latents for latents, _ in starts]), np.stack([ratios for _, ratios in starts])
+        files = [request.references[0] for request in batch] if self.model.takes_image else []
+        if files:
+            images = read_images(files, settings[1:3], "stretch")
         negative = None if self.negative is None else embeddings[self.negative]
-        prompts = Prompts([embeddings[request.texts[loop]] for request in batch], sources, negative, images)
-        predict = self.predictor(sampler.guided(settings, prompts))
-        latents = sampler.denoise(settings, predict, sources, (np.stack(starts), np.stack(ratios)), self._after_step)
+        texts = [embeddings[request.texts[loop]] for request in batch]
+        predict = self.predictor(sampler.guided(settings, Prompts(texts, sources, negative, images, start_files=files)))
+
+        def by_the_expert(latents: np.ndarray, times: np.ndarray, noisy: np.ndarray) -> np.ndarray:
+            if self.generator.use(settings.expert_at(float(times[0]))) and isinstance(predict, Reusing):
+                predict.forget()
+            return predict(latents, times, noisy)
+
+        latents = sampler.denoise(settings, by_the_expert, sources, start, self._after_step)
         if not np.isfinite(latents).all():
             raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
         computed = predict.computed if isinstance(predict, Reusing) else np.ones((settings.steps, len(batch)), bool)

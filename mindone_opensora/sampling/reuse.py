@@ -38,12 +38,16 @@ class Reusing:
         self._earlier: tuple[np.ndarray, ...] = ()
         self._residual = None
 
+    def forget(self) -> None:
+        """Make the next step run the blocks, because other weights have taken over."""
+        self._residual, self._debt = None, np.zeros(1)
+
     def _due(self, latents: np.ndarray, timestep: np.ndarray) -> np.ndarray:
         index = len(self.computed)
         earlier, self._earlier = self._earlier, (latents, timestep)
         if not isinstance(self.rule, TeaCache):
-            return np.full(len(latents), index == 0 or index in self.rule)
-        if index in (0, self.steps - 1):
+            return np.full(len(latents), self._residual is None or index in self.rule)
+        if self._residual is None or index == self.steps - 1:
             return np.ones(len(latents), bool)
         due, self._debt = self.rule.advance(self._debt, self.agree(self.guided.change(latents, timestep, *earlier)))
         return due

@@ -40,7 +40,7 @@ class LatentSampler:
         return Guided(
             self._graphs[stages.inputs],
             conditions,
-            None if settings.guidance == 1 else negative,
+            None if settings.guidance == 1 and settings.guidance_2 in (None, 1) else negative,
             partial(model.guidance_weight, settings),
             settings.guided_channels,
         )

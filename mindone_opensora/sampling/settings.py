@@ -8,6 +8,7 @@ from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.data import aspect
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
+from mindone_opensora.modeling.flow import END_TIME
 from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ MODEL_OPTIONS = (
     *("model_path", "negative_prompt", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
     *("text_embed_folder", "clean_captions", "aes", "flow", "camera_motion", "vae_tile_size", "vae_micro_batch_size"),
     *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
+    *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
+    *("flow_shift", "image_encoder_path"),
 )
 
 
@@ -30,6 +33,8 @@ def with_defaults(
     left_out = set(model.recorded_facts)
     if video.resolution or "aspect_ratio" in video.model_fields_set:
         left_out.add("image_size")
+    if "guidance_scale" in config.sampling.model_fields_set:
+        left_out.add("guidance_scale_2")
     layers = [
         Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
         for origin, settings in (Layer(model.name, defaults), remembered)
@@ -66,6 +71,9 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         sampler=sampling.sampler,
         guided_channels=sampling.guidance_channels,
         dynamic_guidance=sampling.dynamic_guidance,
+        flow_shift=sampling.flow_shift,
+        boundary=sampling.boundary_ratio and END_TIME * sampling.boundary_ratio,
+        guidance_2=sampling.guidance_scale_2,
     )
     model.check_settings(settings)
     return settings

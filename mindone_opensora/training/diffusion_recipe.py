@@ -62,7 +62,7 @@ class DiffusionRecipe:
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         if self.start.adapts and not (self.start.resumed or self.start.config.source()):
             raise UserError("A LoRA needs a model to adapt.", "Set pretrained_model_path, or train in full.")
-        if self.model.takes_image:
+        if self.model.encodes_start_images:
             files = start_files(dataset, self.data)
             # Without a list or a cache, the loader's pixels hold the first frame already.
             self.start_files = files if self.data.image_list or self.data.cache_folder else None
@@ -78,7 +78,7 @@ class DiffusionRecipe:
             model.text.check()
         elif data.text_embed_folder and (model.text.is_random or not self.start.weights):
             model.text.channels = OldTexts(data).read(dataset.name(0)).shape[1]
-        if encodes or model.takes_image or not self._is_stored("latent"):
+        if encodes or model.encodes_start_images or not self._is_stored("latent"):
             model.vae.check()
         model.fit_to_encoders()
         model.text.check_channels(model.text.channels, model.architecture.caption_channels)
@@ -144,7 +144,7 @@ class DiffusionRecipe:
             self.model,
             adapters or denoiser,
             self.lora,
-            holds_vae=self.validates or previews or self.model.takes_image or not is_cached,
+            holds_vae=self.validates or previews or self.model.encodes_start_images or not is_cached,
             holds_text_encoder=self.validates or not (is_cached or data.text_embed_folder),
         )
 
@@ -165,12 +165,13 @@ class DiffusionRecipe:
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         model, images = self.model, batch.start_images
-        if images is None and model.takes_image:
+        if images is None and model.encodes_start_images:
             assert batch.pixels is not None
             images = batch.pixels[:, :1]
         latents = model.vae.space.normalise(sample_latents(self._moments(batch, rng), rng))
         text_length = None if self._dynamic else model.architecture.model_max_length
-        clips = Clips(latents, self._texts(batch), text_length, batch.micro.bucket, batch.fps, images)
+        conditions = (batch.conditions or {}) if batch.pixels is None else model.vae.conditions(batch.pixels)
+        clips = Clips(latents, self._texts(batch), text_length, batch.micro.bucket, batch.fps, images, conditions)
         return model.training_inputs(clips, rng)
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
@@ -183,7 +184,7 @@ class DiffusionRecipe:
         # The validation loss or the previews may have loaded encoders that training does not use.
         if self._is_stored("text"):
             self.model.text.move_to_host()
-        if self._is_stored("latent") and not self.model.takes_image:
+        if self._is_stored("latent") and not self.model.encodes_start_images:
             self.model.vae.move_to_host()
 
     def _record(self, typical: BatchShape) -> Fields:

@@ -12,6 +12,7 @@ from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.start_images import listed_images, read_images
 from mindone_opensora.data.text_files import filled_lines
+from mindone_opensora.media.video import open_clip
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
@@ -24,35 +25,49 @@ class Previews:
         self, model: DiffusionModel, config: PreviewConfig, data: DataConfig, record: Fields, seed: int
     ) -> None:
         self.model, self.seed, self.transform = model, seed, data.transform_name
-        self.prompts, self.images = config.preview_prompts, list[Path]()
+        self.prompts, self.images = config.preview_prompts, [Path(name).expanduser() for name in config.preview_images]
+        if self.images and not (model.takes_image or model.may_take_image):
+            raise UserError("preview_images is set, and this model takes no image.", "Unset it.")
+        for path in self.images:
+            open_clip(path)
         if lists := config.lists():
             self.prompts = filled_lines(lists[0], data.table_encoding)
             if not self.prompts:
                 raise UserError(f"{lists[0]} holds no prompt.", "Add one, or unset validation_dir.")
             if model.takes_image:
                 self.images = listed_images(lists[1], len(self.prompts), lists[0], data.table_encoding)
-        elif model.takes_image:
-            raise UserError("This model starts from an image, and preview_prompts has none.", "Use validation_dir.")
+        elif model.takes_image and not self.images:
+            raise UserError("This model starts from an image, and preview_prompts has none.", "Set preview_images.")
         chosen: Fields = {"sampling_steps": config.preview_steps}
         if size := config.preview_size:
             chosen |= {"num_frames": size[0], "image_size": size[1:]}
         given = resolve(SampleConfig, [Layer("The previews", chosen)])
+        record = model.pipeline_defaults(model.architecture, record, experts=1) | record
         completed = with_defaults(given, type(model), model.architecture, Layer("The run", record))
+        self.negative_prompt = completed.sampling.negative_prompt
         self.settings = settings_of(completed.sampling, completed.video, model)
         self.shape = BatchShape(2, *self.settings[:3])  # both halves of guidance
         self._sampler: LatentSampler | None = None
 
     def embed(self) -> None:
         self._texts = [self.model.text.embed([prompt])[0] for prompt in self.prompts]
-        self._negative = self.model.text.embed([""])[0] if "negative_prompt" in self.model.sampling_options else None
+        has_negative = "negative_prompt" in self.model.sampling_options
+        self._negative = self.model.text.embed([self.negative_prompt])[0] if has_negative else None
 
     def write(self, denoiser: nn.Cell, folder: Path | None) -> None:
         """Without a folder, only take part in the denoising."""
         settings = self.settings
         self._sampler = self._sampler or LatentSampler(self.model, denoiser, dynamic=False)
         for index, (prompt, text) in enumerate(zip(self.prompts, self._texts, strict=True)):
-            images = read_images([self.images[index]], settings[1:3], self.transform) if self.images else None
-            prompts = Prompts([text], [noise_source(self.seed, prompt)], self._negative, images)
-            latents = self._sampler.denoise(settings, self._sampler.guided(settings, prompts), prompts.sources)
+            files, sources = self.images[index : index + 1], [noise_source(self.seed, prompt)]
+            images = read_images(files, settings[1:3], self.transform) if files else None
+            guided = self._sampler.guided(settings, Prompts([text], sources, self._negative, images, start_files=files))
+            start = None
+            if files:
+                first, ratios = self.model.first_latents(
+                    settings, self._sampler.first_latents(settings, sources)[0], *files
+                )
+                start = first[None], ratios[None]
+            latents = self._sampler.denoise(settings, guided, sources, start)
             if folder:
                 write_numbered(folder, index, self.model.vae.decode(latents[0], settings.frames), settings.fps, prompt)

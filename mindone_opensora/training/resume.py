@@ -37,7 +37,7 @@ FREE_OPTIONS = (
 # The order of the batches follows from these and the dataset.
 ORDERING_OPTIONS = (
     *("seed", "bucket_config", "image_size", "num_frames", "batch_size"),
-    *("frame_stride", "drop_remainder", "short_clips"),
+    *("target_fps", "frame_stride", "drop_remainder", "short_clips"),
 )
 # These are free, but with another value the run goes on with other rounding or other windows of the clips.
 NOTED_OPTIONS = (

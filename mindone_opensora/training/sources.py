@@ -7,7 +7,7 @@ from typing import Any
 from mindone_opensora.base.files import value_digest
 
 SOURCE_OPTIONS = (
-    *("model_path", "vae_checkpoint", "t5_model_name_or_path", "vgg_checkpoint"),
+    *("model_path", "vae_checkpoint", "t5_model_name_or_path", "image_encoder_path", "vgg_checkpoint"),
     *("text_embed_folder", "vae_latent_folder"),
 )
 _FILES, _BLOCKS, _BLOCK_BYTES = 64, 256, 1024

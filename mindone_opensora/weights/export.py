@@ -12,14 +12,14 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
 from mindone_opensora.weights.ckpt import write_ckpt
-from mindone_opensora.weights.diffusers_lora import Adapter, write_lora
-from mindone_opensora.weights.formats import Format
+from mindone_opensora.weights.formats import Fields, Format
 from mindone_opensora.weights.identify import known_formats, named_class, recognise
 from mindone_opensora.weights.lazy import (
     FORMAT_VERSION,
     NOTE_KEY,
     LazyTensor,
     Tensors,
+    renamed,
     tensors_of,
     with_tensors,
     write_note,
@@ -27,7 +27,7 @@ from mindone_opensora.weights.lazy import (
 from mindone_opensora.weights.names import to_port
 from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.store import Weights
-from mindone_opensora.weights.t5 import T5
+from mindone_opensora.weights.t5 import T5Format
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -46,8 +46,7 @@ def float_type(name: str) -> np.dtype:
 
 def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtype: str | None = None) -> None:
     """Write a folder as transformers or diffusers would save it. `config` names its class under `architectures`."""
-    kind = named_class(config)
-    stored_as = known_formats().get(str(kind))  # a LoRA has none
+    stored_as = known_formats().get(str(named_class(config)))  # a LoRA has none
     name, other_name = FOLDER_WEIGHTS[::-1] if stored_as and stored_as.library == "diffusers" else FOLDER_WEIGHTS
     tensors = _cast_all(weights, dtype)
     config = _for_pytorch(config, stored_as, tensors)
@@ -61,7 +60,7 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
                 folder.rmdir()
         raise
     (folder / other_name).unlink(missing_ok=True)  # of a model of another kind that was written here before
-    if kind == T5 and weights.folder:
+    if isinstance(stored_as, T5Format) and weights.folder:
         for source in filter(Path.is_file, (weights.folder / file for file in TOKENIZER_FILES)):
             with atomic_path(folder / source.name) as temporary:
                 shutil.copyfile(source, temporary)
@@ -80,9 +79,18 @@ def write_file(weights: Weights, config: Mapping[str, Any], path: Path, to: str,
         _write_safetensors(path, tensors, note)
 
 
-def write_diffusers_lora(weights: Weights, config: Mapping[str, Any], path: Path, dtype: str | None = None) -> None:
-    adapter = Adapter.from_weights(with_tensors(weights, _cast_all(weights, dtype)))
-    write_lora(path, adapter._replace(origin=config))
+def write_original(
+    weights: Weights, config: Fields, stored_as: Format, target: Path, is_file: bool, dtype: str | None
+) -> None:
+    """Write the names of the model's makers, as their folder or as the single file that ComfyUI reads."""
+    tensors = renamed(_cast_all(weights, dtype), lambda name: str(stored_as.original_name(name)), weights.origin)
+    _write_safetensors(target if is_file else target / FOLDER_WEIGHTS[1], tensors, write_note(config, weights.ema))
+    if not is_file:
+        write_json(target / "config.json", stored_as.original_config(config))
+
+
+def in_type(weights: Weights, dtype: str | None) -> Weights:
+    return with_tensors(weights, _cast_all(weights, dtype))
 
 
 def _write_safetensors(path: Path, tensors: Tensors, note: str) -> None:

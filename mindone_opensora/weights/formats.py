@@ -32,6 +32,8 @@ class Format(ABC):
     library: ClassVar[Literal["transformers", "diffusers"]] = "transformers"  # whose folder an export imitates
     file_names: ClassVar[tuple[str, ...]] = ()  # of its weights in a folder, besides the standard names
     config_section: ClassVar[str] = "model"  # that describes it in a training config
+    lora_layers: ClassVar[str] = ""  # for a denoiser whose LoRAs diffusers loads: a pattern of the layers' names
+    expert_folders: ClassVar[tuple[str, ...]] = ()  # from noise to data, in its makers' own layout of a pipeline
 
     released: ClassVar[Fields]  # every field, with the released model's value
     limits: ClassVar[Mapping[str, Limit]] = {}  # what a value of the right type must also satisfy
@@ -91,6 +93,17 @@ class Format(ABC):
     def exported_config(self, config: Fields) -> Fields:
         """Add the field by which the library chooses a class."""
         return config | {"_class_name" if self.library == "diffusers" else "model_type": self.name}
+
+    def original_name(self, name: str) -> str | None:
+        """Return a tensor's name in its makers' own layout, if they have another than the library's."""
+        return None
+
+    def original_config(self, config: Fields) -> Fields:
+        return config
+
+    def is_original_pipeline(self, config: Fields) -> bool:
+        """Whether a folder with this config.json has its makers' layout, in which the encoders lie beside it."""
+        return False
 
     def why_partial(self, names: Collection[str]) -> str:
         """Explain in a sentence, if these are the tensors of a simpler model that training can start from."""

@@ -61,7 +61,7 @@ class _Repository:
         self.commit: str | None = None  # of the first file, so that all come from one revision
 
     def fetch_model(self, inside: str) -> Path:
-        if inside.endswith((*WEIGHT_SUFFIXES, "config.json", "spiece.model")):
+        if inside.endswith((*WEIGHT_SUFFIXES, ".json", "spiece.model")):
             return self._with_shards(inside, self._require(inside))
         prefix = f"{inside}/" if inside else ""
         folder = self._require(f"{prefix}config.json").parent

@@ -31,6 +31,9 @@ class LazyTensor:
     def reshaped(self, shape: tuple[int, ...]) -> "LazyTensor":
         return LazyTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
+    def transposed(self) -> "LazyTensor":
+        return LazyTensor(self.shape[::-1], self.dtype, lambda: self.read().T)
+
 
 Tensors = dict[str, LazyTensor]
 

@@ -1,6 +1,7 @@
 """Stored adapters, and merging them into the weights that they were trained on.
 
 An adapter holds `<layer>.lora_A.weight` [rank, inputs] and `<layer>.lora_B.weight` [outputs, rank] for each layer.
+One from another trainer may also hold a layer's own `<layer>.alpha`, and plain differences `<tensor>.diff`.
 """
 
 import dataclasses
@@ -24,11 +25,12 @@ from mindone_opensora.weights.store import Weights
 log = logging.getLogger(__name__)
 
 LORA = "LoRA"
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+ALPHA, DIFFERENCE = ".alpha", ".diff"
 
 
 def is_adapter(weights: Weights) -> bool:
-    return named_class(weights.config) == LORA or any(name.endswith(_DOWN) for name in weights.shapes)
+    return named_class(weights.config) == LORA or any(name.endswith(DOWN) for name in weights.shapes)
 
 
 def _fingerprint(base: Weights, layers: Sequence[str]) -> str:
@@ -58,10 +60,11 @@ def open_base(config: dict[str, Any], origin: str) -> Weights:
 def adapted_layers(adapter: Weights) -> list[str]:
     """After checking that `adapter` holds whole pairs and nothing else."""
     shapes = adapter.shapes
-    layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
-    whole = [x for x in layers if len(up := shapes.get(x + _UP, ())) == 2 == len(shapes[x + _DOWN]) and up[1]]
-    whole = [layer for layer in whole if shapes[layer + _UP][1] == shapes[layer + _DOWN][0]]
-    if unpaired := sorted(shapes.keys() - {layer + half for layer in whole for half in (_DOWN, _UP)}):
+    layers = [name.removesuffix(DOWN) for name in shapes if name.endswith(DOWN)]
+    whole = [x for x in layers if len(up := shapes.get(x + UP, ())) == 2 == len(shapes[x + DOWN]) and up[1]]
+    whole = [layer for layer in whole if shapes[layer + UP][1] == shapes[layer + DOWN][0]]
+    known = {layer + ending for layer in whole for ending in (DOWN, UP, ALPHA)}
+    if unpaired := sorted(name for name in shapes if name not in known and not name.endswith(DIFFERENCE)):
         raise UserError(
             f"{adapter.origin} is no LoRA: {listing(unpaired, 3)} are not pairs of lora_A and lora_B.",
             "Give a run that was trained with lora_rank, or its export.",
@@ -72,25 +75,56 @@ def adapted_layers(adapter: Weights) -> list[str]:
     return layers
 
 
+def _misfits(base: Weights, adapter: Weights, layers: Sequence[str], differing: Sequence[str]) -> list[str]:
+    """A convolution's kernel counts as a matrix."""
+    misfits = []
+    for layer in layers:
+        outputs, *inputs = base.shapes.get(f"{layer}.weight") or (0,)
+        if not inputs or (outputs, math.prod(inputs)) != (
+            adapter.shapes[layer + UP][0],
+            adapter.shapes[layer + DOWN][1],
+        ):
+            misfits.append(layer)
+    for name in differing:
+        sizes = [
+            [size for size in shape if size != 1]
+            for shape in (base.shapes.get(name, (0,)), adapter.shapes[name + DIFFERENCE])
+        ]
+        if sizes[0] != sizes[1]:
+            misfits.append(name)
+    return misfits
+
+
 def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
     """Lazily, and in fp32, so that a small change is not rounded away before the weights are loaded."""
     layers, tensors = adapted_layers(adapter), tensors_of(base)
-    sizes = {layer: (adapter.shapes[layer + _UP][0], adapter.shapes[layer + _DOWN][1]) for layer in layers}
-    if misfits := [layer for layer in layers if base.shapes.get(f"{layer}.weight") != sizes[layer]]:
+    differing = [name.removesuffix(DIFFERENCE) for name in adapter.shapes if name.endswith(DIFFERENCE)]
+    if misfits := _misfits(base, adapter, layers, differing):
         raise UserError(
             f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
             f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
         )
-    if adapter.config.get("base_digest") not in (None, _fingerprint(base, layers)):
+    if "base_digest" in adapter.config and adapter.config["base_digest"] != _fingerprint(base, layers):
         log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
 
-    def merged(layer: str) -> np.ndarray:
-        down, up = (adapter.read(layer + half).astype(np.float32) for half in (_DOWN, _UP))
-        scale = np.float32(strength * adapter.config["lora_alpha"] / len(down))
-        return base.read(f"{layer}.weight").astype(np.float32) + (scale * up) @ down
+    def read(name: str) -> np.ndarray:
+        values = adapter.read(name).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise UserError(f"{name} of the LoRA {adapter.origin} is not finite.", "Use an earlier checkpoint of it.")
+        return values
 
-    for layer in layers:
-        tensors[f"{layer}.weight"] = LazyTensor(sizes[layer], np.dtype(np.float32), partial(merged, layer))
+    def merged(name: str) -> np.ndarray:
+        values, layer = base.read(name).astype(np.float32), name.removesuffix(".weight")
+        if layer + DOWN in adapter.shapes:
+            down, up = read(layer + DOWN), read(layer + UP)
+            alpha = read(layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
+            values += ((np.float32(strength * alpha / len(down)) * up) @ down).reshape(values.shape)
+        if name + DIFFERENCE in adapter.shapes:
+            values += np.float32(strength) * read(name + DIFFERENCE).reshape(values.shape)
+        return values
+
+    for name in (*(f"{layer}.weight" for layer in layers), *differing):
+        tensors[name] = LazyTensor(base.shapes[name], np.dtype(np.float32), partial(merged, name))
     kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
     log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)
     config = {**base.config, "sampling_defaults": sampling_defaults(adapter) or sampling_defaults(base)}

@@ -1,12 +1,19 @@
 """The parts of a diffusers pipeline, from a folder or the hub. Each is fetched when it is asked for."""
 
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from mindone_opensora.base.errors import UserError
+from pydantic import model_validator
+
+from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.base.files import read_json
-from mindone_opensora.weights.hub import locate
-from mindone_opensora.weights.identify import named_class
+from mindone_opensora.config.diffusion import StartConfig
+from mindone_opensora.config.schema import Precision
+from mindone_opensora.config.section import option
+from mindone_opensora.weights.hub import absolute_source, locate
+from mindone_opensora.weights.identify import known_formats, named_class
 
 PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
 
@@ -24,14 +31,31 @@ def part_source(pipeline: str | Path, part: str) -> str:
     return str(folder / part)
 
 
+def small_file(pipeline: str | Path, name: str) -> Path | None:
+    """Return a config or a vocabulary of the pipeline, from the disk or the hub, or None if it has none."""
+    try:
+        return locate(part_source(pipeline, name))
+    except UserError:
+        return None
+
+
 def is_pipeline(source: str) -> bool:
     """Look for a transformer's config, on the disk or the hub."""
-    if Path(source).expanduser().exists():
-        return Path(source, "transformer", "config.json").expanduser().is_file()
-    try:
-        return locate(part_source(source, "transformer/config.json")).is_file()
-    except UserError:
-        return False
+    return small_file(source, "transformer/config.json") is not None
+
+
+def denoiser_sources(pipeline: str) -> list[str]:
+    """Return the denoisers of a pipeline in any layout, from noise to data. Anything else has none."""
+    formats = known_formats().values()
+    for folders in (("transformer", "transformer_2"), *(each.expert_folders for each in formats)):
+        found = list(takewhile(lambda folder: small_file(pipeline, f"{folder}/config.json"), folders))
+        if found:
+            return [part_source(pipeline, folder) for folder in found]
+    with suppress(UserError):  # a damaged config is reported where it is needed
+        config = small_file(pipeline, "config.json")
+        if config and any(each.is_original_pipeline(read_json(config)) for each in formats):
+            return [pipeline]
+    return []
 
 
 def transformer_config(pipeline: str | Path, kind: str) -> dict[str, Any]:
@@ -49,3 +73,48 @@ def tokenizer_file(pipeline: str | Path) -> Path:
 
 def scheduler_config(pipeline: str | Path) -> dict[str, Any]:
     return read_json(locate(part_source(pipeline, "scheduler/scheduler_config.json")))
+
+
+class PipelineConfig(StartConfig):
+    """The `model` section of a family that is released as pipelines."""
+
+    model_path: str | None = option(None, "Folder or hub name of a pipeline, which supplies every network.")
+    pretrained_model_path: str | None = option(None, "Transformer weights, in place of the pipeline's.")
+    preset: str | None = None  # a family lists its own
+    transformer: dict[str, Any] = option({}, "Fields of a new transformer, in place of the preset's.")
+    vae_checkpoint: str | None = option(None, "VAE weights, in place of the pipeline's; random:tiny is untrained.")
+    vae_dtype: Precision = option("auto", "Compute type of the VAE.")
+    t5_model_name_or_path: str | None = option(None, "T5 weights, in place of the pipeline's; or random:tiny.")
+    t5_dtype: Precision = option("auto", "Compute type of T5; with fp16 its largest values stay in fp32.")
+
+    @model_validator(mode="after")
+    def _has_one_transformer(self) -> "PipelineConfig":
+        if self.model_path and self.preset:
+            raise ValueError("model_path and preset both say what the model is; unset one")
+        if self.transformer and (self.model_path or self.pretrained_model_path):
+            raise ValueError("transformer describes a new model, so it does not go with weights")
+        return self
+
+    def source(self) -> str | None:
+        if self.model_path and not self.pretrained_model_path:
+            return part_source(self.model_path, "transformer")
+        return self.pretrained_model_path
+
+    def part(self, option: str, part: str) -> str:
+        """Return the source that an option names, or else the pipeline's own."""
+        if given := getattr(self, option):
+            return str(given)
+        if not self.model_path:
+            raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
+        return part_source(self.model_path, part)
+
+    def new_transformer(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return the preset's fields with the user's changes."""
+        if unknown := sorted(self.transformer.keys() - fields.keys()):
+            raise UserError(f"transformer has the unknown field '{unknown[0]}'.", suggest(unknown[0], fields))
+        return fields | self.transformer
+
+    def recorded(self) -> dict[str, str]:
+        """Return the sources that a checkpoint remembers for `sample`."""
+        names = {"model_path", "vae_checkpoint", "t5_model_name_or_path", "image_encoder_path"}
+        return {name: absolute_source(source) for name, source in self.model_dump(include=names).items() if source}

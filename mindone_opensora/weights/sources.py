@@ -9,6 +9,7 @@ from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import unreadable
 from mindone_opensora.weights import names
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_container, weight_names
+from mindone_opensora.weights.fp8 import without_fp8
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.run import is_run, open_run
@@ -61,7 +62,7 @@ def _file_in(folder: Path, ema: bool) -> Path:
 
 def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights:
     contents = read_container(path, ema)
-    tensors, averaged = contents.tensors, contents.ema
+    tensors, averaged = without_fp8(contents.tensors, origin), contents.ema
     if contents.from_mindspore or names.has_port_leaves(tensors):
         tensors, port_averaged = names.unwrap_port(tensors, ema, origin)
         tensors = names.from_port(tensors, origin)

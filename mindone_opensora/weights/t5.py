@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import ClassVar
 
 from mindone_opensora.weights.formats import MAX_BLOCKS, Fields, Format, Shapes, count_blocks, matching, measured, under
 from mindone_opensora.weights.lazy import Tensors
@@ -19,7 +20,8 @@ def unused_t5_names(names: Collection[str]) -> set[str]:
 
 
 class T5Format(Format):
-    name, aliases = T5, ("t5", "T5Model", "T5ForConditionalGeneration", "T5WithLMHeadModel")
+    name = T5
+    aliases: ClassVar[tuple[str, ...]] = ("t5", "T5Model", "T5ForConditionalGeneration", "T5WithLMHeadModel")
     network = "mindone_opensora.modeling.t5:T5Encoder"
     config_section = "text_encoder"
     released = {

@@ -80,7 +80,7 @@ def test_every_truncation_is_an_error_even_after_opening(tmp_path):
         {"x": {"dtype": "F32", "shape": [-1, -1], "data_offsets": [0, 4]}},
         {"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}},
         {"x": {"dtype": "F32", "shape": [1], "data_offsets": [-4, 0]}},
-        {"x": {"dtype": "F8_E4M3", "shape": [4], "data_offsets": [0, 4]}},
+        {"x": {"dtype": "F8_E8M0", "shape": [4], "data_offsets": [0, 4]}},
         {name: {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} for name in "xy"},
         {"__metadata__": [1], "x": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}},
     ],

@@ -1,16 +1,11 @@
-"""Runs CogVideoX's autoencoder on host arrays: one sample, one tile and one batch of frames at a time.
-
-Each half has two graphs with dynamic shapes, for a clip's first batch and for the later ones. The caches that pass
-between batches stay on the device.
-"""
+"""Runs CogVideoX's autoencoder on host arrays: one sample, one tile and one batch of frames at a time."""
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import nn
 
-from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import Field, Graph, dtype_name, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.families.cogvideox.vae import CogVideoXVAE
+from mindone_opensora.modeling.causal_chunks import InChunks
 from mindone_opensora.modeling.tiles import Cuts, by_tiles
 from mindone_opensora.modeling.vae_blocks import LOG_VARIANCE_RANGE
 
@@ -18,43 +13,8 @@ ENCODED_FRAMES, DECODED_FRAMES = 8, 2  # in a batch; the first also takes the re
 OVERLAPS = (1 / 6, 1 / 5)  # of a tile's height and width
 
 
-class _Call(nn.Cell):
-    """A Cell has one signature, so each graph of a half needs a Cell of its own."""
-
-    def __init__(self, half: nn.Cell) -> None:
-        super().__init__(auto_prefix=False)
-        self.half = half
-
-    def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.half(*inputs)
-
-
-class _Batched:
-    def __init__(self, half: nn.Cell, frames: int) -> None:
-        self.half, self.frames = half, frames
-        self._graphs: dict[int, Graph] = {}  # by the number of caches
-
-    def _run(self, x: np.ndarray, caches: list[Tensor]) -> tuple[Tensor, ...]:
-        named = {f"cache {n}": cache for n, cache in enumerate(caches)}
-        if len(caches) not in self._graphs:
-            fields = [Field(n, dtype_name(c.dtype), (*c.shape[:3], f"{n} H", f"{n} W")) for n, c in named.items()]
-            clip = Field("x", "float32", (*x.shape[:2], "T", "H", "W"))
-            self._graphs[len(caches)] = Graph(_Call(self.half), [clip, *fields])
-        return self._graphs[len(caches)]({"x": x, **named})
-
-    def __call__(self, clip: np.ndarray) -> np.ndarray:
-        length = clip.shape[2]
-        results: list[np.ndarray] = []
-        caches: list[Tensor] = []
-        for batch in np.split(clip, range(self.frames + length % self.frames, length, self.frames), axis=2):
-            if batch.dtype == np.uint8:  # here, so that a whole clip never exists as floats
-                batch = batch.astype(np.float32) / 127.5 - 1
-            result, *later = self._run(batch, caches)
-            results.append(to_array(result))
-            device.discard(caches)
-            caches = later
-        device.discard(caches)
-        return np.concatenate(results, axis=2)
+def _batched(half: nn.Cell, frames: int) -> InChunks:
+    return InChunks(half, lambda length: range(frames + length % frames, length, frames))
 
 
 class CogVideoXCodec:
@@ -62,8 +22,8 @@ class CogVideoXCodec:
 
     def __init__(self, vae: CogVideoXVAE, tiling: bool) -> None:
         self.vae, self.config, self.tiling = vae, vae.config, tiling
-        self._encode = _Batched(vae.encoder, ENCODED_FRAMES)
-        self._decode = _Batched(vae.decoder, DECODED_FRAMES)
+        self._encode = _batched(vae.encoder, ENCODED_FRAMES)
+        self._decode = _batched(vae.decoder, DECODED_FRAMES)
 
     def raw_moments(self, video: np.ndarray) -> np.ndarray:
         """The mean and log-variance, joined on axis 1, of floats in [-1, 1] or of uint8 pixels [B, T, H, W, 3]."""
@@ -85,7 +45,7 @@ class CogVideoXCodec:
     def decode(self, latents: np.ndarray) -> np.ndarray:
         return self._apply(self._decode, latents, 1, self.config.downscale)
 
-    def _apply(self, half: _Batched, clips: np.ndarray, scale_in: int, scale_out: int) -> np.ndarray:
+    def _apply(self, half: InChunks, clips: np.ndarray, scale_in: int, scale_out: int) -> np.ndarray:
         """The scales are the lines, going in and coming out, for each line of the latents."""
         config = self.config
         sizes = [side // 2 // config.downscale for side in (config.sample_height, config.sample_width)]

@@ -23,19 +23,11 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.weights import pipeline
 
 
-def _source(config: PipelineConfig, option: str, part: str) -> str:
-    if given := getattr(config, option):
-        return str(given)
-    if not config.model_path:
-        raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
-    return pipeline.part_source(config.model_path, part)
-
-
 class PromptEncoder(TextEncoder):
     """Prompts are taken as they are, and padded to `max_tokens` with tokens that T5 attends to like any other."""
 
     def __init__(self, config: PipelineConfig, max_tokens: int) -> None:
-        source = _source(config, "t5_model_name_or_path", "text_encoder")
+        source = config.part("t5_model_name_or_path", "text_encoder")
         super().__init__(TextConfig(t5_model_name_or_path=source, t5_dtype=config.t5_dtype), max_tokens)
         self.settings = {"max_tokens": max_tokens, "attends_to_padding": True}
         self._pipeline = None if config.t5_model_name_or_path else config.model_path
@@ -83,20 +75,11 @@ class ClipAutoencoder(Autoencoder):
         return to_pixels(self.codec.decode(latent[None] / self.space.scaling_factor)[0, :, :frames])
 
     def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
-        """A clip's last frame is repeated up to 8N + 1."""
-        if not settings.use_temporal_vae:
-            raise UserError(f"{self.source} has no per-frame half.", "Leave use_temporal_vae True.")
-        whole = super().round_trip(settings, tiling)
-
-        def restore(pixels: np.ndarray) -> np.ndarray:
-            length = len(pixels) + (1 - len(pixels)) % FRAME_STEP
-            return whole(pixels[np.minimum(np.arange(length), len(pixels) - 1)])[: len(pixels)]
-
-        return restore
+        return self.padded_round_trip(settings, tiling, FRAME_STEP)
 
 
 def open_autoencoder(config: PipelineConfig) -> ClipAutoencoder:
-    source = _source(config, "vae_checkpoint", "vae")
+    source = config.part("vae_checkpoint", "vae")
     return ClipAutoencoder(
         DecoderConfig(vae_checkpoint=source, vae_dtype=config.vae_dtype, enable_tiling=config.enable_tiling)
     )

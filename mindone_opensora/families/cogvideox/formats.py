@@ -110,6 +110,7 @@ class _DiffusersFormat(Format):
 class TransformerFormat(_DiffusersFormat):
     name, released = "CogVideoXTransformer3DModel", _2B
     network, runner = f"{__package__}.transformer:CogVideoXTransformer", f"{__package__}.model:CogVideoX"
+    lora_layers = r"transformer_blocks\."
 
     def recognises(self, names: Collection[str]) -> bool:
         return "patch_embed.text_proj.weight" in names and "norm_final.weight" in names

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch
-from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import LoraConfig
@@ -32,7 +32,6 @@ from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predi
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.hub import absolute_source
 
 _PIXELS_PER_LATENT = 8  # of every released VAE; known here before any VAE is fetched
 _FRAMES_PER_LATENT = 4
@@ -54,10 +53,8 @@ def _architecture(parts: PipelineConfig, start: Start) -> CogVideoXConfig:
         return loading.parse_architecture(CogVideoXConfig, fields, f"The transformer of {parts.model_path}")
     if found := start.architecture(CogVideoXConfig):
         return found
-    fields = TRANSFORMERS[str(parts.preset)]
-    if unknown := sorted(parts.transformer.keys() - fields.keys()):
-        raise UserError(f"transformer has the unknown field '{unknown[0]}'.", suggest(unknown[0], fields))
-    return loading.parse_architecture(CogVideoXConfig, fields | parts.transformer, "The model section")
+    fields = parts.new_transformer(TRANSFORMERS[str(parts.preset)])
+    return loading.parse_architecture(CogVideoXConfig, fields, "The model section")
 
 
 def _check_data(data: DataConfig, sizes: CogVideoXConfig) -> None:
@@ -94,6 +91,7 @@ class CogVideoX(shared.DiffusionModel):
     def __init__(self, architecture: CogVideoXConfig, parts: PipelineConfig, schedule: diffusion.Schedule) -> None:
         super().__init__(architecture, PromptEncoder(parts, architecture.max_text_seq_length), open_autoencoder(parts))
         self.parts, self.schedule, self.takes_image = parts, schedule, architecture.takes_image
+        self.encodes_start_images = architecture.takes_image
         self._tables = lru_cache(4)(architecture.tables)
 
     @classmethod
@@ -127,9 +125,7 @@ class CogVideoX(shared.DiffusionModel):
         return usual | {"num_frames": architecture.sample_frames, "image_size": size, "fps": 8}
 
     def record(self) -> Fields:
-        sources = self.parts.model_dump(include={"model_path", "vae_checkpoint", "t5_model_name_or_path"})
-        found = {name: absolute_source(source) for name, source in sources.items() if source}
-        return found | {"schedule": dataclasses.asdict(self.schedule)}
+        return self.parts.recorded() | {"schedule": dataclasses.asdict(self.schedule)}
 
     def _latent_size(self, shape: Sequence[int]) -> tuple[int, int, int]:
         frames, height, width = self.vae.space.latent_size(*shape)

@@ -9,10 +9,9 @@ from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
 from mindone_opensora.config.data import DataConfig, Transform
-from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig, PreviewConfig, StartConfig
-from mindone_opensora.config.schema import Precision
+from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig, PreviewConfig
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.weights.pipeline import part_source
+from mindone_opensora.weights import pipeline
 
 FRAME_STEP, SIDE_STEP = 8, 16
 ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
@@ -63,8 +62,6 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class ListsConfig(DataConfig):
-    side_step = SIDE_STEP
-
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
     video_column: str | None = option(
         None, "With data_root, its list of videos (videos.txt); else the column of paths."
@@ -121,6 +118,10 @@ class ListsConfig(DataConfig):
         return self
 
     @property
+    def side_step(self) -> int:
+        return SIDE_STEP
+
+    @property
     def list_options(self) -> tuple[str, ...]:
         return ("data_root", "video_column", "caption_column", "image_column") if self.data_root else ()
 
@@ -139,35 +140,15 @@ class ListsConfig(DataConfig):
         return None
 
 
-class PipelineConfig(StartConfig):
-    model_path: str | None = option(None, "Folder or hub name of a diffusers pipeline, which supplies every network.")
-    pretrained_model_path: str | None = option(None, "Transformer weights, in place of the pipeline's.")
+class PipelineConfig(pipeline.PipelineConfig):
     preset: Literal["2b", "5b", "5b-i2v", "1.5-t2v", "1.5-i2v"] | None = option(
         None, "Without model_path: the released model whose form and schedule to take."
     )
-    transformer: dict[str, Any] = option({}, "Fields of a new transformer, in place of the preset's.")
     model_type: Literal["t2v", "i2v"] | None = option(None, "Refuse a model of the other type; by default any.")
-    vae_checkpoint: str | None = option(None, "VAE weights, in place of the pipeline's; random:tiny is untrained.")
-    vae_dtype: Precision = option("auto", "Compute type of the VAE.")
     enable_tiling: bool = option(True, "Run the VAE on overlapping tiles, which saves memory and changes the values.")
-    t5_model_name_or_path: str | None = option(None, "T5 weights, in place of the pipeline's; or random:tiny.")
-    t5_dtype: Precision = option("auto", "Compute type of T5; with fp16 its largest values stay in fp32.")
     invert_image_scale: bool = option(
         False, "Scale 1.5's image latents as its sampler does; upstream's trainer makes them 2.04 times smaller."
     )
-
-    @model_validator(mode="after")
-    def _has_one_transformer(self) -> "PipelineConfig":
-        if self.model_path and self.preset:
-            raise ValueError("model_path and preset both say what the model is; unset one")
-        if self.transformer and (self.model_path or self.pretrained_model_path):
-            raise ValueError("transformer describes a new model, so it does not go with weights")
-        return self
-
-    def source(self) -> str | None:
-        if self.model_path and not self.pretrained_model_path:
-            return part_source(self.model_path, "transformer")
-        return self.pretrained_model_path
 
 
 class TuningConfig(Section):

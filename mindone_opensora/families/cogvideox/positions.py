@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mindone_opensora.layers.embeddings import frequencies
+
 Grid = tuple[int, int, int]
-
-
-def frequencies(width: int) -> np.ndarray:
-    """One for each pair of `width` channels."""
-    return 10000.0 ** (-np.arange(0, width, 2) / width)
 
 
 def _by_token(time: np.ndarray, row: np.ndarray, column: np.ndarray) -> list[np.ndarray]:

@@ -9,38 +9,16 @@ from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
-from mindone_opensora.families.cogvideox.positions import frequencies
-from mindone_opensora.layers.embeddings import PatchProjection, Sinusoid
-from mindone_opensora.layers.linear import Linear, Whole
-from mindone_opensora.layers.parameter import ONES, ZEROS, parameter
+from mindone_opensora.layers.embeddings import PatchProjection, TimestepEmbedding
+from mindone_opensora.layers.linear import DiffusersFeedForward, Linear
+from mindone_opensora.layers.norm import LayerNorm
+from mindone_opensora.layers.parameter import parameter
+from mindone_opensora.layers.rotary import RotatePairs, RotationTables
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE, Group
 
 HEAD_NORM_EPS = 1e-6
 OFS = 2.0  # the one value that upstream ever gives the ofs embedding
-
-
-class LayerNorm(nn.Cell):
-    """Over the last axis of [B, S, D]. A further scale and shift, each [B, 1, D], cost no further pass."""
-
-    def __init__(self, width: int, kernels: Kernels, eps: float) -> None:
-        super().__init__()
-        self.weight = parameter((width,), kernels.dtype, ONES)
-        self.bias = parameter((width,), kernels.dtype, ZEROS)
-        self.eps = eps
-        self.normalise = kernels.layer_norm
-        self.spread = kernels.spread
-
-    def construct(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
-        gain, offset = self.weight.reshape(1, 1, -1), self.bias.reshape(1, 1, -1)
-        if shift is None or scale is None:
-            rows = x.reshape(1, -1, x.shape[-1])
-        else:
-            rows, factor = x, scale.astype(ms.float32) + 1
-            gain = (gain.astype(ms.float32) * factor).astype(x.dtype)
-            offset = (offset.astype(ms.float32) * factor + shift.astype(ms.float32)).astype(x.dtype)
-        rows = self.normalise(rows, self.eps) * self.spread(gain, rows) + self.spread(offset, rows)
-        return rows.reshape(x.shape)
 
 
 class _Modulation(nn.Cell):
@@ -71,42 +49,16 @@ class _Attention(nn.Cell):
         self.sequence = HeadSplit(group, kernels, self.heads, config.max_text_seq_length)
         # Samples are the only rows, and no batch of them comes near the kernel's limit.
         self.attend = kernels.attention(self.head_size, self.heads)
-        self.linear = kernels.linear
+        self.rotate = RotatePairs(kernels)
 
     def construct(self, x: Tensor, rotation: tuple[Tensor, ...], video_length: int) -> Tensor:
         by_head = (x.shape[0], x.shape[1], self.heads, self.head_size)
-        query = self.rotated(self.norm_q(self.to_q(x).reshape(by_head)), rotation)
-        key = self.rotated(self.norm_k(self.to_k(x).reshape(by_head)), rotation)
+        query = self.rotate(self.norm_q(self.to_q(x).reshape(by_head)), rotation)
+        key = self.rotate(self.norm_k(self.to_k(x).reshape(by_head)), rotation)
         query = self.sequence.to_heads(query, video_length)
         key = self.sequence.to_heads(key, video_length)
         value = self.sequence.to_heads(self.to_v(x).reshape(by_head), video_length)
         return self.to_out(self.sequence.to_tokens(self.attend(query, key, value, None)).reshape(x.shape))
-
-    def rotated(self, x: Tensor, rotation: tuple[Tensor, ...]) -> Tensor:
-        if not rotation:
-            return x
-        cos, sin, quarter_turn = rotation
-        turned = self.linear(x, quarter_turn, None)  # exact in any type, and cheaper than interleaving two slices
-        return (x.astype(ms.float32) * cos + turned.astype(ms.float32) * sin).astype(x.dtype)
-
-
-class _Widen(nn.Cell):
-    def __init__(self, width: int, kernels: Kernels) -> None:
-        super().__init__()
-        self.proj = Linear(width, 4 * width, kernels)
-        self.gelu = kernels.gelu
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.gelu(self.proj(x))
-
-
-class _FeedForward(nn.Cell):
-    def __init__(self, width: int, kernels: Kernels) -> None:
-        super().__init__()
-        self.net = nn.SequentialCell([_Widen(width, kernels), Whole(), Linear(4 * width, width, kernels)])
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.net(x)
 
 
 class Block(nn.Cell):
@@ -122,7 +74,7 @@ class Block(nn.Cell):
         self.norm1 = _Modulation(config, 6, kernels)
         self.attn1 = _Attention(config, kernels, group)
         self.norm2 = _Modulation(config, 6, kernels)
-        self.ff = _FeedForward(config.width, kernels)
+        self.ff = DiffusersFeedForward(config.width, 4 * config.width, config.width, kernels)
         self.spread = kernels.spread
         self.text_rows = config.max_text_seq_length
 
@@ -145,18 +97,6 @@ class Block(nn.Cell):
     def leave(self, branch: Tensor, text: Tensor, video: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
         for_text, for_video = self.parted(branch)
         return text + self.spread(gates[0], text) * for_text, video + self.spread(gates[1], video) * for_video
-
-
-class _ScalarEmbedding(Sinusoid):
-    def __init__(self, features: int, width: int, kernels: Kernels) -> None:
-        super().__init__()
-        self.frequencies = Tensor(frequencies(features).astype(np.float32)[None])
-        self.linear_1 = Linear(features, width, kernels)
-        self.linear_2 = Linear(width, width, kernels)
-        self.compute_dtype = kernels.dtype
-
-    def construct(self, values: Tensor) -> Tensor:
-        return self.linear_2(ops.silu(self.linear_1(super().construct(values).astype(self.compute_dtype))))
 
 
 class _Tokens(nn.Cell):
@@ -209,15 +149,14 @@ class CogVideoXTransformer(nn.Cell):
         self.text_rows = config.max_text_seq_length
         self.is_rotary = config.use_rotary_positional_embeddings
         self.compute_dtype = kernels.dtype
-        self.spread = kernels.spread
         self.sequence = HeadSplit(group, kernels, self.heads, self.text_rows)
-        self.quarter_turn = Tensor(np.kron(np.eye(self.head_size // 2), [[0, -1], [1, 0]]).astype(np.float32))
+        self.tables = RotationTables(self.heads, self.head_size, kernels, self.sequence)
         self.usual_ofs = Tensor(np.full(1, OFS, np.float32))
 
         self.patch_embed = _Tokens(config, kernels)
-        self.time_embedding = _ScalarEmbedding(config.width, config.time_embed_dim, kernels)
+        self.time_embedding = TimestepEmbedding(config.width, config.time_embed_dim, kernels)
         ofs = config.ofs_embed_dim
-        self.ofs_embedding = _ScalarEmbedding(ofs, ofs, kernels) if ofs else None
+        self.ofs_embedding = TimestepEmbedding(ofs, ofs, kernels) if ofs else None
         self.transformer_blocks = nn.CellList([Block(config, kernels, group) for _ in range(config.num_layers)])
         self.norm_final = LayerNorm(config.width, kernels, config.norm_eps)
         self.norm_out = _Modulation(config, 2, kernels)
@@ -293,10 +232,4 @@ class CogVideoXTransformer(nn.Cell):
         batch, length, _ = text.shape
         zeros = ops.zeros((length, self.head_size), ms.float32)
         cos, sin = ops.cat((zeros + 1, rotation[0])), ops.cat((zeros, rotation[1]))
-        return self.by_head(cos, batch), self.by_head(sin, batch), self.quarter_turn.astype(self.compute_dtype)
-
-    def by_head(self, table: Tensor, batch: int) -> Tensor:
-        own = self.sequence.split(table.expand_dims(0))
-        rows = ops.tile(own.reshape(1, -1, 1, self.head_size), (batch, 1, 1, 1))
-        like = ops.zeros((batch, own.shape[1], self.heads, 1), ms.float32)
-        return ops.stop_gradient(self.spread(rows, like))
+        return self.tables(cos, sin, batch)

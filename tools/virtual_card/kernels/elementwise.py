@@ -70,7 +70,7 @@ def _gradient(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         write(out, function(gradient, saved))
 
 
-for _name in ("Cos", "Exp", "Log", "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Tanh"):
+for _name in ("Cos", "Erf", "Exp", "Log", "Reciprocal", "Rsqrt", "Sin", "Sqrt", "Tanh"):
     _of_any_number(f"aclnn{_name}", getattr(torch, _name.lower()))
 for _name in ("Eq", "Ne", "Ge", "Gt", "Le", "Lt"):
     _of_two(f"aclnn{_name}Tensor", getattr(torch, _name.lower()))

@@ -1,0 +1,6 @@
+base: 2.1-i2v-14b-480p-lora.yaml
+
+lora:
+  lora_rank: null
+optimizer:
+  start_learning_rate: 1e-5

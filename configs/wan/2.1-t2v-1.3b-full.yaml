@@ -1,0 +1,8 @@
+base: 2.1-t2v-1.3b-lora.yaml
+
+lora:
+  lora_rank: null
+optimizer:
+  start_learning_rate: 1e-5
+parallel:
+  zero_stage: 2

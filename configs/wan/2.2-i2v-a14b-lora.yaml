@@ -1,0 +1,15 @@
+# A run trains one expert. For the other, pass --expert low.
+base: base.yaml
+
+model:
+  model_path: Wan-AI/Wan2.2-I2V-A14B-Diffusers
+  expert: high
+lora:
+  lora_rank: 32
+data:
+  bucket_config:
+    480p: {17: [1.0, 1], 33: [1.0, 1], 49: [1.0, 1], 81: [1.0, 1]}
+    720p: {17: [1.0, 1], 33: [1.0, 1], 49: [1.0, 1], 81: [1.0, 1]}
+parallel:
+  zero_stage: 3
+  sequence_parallel_shards: 8

@@ -1,0 +1,6 @@
+base: 2.2-t2v-a14b-lora.yaml
+
+lora:
+  lora_rank: null
+optimizer:
+  start_learning_rate: 1e-5

@@ -1,0 +1,9 @@
+"""Wan 2.1 and 2.2, for text and image to video."""
+
+from mindone_opensora.data.costs import FULL_ATTENTION
+from mindone_opensora.families.registry import Family
+from mindone_opensora.families.wan.formats import ClipFormat, TransformerFormat, Umt5Format, VaeFormat
+from mindone_opensora.families.wan.options import WanTrainConfig
+
+FORMATS = [TransformerFormat(), VaeFormat(), Umt5Format(), ClipFormat()]
+FAMILY = Family(WanTrainConfig, FORMATS, FULL_ATTENTION, f"{__name__}.model:Wan.for_training")

@@ -1,0 +1,167 @@
+"""Runs Wan's VAE on whole clips, and makes what an image-to-video model takes from a first frame."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.backend import kernels
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.autoencoders import TilingConfig
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.encoders import DecoderConfig, VaeConfig
+from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.families.wan.encoders import ImageEncoder
+from mindone_opensora.families.wan.releases import FRAME_STEP
+from mindone_opensora.families.wan.vae import PRESETS, Half, WanVAE, WanVAEConfig
+from mindone_opensora.media.transforms import normalise
+from mindone_opensora.media.write import to_pixels
+from mindone_opensora.modeling.autoencoder import ONE_RANK, Autoencoder, RoundTrip
+from mindone_opensora.modeling.causal_chunks import InChunks
+from mindone_opensora.modeling.tiles import Convert, Cuts, by_tiles
+from mindone_opensora.parallel.exchange import Exchange
+
+_ENCODING_SET = 11.5  # activations of a chunk at the first level's width, fitted to the dry run
+
+
+class WanCodec:
+    """Videos and latents are [1, C, T, H, W]. Chunks change no value; tiles, as diffusers lays them, do."""
+
+    def __init__(self, vae: WanVAE) -> None:
+        self.patch, self.downscale = vae.config.patch, vae.config.downscale
+        self._encoder = InChunks(Half(vae, encodes=True), lambda length: range(1, length, FRAME_STEP))
+        self._decoder = InChunks(Half(vae, encodes=False), lambda length: range(1, length))
+
+    def _encode(self, video: np.ndarray) -> np.ndarray:
+        _, colours, frames, height, width = video.shape
+        side = self.patch
+        patches = video.reshape(colours, frames, height // side, side, width // side, side).transpose(0, 5, 3, 1, 2, 4)
+        return self._encoder(patches.reshape(1, -1, frames, height // side, width // side))
+
+    def _decode(self, latents: np.ndarray) -> np.ndarray:
+        patches, side = self._decoder(latents), self.patch
+        frames, rows, columns = patches.shape[2:]
+        video = patches.reshape(-1, side, side, frames, rows, columns).transpose(0, 3, 4, 2, 5, 1)
+        return video.reshape(1, -1, frames, rows * side, columns * side)
+
+    def encode(self, video: np.ndarray, tile_size: int | None = None) -> np.ndarray:
+        """Return the mean and the log-variance of uint8 pixels, or of floats in [-1, 1]."""
+        return self._tiled(self._encode, video, tile_size, self.downscale, 1)
+
+    def decode(self, latents: np.ndarray, tile_size: int | None = None) -> np.ndarray:
+        return self._tiled(self._decode, latents, tile_size, 1, self.downscale)
+
+    def _tiled(
+        self, run: Convert, clip: np.ndarray, tile_size: int | None, scale_in: int, scale_out: int
+    ) -> np.ndarray:
+        """The scales are the lines, going in and coming out, for each line of the latents."""
+        side = max((tile_size or 0) // self.downscale, 2)
+        if not tile_size or max(clip.shape[3:]) <= side * scale_in:
+            return run(clip)
+        stride = 3 * side // 4
+        cuts = Cuts(side * scale_in, stride * scale_in, (side - stride) * scale_out, stride * scale_out)
+        return by_tiles(run, clip, cuts, cuts)
+
+
+class WanAutoencoder(Autoencoder):
+    """Each rank does all of the work. `auto` is fp32 here, as in the original."""
+
+    architecture: WanVAEConfig
+    config_class, presets = WanVAEConfig, PRESETS
+
+    def __init__(self, config: VaeConfig, fused_attention: bool | None = None) -> None:
+        super().__init__(config, fused_attention)
+        self.precision = "fp32" if self.precision == "auto" else self.precision
+        self.tile_size = config.vae_tile_size if isinstance(config, DecoderConfig) else None
+        self.settings = {"vae_tile_size": self.tile_size}
+
+    @property
+    def space(self) -> WanVAEConfig:
+        return self.architecture
+
+    @cached_property
+    def codec(self) -> WanCodec:
+        return WanCodec(self.load(kernels.select(self.title, self.precision, fused_attention=False)))
+
+    def check_size(self, height: int, width: int) -> None:
+        check_sides(height, width, self.downscale)
+
+    def means(self, videos: np.ndarray) -> np.ndarray:
+        """Of [B, 3, T, H, W]."""
+        self.check_size(*videos.shape[3:])
+        return np.concatenate([self.codec.encode(video[None], self.tile_size) for video in videos])[
+            :, : self.space.z_dim
+        ]
+
+    def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
+        """Wan was trained on the posterior's mean, so the deviation is 0."""
+        means = self.means(pixels.transpose(0, 4, 1, 2, 3))
+        return np.concatenate((means, np.zeros_like(means)), 1)
+
+    def decode(
+        self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None
+    ) -> np.ndarray:
+        return to_pixels(self.codec.decode(self.space.denormalise(latent[None]), tile_size or self.tile_size)[0])
+
+    def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
+        return self.padded_round_trip(settings, tiling, FRAME_STEP)
+
+    def working_bytes(self, shape: BatchShape, shards: int) -> float:
+        height, width = (min(side, self.tile_size or side) // self.space.patch for side in shape[2:])
+        return _ENCODING_SET * 4 * FRAME_STEP * self.space.base_dim * height * width
+
+
+def check_sides(height: int, width: int, step: int) -> None:
+    if height % step or width % step:
+        nearest = "x".join(str(max(round(side / step), 1) * step) for side in (height, width))
+        raise UserError(
+            f"This Wan model needs sides that are multiples of {step}, not {height}x{width}.",
+            f"Use {nearest}. For a bucket_config, set side_multiple to {step}.",
+        )
+
+
+class ConditioningAutoencoder(WanAutoencoder):
+    """For image to video. A cache's latents then depend on CLIP too, so the two count as one encoder."""
+
+    def __init__(self, config: VaeConfig, clip: ImageEncoder | None) -> None:
+        super().__init__(config)
+        self.clip = clip
+        self.settings |= {"image_conditions": clip.settings if clip else "latents"}
+
+    def image_latents(self, images: np.ndarray, frames: int) -> np.ndarray:
+        """Encode each of uint8 [B, H, W, 3] as a clip in which grey frames follow it."""
+        videos = np.zeros((len(images), 3, frames, *images.shape[1:3]), np.float32)
+        videos[:, :, :1] = normalise(images[:, None])
+        return self.space.normalise(self.means(videos))
+
+    def conditions(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        latents = {"image": self.image_latents(pixels[:, 0], pixels.shape[1])}
+        return latents | {"image_tokens": self.clip.tokens(list(pixels[:, 0]))} if self.clip else latents
+
+    def condition_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {
+            "image": (shape.samples, self.space.z_dim, *self.space.latent_size(*shape[1:]))
+        }
+        if self.clip:
+            return shapes | {
+                "image_tokens": (shape.samples, self.clip.architecture.tokens, self.clip.architecture.hidden_size)
+            }
+        return shapes
+
+    def files(self) -> tuple[Path, ...]:
+        return (*super().files(), *(self.clip.files() if self.clip else ()))
+
+    def check(self) -> None:
+        super().check()
+        if self.clip:
+            self.clip.check()
+
+    def move_to_host(self) -> None:
+        super().move_to_host()
+        if self.clip:
+            self.clip.move_to_host()
+
+    def release(self) -> None:
+        super().release()
+        if self.clip:
+            self.clip.release()

@@ -1,0 +1,129 @@
+"""The config of the `wan` family."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import model_validator
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
+from mindone_opensora.config.encoders import RANDOM_PREFIX
+from mindone_opensora.config.section import Section, option
+from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
+from mindone_opensora.weights import pipeline
+
+
+def frames_problem(frames: int) -> str | None:
+    if frames % FRAME_STEP == 1:
+        return None
+    below = frames - (frames - 1) % FRAME_STEP
+    return f"the frames must be {FRAME_STEP}N + 1, such as {below} or {below + FRAME_STEP}, not {frames}"
+
+
+class WanDataConfig(DataConfig):
+    num_frames: int = option(81, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
+    target_fps: float | None = option(16, "Resample videos to this frame rate; the 5B has 24.", ge=1, le=240)
+    side_multiple: int = option(16, "Round the buckets' sides to multiples of this; the 5B needs 32.", ge=1, le=256)
+
+    @property
+    def side_step(self) -> int:
+        return self.side_multiple
+
+    @model_validator(mode="after")
+    def _suits_wan(self) -> "WanDataConfig":
+        lengths = [frames for entries in (self.bucket_config or {}).values() for frames in entries]
+        for frames in [self.num_frames] if self.image_size else lengths:
+            if problem := frames_problem(frames):
+                raise ValueError(problem)
+        for name in ("text_embed_folder", "vae_latent_folder"):
+            if getattr(self, name):
+                raise ValueError(f"{name} holds the old port's files, which Wan cannot use; set cache_folder")
+        return self
+
+
+class PartsConfig(pipeline.PipelineConfig):
+    preset: (
+        Literal[
+            "2.1-t2v-1.3b",
+            "2.1-t2v-14b",
+            "2.1-i2v-14b-480p",
+            "2.1-i2v-14b-720p",
+            "2.2-ti2v-5b",
+            "2.2-t2v-a14b",
+            "2.2-i2v-a14b",
+        ]
+        | None
+    ) = option(None, "Without model_path: the released model whose form to take.")
+    image_encoder_path: str | None = option(None, "CLIP's weights, in place of the pipeline's; or random:tiny.")
+    expert: Literal["high", "low"] | None = option(None, "Which of two experts to train, on its side of the boundary.")
+    boundary_ratio: float | None = option(
+        None, "The noise level between the experts; by default the model's own.", gt=0, lt=1
+    )
+    vae_tile_size: int | None = option(None, "Encode clips in overlapping squares of this many pixels.", ge=32)
+
+    @model_validator(mode="after")
+    def _has_a_side(self) -> "PartsConfig":
+        if self.boundary_ratio and not self.expert:
+            raise ValueError("boundary_ratio needs expert, which is high or low")
+        return self
+
+    def source(self) -> str | None:
+        if self.pretrained_model_path or not self.model_path:
+            return self.pretrained_model_path
+        sources = pipeline.denoiser_sources(self.model_path)
+        if not sources:
+            return super().source()  # opening that tells what is wrong with the path
+        if len(sources) == 2 and not self.expert:
+            raise UserError(f"{self.model_path} has two experts, and a run trains one.", "Pass --expert high or low.")
+        return sources[-1] if self.expert == "low" else sources[0]
+
+
+class NoiseConfig(Section):
+    sample_method: Literal["logit-normal", "uniform"] = option("logit-normal", "Distribution of the noise levels.")
+    logit_loc: float = option(0.0, "Mean of the logit-normal distribution.", ge=-10, le=10)
+    logit_scale: float = option(1.0, "Its deviation.", gt=0, le=10)
+    flow_shift: float = option(3.0, "Shift of the levels towards noise; 1 is none.", gt=0, le=1000)
+    loss_weighting: Literal["none", "bell"] = option("none", "bell favours the middle levels, as DiffSynth does.")
+    first_frame_probability: float = option(
+        0.0, "For the 5B: the share of clips whose first frame is given, as in image to video.", ge=0, le=1
+    )
+
+
+class WanLoraConfig(LoraConfig):
+    lora_targets: list[str] = option([], "Endings of the names of the blocks' layers to adapt; by default all of them.")
+
+
+class WanTrainConfig(DiffusionConfig):
+    alternatives = (
+        ("train_steps", "epochs"),
+        ("model_path", "preset"),
+        ("model_path", "transformer"),
+        ("pretrained_model_path", "transformer"),
+        ("bucket_config", "image_size"),
+    )
+    fills_cache = True
+
+    data: WanDataConfig = WanDataConfig()
+    model: PartsConfig = PartsConfig()
+    lora: WanLoraConfig = WanLoraConfig()
+    noise: NoiseConfig = NoiseConfig()
+
+    def adapters(self) -> LoraConfig:
+        return self.lora
+
+    def offline_settings(self) -> dict[str, str | None]:
+        model = self.model
+        preset = preset_of(model.model_path or "")
+        if not preset or Path(str(model.model_path)).exists():
+            return {}
+        sized = {
+            "vae_checkpoint": "2.2" if RELEASES[preset].transformer["out_channels"] == 48 else "full",
+            "t5_model_name_or_path": "xxl",
+            **({"image_encoder_path": "full"} if RELEASES[preset].transformer["image_dim"] else {}),
+        }
+        absent = {
+            name: RANDOM_PREFIX + size for name, size in sized.items() if not Path(getattr(model, name) or "?").exists()
+        }
+        return {"model_path": None, "preset": preset, **absent}

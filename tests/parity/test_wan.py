@@ -1,0 +1,201 @@
+"""Wan against diffusers and transformers, which run beside it on tiny pipelines. Needs the `bench` extra."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import mindspore as ms
+import numpy as np
+import pytest
+from PIL import Image
+
+from mindone_opensora import Pipeline, UserError, load_model
+from mindone_opensora.families.wan.cells import FlowLoss
+from mindone_opensora.families.wan.noise import sampling_times
+from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
+from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.modeling.unipc import unipc_steps
+from tests.reference_cases import assert_close
+
+diffusers = pytest.importorskip("diffusers")
+torch = pytest.importorskip("torch")
+from tests import wan_pipelines as tiny  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("graph_mode")]
+KINDS = ("t2v", "i2v", "ti2v", "experts")
+PROMPT, SIZE = "一只猫在跑，  a cat &amp; a dog", {"num_frames": 9, "height": 32, "width": 64}
+GREY_LEVELS = 3
+
+
+def noise(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    @cache
+    def of(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        theirs = tiny.saved(kind, folder)
+        ours = Pipeline.from_pretrained(folder, device_target="CPU", keep_text_encoder=True)
+        return SimpleNamespace(folder=folder, theirs=theirs, ours=ours, model=ours._generator.model)
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """Of another size and shape than the videos."""
+    path = tmp_path_factory.mktemp("image") / "first.png"
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 70, 3), dtype=np.uint8)).save(path)
+    return path
+
+
+def assert_same_frames(pair, theirs=None, image=None, ours=(), only_theirs=(), **options):
+    options = SIZE | {"num_inference_steps": 6, "guidance_scale": 3.0, "negative_prompt": "dull"} | options
+    side = pair.model.vae.downscale
+    latents = noise(1, tiny.CHANNELS, 3, SIZE["height"] // side, SIZE["width"] // side)
+    start = {"image": Image.open(image)} if image else {}
+    expected = tiny.frames_of(theirs or pair.theirs, PROMPT, latents, **options | start | dict(only_theirs))
+    given = {name: value for name, value in options.items() if value is not None} | dict(ours)
+    frames = pair.ours(
+        PROMPT, latents=latents, progress_bar=False, **given, **{"reference_path": image} if image else {}
+    )
+    gap = np.abs(frames.astype(int) - expected).max()
+    print(f"{gap} grey level(s) apart")
+    assert frames.shape == expected.shape and expected.std() > 20 and gap <= GREY_LEVELS
+    return frames
+
+
+def test_text_to_video(both):
+    frames = assert_same_frames(both("t2v"))
+    assert np.abs(assert_same_frames(both("t2v"), negative_prompt="").astype(int) - frames).max() > GREY_LEVELS
+    assert_same_frames(both("t2v"), negative_prompt=None, only_theirs={"negative_prompt": NEGATIVE_PROMPT})
+
+
+@pytest.mark.parametrize("sampler", ["unipc", "euler"])
+def test_each_solver_with_a_shift(both, sampler):
+    scheduler = tiny.scheduler_of(7.0) if sampler == "unipc" else diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0)
+    theirs = diffusers.WanPipeline(**both("t2v").theirs.components | {"scheduler": scheduler})
+    assert_same_frames(both("t2v"), theirs, ours={"flow_shift": 7.0, "sampler": sampler})
+
+
+def test_image_to_video_with_clip(both, image):
+    assert_same_frames(both("i2v"), image=image)
+    with pytest.raises(UserError, match="takes one image"):
+        both("i2v").ours(PROMPT, **SIZE)
+
+
+def test_the_5b_from_text_and_from_an_image(both, image):
+    pair = both("ti2v")
+    assert_same_frames(pair)
+    assert_same_frames(pair, diffusers.WanImageToVideoPipeline(**pair.theirs.components, expand_timesteps=True), image)
+    with pytest.raises(UserError, match="multiples of 32, not 48x64"):
+        pair.ours(PROMPT, **SIZE | {"height": 48})
+
+
+def test_two_experts_take_turns_in_one_network(both, image):
+    pair = both("experts")
+    frames = assert_same_frames(pair, image=image, guidance_scale_2=1.5)
+    assert np.abs(assert_same_frames(pair, image=image).astype(int) - frames).max() > GREY_LEVELS
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 50])
+@pytest.mark.parametrize("shift", [1.0, 5.0])
+def test_unipc_follows_diffusers_step_by_step(steps, shift):
+    def velocity(x, time):
+        return np.sin(3 * x + np.floor(time) / 100).astype(np.float32)
+
+    scheduler, expected = tiny.scheduler_of(shift), torch.from_numpy(noise(1, 2, 3, 4, 5))
+    scheduler.set_timesteps(steps)
+    times = sampling_times("unipc", steps, shift)
+    assert np.floor(times[:-1]).tolist() == scheduler.timesteps.tolist()
+    ours = unipc_steps(lambda x, t, _: velocity(x, t[0]), expected.numpy(), times, np.ones((1, 3), bool))
+    for time, step in zip(scheduler.timesteps, ours, strict=True):
+        expected = scheduler.step(torch.from_numpy(-velocity(expected.numpy(), time.item())), time, expected)[0]
+        assert_close(step.latents, expected.numpy())
+
+
+@pytest.mark.parametrize(("kind", "times"), [("t2v", (2,)), ("t2v", (2, 18)), ("i2v", (2,))])
+def test_load_model_gives_the_transformers_prediction(both, kind, times):
+    theirs = both(kind).theirs.transformer
+    inputs = [noise(2, theirs.config.in_channels, 3, 4, 6), np.random.default_rng(0).integers(1000, size=times)]
+    inputs += [noise(2, 512, tiny.TEXT_WIDTH), noise(2, 10, tiny.CLIP_WIDTH)] if kind == "i2v" else [noise(2, 7, 32)]
+    expected = theirs(*map(torch.from_numpy, inputs)).sample.detach().numpy()
+    assert_close(load_model(both(kind).folder / "transformer")(*map(ms.Tensor, inputs)), expected)
+
+
+@pytest.mark.parametrize("kind", ["i2v", "ti2v"])
+def test_the_loss_and_every_gradient(both, kind):
+    """The 5B's first sample is given its first frame, which then has the time 0 and no part in the loss."""
+    theirs, by_frame = both(kind).theirs.transformer, kind == "ti2v"
+    clean, drawn, time = noise(2, 4, 3, 4, 6), noise(2, 4, 3, 4, 7)[..., :6].copy(), np.array([310.5, 999], np.float32)
+    noisy = np.array([[not by_frame, 1, 1], [1, 1, 1]], np.float32)
+    text, image, tokens = noise(2, 512, tiny.TEXT_WIDTH), noise(2, 8, 3, 4, 6), noise(2, 10, tiny.CLIP_WIDTH)
+    sigma = (time[:, None] * noisy)[:, None, :, None, None] / 1000
+    mixed = (1 - sigma) * clean + sigma * drawn
+    arguments = (mixed, np.repeat(time[:, None] * noisy, 6, 1), text)
+    if not by_frame:
+        arguments = (np.concatenate([mixed, image], 1), time, text, tokens)
+    errors = (theirs(*map(torch.from_numpy, arguments)).sample - torch.from_numpy(drawn - clean)).square()
+    expected = (errors[0, :, int(by_frame) :].mean() + errors[1].mean()) / 2
+    expected.backward()
+
+    network = load_model(both(kind).folder / "transformer")
+    parameters, loss = named_parameters(network), FlowLoss(network, by_frame)
+    inputs = [
+        clean,
+        drawn,
+        time,
+        noisy / noisy.mean(1, keepdims=True),
+        text,
+        *([noisy] if by_frame else [image, tokens]),
+    ]
+    differentiate = ms.value_and_grad(loss, None, ms.ParameterTuple(parameters.values()), has_aux=True)
+
+    @ms.jit
+    def run(*tensors):
+        return differentiate(*tensors)
+
+    (value, _), gradients = run(*map(ms.Tensor, inputs))
+    assert_close(value, expected.item())
+    assert parameters.keys() == dict(theirs.named_parameters()).keys()
+    for name, gradient in zip(parameters, gradients, strict=True):
+        # The keys' biases shift all scores of a query alike where no norm follows, which leaves only rounding.
+        assert_close(gradient, theirs.get_parameter(name).grad.numpy(), 1e-3, absolute=1e-7, name=name)
+
+
+@pytest.mark.parametrize(("kind", "tile"), [("i2v", None), ("i2v", 32), ("ti2v", None)])
+def test_the_vae_in_chunks_and_tiles(both, kind, tile):
+    codec, theirs = both(kind).model.vae.codec, tiny.build(kind).vae
+    if tile:
+        theirs.enable_tiling(tile, tile, 24, 24)
+    video = np.tanh(noise(1, 3, 13, 48, 64))
+    with torch.no_grad():
+        moments = theirs.encode(torch.from_numpy(video)).latent_dist.parameters
+        decoded = theirs.decode(moments[:, : tiny.CHANNELS]).sample.clamp(-1, 1)
+    assert_close(codec.encode(video, tile), moments.numpy())
+    assert_close(codec.decode(moments[:, : tiny.CHANNELS].numpy(), tile).clip(-1, 1), decoded.numpy())
+
+
+def test_the_new_vae_has_tiles_too(both):
+    """diffusers' crash, so the first tile, which is blended with nothing, is compared with that part alone."""
+    codec, latents = both("ti2v").model.vae.codec, noise(1, 4, 2, 5, 7)
+    tiled = codec.decode(latents, 64)
+    assert tiled.shape == (1, 3, 5, 80, 112) and codec.encode(tiled, 64).shape == (1, 8, 2, 5, 7)
+    assert_close(tiled[..., :48, :48], codec.decode(latents[..., :4, :4])[..., :48, :48])
+
+
+def test_umt5_with_chinese_and_a_prompt_that_is_cut(both):
+    pair, prompts = both("t2v"), [PROMPT, "", "a b " * 200]
+    with torch.no_grad():
+        expected = pair.theirs._get_t5_prompt_embeds(prompts, max_sequence_length=512, device="cpu").numpy()
+    embeddings = pair.model.text.embed(prompts)
+    assert [len(rows) for rows in embeddings] == [21, 1, 512]
+    for rows, padded in zip(embeddings, expected, strict=True):
+        assert_close(np.pad(rows, ((0, 512 - len(rows)), (0, 0))), padded)
+
+
+def test_clip(both, image):
+    with torch.no_grad():
+        expected = both("i2v").theirs.encode_image(Image.open(image), "cpu").numpy()
+    assert_close(both("i2v").model.vae.clip.tokens([np.asarray(Image.open(image))]), expected)
