@@ -23,6 +23,8 @@ from mindone_opensora.parallel.topology import ALONE, Group
 Tensors = tuple[Tensor, ...]
 _IMAGE_NORM_EPS = 1e-5
 _batch_matmul = ops.BatchMatMul()
+# For the stream. An `astype` with the same types and shapes as one in a block would keep that from being recomputed.
+_cast = ops.Cast()
 
 
 @dataclass(frozen=True)
@@ -303,11 +305,11 @@ class WanTransformer(_Modulated):
         if choice is not None:
             by_site = choice.expand_dims(2) + ops.zeros((1, 1, rows * columns, 1), ms.float32)
             for_blocks += (self.sequence.split(by_site.reshape(batch, -1, times.shape[1])),)
-        return self.patch_embedding(self.sequence.split(patches)).astype(ms.float32), (latents, time) + for_blocks
+        return _cast(self.patch_embedding(self.sequence.split(patches)), ms.float32), (latents, time) + for_blocks
 
     def run_blocks(self, tokens: Tensor, context: Tensors) -> Tensor:
         for block in self.blocks:
-            tokens = tokens + block(tokens.astype(self.compute_dtype), *context[2:])
+            tokens = tokens + block(_cast(tokens, self.compute_dtype), *context[2:])
         return tokens
 
     def head(self, tokens: Tensor, context: Tensors) -> Tensor:
