@@ -1,6 +1,6 @@
-"""Runs one half of a causal VAE on a clip, a chunk of frames at a time.
+"""Runs a causal encoder or decoder on a clip, a chunk of frames at a time.
 
-A half takes a chunk and the caches of the chunk before, and gives its result and new caches. It has two graphs with
+Such a half takes a chunk and the caches of the chunk before, and gives its result and new caches. It has two graphs with
 dynamic shapes, for a clip's first chunk and for the later ones. The caches stay on the device.
 """
 

@@ -95,8 +95,8 @@ class Case:
         if not self.is_diffusion:
             return held_out
         held_out["num_eval_timesteps"] = 1
-        if self.takes_image:  # its previews need lists of images
-            return held_out
+        if self.takes_image:
+            held_out["preview_images"] = [str(TABLE.parent / "clips/still.png")]
         return held_out | {"preview_prompts": ["a"], "preview_size": SIZE, "preview_steps": 2}
 
     @cached_property

@@ -6,6 +6,7 @@ cogvideox:
   transformer:
     {num_layers: 2, num_attention_heads: 3, attention_head_dim: 16, time_embed_dim: 32, text_embed_dim: 64,
      max_text_seq_length: 16, in_channels: 8, out_channels: 4, ofs_embed_dim: 32}
+wan: {target_fps: 22}  # most clips then keep 17 frames
 # A VAE's loss is a sum over the clip, so its rounding noise is as much larger, and with it the epsilon that damps it.
 opensora-vae:
   vae_2d: {block_out_channels: [8, 8], layers_per_block: 1, norm_num_groups: 2}

@@ -103,7 +103,8 @@ def test_it_trains(case):
     assert logged(whole, "step") == list(range(1, STEPS + 1)) and not any(logged(whole, "skipped"))
     assert all(norm > 0 for norm in logged(whole, "grad_norm") if norm is not None)
     assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).max() > 5 * TOLERANCE
-    assert not case.is_diffusion or len(set(logged(whole, "bucket"))) >= 3
+    # An update logs its last batch's bucket. Only the batches of images hold two samples.
+    assert not case.is_diffusion or len(set(logged(whole, "bucket"))) > 1 < len(set(logged(whole, "samples")))
 
 
 @slow
@@ -113,8 +114,9 @@ def test_it_resumes_bit_for_bit_and_validation_changes_nothing(case):
     assert_identical(resumed, case.alone / "whole", first=MIDWAY + 1)
     scores = read_metrics(resumed / VALIDATION_FILE)
     assert [entry.pop("step") for entry in scores] == [MIDWAY + 1, STEPS]
-    assert scores[0] != scores[1] and np.isfinite(list(scores[0].values())).all()
-    if "preview_prompts" in case.watched():
+    rested = logged(resumed, "loss")[-1] is None  # while a discriminator had its turn
+    assert (scores[0] == scores[1]) == rested and np.isfinite(list(scores[0].values())).all()
+    if case.is_diffusion:
         assert read_clip(resumed / f"previews/step-{STEPS:08d}/000.mp4").shape == (*SIZE, 3)
 
 

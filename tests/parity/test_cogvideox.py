@@ -19,8 +19,8 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
 from mindone_opensora.weights import lora
-from mindone_opensora.weights.diffusers_lora import read_lora
 from mindone_opensora.weights.identify import identify, recognise
+from mindone_opensora.weights.lora_files import read_lora
 from mindone_opensora.weights.store import Weights
 from tests.parity.networks import KERNELS, LossAndGradients, formula_weights, network_of
 from tests.reference_cases import ROOT, Case, assert_close, each_case, find_cases
@@ -221,7 +221,7 @@ def test_loss_and_gradients(case):
 
 def adapter_of(case, alpha):
     adapter = read_lora(ROOT / FOLDER / case["config"]["lora"]["file"])
-    return adapter._replace(alpha=alpha or adapter.alpha).as_weights("The adapter")
+    return dataclasses.replace(adapter, config=adapter.config | {"lora_alpha": alpha}) if alpha else adapter
 
 
 def unloaded_transformer(case):

@@ -7,13 +7,18 @@ import mindspore as ms
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 from mindone_opensora import Pipeline, UserError, load_model
+from mindone_opensora.commands.convert import convert
 from mindone_opensora.families.wan.cells import FlowLoss
 from mindone_opensora.families.wan.noise import sampling_times
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling.unipc import unipc_steps
+from mindone_opensora.weights.sources import open_weights
+from tests import wan_layouts
+from tests.made_clips import FOOTAGE
 from tests.reference_cases import assert_close
 
 diffusers = pytest.importorskip("diffusers")
@@ -199,3 +204,39 @@ def test_clip(both, image):
     with torch.no_grad():
         expected = both("i2v").theirs.encode_image(Image.open(image), "cpu").numpy()
     assert_close(both("i2v").model.vae.clip.tokens([np.asarray(Image.open(image))]), expected)
+
+
+def test_diffusers_reads_the_original_names_that_we_write_and_read(both, tmp_path):
+    from diffusers.loaders import single_file_utils as converters
+
+    pair = both("i2v")
+    convert(str(pair.folder), tmp_path / "wan.safetensors", layout="comfyui")
+    theirs = converters.convert_wan_transformer_to_diffusers(load_file(tmp_path / "wan.safetensors"))
+    expected = pair.theirs.transformer.state_dict()
+    assert theirs.keys() == expected.keys() and all(np.array_equal(theirs[name], expected[name]) for name in theirs)
+
+    state = tiny.filled(diffusers.AutoencoderKLWan(base_dim=4)).state_dict()
+    original = wan_layouts.original_vae(state, 2, is_new=False)
+    torch.save(original, tmp_path / "Wan2.1_VAE.pth")
+    theirs, ours = converters.convert_wan_vae_to_diffusers(original), open_weights(tmp_path / "Wan2.1_VAE.pth")
+    assert theirs.keys() == ours.shapes.keys() and all(np.array_equal(ours.read(name), theirs[name]) for name in theirs)
+
+
+def test_a_lora_that_was_trained_here_gives_the_same_frames_in_diffusers(both, tmp_path, script):
+    pair = both("t2v")
+    options = (
+        "--train_steps 3 --lora_rank 4 --lora_alpha 2 --start_learning_rate 0.05 --image_size 32 64 --num_frames 1"
+    )
+    paths = ("--model_path", pair.folder, "--csv_path", FOOTAGE / "all.csv", "--output_path", tmp_path / "run")
+    script("train", f"-c wan/tiny-t2v {options} --vae_checkpoint None --t5_model_name_or_path None", *paths)
+    ours = Pipeline.from_pretrained(
+        pair.folder, lora_path=tmp_path / "run", lora_strength=0.8, device_target="CPU", keep_text_encoder=True
+    )
+    ours._generator.model = pair.model  # whose encoders are compiled already
+    for layout in ("diffusers", "comfyui"):
+        convert(str(tmp_path / "run"), tmp_path / layout, layout=layout)
+        theirs = tiny.build("t2v")
+        theirs.load_lora_weights(tmp_path / layout, weight_name="pytorch_lora_weights.safetensors")
+        scale = {"attention_kwargs": {"scale": 0.8}}
+        frames = assert_same_frames(SimpleNamespace(**vars(pair) | {"ours": ours}), theirs, only_theirs=scale)
+    assert np.abs(assert_same_frames(pair).astype(int) - frames).max() > 5 * GREY_LEVELS

@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 from mindone_opensora import read_clip
+from mindone_opensora.config.load import options_of
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.training.metrics import read_metrics
 from tests.releases import recipe
 from tests.releases.recipe import HERE, RUNS, continuation
@@ -58,6 +60,10 @@ def test_every_printed_config_and_every_name_means_what_it_did(stored, script):
         command, expected = "sample" if path.stem == "sample" else "train", settings_of(path.read_text())
         for config in (path, f"{path.parent.name}/{path.stem}"):
             settings = settings_of(script(command, "--print_config -c", config).out)
+            if command == "sample":  # what a model may supply is printed only if it is set
+                settings = {
+                    name: options_of(SampleConfig)[name].field.default for name in SampleConfig.deferred
+                } | settings
             assert {name: settings[name] for name in expected} == expected, config
 
 

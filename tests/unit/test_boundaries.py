@@ -31,6 +31,7 @@ def test_only_one_package_may_use(pattern, home):
     [
         ("opensora", r"open-sora(?!-plan)|opensora[-.](v1|vae)|families\.opensora|stdit"),
         ("cogvideox", r"cogvideo"),
+        ("wan", r"\bwan(?![td])|wan2"),
         ("causal_vae", r"causal.?vae|open-sora-plan"),
     ],
 )

@@ -8,8 +8,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights import pipeline
-from mindone_opensora.weights.diffusers_lora import FILE_NAME, Adapter, read_lora, write_lora
 from mindone_opensora.weights.identify import identify
+from mindone_opensora.weights.lora_files import FILE_NAME, read_lora, write_lora
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import BUNDLED
@@ -26,11 +26,13 @@ def shapes_of(name):
 
 
 def test_a_lora_keeps_its_matrices_and_its_alpha(tmp_path):
-    write_lora(tmp_path / FILE_NAME, Adapter({"blocks.0.to_out.0": (DOWN, UP)}, 0.5))
+    pair = {"blocks.0.to_out.0.lora_A.weight": DOWN, "blocks.0.to_out.0.lora_B.weight": UP}
+    shapes = {name: matrix.shape for name, matrix in pair.items()}
+    write_lora(tmp_path / FILE_NAME, Weights("It", shapes, pair.get, {"lora_alpha": 0.5}), {})
     for source in (tmp_path, tmp_path / FILE_NAME):
-        adapter = Adapter.from_weights(read_lora(source).as_weights("It"))
-        assert (adapter.alpha, adapter.rank, list(adapter.layers)) == (0.5, 2, ["blocks.0.to_out.0"])
-        assert all(map(np.array_equal, adapter.layers["blocks.0.to_out.0"], (DOWN, UP)))
+        adapter = read_lora(source)
+        assert (adapter.config["lora_alpha"], adapter.shapes) == (0.5, shapes)
+        assert all(np.array_equal(adapter.read(name), matrix) for name, matrix in pair.items())
 
 
 @pytest.mark.parametrize("target", ["folder", FILE_NAME])
@@ -49,7 +51,7 @@ def test_an_exported_lora_has_diffusers_form_and_knows_its_model(target, tmp_pat
 
 def test_a_lora_without_an_alpha_counts_once_and_says_so(tmp_path, caplog):
     save_file(PAIR, tmp_path / FILE_NAME)
-    assert read_lora(tmp_path).alpha == 2
+    assert read_lora(tmp_path).config["lora_alpha"] == 2
     assert "does not record its alpha" in caplog.text
 
 
@@ -57,7 +59,7 @@ def test_a_lora_without_an_alpha_counts_once_and_says_so(tmp_path, caplog):
     ("tensors", "settings", "message"),
     [
         ({"transformer.a.lora_A.weight": DOWN}, "{}", "lora_B.weight is missing"),
-        ({**PAIR, "text_encoder.a.lora_A.weight": DOWN}, "{}", "text_encoder.a.lora_A.weight is unexpected"),
+        ({**PAIR, "text_encoder.a.lora_A.weight": DOWN}, "{}", "text_encoder.a.lora_B.weight is missing"),
         ({**PAIR, "transformer.a.lora_B.weight": DOWN}, "{}", "a has another rank"),
         (PAIR, '{"transformer.use_rslora": true}', "uses use_rslora"),
         (PAIR, '{"transformer.lora_alpha": "big"}', "is 'big'"),

@@ -18,7 +18,8 @@ SPLITS["sequence"] = {"sequence_parallel_shards": 2, "gradient_accumulation_step
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    return CARD | {"cache_folder": tmp_path_factory.mktemp("cache")}
+    """Ranks sum the norm in another order. Clipping by it could tip a weight's rounding to bf16, so it is off."""
+    return CARD | {"max_grad_norm": None, "cache_folder": tmp_path_factory.mktemp("cache")}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,141 @@
+"""Wan's noise levels, its shipped configs, and each released model's defaults."""
+
+import json
+
+import numpy as np
+import pytest
+
+from mindone_opensora import UserError
+from mindone_opensora.base.files import write_json
+from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.config.load import Layer, read_layers, resolve
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.families.wan.model import Wan
+from mindone_opensora.families.wan.noise import TrainingTimes, sampling_times
+from mindone_opensora.families.wan.options import NoiseConfig, WanTrainConfig
+from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT, RELEASES
+from mindone_opensora.families.wan.transformer import WanConfig
+from mindone_opensora.modeling.diffusion import Clips
+from mindone_opensora.modeling.loading import parse_architecture
+from mindone_opensora.sampling.settings import with_defaults
+
+
+def config_of(name, **changes):
+    return resolve(WanTrainConfig, [*read_layers(f"wan/{name}"), Layer("The test", changes)])
+
+
+@pytest.mark.parametrize("method", ["logit-normal", "uniform"])
+@pytest.mark.parametrize("expert", [None, "high", "low"])
+def test_an_expert_gets_its_part_of_the_shifted_distribution(method, expert):
+    rng, config = np.random.default_rng(0), NoiseConfig(sample_method=method, flow_shift=5, logit_loc=0.5)
+    levels = rng.random(200_000) if method == "uniform" else 1 / (1 + np.exp(-rng.normal(0.5, 1, 200_000)))
+    whole = 1000 * 5 * levels / (1 + 4 * levels)
+    expected = {None: whole, "high": whole[whole >= 875], "low": whole[whole < 875]}[expert]
+    times = TrainingTimes(config, expert, 0.875)
+    drawn, shares = times.draw(rng, 20_000), [0.05, 0.25, 0.5, 0.75, 0.95]
+    np.testing.assert_allclose(np.quantile(drawn, shares), np.quantile(expected, shares), atol=12)
+    low, high = {None: (0, 1000), "high": (875, 1000), "low": (0, 875)}[expert]
+    assert low - 1e-3 <= drawn.min() and drawn.max() <= high + 1e-3
+    assert [times.at(0), times.at(1)] == pytest.approx([low, high], abs=1e-3)
+
+
+def test_the_bell_has_the_mean_one_and_ends_at_zero():
+    times = TrainingTimes(NoiseConfig(sample_method="uniform", flow_shift=5, loss_weighting="bell"))
+    assert times.weights(times.draw(np.random.default_rng(0), 100_000)).mean() == pytest.approx(1, abs=0.01)
+    assert times.weights(np.array([0.0, 1000.0])) == pytest.approx([0, 0])
+
+
+@pytest.mark.parametrize(("shift", "steps"), [(3, 12), (12, 26)])
+def test_the_shift_decides_how_many_of_40_steps_the_first_expert_runs(shift, steps):
+    assert (np.floor(sampling_times("unipc", 40, shift)) >= 875).sum() == steps
+
+
+def completed(preset, record=(), experts=1, **given):
+    architecture = parse_architecture(WanConfig, RELEASES[preset].transformer, "It")
+    remembered = Layer("It", Wan.pipeline_defaults(architecture, dict(record), experts))
+    return with_defaults(resolve(SampleConfig, [Layer("The test", given)]), Wan, architecture, remembered)
+
+
+@pytest.mark.parametrize(
+    ("preset", "size", "expected"),
+    [
+        ("2.1-t2v-1.3b", (81, 480, 832, 16), (50, 5, 5, None, None)),
+        ("2.1-t2v-14b", (81, 720, 1280, 16), (50, 5, 5, None, None)),
+        ("2.1-i2v-14b-480p", (81, 480, 832, 16), (40, 3, 5, None, None)),
+        ("2.1-i2v-14b-720p", (81, 720, 1280, 16), (40, 5, 5, None, None)),
+        ("2.2-ti2v-5b", (121, 704, 1280, 24), (50, 5, 5, None, None)),
+        ("2.2-t2v-a14b", (81, 720, 1280, 16), (40, 12, 4, 3, 0.875)),
+        ("2.2-i2v-a14b", (81, 720, 1280, 16), (40, 5, 3.5, None, 0.9)),
+    ],
+)
+def test_each_model_has_its_makers_defaults_whatever_its_folder_says(preset, size, expected, tmp_path):
+    folder = tmp_path / f"{RELEASES[preset].repository}-Diffusers"
+    write_json(
+        folder / "scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler", "flow_shift": 3.0}
+    )
+    config = completed(preset, {"model_path": str(folder)}, 2 if "a14b" in preset else 1)
+    video, sampling = config.video, config.sampling
+    assert (int(video.num_frames), *video.image_size, video.fps) == size
+    names = ("sampling_steps", "flow_shift", "guidance_scale", "guidance_scale_2", "boundary_ratio")
+    assert tuple(getattr(sampling, name) for name in names) == expected
+    assert sampling.negative_prompt == ("镜头晃动，" if preset.startswith("2.1-i2v") else "") + NEGATIVE_PROMPT
+
+
+def test_what_the_user_or_the_folder_has_chosen_wins(tmp_path):
+    write_json(
+        tmp_path / "scheduler/scheduler_config.json", {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 8}
+    )
+    sampling = completed(
+        "2.2-t2v-a14b", {"model_path": str(tmp_path)}, 2, guidance_scale=1, negative_prompt=""
+    ).sampling
+    assert (sampling.sampler, sampling.flow_shift, sampling.guidance_scale_2, sampling.negative_prompt) == (
+        "euler",
+        8,
+        None,
+        "",
+    )
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("preset", RELEASES)
+def test_every_shipped_config_is_its_models_and_keeps_its_rules(preset, tuning, caplog):
+    config = config_of(f"{preset}-{tuning}")
+    offline = config.offline_settings()
+    assert offline["preset"] == preset and bool(config.lora.lora_rank) == (tuning == "lora")
+    open_recipe(config_of(f"{preset}-{tuning}", **offline))
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("tiny-t2v", {"image_size": [32, 32], "num_frames": 8}, "such as 5 or 9, not 8"),
+        ("tiny-t2v", {"bucket_config": {"32": {16: [1, 1]}}}, "such as 13 or 17, not 16"),
+        ("tiny-t2v", {"first_frame_probability": 0.5}, "for the 5B alone"),
+        ("tiny-t2v", {"boundary_ratio": 0.5}, "boundary_ratio needs expert"),
+        ("tiny-t2v", {"preset": "2.2-t2v-a14b"}, "Pass --expert high or low"),
+        ("tiny-t2v", {"image_encoder_path": "random:tiny"}, "has no image encoder"),
+        ("tiny-t2v", {"transformer": {"num_layer": 1}}, "Did you mean 'num_layers'"),
+        ("tiny-ti2v", {"transformer": {}, "image_size": [720, 1280]}, "multiples of 32, not 720x1280"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_loaded(name, changes, message):
+    with pytest.raises(UserError, match=message):
+        open_recipe(config_of(name, **changes))
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_given_first_frame_leaves_the_loss_and_an_image_is_never_given(frames):
+    model, count = open_recipe(config_of("tiny-ti2v")).model, 400
+    clips = Clips(
+        np.zeros((count, 4, frames, 2, 2), np.float32), [np.ones((2, 64))] * count, None, (9, 32, 32), None, None, {}
+    )
+    inputs = model.training_inputs(clips, np.random.default_rng(0))
+    given = inputs["x_mask"][:, 0] == 0
+    assert given.mean() == pytest.approx(0.5 if frames > 1 else 0, abs=0.08) and inputs["x_mask"][:, 1:].all()
+    assert not inputs["weights"][given, 0].any() and np.allclose(inputs["weights"].mean(1), 1)
+
+
+def test_plan_needs_no_download_and_counts_sampling_too(script):
+    report = json.loads(script("plan", "--json --cards 1 -c wan/2.1-t2v-1.3b-lora --image_size 480 832").out)
+    assert report["encoders"] == [] and report["fits"] and 3 < report["sampling_gib"] < report["buckets"][0]["peak_gib"]
