@@ -19,7 +19,7 @@ import numpy as np
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, Update
 from mindone_opensora.data.cache_store import CacheKey, Entry, write_entry
-from mindone_opensora.data.costs import COST_MODELS
+from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.data.windows import View, read_window
 
@@ -76,7 +76,7 @@ def idle(folder: Path) -> None:
         for stage, buckets in STAGES.items():
             updates = first_epoch(Batcher(dataset, DataConfig(bucket_config=buckets), seed=0, group=ranks))
             costs = np.array(
-                [[COST_MODELS["stdit3"](m.bucket) * len(m.clips) for m in u.micro_batches] for u in updates]
+                [[DIVIDED_ATTENTION.cost(m.bucket) * len(m.clips) for m in u.micro_batches] for u in updates]
             )
             shuffled = np.random.default_rng(0).permutation(costs.ravel()).reshape(costs.shape)
             ours, random = (1 - c.mean(axis=1).sum() / c.max(axis=1).sum() for c in (costs, shuffled))

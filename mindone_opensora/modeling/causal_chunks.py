@@ -1,7 +1,7 @@
 """Runs a causal encoder or decoder on a clip, a chunk of frames at a time.
 
-Such a half takes a chunk and the caches of the chunk before, and gives its result and new caches. It has two graphs with
-dynamic shapes, for a clip's first chunk and for the later ones. The caches stay on the device.
+Such a half of a VAE takes a chunk and the caches of the chunk before, and gives its result and new caches. It has two
+graphs with dynamic shapes, for a clip's first chunk and for the later ones. The caches stay on the device.
 """
 
 from collections.abc import Callable, Sequence

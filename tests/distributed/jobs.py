@@ -189,9 +189,8 @@ def assert_same_state(state, expected):
 
 def figures(folder):
     """The names of every objective's loss and norm."""
-    return sorted(
-        {key for entry in read_metrics(folder / FILE) for key in entry if key.endswith(("loss", "grad_norm"))}
-    )
+    norms = {key for entry in read_metrics(folder / FILE) for key in entry if key.endswith("grad_norm")}
+    return sorted(norms | {key.replace("grad_norm", "loss") for key in norms})
 
 
 def assert_identical(folder, expected, first=1):

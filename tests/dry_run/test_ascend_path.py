@@ -54,6 +54,7 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
+@pytest.mark.long
 def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
     config = shrunk(OpenSoraV11Config, "opensora-v1-1/stage3.yaml", depth=2, lora_rank=16, cache_folder="cache")
     shapes = [BatchShape(3, 16, 480, 854), BatchShape(40, 1, 706, 1306)]
@@ -63,7 +64,7 @@ def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
-@pytest.mark.parametrize(("dtype", "dynamic"), [("bf16", True), ("fp16", False)])
+@pytest.mark.parametrize(("dtype", "dynamic"), [pytest.param("bf16", True, marks=pytest.mark.long), ("fp16", False)])
 def test_the_sampler_and_decoder_run(dtype, dynamic):
     shapes = [BatchShape(1, 17, 240, 426), BatchShape(2, 1, 480, 854)][: 1 + dynamic]
     config = stage_2(dtype=dtype, dynamic_shapes=dynamic, t5_model_name_or_path="random:tiny")
@@ -96,6 +97,7 @@ bench.card_matrix_rate()
 """
 
 
+@pytest.mark.long
 def test_t5_and_the_doctors_checks_compile_and_no_check_passes_without_values():
     with dryrun.simulated_process(["-c", WHAT_ELSE_RUNS_ON_A_CARD], 1) as folder:
         assert dryrun.launched_kernels(folder)["FlashAttentionScoreGrad"] >= 6

@@ -11,6 +11,7 @@ from tests.end_to_end.test_autoencoders import SMALLEST
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 
 
+@pytest.mark.long
 def test_a_causal_vae_trains_against_lpips_and_its_discriminator():
     small = {"model_config_path": str(SMALLEST), "vgg_checkpoint": "random:vgg", "vae_micro_batch_size": 5}
     layers = [*read_layers("causalvae/train"), Layer("test", small)]

@@ -75,6 +75,7 @@ def test_offload_takes_the_optimizer_and_then_the_weights_off_the_card(stages):
     assert both.peak_gib <= optimizer.peak_gib
 
 
+@pytest.mark.long
 def test_sequence_parallelism_switches_axes_natively(sequence_parallel):
     training, sampling = sequence_parallel
     assert collectives(training) == {"AllToAll", "AllGather", "ReduceScatter", "AllReduce"}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor
-from mindone_opensora.data.costs import COST_MODELS
+from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.families import registry
 from tests.made_clips import dataset_of_sizes
 from tests.reference_cases import BUNDLED
@@ -146,7 +146,7 @@ def test_updates_have_like_costs_yet_stay_shuffled_and_mixed():
     batcher = planner_for(np.column_stack([frames, sides]), 8, bucket_config=STAGES["stage2"]["bucket_config"])
     updates = rest_of_epoch(batcher, Cursor())
     costs = np.array(
-        [[COST_MODELS["stdit3"](m.bucket) * len(m.clips) for m in update.micro_batches] for update in updates]
+        [[DIVIDED_ATTENTION.cost(m.bucket) * len(m.clips) for m in update.micro_batches] for update in updates]
     )
     assert 1 - costs.mean(axis=1).sum() / costs.max(axis=1).sum() < 0.02
     assert abs(np.corrcoef(np.arange(len(costs)), costs.mean(axis=1))[0, 1]) < 0.15

@@ -195,9 +195,10 @@ class Wan(shared.DiffusionModel):
             shape.samples * math.ceil(math.prod(self._grid(*shape[1:])) / shards),
             sizes.ffn_dim / sizes.width,
         )
-        working_set, kept_by_a_block = (
-            (25 + 4 * wide, 22 + 2 * wide) if lora.lora_rank else (35 + 4 * wide, 35 + 2 * wide)
-        )
+        working_set, kept_by_a_block = (31.0, 22.0) if lora.lora_rank else (50.0, 35.0)
+        if self.times.config.first_frame_probability:
+            working_set += 4
+        working_set, kept_by_a_block = working_set + 4.6 * wide, kept_by_a_block + 2 * wide
         return Activations(
             tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide
         )
