@@ -25,7 +25,7 @@ from mindone_opensora.demo import clips
 from mindone_opensora.media.transforms import normalise
 from tests import wan_pipelines
 
-CHANNELS, TEXT_LENGTH, VAE_STEPS, STEPS, LORA_STEPS, SAMPLES = 8, 8, 900, 2500, 300, 4
+CHANNELS, TEXT_LENGTH, VAE_STEPS, STEPS, LORA_STEPS, SAMPLES = 8, 8, 900, 6000, 600, 4
 WHITE = {prompt: truth for prompt, truth in clips.ALL_PROMPTS.items() if prompt not in clips.PROMPTS}
 SIZE = {"num_frames": clips.FRAMES, "height": clips.SIDE, "width": clips.SIDE}
 SAMPLING = SIZE | {"num_inference_steps": 20, "guidance_scale": 1.0}  # no caption was ever dropped in training
@@ -84,7 +84,7 @@ def train(folder: Path, name: str, prompts: clips.Prompts, options: str) -> None
         clips.write_dataset(table.parent, clips.captioned_clips(prompts, 16, np.random.default_rng(len(prompts))))
     shared = f"--family wan --image_size 32 32 --num_frames {clips.FRAMES} --target_fps {clips.FPS} --batch_size 16"
     shared += " --drop_remainder True --scheduler cosine_decay --warmup_steps 20 --betas 0.9 0.95 --use_ema False"
-    shared += " --log_interval 100 --ckpt_save_steps None --resume auto"
+    shared += " --flow_shift 5 --log_interval 100 --ckpt_save_steps None --resume auto"
     paths = ("--csv_path", table, "--model_path", folder / "pipeline", "--cache_folder", folder / "cache")
     command("train", *f"{shared} {options}".split(), *paths, "--output_path", folder / name)
 

@@ -46,7 +46,8 @@ class Case:
         tiny = [path for key, path in shipped_configs().items() if key.startswith(f"{self.name}/tiny")]
         layers = read_layers(tiny[0] if tiny else Path(inspect.getfile(self.schema)).with_name("tiny.yaml"))
         smaller = {k: str(ROOT / v) if k.endswith("_path") else v for k, v in SMALLER.get(self.name, {}).items()}
-        settings = [TRAINING, {"bucket_config": BUCKETS} if self.is_diffusion else {}, smaller, changes]
+        buckets = {"bucket_config": BUCKETS, "views_per_clip": 1}  # the windows that a cache holds
+        settings = [TRAINING, buckets if self.is_diffusion else {}, smaller, changes]
         return resolve(self.schema, [*layers, *(Layer("The suite", each) for each in settings)])
 
     def file(self, path, **changes):

@@ -103,8 +103,8 @@ def test_it_trains(case):
     assert logged(whole, "step") == list(range(1, STEPS + 1)) and not any(logged(whole, "skipped"))
     assert all(norm > 0 for norm in logged(whole, "grad_norm") if norm is not None)
     assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).max() > 5 * TOLERANCE
-    # An update logs its last batch's bucket. Only the batches of images hold two samples.
-    assert not case.is_diffusion or len(set(logged(whole, "bucket"))) > 1 < len(set(logged(whole, "samples")))
+    # An update logs its last batch's bucket. An earlier batch of images shows in its count of samples.
+    assert not case.is_diffusion or len(set(zip(logged(whole, "bucket"), logged(whole, "samples"), strict=True))) >= 3
 
 
 @slow

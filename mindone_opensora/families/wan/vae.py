@@ -1,4 +1,4 @@
-"""Wan's causal VAEs, 2.1 and 2.2, under diffusers' names. Each half works on a chunk, as `InChunks` calls it."""
+"""Wan's two VAEs, 2.1 and 2.2, under diffusers' names. Each half works on a chunk, as `InChunks` calls it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
