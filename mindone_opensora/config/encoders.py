@@ -21,4 +21,4 @@ class TextConfig(Section):
 
 class DecoderConfig(VaeConfig):
     vae_tile_size: int | None = option(None, "Decode frames in overlapping squares of about this many pixels.", ge=32)
-    enable_tiling: bool = option(True, "Run a VAE that has overlapping tiles of its own on them.")
+    enable_tiling: bool = option(True, "Use a VAE's own overlapping tiles; by default if its makers do.")

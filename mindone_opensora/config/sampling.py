@@ -111,7 +111,7 @@ class SampleConfig(CommandConfig):
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
         *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
         *("condition_frame_length", "negative_prompt", "guidance_scale_2", "boundary_ratio", "flow_shift"),
-        "image_encoder_path",
+        *("image_encoder_path", "enable_tiling"),
     )
 
     sampling: SamplingConfig = SamplingConfig()

@@ -81,7 +81,7 @@ class DecodingConfig(Section):
 
 
 class DecodeConfig(ToolConfig):
-    deferred = ("vae_checkpoint", "fps")
+    deferred = ("vae_checkpoint", "fps", "enable_tiling")
 
     decoding: DecodingConfig = DecodingConfig()
     vae: DecoderConfig = DecoderConfig()

@@ -174,7 +174,8 @@ class Generation:
             images = read_images(files, settings[1:3], "stretch")
         negative = None if self.negative is None else embeddings[self.negative]
         texts = [embeddings[request.texts[loop]] for request in batch]
-        predict = self.predictor(sampler.guided(settings, Prompts(texts, sources, negative, images, start_files=files)))
+        prompts = Prompts(texts, sources, negative, images, start_files=files)
+        predict = self.predictor(sampler.guided(settings, prompts))
 
         def by_the_expert(latents: np.ndarray, times: np.ndarray, noisy: np.ndarray) -> np.ndarray:
             if self.generator.use(settings.expert_at(float(times[0]))) and isinstance(predict, Reusing):

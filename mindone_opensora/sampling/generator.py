@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,8 +94,7 @@ class Generator:
             denoiser, self._loaded = loading.build_network(self._architecture, kernel_set, sequence), None
             for expert in self.experts[1:]:
                 loading.completed(expert, denoiser)  # so that damage shows now, and not half-way through a video
-            self._sampler = LatentSampler(self.model, denoiser, bool(runtime.dynamic_shapes))
-        self.use(0)
+            self._sampler = LatentSampler(self.model, denoiser, bool(runtime.dynamic_shapes), partial(self.use, 0))
         return self._sampler
 
     def use(self, expert: int) -> bool:

@@ -19,8 +19,11 @@ def noise_source(seed: int, prompt: str, repeat: int = 0, loop: int = 0) -> Nois
 
 
 class LatentSampler:
-    def __init__(self, model: DiffusionModel, denoiser: nn.Cell, dynamic: bool) -> None:
-        self.model, self.denoiser, self.dynamic = model, denoiser, dynamic
+    def __init__(
+        self, model: DiffusionModel, denoiser: nn.Cell, dynamic: bool, load: Callable[[], object] | None = None
+    ) -> None:
+        """`load` fills the denoiser once a batch's images are encoded, so that the encoders have the card alone."""
+        self.model, self.denoiser, self.dynamic, self._load = model, denoiser, dynamic, load
         self._graphs: dict[tuple[Field, ...], SamplingGraphs] = {}  # a model's inputs may depend on the size
 
     def noise(self, settings: SampleSettings, sources: Sequence[NoiseSource], *position: int) -> np.ndarray:
@@ -37,6 +40,8 @@ class LatentSampler:
             self._graphs[stages.inputs] = SamplingGraphs(stages, model.architecture, self.dynamic)
         text_length = None if self.dynamic else model.architecture.model_max_length
         conditions, negative = model.conditions(settings, prompts._replace(text_length=text_length))
+        if self._load:
+            self._load()
         return Guided(
             self._graphs[stages.inputs],
             conditions,

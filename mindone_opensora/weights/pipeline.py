@@ -1,7 +1,6 @@
 """The parts of a diffusers pipeline, from a folder or the hub. Each is fetched when it is asked for."""
 
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -39,18 +38,19 @@ def small_file(pipeline: str | Path, name: str) -> Path | None:
         return None
 
 
-def is_pipeline(source: str) -> bool:
-    """Look for a transformer's config, on the disk or the hub."""
-    return small_file(source, "transformer/config.json") is not None
-
-
 def denoiser_sources(pipeline: str) -> list[str]:
-    """Return the denoisers of a pipeline in any layout, from noise to data. Anything else has none."""
-    formats = known_formats().values()
-    for folders in (("transformer", "transformer_2"), *(each.expert_folders for each in formats)):
-        found = list(takewhile(lambda folder: small_file(pipeline, f"{folder}/config.json"), folders))
-        if found:
-            return [part_source(pipeline, folder) for folder in found]
+    """Return the denoisers of a pipeline in any layout, from noise to data. Anything else has none.
+
+    Of two experts one may be absent, since training needs only the other.
+    """
+    root, formats = pipeline.rstrip("/"), known_formats().values()
+    index = small_file(pipeline, "model_index.json")
+    listed = read_json(index).get("transformer_2") if index else small_file(pipeline, "transformer_2/config.json")
+    if listed not in (None, [None, None]):
+        return [f"{root}/transformer", f"{root}/transformer_2"]
+    for folders in (("transformer",), *(each.expert_folders for each in formats)):
+        if any(small_file(pipeline, f"{folder}/config.json") for folder in folders):
+            return [f"{root}/{folder}" for folder in folders]
     with suppress(UserError):  # a damaged config is reported where it is needed
         config = small_file(pipeline, "config.json")
         if config and any(each.is_original_pipeline(read_json(config)) for each in formats):
@@ -58,9 +58,9 @@ def denoiser_sources(pipeline: str) -> list[str]:
     return []
 
 
-def transformer_config(pipeline: str | Path, kind: str) -> dict[str, Any]:
+def transformer_config(pipeline: str | Path, kind: str, part: str = "transformer") -> dict[str, Any]:
     """Read its config.json without fetching its weights."""
-    config = read_json(locate(part_source(pipeline, "transformer/config.json")))
+    config = read_json(locate(part_source(pipeline, f"{part}/config.json")))
     if named_class(config) != kind:
         raise UserError(f"The transformer of {pipeline} is a {named_class(config)}, not a {kind}.", "Check the path.")
     return config

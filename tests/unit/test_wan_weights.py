@@ -14,12 +14,15 @@ from mindone_opensora import UserError
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.files import write_json
 from mindone_opensora.base.tensorfile import write_tensors
+from mindone_opensora.commands.convert import convert
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig
-from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.families.wan import clip, releases, vae
 from mindone_opensora.families.wan.encoders import PromptEncoder
 from mindone_opensora.families.wan.model import Wan
+from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.layers.lora import attach
@@ -320,8 +323,6 @@ def test_a_lora_is_written_for_diffusers_and_for_comfyui(base, tmp_path, script)
 @pytest.fixture(scope="module")
 def two_experts(tmp_path_factory):
     """The original layout of an A14B."""
-    from mindone_opensora.commands.convert import convert
-
     folder = tmp_path_factory.mktemp("A14B")
     for seed, name in enumerate(("high_noise_model", "low_noise_model")):
         convert(str(save_folder(TINY, tmp_path_factory.mktemp("expert"), seed)), folder / name, layout="original")
@@ -386,3 +387,20 @@ def test_heads_and_statistics_are_never_guessed(tmp_path):
     for name, field in (("a", "num_attention_heads"), ("b", "latents_mean")):
         with pytest.raises(UserError, match=f"do not tell {field}"):
             identify(open_weights(tmp_path / f"{name}.safetensors"))
+
+
+@pytest.mark.parametrize("present", ["transformer", "transformer_2"])
+def test_one_downloaded_expert_can_be_trained_but_is_never_sampled_as_the_whole(tmp_path, present):
+    save_folder(TINY, tmp_path / present)
+    write_json(tmp_path / "model_index.json", {"transformer_2": ["diffusers", TINY.kind], "boundary_ratio": 0.8})
+    options = {"model_path": str(tmp_path), "expert": "high" if present == "transformer" else "low"}
+    recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    assert_holds(recipe.start.weights, TINY)
+    assert recipe.model.record()["boundary_ratio"] == 0.8
+    with pytest.raises(UserError, match="do not exist"):
+        open_experts(sample_config(ckpt_path=tmp_path).sampling)
+
+
+@pytest.mark.parametrize(("options", "size"), [({}, None), ({"enable_tiling": True}, 256), ({"vae_tile_size": 64}, 64)])
+def test_tiles_are_off_unless_they_are_asked_for(two_experts, options, size):
+    assert open_generator(sample_config(ckpt_path=two_experts, **options)).model.vae.tile_size == size

@@ -9,7 +9,7 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.encoders import DecoderConfig, VaeConfig
+from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.families.wan.encoders import ImageEncoder
 from mindone_opensora.families.wan.releases import FRAME_STEP
@@ -21,7 +21,8 @@ from mindone_opensora.modeling.causal_chunks import InChunks
 from mindone_opensora.modeling.tiles import Convert, Cuts, by_tiles
 from mindone_opensora.parallel.exchange import Exchange
 
-_ENCODING_SET = 11.5  # activations of a chunk at the first level's width, fitted to the dry run
+_TILE_SIZE = 256  # as in diffusers
+_ENCODING_SET = 9.4  # activations of a chunk at the first level's width, fitted to the dry run
 
 
 class WanCodec:
@@ -72,7 +73,8 @@ class WanAutoencoder(Autoencoder):
     def __init__(self, config: VaeConfig, fused_attention: bool | None = None) -> None:
         super().__init__(config, fused_attention)
         self.precision = "fp32" if self.precision == "auto" else self.precision
-        self.tile_size = config.vae_tile_size if isinstance(config, DecoderConfig) else None
+        chosen = config.model_dump(exclude_unset=True)  # tiles are off unless they are asked for
+        self.tile_size = chosen.get("vae_tile_size") or (_TILE_SIZE if chosen.get("enable_tiling") else None)
         self.settings = {"vae_tile_size": self.tile_size}
 
     @property

@@ -48,9 +48,9 @@ _SHIFT_IN_MOST_FOLDERS = 3.0  # whatever the model was made for
 def _architecture(parts: PartsConfig, start: Start) -> WanConfig:
     """That of a diffusers pipeline comes from its config.json, so that a mistake is found before any large download."""
     if parts.model_path and not parts.pretrained_model_path and not start.resumes_whole_model:
-        parts.source()  # asks for the expert, if there are two
+        part = Path(str(parts.source())).name
         if not Folder(parts.model_path).is_original:
-            fields = pipeline.transformer_config(parts.model_path, WanConfig.kind)
+            fields = pipeline.transformer_config(parts.model_path, WanConfig.kind, part)
             return loading.parse_architecture(WanConfig, fields, f"The transformer of {parts.model_path}")
     if found := start.architecture(WanConfig):
         return found
@@ -84,7 +84,7 @@ class Wan(shared.DiffusionModel):
     vae: WanAutoencoder
     name, architecture_class, lora_targets, samplers = "Wan", WanConfig, _LAYERS, ("unipc", "euler")
     sampling_options = (
-        *("model_path", "image_encoder_path", "negative_prompt", "flow_shift", "vae_tile_size"),
+        *("model_path", "image_encoder_path", "negative_prompt", "flow_shift", "enable_tiling", "vae_tile_size"),
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
     )
     recorded_facts = ("expert", "expand_timesteps")
@@ -102,7 +102,9 @@ class Wan(shared.DiffusionModel):
         source = parts.part("t5_model_name_or_path", self.folder.name_of("text_encoder"))
         text = TextConfig(t5_model_name_or_path=source, t5_dtype=parts.t5_dtype)
         source = parts.part("vae_checkpoint", self.folder.vae_name(has_new_vae))
-        decoder = DecoderConfig(vae_checkpoint=source, vae_dtype=parts.vae_dtype, vae_tile_size=parts.vae_tile_size)
+        decoder = DecoderConfig(
+            vae_checkpoint=source, **parts.model_dump(include={"vae_dtype", "enable_tiling", "vae_tile_size"})
+        )
         clip = None
         if architecture.image_dim:
             source = parts.part("image_encoder_path", self.folder.name_of("image_encoder"))
@@ -152,7 +154,7 @@ class Wan(shared.DiffusionModel):
     def sampling_defaults(cls, architecture: shared.DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
         assert isinstance(architecture, WanConfig)
         negative = (releases.SHAKY_CAMERA if architecture.image_dim else "") + releases.NEGATIVE_PROMPT
-        return {"sampler": "unipc", "negative_prompt": negative, "t5_dtype": "auto"}
+        return {"sampler": "unipc", "negative_prompt": negative, "t5_dtype": "auto", "enable_tiling": False}
 
     @classmethod
     def pipeline_defaults(cls, architecture: shared.DenoiserArchitecture, record: Fields, experts: int) -> Fields:
@@ -195,7 +197,7 @@ class Wan(shared.DiffusionModel):
             shape.samples * math.ceil(math.prod(self._grid(*shape[1:])) / shards),
             sizes.ffn_dim / sizes.width,
         )
-        working_set, kept_by_a_block = (31.0, 22.0) if lora.lora_rank else (50.0, 35.0)
+        working_set, kept_by_a_block = (31.0, 20.5) if lora.lora_rank else (54.0, 27.5)
         if self.times.config.first_frame_probability:
             working_set += 4
         working_set, kept_by_a_block = working_set + 4.6 * wide, kept_by_a_block + 2 * wide

@@ -61,7 +61,8 @@ class PartsConfig(pipeline.PipelineConfig):
     boundary_ratio: float | None = option(
         None, "The noise level between the experts; by default the model's own.", gt=0, lt=1
     )
-    vae_tile_size: int | None = option(None, "Encode clips in overlapping squares of this many pixels.", ge=32)
+    enable_tiling: bool = option(False, "Run the VAE on overlapping tiles, which saves memory and changes the values.")
+    vae_tile_size: int | None = option(None, "Do so with squares of this many pixels, in place of 256.", ge=32)
 
     @model_validator(mode="after")
     def _has_a_side(self) -> "PartsConfig":

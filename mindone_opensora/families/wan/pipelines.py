@@ -7,7 +7,7 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_json
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.pipeline import denoiser_sources, is_pipeline, small_file
+from mindone_opensora.weights.pipeline import denoiser_sources, small_file
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,8 @@ class Folder:
 
     @cached_property
     def is_original(self) -> bool:
-        return bool(self.path) and not is_pipeline(self.path) and self.experts > 0
-
-    @cached_property
-    def experts(self) -> int:
-        return len(denoiser_sources(self.path)) if self.path else 0
+        sources = denoiser_sources(self.path) if self.path else []
+        return bool(sources) and sources[0] != f"{self.path.rstrip('/')}/transformer"
 
     @cached_property
     def index(self) -> Fields:
