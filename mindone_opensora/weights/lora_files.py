@@ -18,7 +18,7 @@ from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.identify import known_formats, recognise
 from mindone_opensora.weights.lazy import NOTE_KEY, read_note, write_note
-from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, UP, adapted_layers
+from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, LORA, UP, adapted_layers
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -101,10 +101,13 @@ def is_lora_file(source: str | Path) -> bool:
     return any(key and (key["half"] or key["other"] in _CHANGED) for key in keys)
 
 
+def _note(file: TensorFile) -> Fields:
+    return read_note(file.metadata[NOTE_KEY], file.path) if NOTE_KEY in file.metadata else {"config": {}, "ema": None}
+
+
 def origin_of(source: str | Path) -> Fields:
     """Return what a file that we wrote knows of its model and its sampling."""
-    file = TensorFile(_find(source))
-    return read_note(file.metadata[NOTE_KEY], file.path)["config"] if NOTE_KEY in file.metadata else {}
+    return dict(_note(TensorFile(_find(source)))["config"])
 
 
 def _settings(file: TensorFile) -> dict[str, Any]:
@@ -118,6 +121,8 @@ def _settings(file: TensorFile) -> dict[str, Any]:
     if not stored and file.path.name == _PEFT_FILE and beside.is_file():
         stored = read_json(beside)
     settings = {name.removeprefix(_PREFIX): value for name, value in stored.items()}
+    if not isinstance(settings.get("alpha_pattern") or {}, dict):
+        raise damaged(file.path, "its alpha_pattern is not a JSON object")
     if used := [name for name in _UNSUPPORTED if settings.get(name)]:
         raise UserError(f"{file.path} uses {listing(used)}, which is not supported.", "Use a plain LoRA.")
     return settings
@@ -178,8 +183,8 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
     Other names than diffusers' are understood only with the `base` that the LoRA is for.
     """
     file = TensorFile(_find(source))
-    keys, origin = _placed(file, base), origin_of(file.path)
-    settings = {"lora_alpha": origin.get("lora_alpha")} | _settings(file)
+    keys, note = _placed(file, base), _note(file)
+    settings = {"lora_alpha": note["config"].get("lora_alpha")} | _settings(file)
     shapes = {name: file.shapes[key] for name, key in keys.items()}
     alphas: dict[str, float] = {}
     for layer in (name.removesuffix(DOWN) for name in keys if name.endswith(DOWN)):
@@ -209,4 +214,5 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
             return np.array(alphas[name.removesuffix(ALPHA)], np.float32)
         return file.read(keys[name]).reshape(shapes[name])
 
-    return Weights(str(source), shapes, read, {**origin, "architectures": ["LoRA"], "lora_alpha": usual}, (file.path,))
+    config = {**note["config"], "architectures": [LORA], "lora_alpha": usual}
+    return Weights(str(source), shapes, read, config, (file.path,), ema=note["ema"])

@@ -44,6 +44,13 @@ def denoiser_sources(pipeline: str) -> list[str]:
     Of two experts one may be absent, since training needs only the other.
     """
     root, formats = pipeline.rstrip("/"), known_formats().values()
+    top: dict[str, Any] = {}
+    with suppress(UserError):  # a damaged config is reported where it is needed
+        top = read_json(config) if (config := small_file(pipeline, "config.json")) else {}
+    if any(each.is_original_pipeline(top) for each in formats):
+        return [pipeline]
+    if named_class(top) in known_formats() and not Path(pipeline).expanduser().exists():
+        return []  # one network on the hub, which behind a firewall is slow to say what it lacks
     index = small_file(pipeline, "model_index.json")
     listed = read_json(index).get("transformer_2") if index else small_file(pipeline, "transformer_2/config.json")
     if listed not in (None, [None, None]):
@@ -51,10 +58,6 @@ def denoiser_sources(pipeline: str) -> list[str]:
     for folders in (("transformer",), *(each.expert_folders for each in formats)):
         if any(small_file(pipeline, f"{folder}/config.json") for folder in folders):
             return [f"{root}/{folder}" for folder in folders]
-    with suppress(UserError):  # a damaged config is reported where it is needed
-        config = small_file(pipeline, "config.json")
-        if config and any(each.is_original_pipeline(read_json(config)) for each in formats):
-            return [pipeline]
     return []
 
 

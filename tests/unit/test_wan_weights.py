@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import math
+import shutil
 
+import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -396,7 +398,7 @@ def test_one_downloaded_expert_can_be_trained_but_is_never_sampled_as_the_whole(
     options = {"model_path": str(tmp_path), "expert": "high" if present == "transformer" else "low"}
     recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
     assert_holds(recipe.start.weights, TINY)
-    assert recipe.model.record()["boundary_ratio"] == 0.8
+    assert recipe.model.times.at(options["expert"] == "low") == pytest.approx(800)
     with pytest.raises(UserError, match="do not exist"):
         open_experts(sample_config(ckpt_path=tmp_path).sampling)
 
@@ -404,3 +406,37 @@ def test_one_downloaded_expert_can_be_trained_but_is_never_sampled_as_the_whole(
 @pytest.mark.parametrize(("options", "size"), [({}, None), ({"enable_tiling": True}, 256), ({"vae_tile_size": 64}, 64)])
 def test_tiles_are_off_unless_they_are_asked_for(two_experts, options, size):
     assert open_generator(sample_config(ckpt_path=two_experts, **options)).model.vae.tile_size == size
+
+
+@pytest.mark.parametrize("layout", ["diffusers", "original"])
+def test_a_hub_name_fetches_one_expert_for_training_and_both_for_sampling(two_experts, tmp_path, monkeypatch, layout):
+    remote, fetched = two_experts, []
+    if layout == "diffusers":
+        remote = tmp_path / "remote"
+        for name, architecture, seed in (
+            ("transformer", TINY, 0),
+            ("transformer_2", TINY, 1),
+            ("vae", VAES[0], 0),
+            ("text_encoder", UMT5, 0),
+        ):
+            save_folder(architecture, remote / name, seed)
+        write_json(remote / "model_index.json", {"transformer_2": ["diffusers", TINY.kind]})
+        (remote / "tokenizer").mkdir()
+        spiece_model(remote / "tokenizer/spiece.model")
+
+    def download(repository, name, **options):
+        if repository != "makers/wan" or not (remote / name).is_file():
+            raise huggingface_hub.utils.EntryNotFoundError(name)
+        fetched.append(name)
+        (tmp_path / "snapshot" / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(remote / name, tmp_path / "snapshot" / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    options = {"model_path": "makers/wan", "expert": "low", "vae_checkpoint": None, "t5_model_name_or_path": None}
+    recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    assert_holds(recipe.start.weights, TINY, 1)
+    assert len({name for name in fetched if name.endswith(".safetensors")}) == 1
+    generator = open_generator(sample_config(ckpt_path="makers/wan"))
+    for seed, expert in enumerate(generator.experts):
+        assert_holds(expert, TINY, seed)
+    assert len(generator.experts) == 2 and generator.model.text.tokens(["a cat"])[0][0, -1] == 1

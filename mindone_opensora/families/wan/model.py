@@ -175,7 +175,7 @@ class Wan(shared.DiffusionModel):
         return usual | solver
 
     def record(self) -> Fields:
-        side = {"expert": self.parts.expert, "boundary_ratio": self.boundary_ratio} if self.parts.expert else {}
+        side = self.parts.model_dump(include={"expert", "boundary_ratio"}, exclude_none=True)
         return self.parts.recorded() | side | {"expand_timesteps": self.may_take_image}
 
     def _check_size(self, frames: int, height: int, width: int) -> None:
