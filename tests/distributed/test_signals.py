@@ -72,6 +72,7 @@ def test_a_killed_rank_ends_the_others_with_a_message(tmp_path, endless):
     assert jobs.state_of(tmp_path / "my run", saved_steps(tmp_path / "my run")[-1])["exp_avg"].any()
 
 
+@pytest.mark.long
 def test_a_job_that_is_killed_during_a_save_resumes_to_the_undisturbed_result(tmp_path):
     command = [sys.executable, str(jobs.ROOT / "tools/soak_kill.py"), "--kills=1"]
     with started(jobs.alone(command), tmp_path) as (soak,):

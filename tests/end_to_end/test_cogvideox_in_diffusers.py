@@ -121,6 +121,7 @@ def test_a_text_to_video_lora(tmp_path):
     assert theirs.std() > 0.02 and np.abs(ours - 255 * theirs).max() < 1
 
 
+@pytest.mark.long
 def test_image_to_video_in_full_with_previews(tmp_path):
     write_pipeline(tmp_path / "pipeline", in_channels=8, patch_size_t=2, ofs_embed_dim=16)
     previews = ["--validation_dir", tmp_path, "--validation_images", "videos.txt", "--val_steps", 40]

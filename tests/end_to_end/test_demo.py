@@ -64,7 +64,8 @@ def test_image_to_video_keeps_the_frame_and_moves_as_prompted(pipe, tmp_path):
     paths = [tmp_path / f"{number}.png" for number in range(len(stills))]
     for still, path in zip(stills, paths, strict=True):
         Image.fromarray(still).save(path)
-    videos, free = (pipe(list(PROMPTS), reference_path=given) for given in (paths, []))
+    # The image gives the colour already, and more guidance would overshoot it.
+    videos, free = (pipe(list(PROMPTS), reference_path=given, guidance_scale=1.15) for given in (paths, []))
     kept, by_chance = (10 * np.log10(255**2 / np.square(v[:, 0] - stills.astype(float)).mean()) for v in (videos, free))
     print(
         f"First frame {kept:.1f} dB, {by_chance:.1f} without the image; accuracy {accuracy(videos, PROMPTS.values())}"
@@ -82,11 +83,13 @@ def test_a_lora_learns_a_new_colour_and_leaves_the_model_as_it_is(demo, pipe, sc
         *("--pretrained_model_path", demo / "model", "--output_path", tmp_path / "lora"),
     ]
     script("cache", "", *settings)
-    script("train", "--preset None --lora_rank 8 --train_steps 300", *settings)
+    # The small VAE may put white close to yellow, and so fine a difference is learnt at low noise.
+    adapter = "--lora_rank 16 --lora_alpha 32 --lora_targets qkv proj q_linear kv_linear fc1 fc2"
+    script("train", f"--preset None {adapter} --train_steps 1200 --logit_loc -1", *settings)
     assert digests and digests == {path: file_digest(path) for path in digests}
 
     adapted = Pipeline.from_pretrained(demo / "model", lora_path=tmp_path / "lora", **SAMPLING)
     wanted = [each for each in new.values() for _ in range(4)]
-    before, after = (accuracy(each(list(new), num_samples=4), wanted) for each in (pipe, adapted))
+    before, after = (accuracy(each(list(new), num_samples=4, guidance_scale=2.5), wanted) for each in (pipe, adapted))
     print(f"White balls that move as prompted: {before} before, {after} after")
     assert before <= 0.1 and after >= 0.8

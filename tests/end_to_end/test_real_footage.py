@@ -18,6 +18,7 @@ CAPTIONS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_loss_falls_over_several_buckets_and_the_model_samples(tmp_path):
     with (tmp_path / "clips.csv").open("w", newline="") as table:
         csv.writer(table).writerows([("video", "caption"), *CAPTIONS.items()])

@@ -10,7 +10,7 @@ from tests.distributed.conftest import VARIANTS
 from tests.distributed.jobs import MIDWAY, STEPS, TRAINING, Job, assert_equivalent, assert_identical, state_of
 from tests.virtual_card.cards import ON_THE_CARD, assert_follows, cards, relative_error
 
-pytestmark = ON_THE_CARD
+pytestmark = [*ON_THE_CARD, pytest.mark.long]
 CARD = {"device_target": "Ascend"}
 SPLITS = {name: VARIANTS[name] for name in ("stage3-offload", "stage0", "stage1-offload", "stage2")}
 SPLITS["sequence"] = {"sequence_parallel_shards": 2, "gradient_accumulation_steps": 2, "zero_stage": 1}
