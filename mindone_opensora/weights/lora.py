@@ -75,6 +75,19 @@ def adapted_layers(adapter: Weights) -> list[str]:
     return layers
 
 
+def _finite(adapter: Weights, name: str) -> np.ndarray:
+    values = adapter.read(name).astype(np.float32)
+    if not np.isfinite(values).all():
+        raise UserError(f"{name} of the LoRA {adapter.origin} is not finite.", "Use an earlier checkpoint of it.")
+    return values
+
+
+def scale_of(adapter: Weights, layer: str) -> float:
+    """Return alpha / rank, with the layer's own alpha if it has one."""
+    alpha = _finite(adapter, layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
+    return float(alpha / adapter.shapes[layer + DOWN][0])
+
+
 def _misfits(base: Weights, adapter: Weights, layers: Sequence[str], differing: Sequence[str]) -> list[str]:
     """A convolution's kernel counts as a matrix."""
     misfits = []
@@ -107,20 +120,13 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
     if "base_digest" in adapter.config and adapter.config["base_digest"] != _fingerprint(base, layers):
         log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
 
-    def read(name: str) -> np.ndarray:
-        values = adapter.read(name).astype(np.float32)
-        if not np.isfinite(values).all():
-            raise UserError(f"{name} of the LoRA {adapter.origin} is not finite.", "Use an earlier checkpoint of it.")
-        return values
-
     def merged(name: str) -> np.ndarray:
         values, layer = base.read(name).astype(np.float32), name.removesuffix(".weight")
         if layer + DOWN in adapter.shapes:
-            down, up = read(layer + DOWN), read(layer + UP)
-            alpha = read(layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
-            values += ((np.float32(strength * alpha / len(down)) * up) @ down).reshape(values.shape)
+            down, up = _finite(adapter, layer + DOWN), _finite(adapter, layer + UP)
+            values += ((np.float32(strength * scale_of(adapter, layer)) * up) @ down).reshape(values.shape)
         if name + DIFFERENCE in adapter.shapes:
-            values += np.float32(strength) * read(name + DIFFERENCE).reshape(values.shape)
+            values += np.float32(strength) * _finite(adapter, name + DIFFERENCE).reshape(values.shape)
         return values
 
     for name in (*(f"{layer}.weight" for layer in layers), *differing):

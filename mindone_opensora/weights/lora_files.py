@@ -18,7 +18,7 @@ from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.identify import known_formats, recognise
 from mindone_opensora.weights.lazy import NOTE_KEY, read_note, write_note
-from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, LORA, UP, adapted_layers
+from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, LORA, UP, adapted_layers, scale_of
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,6 @@ def format_of_lora(adapter: Weights) -> Format | None:
     """Return the format of the network that these adapters are for, if other programs load its LoRAs."""
     formats = (each for each in known_formats().values() if each.lora_layers)
     return next((each for each in formats if matching(each.lora_layers, adapter.shapes)), None)
-
-
-def _scale(adapter: Weights, layer: str) -> float:
-    alpha = adapter.read(layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
-    return float(alpha / adapter.shapes[layer + DOWN][0])
 
 
 def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str], origin: Mapping[str, Any]) -> None:
@@ -74,7 +69,7 @@ def write_comfy_lora(path: Path, adapter: Weights, stored_as: Format, origin: Ma
     for layer in adapted_layers(adapter):
         name, up = str(stored_as.original_name(f"{layer}.weight")).removesuffix(".weight"), adapter.read(layer + UP)
         tensors[_COMFY_PREFIX + name + DOWN] = adapter.read(layer + DOWN)
-        tensors[_COMFY_PREFIX + name + UP] = (up.astype(np.float32) * _scale(adapter, layer)).astype(up.dtype)
+        tensors[_COMFY_PREFIX + name + UP] = (up.astype(np.float32) * scale_of(adapter, layer)).astype(up.dtype)
     if len(tensors) != sum(not name.endswith(ALPHA) for name in adapter.shapes):
         raise UserError(f"{adapter.origin} is not a plain LoRA.", "Merge it with `convert --lora_path`.")
     _write(path, tensors, {}, {name: value for name, value in origin.items() if name != "lora_alpha"})
