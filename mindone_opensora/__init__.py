@@ -11,6 +11,7 @@ _HOMES = {
     "UserError": "base.errors",
     "load_model": "modeling.loading",
     "read_clip": "media.video",
+    "save_video": "media.frames",
 }
 __all__ = list(_HOMES)
 

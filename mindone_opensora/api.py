@@ -1,48 +1,79 @@
 """The Python API for sampling."""
 
+import os
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import card, device
+from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.media.frames import as_frames
+from mindone_opensora.media.write import write_lossless
+from mindone_opensora.sampling.generation import Callback, Generation
 from mindone_opensora.sampling.generator import Generator, open_generator
 
 _OPTIONS = options_of(SampleConfig)
 _OF_THE_COMMAND = {
-    *("ckpt_path", "captions", "prompt_path", "text_embed_folder", "use_parallel", "sequence_parallel_shards"),
+    *("ckpt_path", "captions", "prompt_path", "text_embed_folder"),
+    *("use_parallel", "sequence_parallel_shards", "split_guidance"),
     *("output_path", "save_latent", "use_vae_decode", "save_format", "save_fps"),
 }
-_OF_LOADING = {
-    *("use_ema", "model_path", "ckpt_path_2", "image_encoder_path"),
-    *("lora_path", "lora_strength", "lora_path_2", "lora_strength_2"),
-} | {name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")} - {"vae_tile_size"}
-_DIFFUSERS_NAMES = {"num_inference_steps": "sampling_steps", "num_videos_per_prompt": "num_samples"}
+_OF_LOADING = {"use_ema", "model_path", "ckpt_path_2", "image_encoder_path"} | {
+    name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")
+} - {"vae_tile_size"}
+_DIFFUSERS_NAMES = {
+    "num_inference_steps": "sampling_steps",
+    "num_videos_per_prompt": "num_samples",
+    "image": "reference_path",
+}
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, os.PathLike) else value
 
 
 def _layer(origin: str, options: dict[str, Any]) -> Layer:
+    for other, name in _DIFFUSERS_NAMES.items():
+        if other in options and name in options:
+            raise UserError(f"{origin} has both {other} and {name}, which are one option.", "Keep one.")
     settings = {_DIFFUSERS_NAMES.get(name, name): _plain(value) for name, value in options.items()}
     if foreign := sorted(settings.keys() & _OF_THE_COMMAND):
         raise UserError(f"{origin} does not take {foreign[0]}.", "It belongs to `mindone-opensora sample`.")
     for name in ("reference_path", "mask_strategy"):
-        if isinstance(settings.get(name), str):
-            settings[name] = [settings[name]]
+        if name in settings and not isinstance(settings[name], list):
+            settings[name] = [] if settings[name] is None else [settings[name]]
+    for paths, strength, usual in (("lora_path", "lora_strength", 1.0), ("lora_path_2", "lora_strength_2", None)):
+        if paths in settings and origin != "from_pretrained":  # the loaded LoRAs' strengths are not for others
+            settings.setdefault(strength, usual)
     if {"height", "width"} & settings.keys():
         settings["image_size"] = [settings.pop("height", None), settings.pop("width", None)]
         if None in settings["image_size"]:
             raise UserError(f"{origin} has only one of height and width.", "Give both, or resolution.")
     return Layer(origin, settings)
+
+
+def _with_files(layer: Layer, folder: Path) -> Layer:
+    """Write references that are in memory to files, without loss, so that they are read as any other."""
+    numbers = count()
+
+    def file_of(reference: Any) -> str:
+        if reference is None or isinstance(reference, str):
+            return reference or ""
+        return str(write_lossless(folder / str(next(numbers)), as_frames(reference, "A reference")))
+
+    if "reference_path" not in layer.settings:
+        return layer
+    by_prompt = [entry if isinstance(entry, list) else [entry] for entry in layer.settings["reference_path"]]
+    return Layer(layer.origin, {**layer.settings, "reference_path": [";".join(map(file_of, own)) for own in by_prompt]})
 
 
 class Pipeline:
@@ -56,13 +87,14 @@ class Pipeline:
         """`path` is a run's folder, a weight file or folder, or a hub name.
 
         This sets MindSpore's mode, and its device unless the process uses one already.
-        T5 is freed before each denoising and loaded again for the next call, unless `keep_text_encoder` is set.
+        T5 is freed before each denoising and loaded again for a new prompt, unless `keep_text_encoder` is set.
         """
         layers = [Layer("from_pretrained", {"ckpt_path": str(path)}), _layer("from_pretrained", options)]
-        config = resolve(SampleConfig, layers)
-        device.start(config.runtime)
-        card.open_card()
-        return cls(open_generator(config), layers, keep_text_encoder)
+        with interruptible(), TemporaryDirectory() as folder:
+            config = resolve(SampleConfig, [_with_files(layer, Path(folder)) for layer in layers])
+            device.start(config.runtime)
+            card.open_card()
+            return cls(open_generator(config), layers, keep_text_encoder)
 
     def __call__(
         self,
@@ -70,19 +102,27 @@ class Pipeline:
         *,
         progress_bar: bool = True,
         latents: np.ndarray | None = None,
+        callback: Callback | None = None,
         **options: Any,
     ) -> np.ndarray:
         """Return uint8 [T, H, W, 3]. For a list of prompts, or with `num_samples`, [videos, T, H, W, 3].
 
         `latents` [videos, C, T, h, w] are the starting noise, which otherwise follows from the seed and the prompt.
+        `callback(step, steps, latents)` is called after each step of each batch, and counts from 1.
         """
         layer = _layer("The call", options)
         if fixed := sorted(layer.settings.keys() & _OF_LOADING):
             raise UserError(f"{fixed[0]} cannot change between calls.", "Pass it to from_pretrained.")
+        if callback is not None and not callable(callback):
+            raise UserError(f"callback is {callback!r:.60}.", "Give a function of step, steps and latents.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
-        generation = Generation(self._generator, resolve(SampleConfig, [*self._layers, layer, prompts]), latents)
-        embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
-        batches = generation.batches(generation.requests)
-        with generation.progress(len(batches), progress_bar):
-            videos = [video for batch in batches for video in generation.videos(batch, embeddings)]
+        with interruptible(), device.running_as(self._generator.runtime), TemporaryDirectory() as folder:
+            layers = [_with_files(each, Path(folder)) for each in (*self._layers, layer)]
+            config = resolve(SampleConfig, [*layers, prompts])
+            self._generator.change_loras(config.sampling)
+            generation = Generation(self._generator, config, latents, keeps_videos=True)
+            embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
+            batches = generation.batches(generation.requests)
+            with generation.progress(len(batches), progress_bar, callback):
+                videos = [video for batch in batches for video in generation.videos(batch, embeddings)]
         return videos[0] if isinstance(prompt, str) and len(videos) == 1 else np.stack(videos)

@@ -1,5 +1,6 @@
 import logging
 import os
+from importlib import import_module
 
 import pytest
 
@@ -11,8 +12,12 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # or a test of `bench` woul
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share compiled graphs or launched jobs go to one worker."""
+    """Tests that share compiled graphs or launched jobs go to one worker. The longest jobs are left out of CI."""
     for item in items:
+        # Open-Sora 1.1 shares all but its block and its loss with 1.2, and those have parity cases.
+        is_twin = item.name.endswith("[opensora-v1-1]") and item.path.parent.name == "conformance"
+        if {"four_ranks", "further_stages"} & set(item.fixturenames) or (is_twin and item.get_closest_marker("slow")):
+            item.add_marker(pytest.mark.long)
         shares_jobs = item.path.parent.name == "distributed" and item.path.stem != "test_signals"
         if not item.get_closest_marker("xdist_group"):
             group = "ranks" if shares_jobs else f"{item.path.parent.name}-{item.path.stem}"
@@ -25,6 +30,14 @@ def private_probe_memory(tmp_path_factory):
     user_cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def all_cores():
+    """Otherwise the first config that a worker happens to start would decide its threads."""
+    from mindone_opensora.backend import cpu_threads
+
+    cpu_threads.configure(None)
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +61,11 @@ def script(capsys, monkeypatch):
 
     def call(name, line="", *whole, status=0):
         arguments = [*line.split(), *map(str, whole)]
-        result = scripts.main(name, arguments) if name in scripts.SCRIPTS else main.main([name, *arguments])
+        with monkeypatch.context() as patch:
+            if name == "plan":  # it would ask the hub for the sizes of released weights
+                import_module("huggingface_hub.constants")  # which reads the variable once, and for all later tests
+                patch.setenv("HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "1"))
+            result = scripts.main(name, arguments) if name in scripts.SCRIPTS else main.main([name, *arguments])
         printed = capsys.readouterr()
         assert result == status, printed.err
         return printed

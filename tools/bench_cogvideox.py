@@ -10,11 +10,11 @@ os.environ.setdefault("GLOG_v", "3")
 from bench_memory import sizes_only
 
 from mindone_opensora.backend import device, onednn
-from mindone_opensora.commands.dry_run import synthetic_batch
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
+from mindone_opensora.training.synthetic import synthetic_batch
 
 ROUNDS = 5
 

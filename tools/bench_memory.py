@@ -4,7 +4,8 @@ python tools/bench_memory.py CONFIG[:option=value ...] ...
 
 Besides a config's options there are `cards` [8], `size` (as in 81x480x832; by default the costliest bucket) and
 `sample=True`, which denoises one video instead of training. The whole network would not fit the host, so the dry run
-takes two depths, and the straight line through them gives the full one.
+takes two depths, and the straight line through them gives the full one. That holds where all blocks keep the
+same: with `use_recompute=full`, or where `plan` says that attention's output is kept in all of them.
 """
 
 import os
@@ -19,7 +20,8 @@ from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.planning.memory import Setup
+from mindone_opensora.planning.memory import cap_gib, choose_kept
+from mindone_opensora.planning.setup import Setup
 
 DEPTHS = (2, 3)
 
@@ -41,6 +43,7 @@ def measure(row: str) -> None:
     full = sizes_only(name, **changes)
     recipe, shapes = open_recipe(full), [shape for _, sizes in full.data.batch_shapes() for shape in sizes]
     memory, setup = recipe.memory(shapes), Setup.of(full, cards)
+    setup = setup.keeping(choose_kept(full, memory, shapes, setup, cap_gib(full.runtime)))
     shape: BatchShape = max(shapes, key=lambda each: memory.peak_gib(each, setup))
     run = [shape] if len(shapes) == 1 or samples else [shapes[0], shape]  # several shapes make the graph dynamic
     configs = [sizes_only(name, transformer={"num_layers": depth}, **changes) for depth in DEPTHS]

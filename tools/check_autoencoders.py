@@ -23,7 +23,7 @@ from mindone_opensora.config.load import train_schema
 from mindone_opensora.media.transforms import resize_crop
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
-from mindone_opensora.planning.memory import Setup
+from mindone_opensora.planning.setup import Setup
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.run import Checkpoint, list_checkpoints
 

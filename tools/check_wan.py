@@ -25,10 +25,11 @@ from mindone_opensora.demo import clips
 from mindone_opensora.media.transforms import normalise
 from tests import wan_pipelines
 
-CHANNELS, TEXT_LENGTH, VAE_STEPS, STEPS, LORA_STEPS, SAMPLES = 8, 8, 900, 6000, 600, 4
+CHANNELS, LAYERS, TEXT_LENGTH, VAE_STEPS, STEPS, LORA_STEPS, SAMPLES = 8, 6, 8, 900, 4000, 600, 4
 WHITE = {prompt: truth for prompt, truth in clips.ALL_PROMPTS.items() if prompt not in clips.PROMPTS}
 SIZE = {"num_frames": clips.FRAMES, "height": clips.SIDE, "width": clips.SIDE}
-SAMPLING = SIZE | {"num_inference_steps": 20, "guidance_scale": 1.0}  # no caption was ever dropped in training
+VAGUE = "a ball"  # the caption of one clip in nine, so that guidance has something to steer away from
+SAMPLING = SIZE | {"num_inference_steps": 20, "guidance_scale": 2.0, "negative_prompt": VAGUE}
 
 
 def drawn(rng: np.random.Generator, count: int) -> torch.Tensor:
@@ -64,7 +65,7 @@ def trained_vae(rng: np.random.Generator) -> diffusers.AutoencoderKLWan:
 def make_pipeline(folder: Path, rng: np.random.Generator) -> None:
     torch.manual_seed(0)
     tokenizer = wan_pipelines.tokenizer_of(" ".join(clips.ALL_PROMPTS).split(), tokenizers.pre_tokenizers.Whitespace())
-    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 256, "freq_dim": 64, "num_layers": 2}
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 256, "freq_dim": 64, "num_layers": LAYERS}
     transformer = diffusers.WanTransformer3DModel(
         **sizes, in_channels=CHANNELS, out_channels=CHANNELS, text_dim=wan_pipelines.TEXT_WIDTH
     )
@@ -81,7 +82,9 @@ def command(*words: object) -> None:
 def train(folder: Path, name: str, prompts: clips.Prompts, options: str) -> None:
     table = folder / f"{name}-clips/clips.csv"
     if not table.exists():
-        clips.write_dataset(table.parent, clips.captioned_clips(prompts, 16, np.random.default_rng(len(prompts))))
+        rng = np.random.default_rng(len(prompts))
+        vague = [(pixels, VAGUE) for pixels, _ in clips.captioned_clips(prompts, 2 if name == "model" else 0, rng)]
+        clips.write_dataset(table.parent, [*clips.captioned_clips(prompts, 16, rng), *vague])
     shared = f"--family wan --image_size 32 32 --num_frames {clips.FRAMES} --target_fps {clips.FPS} --batch_size 16"
     shared += " --drop_remainder True --scheduler cosine_decay --warmup_steps 20 --betas 0.9 0.95 --use_ema False"
     shared += " --flow_shift 5 --log_interval 100 --ckpt_save_steps None --resume auto"

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 from mindone_opensora.base.files import write_text
+from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.config.load import options_of
+from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
@@ -13,8 +15,8 @@ from mindone_opensora.families import registry
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options
 
-Each option is a key of its section in a config, and a flag under the same name. `tools/write_options.py` writes
-this page from the schema.
+Look up any option here. Each is a key of its section in a config, and a flag under the same name.
+`tools/write_options.py` writes this page from the schema.
 """
 
 
@@ -38,7 +40,7 @@ def page() -> str:
     shown: set[tuple[str | None, str, str]] = set()
     parts = {f"`train` with `family: {name}`": registry.family(name).options for name in registry.BUILT_IN}
     parts |= {"`sample`": SampleConfig, "`calibrate`": CalibrateConfig, "`decode`": DecodeConfig}
-    parts |= {"`reconstruct`": ReconstructConfig}
+    parts |= {"`reconstruct`": ReconstructConfig, "`prepare`": PrepareConfig, "`evaluate`": EvaluateConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())
 
 

@@ -2,6 +2,8 @@
 config_version: 1
 family: causalvae
 
+runtime:
+  cpu_threads: 1  # more gain little here, and stall longer beside other programs
 model:
   preset: tiny
 loss:

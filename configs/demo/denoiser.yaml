@@ -18,4 +18,9 @@ data:
 optimizer:
   start_learning_rate: 4e-3
 run:
-  train_steps: 4000
+  train_steps: 1500
+  ckpt_save_steps: 500
+validation:
+  val_steps: 500
+preview:
+  preview_guidance_scale: 1.5

@@ -13,6 +13,6 @@ lengths:
 data:
   batch_size: 4
 optimizer:
-  start_learning_rate: 4e-3
+  start_learning_rate: 2e-3
 run:
-  train_steps: 700
+  train_steps: 600

@@ -3,6 +3,8 @@
 config_version: 1
 family: opensora-v1-2
 
+runtime:
+  cpu_threads: 1  # more gain little here, and stall longer beside other programs
 model:
   preset: tiny
 vae:

@@ -13,6 +13,43 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return mint.nn.functional.linear(x, weight, bias)
 
 
+class Product(nn.Cell):
+    def __init__(self, fuses: bool) -> None:
+        super().__init__()
+        self.dense, self.unbiased = ops.auto_generate.Dense(), ops.MatMul(transpose_b=True)
+
+    def keep_output(self) -> None:
+        """Inside a recomputed block, the backward pass then reads the output of the forward pass."""
+        self.dense.recompute(False)
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.plain(x, weight, bias)
+
+    def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None:
+            return self.dense(x, weight, bias)
+        # Without a bias, the gradient of Dense transposes `x` in memory, and does so in the forward pass if it is kept.
+        return self.unbiased(x.reshape(-1, weight.shape[1]), weight).reshape(x.shape[:-1] + (weight.shape[0],))
+
+
+class ModulatedNorm(nn.Cell):
+    def __init__(self, eps: float, base: float) -> None:
+        super().__init__()
+        self.eps, self.base, self.cast = eps, base, ops.Cast()
+
+    def construct(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        return layer_norm(x, self.eps) * self.cast(scale + self.base, x.dtype) + self.cast(shift, x.dtype)
+
+
+class Gate(nn.Cell):
+    def __init__(self, is_last: bool) -> None:
+        super().__init__()
+        self.cast = ops.Cast()
+
+    def construct(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self.cast(gate, x.dtype) * x
+
+
 def gelu(x: Tensor) -> Tensor:
     return _gelu(x)
 

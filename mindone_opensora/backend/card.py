@@ -29,6 +29,11 @@ def memory_gib() -> float:
     return float(ms.hal.get_device_properties(ms.get_current_device().device_id).total_memory) / 2**30
 
 
+def usable_gib() -> int:
+    """What MindSpore's pool can have without a cap. The dry run has no card, and takes the usual cap."""
+    return SHIPPED_CAP_GIB if device.is_simulated() else int(memory_gib() * _POOL_SHARE)
+
+
 def settings_for(gib: float) -> str:
     """What to pass for a card with so much memory."""
     flag = f"--max_device_memory {max(int(gib * _POOL_SHARE), 1)}GB"

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +52,20 @@ def _switched_on(folder: Path) -> Iterator[None]:
         compiler["entry_script_path"] = program
 
 
+def _working_copy(stack: ExitStack, entry: Path | None) -> Path | None:
+    """Return a folder for MindSpore to use, which holds the entry if there is one; None if there is no room."""
+    try:
+        working = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compile-")), "cache")
+        if entry:
+            shutil.copytree(entry, working)
+        return working
+    except OSError as error:
+        log.warning(
+            "Compiling anew, as the temporary folder cannot take the compile cache (%.200s). TMPDIR moves it.", error
+        )
+        return None
+
+
 @contextmanager
 def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
     """Reuse or keep the graph that the block compiles. It must compile exactly one."""
@@ -62,11 +76,15 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
     key = value_digest([cache.settings, shapes, source, ms.__version__, device.current(), versions.cann_version()])
     # An entry's name ends in its checksum, so one that is cut short or damaged is never loaded.
     whole = [e for e in root.glob(f"{key[:32]}-*") if e.name.endswith(value_digest(_file_digests(e, "*"))[:16])]
-    with tempfile.TemporaryDirectory(prefix="compile-") as name:
-        working = Path(name, "cache")
-        if cache.on_every_rank(bool(whole)):
-            shutil.copytree(whole[0], working)
+    with ExitStack() as stack:
+        working = _working_copy(stack, whole[0] if whole else None)
+        if cache.on_every_rank(bool(whole and working)):
             log.info("Reusing the compiled graph in %s", root)
+        elif working and whole:
+            shutil.rmtree(working)
+        if working is None:
+            yield
+            return
         with _switched_on(working):
             yield
         entry = root / f"{key[:32]}-{value_digest(_file_digests(working, '*'))[:16]}"

@@ -2,15 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import mindspore as ms
 from mindspore import communication
 from mindspore._c_expression import DeviceContextManager, DeviceManagerConf, RuntimeConf
 
-from mindone_opensora.backend import onednn, standins
+from mindone_opensora.backend import cpu_threads, onednn, standins
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import RuntimeConfig
 
@@ -24,6 +26,8 @@ _CARD_DEFAULTS = {
     "HCCL_CONNECT_TIMEOUT": "6000",  # ranks wait for each other through long compiles,
     "HCCL_EXEC_TIMEOUT": "6000",  # and in a collective while one fills a cache or makes a preview
 }
+_spent: list[ms.Tensor] = []
+_settings = {"fast_kernels": True}  # until `start` says otherwise
 
 
 def refuse_simulation() -> None:
@@ -32,6 +36,11 @@ def refuse_simulation() -> None:
             raise UserError(f"{name} is set, so MindSpore would compute no values.", "Unset it and run again.")
     if folder := standins.on_library_path(standins.EMPTY_MARKER):
         raise UserError(f"{folder} holds the dry run's empty CANN libraries.", "Remove it from LD_LIBRARY_PATH.")
+
+
+def is_simulated() -> bool:
+    """Whether this is the dry run, which computes no values."""
+    return bool(os.environ.get("MS_SIMULATION_LEVEL"))
 
 
 def _has_virtual_card() -> bool:
@@ -57,7 +66,30 @@ def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
     _claim(runtime.device_target, runtime.max_device_memory)
     if runtime.deterministic:
         _make_deterministic()
+    _choose_compiler(runtime)
+    if current() == "CPU":
+        cpu_threads.configure(runtime.cpu_threads)
+
+
+@contextmanager
+def running_as(runtime: RuntimeConfig) -> Iterator[None]:
+    """Apply the settings that a program may have changed since `start`, and then give it its own again."""
+    mode, jit_config, fast = ms.get_context("mode"), ms.get_context("jit_config"), allows_fast_kernels()
+    _choose_compiler(runtime)
+    try:
+        yield
+    finally:
+        ms.set_context(mode=mode, jit_config=jit_config)
+        _settings["fast_kernels"] = fast
+
+
+def _choose_compiler(runtime: RuntimeConfig) -> None:
     ms.set_context(mode=runtime.mode, jit_config={"jit_level": runtime.jit_level})
+    _settings["fast_kernels"] = runtime.fast_kernels
+
+
+def allows_fast_kernels() -> bool:
+    return _settings["fast_kernels"]
 
 
 @cache
@@ -132,6 +164,7 @@ def wait() -> None:
 
 def held_memory() -> int:
     """Bytes on the card now."""
+    free_spent()
     ms.runtime.synchronize()
     return int(ms.runtime.memory_allocated())
 
@@ -156,9 +189,36 @@ def discard(tensors: Iterable[ms.Tensor]) -> None:
             tensor.untyped_storage().resize_(0)
 
 
+def discard_later(tensors: Iterable[ms.Tensor]) -> None:
+    """As `discard`, without waiting for the card now. They are freed before the next network runs."""
+    if current() == "Ascend":
+        _spent.extend(tensors)
+
+
+def free_spent() -> None:
+    if _spent:
+        discard(_spent)
+        _spent.clear()
+
+
+@cache
+def _side_stream() -> "ms.runtime.Stream":
+    return ms.runtime.Stream()
+
+
+def side_stream() -> AbstractContextManager[Any]:
+    """In this block, copies do not queue behind the card's work. That work must not touch what they copy."""
+    return ms.runtime.StreamCtx(_side_stream()) if current() == "Ascend" else nullcontext()
+
+
+def version() -> tuple[int, ...]:
+    """MindSpore's major and minor version."""
+    return tuple(map(int, ms.__version__.split(".")[:2]))
+
+
 def has_uneven_split() -> bool:
     """Whether a split into unequal parts has a kernel. The CPU has none in 2.7; those up to 2.10 are untried."""
-    return current() == "Ascend" or tuple(map(int, ms.__version__.split(".")[:2])) >= (2, 10)
+    return current() == "Ascend" or version() >= (2, 10)
 
 
 def has_native_collectives() -> bool:

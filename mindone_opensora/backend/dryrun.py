@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mindone_opensora.backend import standins
 
@@ -53,20 +54,44 @@ def launched_kernels(folder: Path) -> Counter[str]:
     return kernels
 
 
-_LAUNCH = re.compile(r"^\(.*\) = \S*?(\w+)-op\d+\(.*\n(.*)", re.MULTILINE)
+_LAUNCH = re.compile(r"^\((.*)\) = \S*?(\w+)-op\d+\(([^,)]*).*\n(.*) <- (.*)", re.MULTILINE)
 _TENSOR = re.compile(r"[A-Za-z]+(\d*):\[([\d, ]*)\]")
 _VIEWS = ("Reshape", "ExpandDims", "Squeeze")
 
 
-def bytes_moved(folder: Path) -> Counter[str]:
-    """For each kind of kernel, the sizes of its inputs and outputs, summed over launches. Needs `trace`."""
-    moved: Counter[str] = Counter()
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Launch(NamedTuple):
+    kernel: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    is_view: bool  # a reshape of a graph's input or output is none, since it copies
+
+    @property
+    def bytes_moved(self) -> int:
+        return 0 if self.is_view else sum(operand.size * operand.itemsize for operand in self.inputs + self.outputs)
+
+
+def _operands(text: str) -> tuple[Operand, ...]:
+    found = _TENSOR.findall(text)
+    return tuple(Operand(tuple(map(int, re.findall(r"\d+", shape))), int(bits or 8) // 8) for bits, shape in found)
+
+
+def traced_launches(folder: Path) -> list[Launch]:
+    """Every launch with the shapes of its operands. Needs `trace`."""
+    launches = []
     for path in folder.rglob("tracker_graph.ir"):
-        for kernel, tensors in _LAUNCH.findall(path.read_text()):
-            if not kernel.startswith(_VIEWS) and not kernel.endswith("View"):
-                for bits, shape in _TENSOR.findall(tensors):
-                    moved[kernel] += int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
-    return moved
+        for written, kernel, first_read, outputs, inputs in _LAUNCH.findall(path.read_text()):
+            is_view = kernel.endswith("View") or (kernel.startswith(_VIEWS) and written == first_read)
+            launches.append(Launch(kernel, _operands(inputs), _operands(outputs), is_view))
+    return launches
 
 
 def _thread_seconds() -> dict[int, float]:

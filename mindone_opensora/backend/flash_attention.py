@@ -1,13 +1,18 @@
-"""FlashAttentionScore, kept within its documented contract. Neither the compiler nor the dry run checks that."""
+"""FlashAttentionScore, kept within its contract. Neither the compiler nor the dry run checks that.
+
+MindSpore documents heads of a multiple of 16 channels and batches of 2,048. CANN, which runs the kernel, documents any
+head size and batches of two million. `lenient` relies on CANN's limits, and so needs no padding and no transposing.
+"""
 
 from collections.abc import Callable
 
 import mindspore as ms
 from mindspore import Tensor, mint, nn, ops
+from mindspore.ops.operations.nn_ops import FlashAttentionScore
 
 from mindone_opensora.backend.ascend import pad
 
-MAX_BATCH = 2048
+MAX_BATCH, MAX_LENIENT_BATCH = 2048, 2 * 1024 * 1024
 MAX_HEADS = 256
 MAX_LENGTH = 512 * 1024
 MAX_HEAD_SIZE = 512
@@ -16,8 +21,21 @@ HEAD_SIZE_STEP = 16
 DISCARD = -16384.0
 
 
-def fused_operator(query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float, layout: str) -> Tensor:
-    return ops.flash_attention_score(query, key, value, heads, scalar_value=scale, input_layout=layout)
+@ops.constexpr(check=False)
+def _primitive(heads: int, scale: float, layout: str, kept: bool) -> ops.Primitive:
+    primitive = FlashAttentionScore(heads, scale_value=scale, input_layout=layout)
+    return primitive.recompute(False) if kept else primitive
+
+
+def fused_operator(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: int, scale: float, layout: str, kept: bool
+) -> Tensor:
+    return _primitive(heads, scale, layout, kept)(query, key, value, None, None, None, mask)[3]
+
+
+def key_mask(keep: Tensor, queries: int) -> Tensor:
+    """Turn [batch, keys], 1 on the keys that count, into the operator's own mask, which has a row for every query."""
+    return ops.tile((keep == 0).reshape(keep.shape[0], 1, 1, keep.shape[1]), (1, 1, queries, 1))
 
 
 def _differ(first: int, second: int) -> bool:
@@ -56,24 +74,38 @@ def check_contract(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | Non
 class FlashAttention(nn.Cell):
     """Scaled attention on [batch, length, heads, size], for any batch and head count.
 
-    Heads are widened to a multiple of 16 (72 to 80) and keep the scale of their true size. A key mask travels in
-    the added channels, 1 in queries and DISCARD in unwanted keys, because the operator's own mask would need a row
-    for every query. `largest` bounds batch x heads where either axis is dynamic.
+    Unless it is lenient, heads are widened to a multiple of 16 (72 to 80) and keep the scale of their true size. A key
+    mask then travels in the added channels, 1 in queries and DISCARD in unwanted keys. `largest` bounds batch x heads
+    where either axis is dynamic.
     """
 
-    def __init__(self, head_size: int, largest: int, operator: Callable[..., Tensor] = fused_operator) -> None:
+    def __init__(
+        self, head_size: int, largest: int, lenient: bool = False, operator: Callable[..., Tensor] = fused_operator
+    ) -> None:
         super().__init__()
         if head_size > MAX_HEAD_SIZE:
             raise ValueError(f"Fused attention takes heads of at most {MAX_HEAD_SIZE} channels, not {head_size}.")
-        self.head_size = head_size
-        self.extra = -head_size % HEAD_SIZE_STEP
+        self.head_size, self.lenient = head_size, lenient
+        self.extra = 0 if lenient else -head_size % HEAD_SIZE_STEP
+        self.max_batch = MAX_LENIENT_BATCH if lenient else MAX_BATCH
         self.scale = head_size**-0.5
         self.largest = largest
         self.operator = operator
+        self.kept = False
+        self.is_long = True  # whether its output is worth keeping; the layer says if not
+
+    def keep_output(self) -> None:
+        """Inside a recomputed block, the backward pass then reads the output and statistics of the forward pass."""
+        self.kept = True
 
     def construct(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None) -> Tensor:
         check_contract(query, key, value, keep, self.head_size)
         extra = self.extra
+        if keep is not None and self.lenient:
+            if _exceeds(query.shape[2], MAX_HEADS):
+                raise ValueError("Fused attention takes a key mask with at most 256 heads.")
+            mask = key_mask(keep, query.shape[1])
+            return self.operator(query, key, value, mask, query.shape[2], self.scale, "BSND", self.kept)
         if keep is not None:
             extra = extra or HEAD_SIZE_STEP
             if self.head_size + extra > MAX_HEAD_SIZE:
@@ -87,18 +119,27 @@ class FlashAttention(nn.Cell):
             return self.attend(query, key, mint.nn.functional.pad(value, (0, extra)))[..., : self.head_size]
         return self.attend(query, key, value)
 
+    def joined(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layout: str) -> Tensor:
+        """Attend with the heads joined in the last of three axes: BSH or SBH. `mask` comes from `key_mask`."""
+        if not self.lenient or query.dtype not in (ms.float16, ms.bfloat16):
+            raise TypeError("Fused attention joins heads only if it is lenient, and in fp16 or bf16.")
+        return self.operator(query, key, value, mask, query.shape[2] // self.head_size, self.scale, layout, self.kept)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         batch, length, heads, size = query.shape
         problems = batch * heads if ops.isconstant(batch * heads) else self.largest
         if problems == 0:
             raise ValueError("Fused attention with dynamic shapes must be told the largest batch.")
-        if ops.isconstant(heads) and heads <= MAX_HEADS and problems <= MAX_BATCH * heads:
-            return self.operator(query, key, value, heads, self.scale, "BSND")
+        if ops.isconstant(heads) and heads <= MAX_HEADS and problems <= self.max_batch * heads:
+            return self.operator(query, key, value, None, heads, self.scale, "BSND", self.kept)
         # Every head of every sample is a problem of its own. Deal them into full rows of heads, and split the
         # rows among as many calls as the batch limit asks for.
         calls = (problems - 1) // (MAX_BATCH * MAX_HEADS) + 1
         queries, keys, values = self.deal(query, calls), self.deal(key, calls), self.deal(value, calls)
-        results = [self.operator(queries[i], keys[i], values[i], MAX_HEADS, self.scale, "BNSD") for i in range(calls)]
+        results = [
+            self.operator(queries[i], keys[i], values[i], None, MAX_HEADS, self.scale, "BNSD", self.kept)
+            for i in range(calls)
+        ]
         joined = results[0] if calls == 1 else mint.cat(results, 0)
         return (
             joined.reshape(-1, length, size)[: batch * heads].reshape(batch, heads, length, size).transpose(0, 2, 1, 3)

@@ -9,8 +9,9 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 from mindspore.common.initializer import initializer
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import device, interrupts
 from mindone_opensora.backend.compile_cache import CompileCache, cached_compilation
+from mindone_opensora.base.waiting import note_compilation
 
 Batch = dict[str, np.ndarray]
 _HOST_TYPES = {ms.float32: np.float32, ms.float16: np.float16, ms.bfloat16: ml_dtypes.bfloat16}
@@ -46,11 +47,6 @@ def device_parameter(values: np.ndarray, name: str) -> Parameter:
     return created.set_data(to_device(Tensor.from_numpy(values)))
 
 
-def scalar(value: float) -> Tensor:
-    """An fp32 tensor for a graph's argument. A Python number would compile a new graph for each value."""
-    return Tensor(np.float32(value))
-
-
 def _as_tensor(value: np.ndarray | Tensor, dtype: str) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor(np.array(value, dtype, order="C", copy=False))
 
@@ -63,8 +59,10 @@ def dtype_name(dtype: Any) -> str:
 class Graph:
     """A Cell that is compiled once for all shapes (`dynamic`), or once for each shape."""
 
-    def __init__(self, cell: nn.Cell, fields: Sequence[Field], dynamic: bool = True) -> None:
-        self.cell = cell
+    def __init__(self, cell: nn.Cell, fields: Sequence[Field], dynamic: bool = True, title: str | None = None) -> None:
+        """A graph that takes seconds to compile has a `title`, under which that is announced."""
+        self.cell, self.title = cell, title
+        self._compiled: set[tuple[int, ...]] = set()
         self.fields = tuple(fields)
         self.dynamic = dynamic
         self.cache: CompileCache | None = None  # serves the next call
@@ -94,6 +92,11 @@ class Graph:
             if len(shape) != len(field.shape) or shape != expected:
                 raise ValueError(f"{field.name} has the shape {shape}, which is not {field.shape} with {lengths}.")
         inputs = [_as_tensor(batch[field.name], field.dtype) for field in self.fields]
+        interrupts.raise_if_interrupted()
+        device.free_spent()
+        if (key := () if self.dynamic else tuple(lengths.values())) not in self._compiled:
+            note_compilation(self.title and (f"{self.title} for another size" if self._compiled else self.title))
+            self._compiled.add(key)
         if self.cache:
             cache, self.cache = self.cache, None
             with cached_compilation(cache, self.dynamic or lengths):

@@ -48,6 +48,24 @@ class _Modulate(_Call):
         return inputs[0] * self.function(inputs[1], inputs[0])
 
 
+class _GatedProduct(nn.Cell):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.product, self.gate = kernels.product(True), kernels.gate(True)
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
+        return x + self.gate(gate.astype(ms.float32), self.product(x, weight, bias))
+
+
+class _ModulatedNorm(nn.Cell):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.normalise = kernels.modulated_norm(1e-6, 1.0)
+
+    def construct(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        return self.normalise(x, shift.astype(ms.float32), scale.astype(ms.float32))
+
+
 class _Both(nn.Cell):
     def __init__(self, cell: nn.Cell) -> None:
         super().__init__()
@@ -72,6 +90,8 @@ CASES: dict[str, tuple[Callable[[Kernels], nn.Cell], _Shapes]] = {
     "linear": (lambda k: _Call(k.linear), [(2, 3, 5, 8), (24, 8), (24,)]),
     "gelu": (lambda k: _Call(k.gelu), [(8, 64)]),
     "modulation": (lambda k: _Modulate(k.spread), [(2, 3, 5, 64), (2, 3, 1, 64)]),
+    "product and gate": (_GatedProduct, [(2, 3, 40, 64), (64, 64), (64,), (2, 3, 1, 64)]),
+    "modulated norm": (_ModulatedNorm, [(2, 3, 5, 1152), (2, 3, 1, 1152), (2, 3, 1, 1152)]),
     "layer norm": (lambda k: _Call(k.layer_norm, 1e-6), [(2, 3, 5, 1152)]),
     "RMS norm": (lambda k: _Call(k.rms_norm, 1e-6), [(2, 5, 4, 72), (72,)]),
     "group norm": (lambda k: _GroupNorm(k.group_norm), [(2, 16, 3, 6, 5), (16,), (16,)]),

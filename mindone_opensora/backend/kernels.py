@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor, nn
 
-from mindone_opensora.backend import ascend, card, composed, device, reference
+from mindone_opensora.backend import (
+    ascend,
+    card,
+    composed,
+    device,
+    fast_kernels,
+    flash_attention,
+    fusable,
+    plain_attention,
+    reference,
+)
 from mindone_opensora.backend.flash_attention import MAX_LENGTH, FlashAttention
 from mindone_opensora.base.errors import UserError
 
@@ -42,6 +52,13 @@ class Kernels:
     max_pool: Callable[..., Tensor]
     batch_norm: Callable[..., Tensor]
     convolution: Callable[..., nn.Cell]
+    # Of `fuses`, which says that element-wise work on its output follows:
+    product: Callable[[bool], nn.Cell]
+    # Of eps and `base`. It gives norm(x) x (scale + base) + shift, for fp32 rows [..., 1, D] and x [..., S, D]:
+    modulated_norm: Callable[[float, float], nn.Cell]
+    # Of `is_last`, which says that it ends a block. It gives the product of such a row and x:
+    gate: Callable[[bool], nn.Cell]
+    lenient_attention: bool = False
     bounds: Bounds = Bounds()  # noqa: RUF009
 
     @property
@@ -50,7 +67,13 @@ class Kernels:
 
     def attention(self, head_size: int, largest: int) -> nn.Cell:
         """The attention cell. `largest` is the greatest batch x heads under dynamic shapes."""
-        return FlashAttention(head_size, largest) if self.fused_attention else reference.Attention(head_size)
+        if self.fused_attention:
+            return FlashAttention(head_size, largest, self.lenient_attention)
+        return plain_attention.Attention(head_size, on_cpu=self.product is reference.Product)
+
+    def key_mask(self) -> Callable[[Tensor, int], Tensor]:
+        """Return what turns a mask [batch, keys] and the number of queries into the mask that blocks share."""
+        return flash_attention.key_mask if self.lenient_attention else plain_attention.key_mask
 
     def for_dynamic_gradients(self) -> "Kernels":
         """Forms whose gradients the dry run can follow under dynamic shapes."""
@@ -66,11 +89,15 @@ class Kernels:
         return replace(self, bounds=bounds)
 
 
+def _cells(module: Any) -> dict[str, Any]:
+    return {"product": module.Product, "modulated_norm": module.ModulatedNorm, "gate": module.Gate}
+
+
 def _kernel_set(module: Any, precision: str, fused_attention: bool) -> Kernels:
     norms = ("layer_norm", "rms_norm", "group_norm", "batch_norm")
     names = ("linear", "gelu", "spread", "pad", "upsample", "stretch", "max_pool", *norms)
     functions = {name: getattr(module, name) for name in names}
-    return Kernels(precision, fused_attention, convolution=module.Convolution, **functions)
+    return Kernels(precision, fused_attention, convolution=module.Convolution, **functions, **_cells(module))
 
 
 PORTABLE = _kernel_set(reference, "fp32", fused_attention=False)
@@ -103,4 +130,7 @@ def select(network: str, precision: str = "auto", fused_attention: bool | None =
         possible = False
     fused = possible if fused_attention is None else fused_attention
     log.info("The %s computes in %s with %s attention", network, precision, "fused" if fused else "plain")
-    return _kernel_set(ascend, precision, fused)
+    kernel_set = _kernel_set(ascend, precision, fused)
+    if not possible or not fast_kernels.in_use(_DTYPES[precision]):
+        return kernel_set
+    return replace(kernel_set, lenient_attention=fused, **_cells(fusable if fast_kernels.fuses() else ascend))

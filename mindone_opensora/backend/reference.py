@@ -7,12 +7,13 @@ backward pass, so means and repeats are written as products with a vector of one
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from mindone_opensora.backend.handwritten import Backward, Differentiated
+from mindone_opensora.backend.winograd import NARROWEST, Winograd
+
 _matmul = ops.MatMul()
 _matmul_transposed = ops.MatMul(transpose_b=True)
 _batch_matmul = ops.BatchMatMul()
-_batch_matmul_transposed = ops.BatchMatMul(transpose_b=True)
 _bias_add = ops.BiasAdd()
-_softmax = ops.Softmax(-1)
 _bilinear = ops.ResizeBilinearV2(half_pixel_centers=True)
 _max_pool = ops.MaxPool(2, 2)
 
@@ -22,6 +23,59 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None:
         y = _bias_add(y, bias)
     return y.reshape(x.shape[:-1] + (weight.shape[0],))
+
+
+class _ProductGradients(Backward):
+    def __init__(self) -> None:
+        super().__init__()
+        self.product, self.over_rows = ops.MatMul(), ops.MatMul(transpose_a=True)
+        self.ones, self.reshape = ops.Ones(), ops.Reshape()
+
+    def construct(self, rows: Tensor, weight: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+        of_bias = self.reshape(self.product(self.ones((1, dout.shape[0]), dout.dtype), dout), (weight.shape[0],))
+        return self.product(dout, weight), self.over_rows(dout, rows), of_bias
+
+
+class _BiasedProduct(Differentiated):
+    """The automatic gradient of the bias is ten times slower."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gradients = _ProductGradients()
+
+    def construct(self, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return _bias_add(_matmul_transposed(rows, weight), bias)
+
+    def bprop(self, rows: Tensor, weight: Tensor, bias: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+        return self.gradients(rows, weight, dout)
+
+
+class Product(nn.Cell):
+    def __init__(self, fuses: bool) -> None:
+        super().__init__()
+        self.biased = _BiasedProduct()
+
+    def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is None:
+            return linear(x, weight, None)
+        return self.biased(x.reshape(-1, weight.shape[1]), weight, bias).reshape(x.shape[:-1] + (weight.shape[0],))
+
+
+class ModulatedNorm(nn.Cell):
+    def __init__(self, eps: float, base: float) -> None:
+        super().__init__()
+        self.eps, self.base = eps, base
+
+    def construct(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        return layer_norm(x, self.eps) * spread(scale + self.base, x) + spread(shift, x)
+
+
+class Gate(nn.Cell):
+    def __init__(self, is_last: bool) -> None:
+        super().__init__()
+
+    def construct(self, gate: Tensor, x: Tensor) -> Tensor:
+        return spread(gate, x) * x
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -110,32 +164,12 @@ class Convolution(nn.Cell):
         super().__init__()
         operator = ops.Conv2D if len(kernel) == 2 else ops.Conv3D
         self.convolve = operator(channels, kernel, pad_mode="pad", pad=sum(padding, ()), stride=stride)
+        is_usual = (kernel, stride, padding) == ((3, 3), (1, 1), ((1, 1), (1, 1)))
+        self.winograd = Winograd(channels) if is_usual and channels >= NARROWEST else None
 
     def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = self.convolve(x, weight)
+        if self.winograd is not None and weight.shape[1] >= NARROWEST:
+            y = self.winograd(x, weight)
+        else:
+            y = self.convolve(x, weight)
         return y if bias is None else _bias_add(y, bias)
-
-
-def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-    """softmax(query · key + bias) · value on [batch, length, heads, size], with the softmax in fp32."""
-    query, key, value = query.transpose(0, 2, 1, 3), key.transpose(0, 2, 1, 3), value.transpose(0, 2, 1, 3)
-    scores = _batch_matmul_transposed(query, key).astype(ms.float32)
-    if bias is not None:
-        scores = scores + bias
-    return _batch_matmul(_softmax(scores).astype(value.dtype), value).transpose(0, 2, 1, 3)
-
-
-def key_bias(keep: Tensor) -> Tensor:
-    """What to add to the scores so that only the keys marked in [batch, length] count."""
-    return ((keep.astype(ms.float32) - 1.0) * 1e9).reshape(keep.shape[0], 1, 1, -1)
-
-
-class Attention(nn.Cell):
-    """Scaled attention on [batch, length, heads, size]. `keep` is 1 on the keys that count, or None for all."""
-
-    def __init__(self, head_size: int) -> None:
-        super().__init__()
-        self.scale = head_size**-0.5
-
-    def construct(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None) -> Tensor:
-        return biased_attention(query * self.scale, key, value, None if keep is None else key_bias(keep))

@@ -18,7 +18,8 @@ class UserError(Exception):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or an empty string if none is near."""
-    nearest = get_close_matches(word, list(choices), n=1, cutoff=0.5)
+    near = get_close_matches(word, list(choices), n=3, cutoff=0.5)
+    nearest = sorted(near, key=lambda choice: not choice.startswith(word))  # a word is often a name cut short
     return f"Did you mean '{nearest[0]}'?" if nearest else ""
 
 

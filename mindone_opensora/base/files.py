@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.waiting import doing
 
 
 def unreadable(path: Path, error: OSError) -> UserError:
@@ -29,8 +31,19 @@ def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
         if durable:
             flush_to_disk(temporary)
         os.replace(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def require_folder(path: Path, option: str) -> None:
+    """Refuse a path that cannot be a folder. It need not exist yet."""
+    for place in (path, *path.parents):
+        if os.path.exists(place) and not os.path.isdir(place):
+            raise UserError(f"{place} is a file, and {option} needs a folder.", f"Give --{option} a folder's name.")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -77,7 +90,7 @@ def read_config_bytes(path: Path, limit: int) -> bytes:
 
 def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with path.open("rb") as file, doing(f"Hashing {path}") if path.stat().st_size > 1 << 28 else nullcontext():
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
@@ -86,3 +99,19 @@ def file_digest(path: Path) -> str:
 def value_digest(value: Any) -> str:
     """SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def user_cache_folder() -> Path:
+    configured = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (configured if configured.is_absolute() else Path.home() / ".cache") / "mindone_opensora"
+
+
+def stamp(path: Path) -> str | None:
+    """A text that changes with the file, or with a folder's files, even if a copy keeps its size and time."""
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return value_digest([(file.name, stamp(file)) for file in sorted(path.iterdir()) if file.is_file()])
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

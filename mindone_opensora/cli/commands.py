@@ -5,14 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import require_folder
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.cli.flags import Parser, parse_config
+from mindone_opensora.cli.purpose import is_for_sampling
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.load import dump, train_schema
+from mindone_opensora.config.evaluation import EvaluateConfig
+from mindone_opensora.config.load import dump, options_of, train_schema
+from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
+
+
+def _require_folders(config: Section) -> None:
+    for name, option in options_of(type(config)).items():
+        if name in ("output_path", "cache_folder") and (path := getattr(getattr(config, str(option.section)), name)):
+            require_folder(Path(path), name)
 
 
 def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any) -> Any:
@@ -23,6 +35,7 @@ def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: A
         print(dump(config), end="")
         return None
     config.check_complete()
+    _require_folders(config)
     return config
 
 
@@ -34,7 +47,8 @@ def demo(parser: Parser, arguments: Sequence[str]) -> None:
         "--device_target", choices=("CPU", "Ascend"), default="CPU", help="Ascend computes in bf16. [%(default)s]"
     )
     values = parser.parse(arguments)
-    from mindone_opensora.demo import demo
+    with doing("Loading MindSpore"):
+        from mindone_opensora.demo import demo
 
     demo.run_demo(Path(values["output_path"]), values["seed"], values["device_target"])
 
@@ -42,7 +56,8 @@ def demo(parser: Parser, arguments: Sequence[str]) -> None:
 def train(parser: Parser, arguments: Sequence[str]) -> int | None:
     """Train a model on a table of clips."""
     if config := _printable_config(parser, arguments, train_schema):
-        from mindone_opensora.commands import train
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands import train
 
         stopped_by = train.train(config)
         return 128 + stopped_by if stopped_by else 0
@@ -52,7 +67,8 @@ def train(parser: Parser, arguments: Sequence[str]) -> int | None:
 def sample(parser: Parser, arguments: Sequence[str]) -> None:
     """Make videos or images from prompts, and from images or videos."""
     if config := _printable_config(parser, arguments, lambda layers: SampleConfig):
-        from mindone_opensora.commands import sample
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands import sample
 
         sample.sample(config)
 
@@ -60,7 +76,8 @@ def sample(parser: Parser, arguments: Sequence[str]) -> None:
 def decode(parser: Parser, arguments: Sequence[str]) -> None:
     """Decode the latents that `sample` has left or kept."""
     if config := _printable_config(parser, arguments, lambda layers: DecodeConfig):
-        from mindone_opensora.commands import decode
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands import decode
 
         decode.decode(config)
 
@@ -68,7 +85,8 @@ def decode(parser: Parser, arguments: Sequence[str]) -> None:
 def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
     """Fit step reuse to your weights, and write configs that make `sample` faster."""
     if config := _printable_config(parser, arguments, lambda layers: CalibrateConfig):
-        from mindone_opensora.commands import calibrate
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands import calibrate
 
         calibrate.calibrate(config)
 
@@ -76,31 +94,63 @@ def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
 def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
     """Send clips through a VAE, score them by PSNR, SSIM and LPIPS, and write them side by side."""
     if config := _printable_config(parser, arguments, lambda layers: ReconstructConfig):
-        from mindone_opensora.commands import reconstruct
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands import reconstruct
 
         reconstruct.reconstruct(config)
 
 
 def report(parser: Parser, arguments: Sequence[str]) -> None:
-    """Write one page about a run: loss, speed, validation, skipped clips and previews."""
-    parser.add_argument("run", metavar="OUT", type=Path, help="The run's output_path. It may still be training.")
-    parser.add_argument("--output_path", type=Path, metavar="FILE", help="By default OUT/report.html.")
+    """Write one page about a run: loss, speed, validation, skipped clips and previews. Several are overlaid."""
+    parser.add_argument(
+        "runs", nargs="+", metavar="OUT", type=Path, help="A run's output_path. It may still be training."
+    )
+    parser.add_argument(
+        "--output_path",
+        type=Path,
+        metavar="FILE",
+        help="By default OUT/report.html, or comparison.html in the first run.",
+    )
     values = parser.parse(arguments)
     from mindone_opensora.reports import report
 
-    report.report(values["run"], values["output_path"])
+    if len(values["runs"]) > 1:
+        report.compare(values["runs"], values["output_path"])
+    else:
+        report.report(values["runs"][0], values["output_path"])
+
+
+def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
+    """Compare checkpoints, runs and their starting weights, by held-out loss and by samples."""
+    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="A run's output_path, or one checkpoint.")
+    config, others = parse_config(parser, arguments, lambda layers: EvaluateConfig)
+    _require_folders(config)
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import evaluate
+
+    evaluate.evaluate(others["runs"], config)
+
+
+def prepare(parser: Parser, arguments: Sequence[str]) -> None:
+    """Turn raw videos and images into tables of captioned clips, cut at scene changes."""
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="Footage, subfolders included. It is only read.")
+    config, others = parse_config(parser, arguments, lambda layers: PrepareConfig)
+    config.check_complete()
+    from mindone_opensora.commands import prepare
+
+    prepare.prepare(others["folder"], config)
 
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
     """Check every file of a table; with a config, also show its buckets."""
-    parser.add_argument("table", metavar="TABLE", help="Table of clips, or a folder of them.")
+    parser.add_argument("table", metavar="TABLE", help="Table of clips, a folder of them, or one clip.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     config, others = parse_config(parser, arguments, train_schema)
     from mindone_opensora.commands import scan
 
     data = config.data.model_copy(update={"csv_path": others["table"]})
     with_buckets = bool(others["config"] or data.bucket_config or data.image_size)
-    scan.scan(data, seed=config.run.seed, with_buckets=with_buckets, as_json=others["json"])
+    scan.scan(config.model_copy(update={"data": data}), with_buckets=with_buckets, as_json=others["json"])
 
 
 def cache(parser: Parser, arguments: Sequence[str]) -> None:
@@ -108,13 +158,28 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--decode", nargs="?", type=int, const=8, metavar="N", help="Also decode N cached views [8] into its decoded/."
     )
+    parser.add_argument("--prune", action="store_true", help="Then delete all entries that this table does not use.")
     config, others = parse_config(parser, arguments, train_schema)
     if not isinstance(config, DiffusionConfig):
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
     config.data.require("csv_path", "cache_folder")
-    from mindone_opensora.commands import cache
+    require_folder(Path(str(config.data.cache_folder)), "cache_folder")
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import cache
 
-    cache.cache(config, others["decode"] or 0)
+    cache.cache(config, others["decode"] or 0, others["prune"])
+
+
+def download(parser: Parser, arguments: Sequence[str]) -> None:
+    """Fetch the weights that a config for training or sampling needs, so that it runs without a network."""
+    parser.epilog = (
+        f"It takes the flags of `train`, or of `sample` beside its config or --ckpt_path.\n\n{parser.epilog}"
+    )
+    choose_schema: Any = (lambda layers: SampleConfig) if is_for_sampling(arguments) else train_schema
+    config, _ = parse_config(parser, arguments, choose_schema)
+    from mindone_opensora.commands import download
+
+    download.download(config)
 
 
 def convert(parser: Parser, arguments: Sequence[str]) -> None:
@@ -131,46 +196,75 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--dtype", metavar="fp32|bf16|fp16", help="By default each tensor keeps its type.")
     parser.add_argument("--use_ema", choices=("True", "False"), default="True", type=str.capitalize, help="[True]")
-    parser.add_argument("--lora_path", metavar="LORA", help="A LoRA run or its export, to merge into SRC.")
-    parser.add_argument("--lora_strength", type=float, default=1.0, metavar="X", help="[%(default)s]")
+    parser.add_argument(
+        "--lora_path", action="append", metavar="LORA", help="A LoRA run or its export, to merge into SRC; repeatable."
+    )
+    parser.add_argument(
+        "--lora_strength", action="append", type=float, metavar="X", help="Once for all LoRAs, or for each. [1.0]"
+    )
     values = parser.parse(arguments)
     from mindone_opensora.commands import convert
 
     ema = values.pop("use_ema") == "True"
+    values["lora_strength"] = values["lora_strength"] or 1.0
     convert.convert(**values, ema=ema)
 
 
 def plan(parser: Parser, arguments: Sequence[str]) -> None:
-    """Estimate each bucket's peak memory on a card, and find the cheapest settings that fit."""
+    """Estimate each bucket's memory and time on a card, and find the cheapest settings that fit."""
     parser.add_argument("--cards", type=int, default=8, metavar="N", help="Cards in the job. [%(default)s]")
     parser.add_argument("--write_buckets", type=Path, metavar="FILE", help="Write a config with batches of like cost.")
+    parser.add_argument("--card_constants", type=Path, metavar="FILE", help="What `bench --json` printed on your card.")
     parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     config, others = parse_config(parser, arguments, train_schema)
-    from mindone_opensora.commands import plan
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import plan
 
-    plan.plan(config, others["cards"], others["write_buckets"], others["dry_run"], others["json"])
+    plan.plan(
+        config, others["cards"], others["write_buckets"], others["dry_run"], others["json"], others["card_constants"]
+    )
 
 
 def doctor(parser: Parser, arguments: Sequence[str]) -> int:
     """Check versions, the device and collectives; on a card, also every fused kernel and a training step."""
     config, _ = parse_config(parser, arguments, lambda layers: DoctorConfig)
-    from mindone_opensora.commands import doctor
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import doctor
 
     return 0 if doctor.doctor(config) else 1
 
 
 def bench(parser: Parser, arguments: Sequence[str]) -> None:
-    """Measure the training step: memory and kernels in the Ascend dry run, and time on the CPU or a card."""
-    names = "720p, 720p-zero2, 720p-traffic, narrow, wide; with a card, card-720p and card-360p."
+    """Measure the training step: memory, kernels and estimated time in the dry run; time on the CPU or a card."""
+    names = "720p, 720p-zero2, 720p-traffic, 360p-zero2, 360p-auto, narrow, wide; with a card, card-constants, "
+    names += "card-720p and card-360p."
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=names)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--card_tflops", type=float, metavar="N", help="Rated TFLOP/s for MFU; by default measured.")
     values = parser.parse(arguments)
-    from mindone_opensora.commands import bench
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import bench
 
     bench.bench(values["workloads"], values["json"], values["card_tflops"])
 
 
-_LISTED = (demo, scan, cache, plan, train, report, sample, decode, calibrate, reconstruct, convert, doctor, bench)
+_LISTED = (
+    demo,
+    prepare,
+    scan,
+    cache,
+    plan,
+    download,
+    train,
+    evaluate,
+    report,
+    sample,
+    decode,
+    calibrate,
+    reconstruct,
+    convert,
+    doctor,
+    bench,
+)
 COMMANDS: dict[str, Command] = {command.__name__: command for command in _LISTED}

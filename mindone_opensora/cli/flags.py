@@ -4,13 +4,16 @@ import argparse
 import types
 import typing
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NoReturn
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.cli.legacy.files import read_any_layers
+from mindone_opensora.cli.usual import USUAL
+from mindone_opensora.config.aliases import ALIASES, option_named
 from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.config.section import Section
+from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import parse_yaml
 from mindone_opensora.families.registry import DEFAULT_FAMILY
 
@@ -18,11 +21,16 @@ _CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULT_FAMILY}/tiny;
 
 
 class Parser(argparse.ArgumentParser):
+    shown: Sequence[str] | None = None  # the options of a config that the help lists, if not all
+
     def __init__(self, command: str, description: str = "", add_help: bool = True) -> None:
         super().__init__(f"mindone-opensora {command}", description=description, add_help=add_help, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help.")
+
+    def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
+        return spelt_as(super()._get_value(action, arg_string), action.choices or ())
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         values, unknown = self.parse_known_args(arguments)
@@ -34,6 +42,18 @@ class Parser(argparse.ArgumentParser):
         return vars(values)
 
 
+class CommandParser(Parser):
+    """Its `--help` shows the usual options and an example, and its `--help-all` every option."""
+
+    def __init__(self, command: str, description: str, arguments: Sequence[str]) -> None:
+        super().__init__(command, description)
+        self.add_argument("--help-all", "--help_all", action="help", help="Show every option.")
+        self.formatter_class = partial(argparse.RawDescriptionHelpFormatter, max_help_position=36, width=120)
+        self.epilog = f"example:\n  {self.prog} {USUAL[command].example}"
+        if USUAL[command].options and not {"--help-all", "--help_all"} & set(arguments):
+            self.shown = USUAL[command].options.split()
+
+
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
     if typing.get_origin(annotation) is typing.Annotated:
         return _alternatives(typing.get_args(annotation)[0])
@@ -42,19 +62,26 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return (annotation,)
 
 
-def add_option(group: Any, name: str, annotation: Any, text: str) -> None:
-    kind = _alternatives(annotation)[0]
+def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | None = None) -> None:
+    kind, *others = _alternatives(annotation)
     origin = typing.get_origin(kind)
     shape: dict[str, Any] = {"metavar": "VALUE"}
     if kind is bool:
-        shape = {"nargs": "?", "const": "True", "metavar": "True|False"}
+        words = [word for other in _alternatives(annotation) for word in typing.get_args(other)]
+        shape = {"nargs": "?", "const": "True", "metavar": "|".join(["True", "False", *words])}
     elif origin in (list, tuple):
         shape["nargs"] = "+"
+    elif list[kind] in others:  # type: ignore[valid-type]
+        shape |= {"nargs": "+", "action": "extend"}  # one value or several, so the flag may be repeated
     elif origin is Literal:
         shape["metavar"] = "|".join(map(str, typing.get_args(kind)))
     elif origin is dict:
         shape["metavar"] = "YAML"
-    group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape)
+    if alias and origin is list:
+        shape["action"] = "extend"  # elsewhere these flags are repeated
+    group.add_argument(
+        f"--{alias or name}", dest=name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape
+    )
 
 
 def flag_value(name: str, annotation: Any, given: Any) -> Any:
@@ -69,11 +96,15 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
     groups: dict[str | None, Any] = {None: parser}
     for name, option in options_of(schema).items():
         if option.section not in groups:
-            groups[option.section] = parser.add_argument_group(option.section)
+            groups[option.section] = parser if parser.shown else parser.add_argument_group(option.section)
         default = option.field.default
         text = f"{option.field.description}" + ("" if default in (None, [], {}) else f" [{default}]")
-        shown = argparse.SUPPRESS if name in schema.unused else text
+        shown = argparse.SUPPRESS if name in schema.unused or name not in (parser.shown or [name]) else text
         add_option(groups[option.section], name, option.field.annotation, shown)
+    options = options_of(schema)
+    for alias in ALIASES.keys() - options.keys():
+        if (name := option_named(alias, options)) in options and f"--{alias}" not in parser._option_string_actions:
+            add_option(parser, name, options[name].field.annotation, argparse.SUPPRESS, alias)
 
 
 def parse_config(

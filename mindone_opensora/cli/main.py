@@ -13,7 +13,7 @@ from tqdm import tqdm
 from mindone_opensora import __version__
 from mindone_opensora.base.errors import UserError, is_out_of_memory, suggest
 from mindone_opensora.cli.commands import COMMANDS
-from mindone_opensora.cli.flags import Parser
+from mindone_opensora.cli.flags import CommandParser
 
 
 class _AboveProgressBar(logging.Handler):
@@ -50,7 +50,7 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
         return 0
     if name not in COMMANDS:
         raise UserError(f"The command '{name}' is unknown.", suggest(name, COMMANDS) or "See mindone-opensora --help.")
-    return COMMANDS[name](Parser(name, COMMANDS[name].__doc__ or ""), arguments[1:])
+    return COMMANDS[name](CommandParser(name, COMMANDS[name].__doc__ or "", arguments[1:]), arguments[1:])
 
 
 def run(action: Callable[[], int | None]) -> int:
@@ -66,6 +66,9 @@ def run(action: Callable[[], int | None]) -> int:
     except OSError as error:
         if error.errno is None:
             raise
+        if isinstance(error, FileExistsError | NotADirectoryError) and error.filename:
+            print(f"error: A folder is needed at {error.filename}, and a file is in the way.", file=sys.stderr)
+            return 2
         where = f" ({error.filename})" if error.filename else ""
         print(f"error: {error.strerror}{where}. Check the path, its permissions and the free space.", file=sys.stderr)
     except (RuntimeError, MemoryError) as error:

@@ -3,26 +3,30 @@
 import json
 import logging
 import statistics
-import time
-from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from mindspore import Tensor, bfloat16, nn, ops
 
 from mindone_opensora.backend import device, onednn
-from mindone_opensora.backend.graph import from_array, to_device
+from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.commands.dry_run import dry_run, synthetic_batch
+from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.rates import card_constants, card_matrix_rate, matrix_rates, seconds_of
 from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import Topology
+from mindone_opensora.planning.card_model import CardModel
+from mindone_opensora.planning.kernel_time import seconds_by_kind
+from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.step import TrainStep
+from mindone_opensora.training.synthetic import synthetic_batch
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ TIMED_STEPS = 7
 _EVERY_WORKLOAD = {
     "vae_checkpoint": "random:full",  # only their sizes are read
     "t5_model_name_or_path": "random:xxl",
+    "cache_folder": "unused",  # so that no room is planned for them
     "freeze_y_embedder": True,
     "mask_ratios": {"image_head": 1.0},
     "optim_eps": 1e-15,
@@ -38,7 +43,7 @@ _FULL_SIZE = {"use_recompute": True, "dynamic_shapes": False}
 
 
 class Workload(NamedTuple):
-    where: str  # "dry run", "traced dry run", "CPU" or "Ascend"
+    where: str  # "dry run", "traffic", "CPU" or "Ascend"
     shape: BatchShape
     settings: dict[str, Any]
     ranks: int = 1
@@ -52,50 +57,32 @@ class Workload(NamedTuple):
         return config
 
 
-_720P, _SMALL = BatchShape(1, 51, 720, 1280), BatchShape(1, 17, 256, 256)
+_720P, _360P, _SMALL = BatchShape(1, 51, 720, 1280), BatchShape(8, 51, 360, 640), BatchShape(1, 17, 256, 256)
+_BUCKETED = {"use_recompute": True, "dynamic_shapes": True}
+_CAPPED = {**_BUCKETED, "zero_stage": 2, "max_device_memory": "55GB"}
 WORKLOADS = {
     "720p": Workload("dry run", _720P, _FULL_SIZE),
     "720p-zero2": Workload("dry run", _720P, {**_FULL_SIZE, "zero_stage": 2}, ranks=8),
-    "720p-traffic": Workload("traced dry run", _720P, _FULL_SIZE),  # apart, since tracing slows the first step
+    "720p-traffic": Workload("traffic", _720P, _FULL_SIZE),
+    "360p-zero2": Workload("dry run", _360P, {**_CAPPED, "use_recompute": "full"}, ranks=8),
+    "360p-auto": Workload("dry run", _360P, {**_CAPPED, "use_recompute": "auto"}, ranks=8),
     "narrow": Workload("CPU", _SMALL, {"depth": 4, "hidden_size": 288, "num_heads": 4}, 1, 40, 78),
     "wide": Workload("CPU", _SMALL, {"depth": 1}, 1, 40, 295),
+    "card-constants": Workload("Ascend", _720P, {}),
     "card-720p": Workload("Ascend", _720P, _FULL_SIZE),
-    "card-360p": Workload("Ascend", BatchShape(8, 51, 360, 640), {"use_recompute": True, "dynamic_shapes": True}),
+    "card-360p": Workload("Ascend", _360P, _BUCKETED),
 }
 
 
-class _Product(nn.Cell):
-    def construct(self, left: Tensor, right: Tensor) -> Tensor:
-        return ops.matmul(left, right)
+class Timed(NamedTuple):
+    """Whole updates: draws, gradients, clipping, AdamW and EMA."""
+
+    recipe: DiffusionRecipe
+    step: TrainStep
+    update: Callable[[], None]
 
 
-def _seconds(action: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
-def matrix_rate() -> float:
-    """FLOP/s of fp32 products of 2048 cubed: the best of six each, by NumPy and by MindSpore."""
-    matrix = np.random.default_rng(0).random((2048, 2048), np.float32)
-    tensor, product = Tensor(matrix), _Product()
-    ways = (lambda: matrix @ matrix, lambda: product(tensor, tensor).asnumpy())
-    return 2 * 2048**3 / min(_seconds(way) for way in ways for _ in range(6))
-
-
-def card_matrix_rate() -> float:
-    """FLOP/s of bf16 products of 8192 cubed, the best of six."""
-    matrix, product = to_device(from_array(np.random.default_rng(0).random((8192, 8192)), bfloat16)), _Product()
-
-    def multiply() -> None:
-        product(matrix, matrix)
-        device.wait()
-
-    return 2 * 8192**3 / min(_seconds(multiply) for _ in range(6))
-
-
-def step_seconds(workload: Workload) -> tuple[float, DiffusionModel]:
-    """The median of whole updates after the first: draws, gradients, clipping, AdamW and EMA."""
+def compiled_update(workload: Workload) -> Timed:
     config = workload.config()
     recipe = open_diffusion_recipe(config)
     (step,) = build_steps(config, recipe, [workload.shape], Topology(), None).values()
@@ -108,47 +95,74 @@ def step_seconds(workload: Workload) -> tuple[float, DiffusionModel]:
         device.wait()
 
     update()
-    return statistics.median(_seconds(update) for _ in range(TIMED_STEPS)), recipe.model
+    return Timed(recipe, step, update)
 
 
 def traffic(workload: Workload) -> dict[str, float]:
     """GiB read and written in one step: in all, and by the ten costliest kinds of kernel."""
-    moved = Counter(dry_run(workload.config(), [workload.shape], workload.ranks, trace=True).bytes_moved)
+    moved = dry_run(workload.config(), [workload.shape], workload.ranks, trace=True).bytes_moved
     return {"moved_gib": moved.total() / 2**30} | {kernel: size / 2**30 for kernel, size in moved.most_common(10)}
 
 
-def measure(workload: Workload, card_tflops: float | None) -> dict[str, float]:
-    if workload.where == "traced dry run":
-        return traffic(workload)
-    if workload.where == "dry run":
-        report = dry_run(workload.config(), [workload.shape], workload.ranks)
-        figures = {"peak_gib": report.peak_gib, "kernels": sum(report.kernels.values())}
-        return figures | {"first_step_cpu_s": report.cpu_s, "host_gib": report.host_gib}
-    device.start(RuntimeConfig.model_validate({"device_target": workload.where}))
-    seconds, model = step_seconds(workload)
-    if workload.where == "CPU":
-        rate = matrix_rate()
-        return {
-            "step_s": seconds,
-            "gemm_share": workload.nominal_gflop * 1e9 / seconds / rate,
-            "gemm_gflops": rate / 1e9,
-        }
+def kernel_figures(launches: Sequence[Launch], ranks: int) -> dict[str, Any]:
+    seconds = seconds_by_kind(launches, CardModel(), ranks)
+    return {
+        "moved_gib": sum(launch.bytes_moved for launch in launches) / 2**30,
+        "estimated_seconds": sum(seconds.values()),
+        "estimated_seconds_by_kind": {kind: round(value, 3) for kind, value in islice(seconds.items(), 8)},
+    }
+
+
+def in_the_dry_run(workload: Workload) -> dict[str, Any]:
+    report = dry_run(workload.config(), [workload.shape], workload.ranks, trace=True)
+    figures = {"peak_gib": report.peak_gib, "kernels": sum(report.kernels.values())}
+    figures |= {"first_step_cpu_s": report.cpu_s, "host_gib": report.host_gib}
+    return figures | kernel_figures(report.launches, workload.ranks)
+
+
+def on_a_card(workload: Workload, timed: Timed, seconds: float, card_tflops: float | None) -> dict[str, float]:
+    model, config = timed.recipe.model, workload.config()
     tokens = model.activations(workload.shape, 1, LoraConfig()).tokens
-    rates = {"samples_per_s": workload.shape.samples / seconds, "tokens_per_s": tokens / seconds}
     peak, rate = device.peak_memory() / 2**30, card_tflops * 1e12 if card_tflops else card_matrix_rate()
+    times = timed.recipe.times(timed.recipe.memory([workload.shape]), CardModel(), bool(config.runtime.dynamic_shapes))
+    setup = Setup.of(config, 1).keeping(timed.step.kept)
     return {
         "step_s": seconds,
-        **rates,
+        "estimated_seconds": times.batch_seconds(workload.shape, setup) + times.update_seconds(setup),
+        "samples_per_s": workload.shape.samples / seconds,
+        "tokens_per_s": tokens / seconds,
         "mfu": model.flops(workload.shape, workload.text_tokens) / seconds / rate,
         "card_tflops": rate / 1e12,
         "peak_gib": peak,
     }
 
 
+def measure(workload: Workload, card_tflops: float | None) -> dict[str, Any]:
+    if workload.where in ("traffic", "dry run"):
+        return traffic(workload) if workload.where == "traffic" else in_the_dry_run(workload)
+    device.start(RuntimeConfig.model_validate({"device_target": workload.where}))
+    if workload is WORKLOADS["card-constants"]:
+        return card_constants()
+    timed = compiled_update(workload)
+    seconds = statistics.median(seconds_of(timed.update) for _ in range(TIMED_STEPS))
+    if workload.where == "Ascend":
+        return on_a_card(workload, timed, seconds, card_tflops)
+    rates = [rate / 1e9 for rate in matrix_rates()]
+    figures = {"step_s": seconds, "gemm_share": workload.nominal_gflop / seconds / max(rates)}
+    return figures | {"gemm_gflops": max(rates), "mindspore_gflops": rates[1]}
+
+
+def in_words(figures: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key} ({in_words(value)})" if isinstance(value, dict) else f"{key} {value:g}"
+        for key, value in figures.items()
+    )
+
+
 def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> None:
-    """By default a card's workloads where there is one, and otherwise those of the dry run and the CPU."""
-    usual = ("Ascend",) if device.detect() == "Ascend" else ("dry run", "CPU")
-    names = names or [name for name, workload in WORKLOADS.items() if workload.where in usual]
+    """By default a card's workloads where there is one, and otherwise the usual ones of the dry run and the CPU."""
+    on_card = [name for name, workload in WORKLOADS.items() if workload.where == "Ascend"]
+    names = names or (on_card if device.detect() == "Ascend" else ["720p", "720p-zero2", "narrow", "wide"])
     for name in names:
         if name not in WORKLOADS:
             raise UserError(
@@ -159,12 +173,13 @@ def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> Non
     onednn.favour_products()  # no workload has a VAE
     results: dict[str, dict[str, Any]] = {}
     for name in names:
-        log.info("Measuring %s (%s)", name, WORKLOADS[name].where)
-        figures = {key: round(value, 4) for key, value in measure(WORKLOADS[name], card_tflops).items()}
-        label = device.label() if WORKLOADS[name].where == "Ascend" else {}
+        where = WORKLOADS[name].where.replace("traffic", "traced dry run")
+        log.info("Measuring %s (%s)", name, where)
+        found = measure(WORKLOADS[name], card_tflops)
+        figures = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in found.items()}
+        label = device.label() if where == "Ascend" else {}
         results[name] = figures | label
         if not as_json:
-            where = label.get("device", WORKLOADS[name].where)
-            print(f"{name} ({where}): " + ", ".join(f"{key} {value:g}" for key, value in figures.items()))
+            print(f"{name} ({label.get('device', where)}): {in_words(figures)}")
     if as_json:
         print(json.dumps(results, indent=2))

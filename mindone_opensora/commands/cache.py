@@ -13,6 +13,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
 from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.unread_captions import warn_of_caption_losses
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.modeling.diffusion import DiffusionModel
@@ -50,18 +51,28 @@ def fill_before_training(model: DiffusionModel, dataset: Dataset, data: DataConf
 
 
 @failure_ends_the_job()
-def cache(config: DiffusionConfig, decode: int = 0) -> FillSummary:
-    """Fill this rank's share; then decode the first `decode` views."""
+def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> FillSummary:
+    """Fill this rank's share; then prune, and decode the first `decode` views."""
     data = config.data
     device.start(config.runtime)
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
     store = Cache(str(data.cache_folder))
     dataset = load_dataset(data)
+    if world.rank == 0:
+        warn_of_caption_losses(dataset, config)
     model = open_diffusion_recipe(config).model
     with Exchange(world).fail_together():
         summary = _fill(model, dataset, data, world)
     for rank, share in enumerate(Exchange(world).texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
+    if prune and world.rank == 0:
+        if any("exist" in reason for _, reason in dataset.rejected):
+            raise UserError(
+                "Some files of the table are missing, and pruning would delete their entries.",
+                "Restore them, or remove their rows. Nothing was deleted.",
+            )
+        count, size = store.prune(dataset, data)
+        log.info("Deleted %d entries (%.1f MB) that this table and config do not use.", count, size / 1e6)
     if decode and world.rank == 0:
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):

@@ -35,11 +35,11 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
         raise UserError(f"{taken[0]} exists.", "Choose another output_path.")
     device.start(config.runtime)
     card.open_card()
-    topology = join(config.parallel)
+    topology = join(config.parallel, config.parallel.split_guidance)
     if topology.replicas > 1:
         raise UserError("calibrate does not split prompts among ranks.", "Start one rank, or one sequence group.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)
-    run = Calibration(open_generator(config, topology.sequence), config)
+    run = Calibration(open_generator(config, topology), config)
     embeddings, batches = run.embed(run.requests), run.batches(run.requests)
     with run.progress(len(batches), topology.is_rank_zero):
         for batch in batches:

@@ -24,7 +24,7 @@ from mindone_opensora.weights.export import (
 from mindone_opensora.weights.identify import identify, known_formats
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
 from mindone_opensora.weights.lora_files import FILE_NAME, format_of_lora, read_lora, write_comfy_lora, write_lora
-from mindone_opensora.weights.model import is_local_lora_file, open_model
+from mindone_opensora.weights.model import Paths, Strengths, is_local_lora_file, open_model
 from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.run import is_run, sampling_defaults
@@ -53,8 +53,8 @@ def convert(
     to: str | None = None,
     dtype: str | None = None,
     ema: bool = True,
-    lora_path: str | None = None,
-    lora_strength: float = 1.0,
+    lora_path: Paths = None,
+    lora_strength: Strengths = 1.0,
     layout: str = "diffusers",
 ) -> None:
     """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
@@ -103,8 +103,8 @@ def _open(
     config: Path | None,
     dtype: str | None,
     ema: bool,
-    lora_path: str | None = None,
-    lora_strength: float = 1.0,
+    lora_path: Paths = None,
+    lora_strength: Strengths = 1.0,
 ) -> tuple[Weights, str, dict[str, Any]]:
     """Everything that can be refused before a download is refused first."""
     if dtype is not None:

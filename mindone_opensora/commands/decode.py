@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.tensorfile import TensorFile
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import DecodeConfig
 from mindone_opensora.data.stored_prompts import files_in
 from mindone_opensora.modeling.autoencoder import Autoencoder, open_vae
 from mindone_opensora.reports.gallery import write_gallery
-from mindone_opensora.sampling.files import LATENT_FOLDER, read_settings, reserve_stem, write_video
+from mindone_opensora.sampling.files import LATENT_FOLDER, read_latents, read_settings, reserve_stem, write_video
 from mindone_opensora.sampling.generation import join_clips
 
 log = logging.getLogger(__name__)
@@ -23,11 +22,7 @@ log = logging.getLogger(__name__)
 
 def _read_latents(path: Path, channels: int, loops: int) -> np.ndarray:
     """Return [clips, C, T, h, w]. The .safetensors form is what sampling leaves behind if decoding fails."""
-    try:
-        # Mapped, so that a header which overstates the size allocates nothing.
-        latents = np.lib.format.open_memmap(path, "r") if path.suffix == ".npy" else TensorFile(path).read("latents")
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"{path} holds no latents ({error}).", "Move it out of latent_folder.") from error
+    latents = read_latents(path)
     latents = latents[None] if latents.ndim == 4 else latents
     fits = latents.size and latents.dtype.kind == "f" and latents.ndim and len(latents) <= loops
     if latents.ndim != 5 or latents.shape[1] != channels or not fits:

@@ -16,16 +16,21 @@ from mindone_opensora.commands.doctor_references import TRAINING_STEP, expected,
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.parallel import collectives
 from mindone_opensora.parallel.topology import Group, join
+from mindone_opensora.planning.setup import Kept
+
+_STATIC_STEP = f"{TRAINING_STEP} with static shapes"
 
 
 def compare_kernel(name: str, tested: kernels.Kernels) -> Comparison:
     return kernel_checks.compare_kernel(name, tested, expected(name))
 
 
-def compare_training_step(tested: kernels.Kernels) -> Comparison:
-    """With dynamic shapes and recomputation, against the portable kernels with neither."""
-    gap = kernel_checks.largest_gap(one_update(tested, as_in_training=True), expected(TRAINING_STEP))
-    return Comparison(TRAINING_STEP, gap, 2 * kernel_checks.TOLERANCES[tested.precision])
+def compare_training_step(tested: kernels.Kernels, dynamic: bool = True) -> Comparison:
+    """With recomputation, against the portable kernels without it. A card fuses other kernels if shapes are static."""
+    keeps = float(tested.fused_attention)
+    found = one_update(tested, Kept(attention=keeps, feed_forward=keeps / 2), dynamic)
+    gap = kernel_checks.largest_gap(found, expected(TRAINING_STEP))
+    return Comparison(TRAINING_STEP if dynamic else _STATIC_STEP, gap, 2 * kernel_checks.TOLERANCES[tested.precision])
 
 
 def compare_collectives(group: Group) -> Comparison:
@@ -47,6 +52,7 @@ def checks(tested: kernels.Kernels, world: Group) -> Iterator[tuple[str, Callabl
     if tested != kernels.PORTABLE:
         for name in kernel_checks.CASES:
             yield name, partial(compare_kernel, name, tested)
+        yield _STATIC_STEP, partial(compare_training_step, tested, dynamic=False)
     yield TRAINING_STEP, partial(compare_training_step, tested)
 
 

@@ -21,6 +21,7 @@ from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.planning.setup import EVERYTHING, Kept
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.weights.store import Weights
@@ -38,7 +39,7 @@ _MODEL |= {"vae_checkpoint": "random:tiny", "t5_model_name_or_path": "random:tin
 _AXES = {"B": 2, "T": 3, "H": 7, "W": 10, "L": 12}
 
 
-def one_update(kernel_set: kernels.Kernels, as_in_training: bool) -> Results:
+def one_update(kernel_set: kernels.Kernels, kept: Kept = EVERYTHING, dynamic: bool = False) -> Results:
     """Return the loss, and Adam's first moments, which after one update are the gradients in proportion."""
     config = resolve(train_schema([]), [Layer("doctor", _MODEL)])
     assert isinstance(config, DiffusionConfig)
@@ -53,9 +54,7 @@ def one_update(kernel_set: kernels.Kernels, as_in_training: bool) -> Results:
     }
     loss = model.loss(network, [])
     objective = Objective(loss, loss.inputs, network, Weights("doctor", new.shapes, values.__getitem__), {})
-    step = TrainStep(
-        objective, config.optimizer, config.parallel, ALONE, recompute=as_in_training, dynamic=as_in_training
-    )
+    step = TrainStep(objective, config.optimizer, config.parallel, ALONE, kept=kept, dynamic=dynamic)
     step.load({"weights": whole_reader(objective.start)})
     shapes = {f.name: [_AXES[axis] if isinstance(axis, str) else axis for axis in f.shape] for f in objective.inputs}
     batch = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
@@ -69,7 +68,7 @@ def one_update(kernel_set: kernels.Kernels, as_in_training: bool) -> Results:
 
 def _compute(name: str) -> Results:
     if name == TRAINING_STEP:
-        return one_update(kernels.PORTABLE, as_in_training=False)
+        return one_update(kernels.PORTABLE)
     return kernel_checks.run_kernel(name, kernels.PORTABLE)
 
 

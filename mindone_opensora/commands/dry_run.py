@@ -4,7 +4,7 @@ import dataclasses
 import json
 import resource
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,22 +20,20 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import MicroBatch
-from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.families import registry
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import Topology, connect
+from mindone_opensora.planning.kernel_time import kind_of
+from mindone_opensora.sampling.experts import Experts
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.synthetic import synthetic_batch, synthetic_captions
 
 
 class Report(NamedTuple):
     peaks_gib: list[float]  # for each shape, without kernel workspace and communication buffers
     kernels: dict[str, int]  # launches of each
-    bytes_moved: dict[str, int]  # by each, if traced
+    launches: list[dryrun.Launch]  # if traced
     cpu_s: float  # from the first batch on, so mostly compilation
     host_gib: float
     held_gib: float  # what stays on the card between updates
@@ -43,6 +41,14 @@ class Report(NamedTuple):
     @property
     def peak_gib(self) -> float:
         return max(self.peaks_gib)
+
+    @property
+    def bytes_moved(self) -> Counter[str]:
+        """For each kind of kernel, the sizes of its inputs and outputs. Needs `trace`."""
+        moved: Counter[str] = Counter()
+        for launch in self.launches:
+            moved[kind_of(launch)] += launch.bytes_moved
+        return moved
 
 
 def dry_run(
@@ -60,31 +66,8 @@ def dry_run(
     request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
     request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
     with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
-        kernels, moved = dryrun.launched_kernels(folder), dryrun.bytes_moved(folder)
-        return Report(kernels=dict(kernels), bytes_moved=dict(moved), **read_json(folder / "report.json"))
-
-
-def _captions(model: DiffusionModel, count: int, tokens: int | None = None) -> list[np.ndarray]:
-    shape = (tokens or model.architecture.model_max_length, model.architecture.caption_channels)
-    return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
-
-
-def synthetic_batch(recipe: Recipe, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
-    pixels: np.ndarray | None = np.zeros((*shape, 3), np.uint8)
-    moments = text = images = conditions = None
-    if isinstance(recipe, DiffusionRecipe):
-        space, text = recipe.model.vae.space, _captions(recipe.model, shape.samples, tokens)
-        if recipe.model.encodes_start_images:
-            images = np.zeros((shape.samples, 1, shape.height, shape.width, 3), np.uint8)
-        if not with_vae:
-            pixels = None
-            moments = np.ones((shape.samples, 2 * space.channels, *space.latent_size(*shape[1:])), np.float32)
-            conditions = {
-                name: np.ones(size, np.float32) for name, size in recipe.model.vae.condition_shapes(shape).items()
-            }
-    micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
-    fps = np.full(shape.samples, 24.0)
-    return LoadedBatch(micro, micro.clips, blank, blank, fps, pixels, moments, None, text, [], images, conditions)
+        kernels, launches = dryrun.launched_kernels(folder), dryrun.traced_launches(folder)
+        return Report(kernels=dict(kernels), launches=launches, **read_json(folder / "report.json"))
 
 
 def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
@@ -112,12 +95,14 @@ def _sample(
     shared = config.runtime.model_dump() | {"vae_dtype": model.vae.precision, "t5_dtype": model.text.precision}
     shared |= {"vae_micro_batch_size": model.vae.frames_per_call, "use_vae_decode": with_vae, "sampling_steps": 2}
     shared |= options
-    generator = Generator(weights, resolve(SampleConfig, [Layer("The dry run", shared)]), topology.sequence)
+    generator = Generator(Experts([weights]), resolve(SampleConfig, [Layer("The dry run", shared)]), topology)
     yield
     for count, frames, *size in shapes:
         own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
         generation = Generation(generator, resolve(SampleConfig, [Layer("The dry run", shared | own)]))
-        embeddings = generation.embed(generation.requests) if with_vae else defaultdict(lambda: _captions(model, 1)[0])
+        embeddings = (
+            generation.embed(generation.requests) if with_vae else defaultdict(lambda: synthetic_captions(model, 1)[0])
+        )
         list(generation.videos(generation.requests, embeddings))
         yield
 

@@ -1,4 +1,4 @@
-"""`plan`: what fits on a card, before one is booked."""
+"""`plan`: what fits on a card and how long it takes, before one is booked."""
 
 import json
 import logging
@@ -11,21 +11,32 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.commands.download import downloads_of
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.plan_job import job_report, print_downloads, print_job
 from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.commands.train import has_dynamic_shapes
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, BatchShape
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
+from mindone_opensora.config.sampling import SamplingConfig, VideoConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, Setup
+from mindone_opensora.planning.card_model import CardModel, read_card_model
+from mindone_opensora.planning.memory import MARGIN, DenoiserMemory, MemoryModel, cap_gib, choose_kept
+from mindone_opensora.planning.seconds import DenoiserTime
+from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 
 log = logging.getLogger(__name__)
 
-MARGIN = 0.15  # of the cap
-USUAL_CAP_GIB = 55.0
+_MOST_CARDS = 65_536
 CAVEAT = (
     "These are estimates, fitted to the Ascend dry run and never compared with a card. Kernel workspace and "
     f"communication buffers are not counted; {MARGIN:.0%} of the cap is kept free for them."
+)
+TIME_CAVEAT = (
+    "Seconds are estimates for {card}, without loading data. On published steps that it was not fitted to, "
+    "the method is off by -9 to +18%."
 )
 _RELEASED = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
 _RELEASED |= {"vgg_checkpoint": "random:vgg", "disc_checkpoint": None}
@@ -82,24 +93,76 @@ def _rebalanced(config: TrainConfig, memory: MemoryModel, rows: list[dict[str, A
 
 
 def _print(report: dict[str, Any]) -> None:
-    line = "{:>10}  {:>14}  {:>5}  {:>8}  {:>11}  {:>4}  {:>13}".format
-    print(line("resolution", "largest shape", "batch", "peak GiB", "dry run GiB", "fits", "largest batch"))
+    line = "{:>10}  {:>14}  {:>5}  {:>8}  {:>11}  {:>4}  {:>13}  {:>16}".format
+    print(
+        line(
+            "resolution",
+            "largest shape",
+            "batch",
+            "peak GiB",
+            "dry run GiB",
+            "fits",
+            "largest batch",
+            "estimated s/step",
+        )
+    )
     for row in report["buckets"]:
         figures = (row["batch_size"], row["peak_gib"], row.get("dry_run_gib", "-"), "yes" if row["fits"] else "NO")
-        print(line(row["resolution"], "x".join(map(str, row["shape"])), *figures, row["largest_batch"]))
+        seconds = row.get("estimated_seconds", "-")
+        print(line(row["resolution"], "x".join(map(str, row["shape"])), *figures, row["largest_batch"], seconds))
     verdict = "fits" if report["fits"] else "does NOT fit"
     print(f"\nThe config {verdict} {report['budget_gib']:g} GiB of a {report['cap_gib']:g} GiB cap.")
     print(f"Each of the {report['cards']} card(s) also holds: {', '.join(report['encoders']) or 'no encoder'}.")
+    print(f"In the backward pass, {report['recomputation']}.")
     if report["cheapest"]:
         print("Cheapest settings that fit:", *(f"--{name} {value}" for name, value in report["cheapest"].items()))
     else:
         print("No settings fit on these cards. Lower the batch sizes, cache the encoders' work, or use more cards.")
     if "sampling_gib" in report:
         print(f"Denoising one video of the largest size takes {report['sampling_gib']} GiB on one card.")
-    print(CAVEAT)
+    if video := report.get("sampling"):
+        size, minutes = "x".join(map(str, video["shape"])), video["estimated_seconds"] / 60
+        print(f"Denoising {size} in {video['steps']} steps takes an estimated {minutes:.1f} minutes on one card.")
+    print_downloads(report["downloads"])
+    if "job" in report:
+        print_job(report["job"])
+    print(f"\n{CAVEAT}")
+    if "time_caveat" in report:
+        print(report["time_caveat"])
 
 
-def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bool, as_json: bool) -> dict[str, Any]:
+def _add_times(
+    report: dict[str, Any], config: TrainConfig, times: DenoiserTime, worst: list[BatchShape], setup: Setup
+) -> None:
+    model, batches = times.model, config.optimizer.gradient_accumulation_steps
+    defaults = model.sampling_defaults(model.architecture, VideoConfig(), False)
+    defaults = defaults | model.pipeline_defaults(model.architecture, model.record(), 1)
+    steps = defaults.get("sampling_steps", SamplingConfig().sampling_steps)
+    for row, shape in zip(report["buckets"], worst, strict=True):
+        seconds = batches * times.batch_seconds(shape, setup) + times.update_seconds(setup)
+        row["estimated_seconds"] = round(seconds, 2)
+        row["estimated_seconds_per_video"] = round(steps * times.sampling_seconds(shape), 1)
+    longest = max(report["buckets"], key=lambda row: row["estimated_seconds_per_video"])
+    report["sampling"] = {
+        "shape": longest["shape"],
+        "steps": steps,
+        "estimated_seconds": longest["estimated_seconds_per_video"],
+    }
+    card = "a 910B of 313 TFLOP/s" if times.card == CardModel() else "the card that `bench` measured"
+    report["time_caveat"] = TIME_CAVEAT.format(card=card)
+
+
+def plan(
+    given: TrainConfig,
+    cards: int,
+    write_buckets: Path | None,
+    confirm: bool,
+    as_json: bool,
+    card_constants: Path | None = None,
+) -> dict[str, Any]:
+    card = read_card_model(card_constants) if card_constants else CardModel()
+    if cards > _MOST_CARDS:
+        raise UserError(f"--cards is {cards}.", f"The limit is {_MOST_CARDS:,}.")
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
@@ -112,13 +175,15 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
     shapes = [shape for _, sizes in entries for shape in sizes]
     memory = recipe.memory(shapes)
     setup = Setup.of(config, cards)
-    cap = float(config.runtime.max_device_memory[:-2]) if config.runtime.max_device_memory else USUAL_CAP_GIB
+    cap = cap_gib(config.runtime)
     budget = cap * (1 - MARGIN)
+    # What is kept gives way to larger batches, so the largest batch is found without it.
+    least, setup = setup, setup.keeping(choose_kept(config, memory, shapes, setup, cap))
     worst = [max(sizes, key=lambda shape: memory.peak_gib(shape, setup)) for _, sizes in entries]
     rows: list[dict[str, Any]] = [
         {"resolution": name, "shape": list(shape[1:]), "batch_size": shape.samples}
         | {"peak_gib": round(memory.peak_gib(shape, setup), 1), "fits": memory.peak_gib(shape, setup) <= budget}
-        | {"largest_batch": _largest_batch(memory, setup, sizes, budget)}
+        | {"largest_batch": _largest_batch(memory, least, sizes, budget)}
         for (name, sizes), shape in zip(entries, worst, strict=True)
     ]
     if confirm:
@@ -139,10 +204,22 @@ def plan(given: TrainConfig, cards: int, write_buckets: Path | None, confirm: bo
         "buckets": rows,
         "fits": all(row["fits"] for row in rows),
         "cheapest": cheapest.options() if cheapest else None,
+        "recomputation": setup.kept.describe(),
         "caveat": CAVEAT,
     }
+    times = None
+    if isinstance(recipe, DiffusionRecipe) and isinstance(memory, DenoiserMemory):
+        times = recipe.times(memory, card, has_dynamic_shapes(config, shapes))
+        _add_times(report, config, times, worst, setup)
+    try:
+        if config.data.csv_path:
+            report["job"] = job_report(config, setup, (memory.parameters, memory.trained), times)
+    except UserError as error:  # the rest needs no table, and is often planned before there is one
+        log.warning("The job's length, cache and hours are left out. %s", error)
+        report["job_error"] = str(error)
     if isinstance(memory, DenoiserMemory) and (peaks := list(filter(None, map(memory.sampling_gib, shapes)))):
         report["sampling_gib"] = round(max(peaks), 1)
+    report["downloads"] = [download._asdict() for download in downloads_of(given)]
     if as_json:
         print(json.dumps(report, indent=2))
     else:

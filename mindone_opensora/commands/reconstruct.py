@@ -30,14 +30,14 @@ def _score(
 ) -> dict[str, Any]:
     frames = min(settings.num_frames, int(dataset.sizes[clip, 0]))
     window = read_window(
-        dataset.path(clip), View((frames, *settings.image_size), 0, settings.frame_stride, "center", "av")
+        dataset.file(clip), View((frames, *settings.image_size), 0, settings.frame_stride, "center", "av")
     )
     restored = restore(window.values)
     pixels = window.values[:, : restored.shape[1], : restored.shape[2]]  # the decoder gives multiples of its factor
     name = dataset.name(clip)
     result = {"path": name, "frames": frames, **clip_scores(pixels, restored, perceptual)}
     if settings.save_vis:
-        stem = reserve_stem(Path(settings.output_path), prompt_stem(clip, Path(name).stem), result)
+        stem = reserve_stem(Path(settings.output_path), prompt_stem(clip, dataset.path(clip).stem), result)
         write_video(stem, np.concatenate([pixels, restored], axis=2), None, window.fps)
     return result
 

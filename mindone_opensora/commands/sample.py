@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from mindone_opensora.backend import device
+from mindone_opensora.backend.interrupts import interruptible
+from mindone_opensora.base.files import value_digest
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.stored_prompts import prompt_stem
+from mindone_opensora.modeling import multistep
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import join
+from mindone_opensora.parallel.topology import Group, Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
 from mindone_opensora.reports.gallery import write_gallery
-from mindone_opensora.sampling.files import reserve_stem, write_latents, write_video
-from mindone_opensora.sampling.generation import Denoised, Generation
+from mindone_opensora.sampling.files import latent_files, read_latents, reserve_stem, write_latents, write_video
+from mindone_opensora.sampling.generation import Denoised, Generation, join_clips
 from mindone_opensora.sampling.generator import Embeddings, open_generator
 from mindone_opensora.sampling.requests import SampleRequest, given_prompts
+from mindone_opensora.sampling.unfinished import Left, job_digest, what_is_left
 
 log = logging.getLogger(__name__)
 
@@ -26,21 +31,39 @@ def sample(config: SampleConfig) -> list[Path]:
     """Return the files that this rank wrote, in the order of the prompts."""
     given_prompts(config.sampling)  # a mistake here should not wait for a download
     device.start(config.runtime)
-    topology = join(config.parallel)
-    generation = Generation(open_generator(config, topology.sequence), config)
+    topology = join(config.parallel, config.parallel.split_guidance)
+    # Among ranks a signal ends the process at once, since one that waits in a collective could not act on it.
+    with interruptible() if topology.world.size == 1 else nullcontext():
+        return _sample(config, topology)
+
+
+def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
+    generation = Generation(open_generator(config, topology), config)
     log.info("Making %d frame(s) of %dx%d", *generation.settings[:3])
     folder = Path(config.sampling.output_path)
     folder.mkdir(parents=True, exist_ok=True)
+    job = job_digest(generation)
+    left = what_is_left(generation, folder, job)
+    left = _agreed(left, generation, topology.world)
+    if done := len(generation.requests) - len(left.requests):
+        log.info("%d of %d samples are in %s already; making the rest.", done, len(generation.requests), folder)
 
-    requests = generation.requests[topology.replica :: topology.replicas]
-    embeddings, batches, written = generation.embed(requests), generation.batches(requests), []
-    with generation.progress(len(batches), topology.is_rank_zero):
-        for batch in batches:
-            if topology.sequence.rank == 0:
-                written += _make(generation, batch, embeddings, folder)
-            else:
-                for _ in generation.videos(batch, embeddings):
-                    pass
+    own = left.requests[topology.replica :: topology.replicas]
+    requests = [request for request in own if request.number not in left.latents]
+    embeddings, batches = generation.embed(requests), generation.batches(requests)
+    writer = _Writer(generation, folder, job, left.stems, writes=topology.sample.rank == 0)
+    try:
+        for request in own:
+            if request.number in left.latents:
+                writer.finish(request, left.latents[request.number])
+        with generation.progress(len(batches), topology.is_rank_zero):
+            for batch in batches:
+                writer.make(batch, embeddings)
+    except KeyboardInterrupt:
+        log.warning("%d sample(s) are finished. The same command makes the rest.", done + len(writer.written))
+        write_gallery(folder)
+        raise
+    written = [writer.written[number] for number in sorted(writer.written)]
     total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done
     log.info("Wrote %d sample(s) to %s", total, folder)
     if topology.is_rank_zero and (page := write_gallery(folder)):
@@ -48,16 +71,24 @@ def sample(config: SampleConfig) -> list[Path]:
     return written
 
 
-def _reserve(generation: Generation, request: SampleRequest, computed: int, folder: Path) -> Path:
+def _agreed(left: Left, generation: Generation, world: Group) -> Left:
+    """No rank may write before all have looked. Ranks that see different folders start afresh."""
+    seen = Exchange(world).texts(value_digest([[each.number for each in left.requests], sorted(left.latents)]))
+    return left if len(set(seen)) == 1 else Left(generation.requests, {}, {})
+
+
+def _reserve(generation: Generation, request: SampleRequest, computed: int, folder: Path, job: str) -> Path:
     config, weights, vae = generation.config, generation.generator.weights, generation.model.vae
     per_prompt = {"sampling": {"captions", "prompt_path"}, "conditioning": {"reference_path", "mask_strategy"}}
     settings = {
         "prompt": request.prompt,
         "repeat": request.repeat,
+        "job": job,
+        "number": request.number,
         "reference_path": ";".join(map(str, request.references)),
         "mask_strategy": request.strategy,
         **generation.settings._asdict(),
-        "solver": generation.settings.sampler,  # its other name in format 1
+        "solver": multistep.NAME if config.sampling.fast else generation.settings.sampler,
         "computed_steps": computed,
         "loops": config.conditioning.loop,
         "overlap": generation.overlap,
@@ -72,28 +103,44 @@ def _reserve(generation: Generation, request: SampleRequest, computed: int, fold
     return reserve_stem(folder, prompt_stem(request.number, request.prompt), settings)
 
 
-def _make(generation: Generation, batch: Sequence[SampleRequest], embeddings: Embeddings, folder: Path) -> list[Path]:
-    """Write one batch. Latents reach the disk before decoding starts, and stay there if it fails."""
-    settings, fps = generation.config.sampling, generation.config.video.save_fps or generation.config.video.fps
-    keeps_latents = settings.save_latent or not settings.use_vae_decode
-    stems: list[Path] = []
-    stored: list[Path] = []
+class _Writer:
+    """Every rank of a replica computes with it, and the first one `writes`."""
 
-    def store(loops: Sequence[Denoised]) -> None:
-        if not stems:
-            counts = zip(batch, loops[0].computed.tolist(), strict=True)
-            stems.extend(_reserve(generation, request, computed, folder) for request, computed in counts)
-        by_sample = np.stack([clips.latents for clips in loops], 1)
-        stored[:] = [write_latents(stem, own, keeps_latents) for stem, own in zip(stems, by_sample, strict=True)]
+    def __init__(self, generation: Generation, folder: Path, job: str, stems: dict[int, Path], writes: bool) -> None:
+        self.generation, self.folder, self.job, self.stems, self.writes = generation, folder, job, dict(stems), writes
+        self.settings, video = generation.config.sampling, generation.config.video
+        self.fps = video.save_fps or video.fps
+        self.keeps_latents = self.settings.save_latent or not self.settings.use_vae_decode
+        self.written: dict[int, Path] = {}
 
-    written: list[Path] = []
-    try:
-        for index, pixels in enumerate(generation.videos(batch, embeddings, store)):
-            written.append(write_video(stems[index], pixels, settings.save_format, fps))
-            if not keeps_latents:
-                stored[index].unlink()
-    except BaseException:
-        if stored:
-            log.warning("The latents are safe. `decode --latent_folder %s` makes videos of them.", stored[0].parent)
-        raise
-    return written or stored
+    def _write(self, request: SampleRequest, pixels: np.ndarray) -> None:
+        if self.writes:
+            stem = self.stems[request.number]
+            self.written[request.number] = write_video(stem, pixels, self.settings.save_format, self.fps)
+            latent_files(stem)[0].unlink(missing_ok=True)
+
+    def finish(self, request: SampleRequest, latents: Path) -> None:
+        clips = [self.generation.decode(np.array(clip)) for clip in read_latents(latents)]
+        self._write(request, join_clips(clips, self.generation.overlap))
+
+    def make(self, batch: Sequence[SampleRequest], embeddings: Embeddings) -> None:
+        """Latents reach the disk before decoding starts, and stay there if it fails."""
+        stored: dict[int, Path] = {}
+
+        def store(loops: Sequence[Denoised]) -> None:
+            by_sample = np.stack([clips.latents for clips in loops], 1)
+            for request, computed, own in zip(batch, loops[0].computed.tolist(), by_sample, strict=True):
+                if request.number not in self.stems:
+                    self.stems[request.number] = _reserve(self.generation, request, computed, self.folder, self.job)
+                stored[request.number] = write_latents(self.stems[request.number], own, self.keeps_latents)
+
+        try:
+            for index, pixels in enumerate(self.generation.videos(batch, embeddings, store if self.writes else None)):
+                self._write(batch[index], pixels)
+        except Exception:
+            if stored:
+                place = stored[batch[0].number].parent
+                log.warning("The latents are safe. `decode --latent_folder %s` makes videos of them.", place)
+            raise
+        if not self.settings.use_vae_decode:
+            self.written |= stored

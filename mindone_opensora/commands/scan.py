@@ -6,28 +6,37 @@ import sys
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
-from mindone_opensora.data.dataset import inspect_table, usable_clips
+from mindone_opensora.data.dataset import file_remarks, inspect_table, usable_clips
 from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.unread_captions import REMEDY, caption_losses
 
 logger = logging.getLogger(__name__)
 
 
-def scan(config: DataConfig, *, seed: int, with_buckets: bool, as_json: bool) -> None:
+def scan(training: TrainConfig, *, with_buckets: bool, as_json: bool) -> None:
     """Bad files and an empty plan are findings. Only a table that cannot be read is an error."""
+    config, seed = training.data, training.run.seed
     table = read_table(config, need_captions=config.caption_column is not None)
     if table.names and not table.has_captions:
         logger.warning("The table has no captions (a `text` or `caption` column), so it can only train a VAE.")
     sizes, reasons = inspect_table(table, config, table.has_captions and not config.text_embed_folder, every_frame=True)
-    lines = [f"{printable(table.names[row]) or f'Row {row + 1}'}: {printable(why)}." for row, why in reasons.items()]
-    lines.append(f"{len(table.names) - len(reasons)} of {len(table.names)} clips are usable.")
+    lines = [f"{printable(table.label(row)) or f'Row {row + 1}'}: {printable(why)}." for row, why in reasons.items()]
+    usable = [row for row in range(len(table.names)) if row not in reasons]
+    remarks = {} if config.vae_latent_folder else file_remarks(table, usable, config)
+    losses = {row: loss for row, loss in caption_losses(table.captions, training).items() if row not in reasons}
+    for row, loss in losses.items():
+        remarks[row] = [*remarks.get(row, ()), f"its caption is not read whole: {loss}"]
+    lines += [f"{printable(table.label(row))}: {printable('; '.join(remarks[row]))}." for row in sorted(remarks)]
+    but = f", but the captions of {len(losses)} are not read whole. {REMEDY}" if losses else "."
+    lines.append(f"{len(usable)} of {len(table.names)} clips are usable{but}")
 
     misstated = ((table.sizes != sizes) & (table.sizes > 0) & (sizes > 0)).any(axis=1).nonzero()[0]
     for row in misstated:
         found, stated = ("x".join(str(side or "?") for side in size[row]) for size in (sizes, table.sizes))
-        lines.append(f"{printable(table.names[row])} is {found} (frames x height x width); the table says {stated}.")
+        lines.append(f"{printable(table.label(row))} is {found} (frames x height x width); the table says {stated}.")
     if len(misstated):
         lines.append("Training believes a row that gives all three sizes, unless filter_data is set.")
 
@@ -48,6 +57,8 @@ def scan(config: DataConfig, *, seed: int, with_buckets: bool, as_json: bool) ->
         {"path": name, "usable": row not in reasons}
         | dict(zip(("num_frames", "height", "width"), (side or None for side in sizes[row].tolist()), strict=True))
         | {"caption": table.captions[row], "reason": reasons.get(row)}
+        | ({"range": str(table.cuts[row])} if row in table.cuts else {})
+        | ({"remarks": remarks[row]} if row in remarks else {})
         for row, name in enumerate(table.names)
     ]
     print(json.dumps({"clips": clips} | report, indent=1))

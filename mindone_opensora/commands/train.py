@@ -1,40 +1,54 @@
 """`train`: builds the parts in a fixed order, cheap checks first, and starts the loop."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import card, device, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.base.host import host_memory, require_memory
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.commands.cache import fill_before_training
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import dump
-from mindone_opensora.config.schema import RunConfig, TrainConfig
+from mindone_opensora.config.schema import RunConfig, RuntimeConfig, TrainConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.unread_captions import warn_of_caption_losses
 from mindone_opensora.families import registry
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
+from mindone_opensora.planning.memory import cap_gib, choose_kept
+from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 from mindone_opensora.training import checkpoint, resume
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.step import TrainStep, whole_reader
+from mindone_opensora.training.trackers import require_trackers
+from mindone_opensora.training.trial import try_shape
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
 
+_BYTES_OF_A_PIXEL = 3 * 2  # as its clip is decoded, and again in the batch
+
 
 def _shapes_vary(data: DataConfig, shapes: Sequence[BatchShape]) -> bool:
     return len(shapes) > 1 or (shapes[0].samples > 1 and not data.drop_remainder)
+
+
+def has_dynamic_shapes(config: TrainConfig, shapes: Sequence[BatchShape]) -> bool:
+    return _shapes_vary(config.data, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
 
 
 def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replicas: int) -> None:
@@ -48,13 +62,30 @@ def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replica
         )
 
 
+def _has_formula(runtime: RuntimeConfig) -> bool:
+    """Whether the formula for memory covers this device and these kernels."""
+    is_half = kernels.resolve_precision(runtime.dtype) != "fp32"
+    return is_half and runtime.enable_flash_attention is not False and card.is_910b_or_later()
+
+
+def _kept(config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], ranks: int) -> Kept:
+    mode = config.run.use_recompute
+    if not mode or (mode == "auto" and device.current() == "CPU"):  # which has no cap
+        return EVERYTHING
+    kept = NOTHING
+    if device.current() == "Ascend" and _has_formula(config.runtime):
+        cap = cap_gib(config.runtime, card.usable_gib())
+        kept = choose_kept(config, recipe.memory(shapes), shapes, Setup.of(config, ranks), cap)
+    log.info("In the backward pass, %s.", kept.describe())
+    return kept
+
+
 def build_steps(
     config: TrainConfig, recipe: Recipe, shapes: Sequence[BatchShape], topology: Topology, found: Checkpoint | None
 ) -> dict[str, TrainStep]:
     """Set up the network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
-    dynamic = (
-        _shapes_vary(config.data, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
-    )
+    dynamic = has_dynamic_shapes(config, shapes)
+    kept = _kept(config, recipe, shapes, topology.world.size)
     objectives = recipe.build(shapes, dynamic, topology.sequence)
     steps = {
         name: TrainStep(
@@ -62,16 +93,18 @@ def build_steps(
             config.optimizer,
             config.parallel,
             topology.world,
-            recompute=config.run.use_recompute,
+            kept=kept,
             dynamic=dynamic,
         )
         for name, objective in objectives.items()
     }
-    if found:
-        checkpoint.load(found, steps)
+    with doing("Loading the weights"):
+        if found:
+            checkpoint.load(found, steps)
+        else:
+            for step in steps.values():
+                step.load({"weights": whole_reader(step.objective.start)})
     for name, step in steps.items():
-        if not found:
-            step.load({"weights": whole_reader(step.objective.start)})
         count = sum(member.size for bucket in step.sharding.buffers for member in bucket.members)
         log.info(
             "Training %s parameters of the %s, with %s shapes", f"{count:,}", name, "dynamic" if dynamic else "static"
@@ -85,6 +118,25 @@ def _batch_shapes(batcher: Batcher) -> list[BatchShape]:
     shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
     shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in batcher.buckets.all if bucket.batch_size]
     return list(dict.fromkeys(shapes))
+
+
+def _fullest_batches(batcher: Batcher, epoch: int = 0) -> list[BatchShape]:
+    """Return the fullest batch of each bucket that this epoch fills."""
+    return [
+        BatchShape(min(each["batch_size"], each["samples"]), each["num_frames"], each["height"], each["width"])
+        for each in batcher.summary(epoch)["buckets"]
+    ]
+
+
+def _costliest_in_use(trainer: Trainer) -> BatchShape | None:
+    """Return the batch of this epoch that needs the most memory, unless the first step will show that anyway."""
+    config, shapes = trainer.config, _fullest_batches(trainer.batcher, trainer.progress.cursor.epoch)
+    if len(shapes) < 2:
+        return None
+    if not _has_formula(config.runtime):
+        return max(shapes, key=math.prod)
+    memory, setup = trainer.recipe.memory(shapes), Setup.of(config, trainer.topology.world.size)
+    return max(shapes, key=lambda shape: memory.peak_gib(shape, setup))
 
 
 def _last_step(run: RunConfig, batcher: Batcher, step: int, cursor: Cursor) -> int:
@@ -105,6 +157,12 @@ def _mention_unused_options(data: DataConfig) -> None:
             log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
 
 
+def _require_room_for_batches(batcher: Batcher) -> None:
+    for shape in _fullest_batches(batcher):
+        job, needed = f"A batch of {'x'.join(map(str, shape))}", _BYTES_OF_A_PIXEL * math.prod(shape)
+        require_memory(job, needed, host_memory(), "the host", "Lower its size, its frames or its batch size.")
+
+
 class _Outline(NamedTuple):
     """All that is known of a run before any weights are loaded."""
 
@@ -123,7 +181,13 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
     """
     dataset = load_dataset(config.data, need_captions=config.needs_captions)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
+    warn_of_caption_losses(dataset, config)
     _mention_unused_options(config.data)
+    if config.parallel.offload_parameters:
+        log.warning(
+            "offload_parameters frees the card between passes only. It does not lower a pass's peak, and it makes "
+            "every step wait for the weights. It helps only where the encoders or the update need the most memory."
+        )
     cost_model = registry.family(config.family).cost
     if found and found.record.get("cost_model") != cost_model.name:
         cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
@@ -146,6 +210,8 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
     if found:
         resume.explain_extent(found, config.optimizer, topology.world.size, progress.last_step)
 
+    if not (config.data.cache_folder or config.data.vae_latent_folder):
+        _require_room_for_batches(batcher)
     shapes = _batch_shapes(batcher)
     require_one_graph(config, shapes, topology.replicas)
     recipe, validation = open_recipe(config, resumed), None
@@ -166,7 +232,7 @@ def _prepare(
     recipe.check_inputs(dataset)
     steps = build_steps(config, recipe, shapes, topology, found)
     if config.run.compile_cache:
-        settings = config.model_dump(mode="json", exclude={"run"}) | {"use_recompute": config.run.use_recompute}
+        settings = config.model_dump(mode="json", exclude={"run"})
         settings["recipe"] = recipe.record()  # it holds what was read from the weights' folder, such as a schedule
         for name, train_step in steps.items():
             train_step.keep_compiled(output / "compile_cache" / name, settings, exchange)
@@ -191,6 +257,7 @@ def _prepare(
 def train(config: TrainConfig) -> int:
     """Return the number of the signal that stopped the run early, or 0."""
     config.check_complete()
+    require_trackers(config.run)
     output = Path(str(config.run.output_path))
     device.start(config.runtime)
     topology = join(config.parallel)
@@ -208,4 +275,8 @@ def train(config: TrainConfig) -> int:
                 f"Rank {mismatched_ranks[0]} found other clips or captions than rank 0.",
                 "Check that every node reads the same table and files; `scan` shows what a node sees.",
             )
+        if trainer and device.current() == "Ascend" and (shape := _costliest_in_use(trainer)):
+            batches = config.optimizer.gradient_accumulation_steps
+            with topology.log_on_rank_zero():
+                try_shape(trainer.recipe, trainer.steps, shape, batches, trainer.progress.last_step)
         return trainer.run() if trainer else 0

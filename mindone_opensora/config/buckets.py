@@ -61,6 +61,7 @@ def named_resolutions() -> dict[str, Resolution]:
 
 def resolution(name: str) -> Resolution:
     """Return a named table, one exact size, or a table derived from the side of a square."""
+    name = name.lower()
     if name in named_resolutions():
         return named_resolutions()[name]
     if size := exact_size(name):

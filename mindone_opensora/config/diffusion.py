@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import model_validator
 
 from mindone_opensora.config.buckets import Frames, Side
-from mindone_opensora.config.encoders import TextConfig, VaeConfig
+from mindone_opensora.config.encoders import TextConfig, VaeConfig, text_stand_in
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, option
 
@@ -36,6 +36,7 @@ class PreviewConfig(Section):
     preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
     preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
+    preview_guidance_scale: float | None = option(None, "Guidance of a preview; by default the model's own.", ge=0)
 
     @model_validator(mode="after")
     def _has_an_image_for_each_prompt(self) -> "PreviewConfig":
@@ -73,3 +74,9 @@ class StandardDiffusionConfig(DiffusionConfig):
 
     def adapters(self) -> LoraConfig:
         return self.lora
+
+    def offline_settings(self) -> dict[str, str | None]:
+        return text_stand_in(self.text.t5_model_name_or_path)
+
+    def cleans_captions(self) -> bool:
+        return self.text.clean_captions

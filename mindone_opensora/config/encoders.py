@@ -1,10 +1,25 @@
 """The sections that describe the frozen encoders."""
 
+from pathlib import Path
+
 from mindone_opensora.config.schema import Precision
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.registry import DEFAULT_VAE
 
 RANDOM_PREFIX = "random:"
+SAME_SIZE_PREFIX = f"{RANDOM_PREFIX}like:"  # an untrained encoder that has the size of the one named after it
+
+
+def text_stand_in(source: str | None) -> dict[str, str | None]:
+    """Return the setting that sizes a text encoder by its config.json, unless its weights are on this machine."""
+    if not source or source.startswith(RANDOM_PREFIX) or source == TextConfig().t5_model_name_or_path:  # which is XXL
+        return {}
+    path = Path(source).expanduser()
+    if path.is_file() or any(
+        file.suffix in (".safetensors", ".bin", ".pth", ".pt", ".ckpt") for file in path.glob("*")
+    ):
+        return {}
+    return {"t5_model_name_or_path": SAME_SIZE_PREFIX + (str(path.resolve()) if path.exists() else source)}
 
 
 class VaeConfig(Section):

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.aliases import option_named
 from mindone_opensora.config.names import find_config
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.config.section import Section
+from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import read_yaml
 from mindone_opensora.families import registry
 
@@ -60,6 +61,7 @@ def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> lis
 def train_schema(layers: list[Layer]) -> type[TrainConfig]:
     named = [layer for layer in layers if "family" in layer.settings]
     family = str(named[-1].settings["family"] if named else TrainConfig.model_fields["family"].default)
+    family = spelt_as(family, registry.names())
     if family not in registry.names():
         raise UserError(
             f"{named[-1].origin}: the family '{family}' is unknown.", f"Use {' or '.join(registry.names())}."
@@ -74,6 +76,7 @@ def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
         if key in sections and not isinstance(value, dict | None):
             raise UserError(f"{layer.origin}: '{key}' is a section.", "Give it indented `name: value` lines.")
         for name, setting in (value or {}).items() if key in sections else [(key, value)]:
+            name = option_named(name, options)
             if name not in options:
                 hint = suggest(str(name), [*options, *sections]) or "See --help for the options."
                 raise UserError(f"{layer.origin}: the option '{name}' is unknown.", hint)

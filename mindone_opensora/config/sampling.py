@@ -1,8 +1,8 @@
 """The configs of `sample` and `calibrate`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Side
@@ -10,6 +10,8 @@ from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.registry import DEFAULT_WEIGHTS
+
+MAX_SAMPLES = 1_000_000
 
 
 class SamplingConfig(Section):
@@ -20,10 +22,10 @@ class SamplingConfig(Section):
     image_encoder_path: str | None = option(
         None, "For a model that has an image encoder: its weights; by default the pipeline's."
     )
-    lora_path: str | None = option(None, "A LoRA run or file, to merge into those weights.")
-    lora_strength: float = option(1.0, "Factor on the LoRA; 1 is as trained.")
-    lora_path_2: str | None = option(None, "A LoRA for the low-noise expert.")
-    lora_strength_2: float | None = option(None, "Factor on that LoRA; by default lora_strength.")
+    lora_path: str | list[str] | None = option(None, "LoRA runs or files, to merge into those weights; repeatable.")
+    lora_strength: float | list[float] = option(1.0, "Factor on all LoRAs, or on each; 1 is as trained.")
+    lora_path_2: str | list[str] | None = option(None, "LoRAs for the low-noise expert.")
+    lora_strength_2: float | list[float] | None = option(None, "Factor on those; by default lora_strength.")
     captions: list[str] = option([], "Prompts.")
     prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
     text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
@@ -31,13 +33,14 @@ class SamplingConfig(Section):
     save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.")
     use_vae_decode: bool = option(True, "False keeps only the latents, for `decode`.")
     save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
-    num_samples: int = option(1, "Videos for each prompt.", ge=1)
+    num_samples: int = option(1, "Videos for each prompt.", ge=1, le=MAX_SAMPLES)
     batch_size: int = option(1, "Videos that are denoised together.", ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
     sampler: Literal["rflow", "ddpm", "ddim", "dpm", "unipc", "euler"] = option(
         "rflow", "The solver, among those that suit the model; by default the model's own."
     )
     sampling_steps: int = option(30, "Denoising steps; by default the model's own.", ge=1, le=1000)
+    fast: bool = option(False, "Take about a third of those steps, with a more accurate solver in place of sampler.")
     guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", ge=0)
     guidance_scale_2: float | None = option(None, "The same for the low-noise expert; by default guidance_scale.", ge=0)
     boundary_ratio: float | None = option(
@@ -47,7 +50,7 @@ class SamplingConfig(Section):
         None, "Shift of the steps towards noise; by default the model's own.", gt=0, le=1000
     )
     negative_prompt: str = option(
-        "", "What guidance steers away from, if the model has no null caption; by default its own."
+        "", "What guidance steers away from; by default the model's own, or its null caption."
     )
     dynamic_guidance: bool = option(False, "Vary the guidance from step to step, if the model has a curve for it.")
     guidance_channels: int | None = option(None, "Guide only the first channels; by default the model's own.", ge=1)
@@ -55,6 +58,11 @@ class SamplingConfig(Section):
     aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
     flow: float | None = option(None, "Motion score to append to prompts.")
     camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
+
+    @field_validator("lora_path", "lora_strength", "lora_path_2", "lora_strength_2")
+    @classmethod
+    def _one_is_no_list(cls, value: Any) -> Any:
+        return value[0] if isinstance(value, list) and len(value) == 1 else value
 
     def check_complete(self) -> None:
         given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(self, name)]
@@ -100,6 +108,10 @@ class ReuseConfig(Section):
         return self
 
 
+class SamplingRanksConfig(ParallelConfig):
+    split_guidance: bool = option(False, "Compute the two halves of guidance on different ranks.")
+
+
 class SampleConfig(CommandConfig):
     alternatives = (
         ("captions", "prompt_path", "text_embed_folder"),
@@ -120,7 +132,7 @@ class SampleConfig(CommandConfig):
     reuse: ReuseConfig = ReuseConfig()
     vae: DecoderConfig = DecoderConfig()
     text: TextConfig = TextConfig()
-    parallel: ParallelConfig = ParallelConfig()
+    parallel: SamplingRanksConfig = SamplingRanksConfig()
 
     def check_complete(self) -> None:
         self.sampling.check_complete()
@@ -132,3 +144,8 @@ class CalibrationConfig(Section):
 
 class CalibrateConfig(SampleConfig):
     calibration: CalibrationConfig = CalibrationConfig()
+
+    def check_complete(self) -> None:
+        super().check_complete()
+        if self.sampling.fast:
+            raise UserError("fast needs no calibration.", "Pass it to `sample`.")

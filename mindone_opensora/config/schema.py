@@ -2,14 +2,15 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, option, spelt_as
 from mindone_opensora.families import registry
 
 CONFIG_VERSION = 1
+MAX_EPOCHS = 1_000_000  # each is planned at the start, to count the run's updates
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -23,7 +24,11 @@ class RuntimeConfig(Section):
     )
     dtype: Precision = option("auto", "Compute type of the main network; auto is bf16 on Ascend and fp32 on CPU.")
     enable_flash_attention: bool | None = option(None, "Fused attention; by default wherever the device has it.")
+    fast_kernels: bool = option(True, "Unpadded attention and fused matrix products, if they pass a trial on the card.")
     dynamic_shapes: bool | None = option(None, "One graph for all shapes; by default when training on several.")
+    cpu_threads: int | None = option(
+        None, "Threads for CPU kernels; by default all cores. 1 suits tiny models.", ge=1, le=4096
+    )
     deterministic: bool = option(False, "Slower kernels and collectives on cards, with which a run repeats exactly.")
 
 
@@ -35,7 +40,9 @@ class ParallelConfig(Section):
 class ShardingConfig(ParallelConfig):
     zero_stage: int = option(0, "Split the optimizer (1), also the gradients (2), also the weights (3).", ge=0, le=3)
     offload_optimizer: bool = option(False, "Keep master weights and moments in host memory, and update them there.")
-    offload_parameters: bool = option(False, "At stage 3, keep each rank's share of the weights in host memory.")
+    offload_parameters: bool = option(
+        False, "At stage 3, hold the weights on the host between passes. It does not lower a pass's own peak."
+    )
 
     @model_validator(mode="after")
     def _parameters_need_stage_3(self) -> "ShardingConfig":
@@ -56,7 +63,7 @@ class OptimizerConfig(Section):
     optim_eps: float = option(1e-8, "AdamW's epsilon.", ge=1e-30)
     weight_decay: float = option(0.0, "Decoupled weight decay; biases and norm gains are exempt.", ge=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this; None does not clip.", gt=0)
-    gradient_accumulation_steps: int = option(1, "Batches per rank in one update.", ge=1)
+    gradient_accumulation_steps: int = option(1, "Batches per rank in one update.", ge=1, le=65_536)
     loss_scaler_type: Literal["auto", "static", "dynamic"] = option("auto", "auto is dynamic for fp16, else static.")
     init_loss_scale: float | None = option(None, "First loss scale; by default 65536 if dynamic, else 1.", gt=0)
     loss_scale_factor: float = option(2.0, "Factor by which a dynamic scale grows and shrinks.", gt=1)
@@ -71,7 +78,11 @@ class RunConfig(Section):
     seed: int = option(42, "Decides the initial weights, the data order and all noise.", ge=0)
     train_steps: int | None = option(None, "Stop after this many updates in all.", ge=1)
     epochs: int | None = option(None, "Stop after this many passes over the data, unless train_steps is set.", ge=1)
-    use_recompute: bool = option(False, "Recompute each block in the backward pass, to save memory.")
+    use_recompute: bool | Literal["auto", "full"] = option(
+        False,
+        "Recompute blocks in the backward pass, to save memory. True keeps the output of attention among all tokens, "
+        "where it fits; full keeps nothing; auto keeps all that the memory cap allows.",
+    )
     log_interval: int = option(1, "Updates between lines of metrics.jsonl.", ge=1)
     ckpt_save_steps: int | None = option(500, "Updates between checkpoints; the last update is always saved.", ge=1)
     ckpt_save_epochs: int | None = option(None, "Also save after every so many epochs.", ge=1)
@@ -79,6 +90,8 @@ class RunConfig(Section):
     ckpt_max_keep: int = option(3, "Checkpoints to keep.", ge=1)
     compile_cache: bool = option(True, "Keep the compiled gradient graph in output_path, for restarts.")
     profile: bool = option(False, "Write a MindSpore profile of two early updates into output_path/profile.")
+    trackers: list[Literal["swanlab", "wandb"]] = option([], "Also log to these; each needs the extra of its name.")
+    tracker_project: str = option("mindone-opensora", "The trackers' project.", min_length=1)
     resume: str | None = option(None, "auto continues the run in output_path, if any; or a run or checkpoint folder.")
     accept_changes: bool = option(False, "Resume although the data, or settings that steer the run, have changed.")
 
@@ -89,7 +102,7 @@ class ValidationConfig(Section):
     val_steps: int | None = option(500, "Updates between validations and previews.", ge=1)
     val_epochs: int | None = option(None, "Also validate after every so many epochs.", ge=1)
     val_batches: int = option(8, "The most held-out batches to use.", ge=1)
-    num_eval_timesteps: int = option(5, "Evenly spaced noise levels in the validation loss.", ge=1)
+    num_eval_timesteps: int = option(5, "Evenly spaced noise levels in the validation loss.", ge=1, le=1000)
 
 
 class CommandConfig(Section):
@@ -103,6 +116,7 @@ class TrainConfig(CommandConfig):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
     needs_captions: ClassVar[bool] = False
+    is_multilingual: ClassVar[bool] = False  # whether its text encoder reads more than European languages
     splits_samples: ClassVar[bool] = False  # whether the family has sequence parallelism
 
     family: str = option(registry.DEFAULT_FAMILY, f"{' or '.join(registry.BUILT_IN)}.")
@@ -111,6 +125,11 @@ class TrainConfig(CommandConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ShardingConfig = ShardingConfig()
     validation: ValidationConfig = ValidationConfig()
+
+    @field_validator("family")
+    @classmethod
+    def _family_in_any_case(cls, name: str) -> str:
+        return spelt_as(name, registry.names())
 
     @model_validator(mode="after")
     def _can_split_samples(self) -> "TrainConfig":
@@ -123,6 +142,11 @@ class TrainConfig(CommandConfig):
         self.run.require("output_path")
         if self.run.train_steps is None and self.run.epochs is None:
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
+        if self.run.train_steps is None and (self.run.epochs or 0) > MAX_EPOCHS:
+            raise UserError(f"epochs is {self.run.epochs:,}, and the limit is {MAX_EPOCHS:,}.", "Use train_steps.")
+
+    def cleans_captions(self) -> bool:
+        return False
 
     def offline_settings(self) -> dict[str, str | None]:
         """Return settings that give networks of the same sizes without a download, if the family knows any."""

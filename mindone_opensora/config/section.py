@@ -1,11 +1,24 @@
 """The base of every config section."""
 
 import os
-from typing import Any, ClassVar, get_args
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from mindone_opensora.base.errors import UserError
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [choice for choice in get_args(annotation) if isinstance(choice, str)]
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def spelt_as(value: Any, choices: Iterable[str]) -> Any:
+    """Return the choice that differs from the value in letter case alone, or else the value."""
+    same = (choice for choice in choices if isinstance(value, str) and choice.casefold() == value.strip().casefold())
+    return next(same, value)
 
 
 class Section(BaseModel):
@@ -44,7 +57,18 @@ class Section(BaseModel):
     def _expand_home(cls, value: Any, info: ValidationInfo) -> Any:
         """No shell does this for a config file, or for --flag=~/path."""
         is_path = str(info.field_name).endswith(("_path", "_folder", "_checkpoint", "resume"))
+        if is_path and isinstance(value, list):
+            return [os.path.expanduser(path) for path in value]
         return os.path.expanduser(value) if is_path and isinstance(value, str) else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "max_device_memory" and isinstance(value, str):
+            return value.upper().replace(" ", "")
+        if not (choices := _choices(cls.model_fields[str(info.field_name)].annotation)):
+            return value
+        return [spelt_as(item, choices) for item in value] if isinstance(value, list) else spelt_as(value, choices)
 
     @field_validator("*", mode="before")
     @classmethod

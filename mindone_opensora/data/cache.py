@@ -12,15 +12,25 @@ import numpy as np
 from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import file_digest, read_json, write_json
+from mindone_opensora.base.files import file_digest, read_json, stamp, value_digest, write_json
+from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.buckets import Buckets
-from mindone_opensora.data.cache_store import CACHE_VERSION, CacheKey, Entry, has_entry, read_entry, write_entry
+from mindone_opensora.data.cache_store import (
+    CACHE_VERSION,
+    CacheKey,
+    Entry,
+    all_entries,
+    has_entry,
+    read_entry,
+    write_entry,
+)
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.memo import FileMemo, stamp
+from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import Shape, View, Window, fixed_starts, read_window
 from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
 
 logger = logging.getLogger(__name__)
@@ -65,6 +75,8 @@ class FillSummary:
 
 def _content_digest(path: Path) -> str | None:
     try:
+        if os.path.isdir(path):
+            return value_digest([file_digest(frame) for frame in frame_files(path)])
         return file_digest(path) if os.path.isfile(path) else None
     except OSError:
         return None
@@ -102,7 +114,8 @@ class Cache:
         self, dataset: Dataset, clips: list[int], threads: int
     ) -> dict[int, tuple[str | None, str | None]]:
         """The digest of each clip's file, or None where it cannot be read, and the file's stamp at that time."""
-        digests, unknown = {}, []
+        digests = {}
+        unknown: dict[tuple[Path, str | None], list[int]] = {}  # many clips may be parts of one file
         journal = self.folder / f"digests-v{CACHE_VERSION}.jsonl"
         with FileMemo(journal, [dataset.name(clip) for clip in clips]) as memo, ThreadPoolExecutor(threads) as pool:
             for clip in clips:
@@ -110,10 +123,10 @@ class Cache:
                 when = stamp(path)
                 digests[clip] = (memo.get(path, when), when)
                 if digests[clip][0] is None:
-                    unknown.append((clip, path, when))
-            results = in_order(unknown, lambda file: pool.submit(_content_digest, file[1]), 4 * threads)
-            for (clip, path, when), digest in tqdm(results, "Hashing clips", len(unknown), disable=None, delay=1):
-                digests[clip] = (digest, when)
+                    unknown.setdefault((path, when), []).append(clip)
+            results = in_order(unknown, lambda file: pool.submit(_content_digest, file[0]), 4 * threads)
+            for (path, when), digest in tqdm(results, "Hashing clips", len(unknown), **SLOW_BAR):
+                digests |= dict.fromkeys(unknown[path, when], (digest, when))
                 memo.put(path, when, digest)
         return digests
 
@@ -127,6 +140,25 @@ class Cache:
         for kind, clips in missing.items():
             if clips:
                 raise contents.stale(kind, list(dict.fromkeys(clips)))
+
+    def prune(self, dataset: Dataset, config: DataConfig) -> tuple[int, int]:
+        """Delete the entries that this table and config do not use. Return their number and their bytes."""
+        contents = Contents(self, dataset, config)
+        keys = [*map(contents.text_key, contents.captioned())]
+        for clip, _, key in contents.views():
+            if key is None:
+                raise UserError(
+                    f"{dataset.name(clip)!r} cannot be read, so its entries cannot be told from unused ones.",
+                    "Restore the file, or remove its row. Nothing was deleted.",
+                )
+            keys.append(key)
+        used = {key.path(self.folder) for key in keys}
+        sizes = []
+        for path in all_entries(self.folder):
+            if path not in used:
+                sizes.append(path.stat().st_size)
+                path.unlink()
+        return len(sizes), sum(sizes)
 
     def entries(self, dataset: Dataset, config: DataConfig) -> Iterator[CachedView]:
         """Every cached view that training can be fed, in table order."""
@@ -167,7 +199,9 @@ class Contents:
 
     def latent_key(self, clip: int, view: View) -> CacheKey | None:
         digest, _ = self._digests[clip]
-        fields = view if view.fps else view[:-1]  # a view that is not resampled has no rate in its key
+        fields: tuple = view if view.fps else view[:-1]  # a view that is not resampled has no rate in its key
+        if clip in self.dataset.cuts:
+            fields = (*view, self.dataset.cuts[clip])
         return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
 
     def has_changed(self, clip: int) -> bool:
@@ -227,7 +261,7 @@ def _fill_texts(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey],
     clips = [clip for clip in contents.captioned() if mine(contents.text_key(clip))]
     due = [clip for clip in clips if read_entry(contents.folder, contents.text_key(clip)) is None]
     summary.texts_kept, summary.texts_written = len(clips) - len(due), len(due)
-    for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", disable=None, delay=1):
+    for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
         batch = due[start : start + _CAPTIONS_PER_CALL]
         for clip, values in zip(batch, encoder.encode([contents.dataset.caption(c) for c in batch]), strict=True):
             entry = Entry(_finite(values, contents.dataset.name(clip)), {})
@@ -248,9 +282,9 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
 
         def start(key: CacheKey) -> Any:
             clip, view = needed[key]
-            return pool.submit(dataset.name(clip), read_window, dataset.path(clip), view)
+            return pool.submit(dataset.name(clip), read_window, dataset.file(clip), view)
 
-        for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), disable=None, delay=1):
+        for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), **SLOW_BAR):
             name = dataset.name(needed[key][0])
             if contents.has_changed(needed[key][0]):
                 raise UserError(f"{name!r} changed while the cache was being filled.", _REFILL)

@@ -12,7 +12,7 @@ from safetensors.numpy import save
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, value_digest
 
-CACHE_VERSION = 1  # raise it whenever the layout, or the pixels of a view, change
+CACHE_VERSION = 1  # raise it whenever the layout changes, or the pixels of an ordinary clip's view
 
 
 class CacheKey(NamedTuple):
@@ -79,3 +79,8 @@ def has_entry(folder: Path, key: CacheKey) -> bool:
             return True
     except (OSError, SafetensorError):
         return False
+
+
+def all_entries(folder: Path) -> list[Path]:
+    name = "[0-9a-f]" * 64
+    return [path for kind in ("text", "latent") for path in folder.glob(f"{kind}/??/{name}.safetensors")]

@@ -24,6 +24,8 @@ def _apply(rules: Rules, text: str) -> str:
     return text
 
 
+_CJK = re.compile(r"[\u3040-\u30ff\u31c0-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff]")
+_THREE_WORDS = re.compile(r"(?:^| )[A-Za-z]+ [A-Za-z]+ [A-Za-z]+\b")
 _LETTERS = "[A-Za-z]+"
 _FILE_TYPE = "(?:png|jpe?g|bmp|webp|eps|pdf|apk|mp4)"
 _HOST_AND_PATH = r"[A-Za-z0-9.-]+\.(?:com|co|ru|net|org|edu|gov|it)[\w/-]*\b/?(?!@)"
@@ -109,3 +111,15 @@ def clean_caption(text: str, enabled: bool = True) -> str:
             "Shorten it.",
         )
     return clean_once(clean_once(text)) if enabled else text.lower().strip()
+
+
+def caption_loss(text: str, cleans: bool) -> str | None:
+    """Say what the English T5 does not get of a text, as far as that is known without its tokenizer."""
+    if text.isascii() and _THREE_WORDS.search(text):  # cleaning takes too long for every row of a large table
+        return None
+    rest, unread = _CJK.subn("", text)
+    if unread:
+        if re.search(r"[^\W_]", rest):
+            return f"T5 reads no Chinese, Japanese or Korean, so {unread} of its characters are lost"
+        return "T5 reads no Chinese, Japanese or Korean, so nothing of it is left"
+    return "nothing of it is left after cleaning" if cleans and text.strip() and not clean_caption(text) else None

@@ -1,17 +1,35 @@
 """Finds the columns of a table under the names that different tools give them."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing, suggest
 
-Row = tuple[str, str | None, str, str, str]  # path, caption (None without such a column), frames, height, width
+log = logging.getLogger(__name__)
+
+# Path, caption (None without such a column), frames, height, width, and the cells of `Wanted.extras` by their labels.
+Row = tuple[str, str | None, str, str, str, dict[str, str]]
+Extras = tuple[tuple[str, tuple[str, ...]], ...]  # labels, each with the names that it goes by
+RANGES: Extras = (
+    ("start", ("start", "starttime", "startsec", "startseconds", "start(s)", "start(seconds)", "begin")),
+    ("end", ("end", "endtime", "endsec", "endseconds", "end(s)", "end(seconds)", "stop")),
+    ("start_frame", ("startframe",)),
+    ("end_frame", ("endframe",)),
+    ("cut", ("cut",)),
+    ("crop", ("crop",)),
+)
+REFERENCES: Extras = (
+    ("reference_path", ("ref", "reference", "referencepath")),
+    ("mask_strategy", ("maskstrategy",)),
+)
 
 # Earlier groups win over later ones. Two names of one group in the same table are ambiguous.
 _PATH_NAMES = (("path", "video"), ("videopath", "filepath", "filename", "file"), ("image", "imagepath"))
-_CAPTION_NAMES = (("text", "caption"), ("prompt", "captions", "prompts", "description"))
+_CAPTION_NAMES = (("text", "caption"), ("prompt", "captions", "prompts", "description"), ("cap",))
 _SIZE_NAMES = ("numframes", "height", "width")
+_OUR_NOTES = ("", "captionsource")  # `prepare` writes these for people
 
 
 class Wanted(NamedTuple):
@@ -19,19 +37,20 @@ class Wanted(NamedTuple):
     captions: bool = True
     video_column: str | None = None
     caption_column: str | None = None
+    extras: Extras = ()
 
 
 class MissingColumn(UserError):
     """The names that were tried as a header lack a required column."""
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_#\"'\u200b\ufeff-]", "", name).casefold()
 
 
 def _find(header: Sequence[str], groups: Sequence[Sequence[str]], option: str, where: str) -> int | None:
     for group in groups:
-        found = [position for position, name in enumerate(header) if _plain(name) in group]
+        found = [position for position, name in enumerate(header) if plain_name(name) in group]
         if len(found) > 1:
             names = " and ".join(repr(header[position]) for position in found)
             raise UserError(f"{where} has the columns {names}.", f"Rename one, or choose one with {option}.")
@@ -47,7 +66,7 @@ def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> list[int 
         (wanted.paths, wanted.video_column, _PATH_NAMES if wanted.paths else ((),), "video_column"),
         (wanted.captions, wanted.caption_column, _CAPTION_NAMES, "caption_column"),
     ):
-        position = _find(header, [[_plain(chosen)]] if chosen else groups, option, where)
+        position = _find(header, [[plain_name(chosen)]] if chosen else groups, option, where)
         if position is None and required:
             names = [chosen] if chosen else groups[0]
             raise MissingColumn(
@@ -57,6 +76,27 @@ def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> list[int 
                 or f"Name the columns in a header row, or choose one with {option}.",
             )
         positions.append(position)
-    plain = [_plain(name) for name in header]
+    plain = [plain_name(name) for name in header]
     # A size that is given twice is probed, like one that is not given.
     return positions + [plain.index(name) if plain.count(name) == 1 else None for name in _SIZE_NAMES]
+
+
+def find_extras(header: Sequence[str], wanted: Wanted, where: str) -> dict[str, int]:
+    extras = {}
+    for label, names in wanted.extras:
+        found = [position for position, name in enumerate(header) if plain_name(name) in names]
+        if len(found) > 1:
+            raise UserError(f"{where} has the columns {header[found[0]]!r} and {header[found[1]]!r}.", "Rename one.")
+        if found:
+            extras[label] = found[0]
+    return extras
+
+
+def unread_columns(header: Sequence[str], positions: Iterable[int | None]) -> list[str]:
+    read = set(positions)
+    return [name for place, name in enumerate(header) if place not in read and plain_name(name) not in _OUR_NOTES]
+
+
+def mention_unread(names: Sequence[str], path: object) -> None:
+    if names:
+        log.info("These columns of %s are not read: %s.", path, listing([repr(name[:40]) for name in names], 30))

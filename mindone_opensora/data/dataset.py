@@ -4,29 +4,33 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import value_digest
+from mindone_opensora.base.files import stamp, user_cache_folder, value_digest
+from mindone_opensora.base.waiting import SLOW_BAR, doing
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.memo import FileMemo, stamp, user_cache_folder
+from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import OldLatents
-from mindone_opensora.data.table import Table, locate, read_table
+from mindone_opensora.data.table import Table, clip_file, labelled, locate, read_table
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.excerpt import ClipFile, Cut
 from mindone_opensora.media.source import MAX_FRAMES, MAX_PIXELS, BadClip
-from mindone_opensora.media.video import probe_clip
+from mindone_opensora.media.video import probe_clip, remarks_on
 
 logger = logging.getLogger(__name__)
 
 _NO_CAPTION = "it has no caption"
-PROBE_VERSION = 1
+PROBE_VERSION = 2
 _DIGEST_ROWS = 10_000
 
 
@@ -37,18 +41,23 @@ class Dataset:
     captions: list[str]
     sizes: np.ndarray  # int32 [clips, 3]: frames, height, width
     rejected: list[tuple[str, str]] = field(default_factory=list)  # the name and reason of each row left out
+    cuts: dict[int, Cut] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def name(self, clip: int) -> str:
-        return self.names[clip]
+        """Return the file's name, with its range if it has one."""
+        return labelled(self.names[clip], self.cuts.get(clip))
 
     def caption(self, clip: int) -> str:
         return self.captions[clip]
 
     def path(self, clip: int) -> Path:
         return locate(self.root, self.names[clip])
+
+    def file(self, clip: int) -> ClipFile:
+        return clip_file(self.path(clip), self.cuts.get(clip))
 
     @cached_property
     def digest(self) -> str:
@@ -66,38 +75,41 @@ class Dataset:
             rows = slice(start, start + _DIGEST_ROWS)
             names = [name[first_character:] for name in self.names[rows]]
             digest.update(json.dumps([names, self.captions[rows]]).encode())
+        if self.cuts:
+            digest.update(json.dumps(self.cuts).encode())
         return digest.hexdigest()
 
 
-def _probe_files(
-    table: Table, rows: list[int], config: DataConfig, state_folder: Path | None, every_frame: bool
-) -> Iterator[tuple[int, list[int] | str]]:
-    """The size of each row's file, or the reason why it has none."""
-    # Training plans from what PyAV finds; only a scan also tries the chosen decoder.
-    backend = config.video_backend if every_frame else "av"
-    rate = [config.target_fps] if config.target_fps else []
-    subject = value_digest([str(table.root), every_frame, backend, *rate])[:16]
+def _look_at_files(
+    table: Table, rows: list[int], config: DataConfig, state_folder: Path | None, look: Callable, *arguments: Any
+) -> Iterator[tuple[int, Any]]:
+    """Yield the list that `look` gives for each row's file, or the reason why it gives none."""
+    subject = value_digest([str(table.root), look.__name__, *arguments])[:16]
     journal = (state_folder or user_cache_folder()) / f"probes-v{PROBE_VERSION}-{subject}.jsonl"
     names = [table.names[row] for row in rows]
     with FileMemo(journal, names) as memo, WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
-        unknown: dict[tuple[Path, str | None], list[int]] = {}
+        unknown: dict[tuple[ClipFile, str | None], list[int]] = {}
         for row in rows:
             path = locate(table.root, table.names[row])
-            when = stamp(path)
-            if remembered := memo.get(path, when):
+            file, when = clip_file(path, table.cuts.get(row)), stamp(path)
+            if (remembered := memo.get(file, when)) is not None:
                 yield row, remembered
             else:
-                unknown.setdefault((path, when), []).append(row)
+                unknown.setdefault((file, when), []).append(row)
         results = in_order(
-            unknown,
-            lambda file: pool.submit(table.names[unknown[file][0]], probe_clip, file[0], every_frame, backend, *rate),
-            ahead=16 * pool.size,
+            unknown, lambda key: pool.submit(table.label(unknown[key][0]), look, key[0], *arguments), 16 * pool.size
         )
-        for file, result in tqdm(results, "Checking files", len(unknown), unit="file", disable=None, delay=1):
+        for key, result in tqdm(results, "Checking files", len(unknown), unit="file", **SLOW_BAR):
             fact = result.reason if isinstance(result, BadClip) else list(result)
             if not isinstance(result, BadClip) or result.lasting:
-                memo.put(file[0], file[1], fact)
-            yield from ((row, fact) for row in unknown[file])
+                memo.put(key[0], key[1], fact)
+            yield from ((row, fact) for row in unknown[key])
+
+
+def file_remarks(table: Table, rows: list[int], config: DataConfig) -> dict[int, list[str]]:
+    """Return what there is to say about how each of these rows is decoded."""
+    found = _look_at_files(table, rows, config, None, remarks_on)
+    return {row: remarks for row, remarks in found if remarks and isinstance(remarks, list)}
 
 
 def _probe_old_latents(table: Table, rows: list[int], config: DataConfig) -> Iterator[tuple[int, list[int] | str]]:
@@ -117,6 +129,7 @@ def inspect_table(
     reasons = {row: "the row has no path" for row, name in enumerate(table.names) if not name}
     pixels = sizes[:, 1].astype(np.int64) * sizes[:, 2]
     doubtful = (sizes == 0).any(axis=1) | (pixels > MAX_PIXELS) | (sizes[:, 0] > MAX_FRAMES)
+    doubtful[list(table.cuts)] = True  # their sizes may be those of the whole file
     if every_frame or config.filter_data or config.vae_latent_folder or config.target_fps:
         doubtful[:] = True
     rows = [row for row in np.flatnonzero(doubtful).tolist() if row not in reasons]
@@ -124,7 +137,9 @@ def inspect_table(
         if config.vae_latent_folder:
             facts = _probe_old_latents(table, rows, config)
         else:
-            facts = _probe_files(table, rows, config, state_folder, every_frame)
+            # Training plans from what PyAV finds; only a scan also tries the chosen decoder.
+            how = (every_frame, config.video_backend if every_frame else "av", config.target_fps)
+            facts = _look_at_files(table, rows, config, state_folder, probe_clip, *how)
         for row, fact in facts:
             if isinstance(fact, str):
                 reasons[row], sizes[row] = fact, 0
@@ -140,13 +155,16 @@ def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Da
     if reasons:
         names, captions = ([cell for row, cell in enumerate(c) if row not in reasons] for c in (names, captions))
         sizes = np.delete(sizes, list(reasons), axis=0)
-    return Dataset(table.root, names, captions, sizes, [(table.names[row], why) for row, why in reasons.items()])
+    left_out = sorted(reasons)
+    cuts = {row - bisect_left(left_out, row): cut for row, cut in table.cuts.items() if row not in reasons}
+    return Dataset(table.root, names, captions, sizes, [(table.label(row), why) for row, why in reasons.items()], cuts)
 
 
 def load_dataset(config: DataConfig, *, state_folder: Path | None = None, need_captions: bool = True) -> Dataset:
     """Read the table and probe the sizes that it lacks. They are remembered in `state_folder` or the user's cache."""
     need_captions = need_captions and not config.text_embed_folder
-    table = read_table(config, need_captions)
+    with doing(f"Reading {config.csv_path}"):
+        table = read_table(config, need_captions)
     if not table.names:
         raise UserError(f"{config.csv_path} lists no clips.", "Add a row for each clip.")
     dataset = usable_clips(table, *inspect_table(table, config, need_captions, state_folder))

@@ -9,7 +9,15 @@ from operator import itemgetter
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.data.columns import MissingColumn, Row, Wanted, find_columns
+from mindone_opensora.data.columns import (
+    MissingColumn,
+    Row,
+    Wanted,
+    find_columns,
+    find_extras,
+    mention_unread,
+    unread_columns,
+)
 from mindone_opensora.data.text_files import printable, read_lines
 
 logger = logging.getLogger(__name__)
@@ -71,11 +79,23 @@ def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> I
         taken.clear()
 
 
+def read_header(path: Path, wanted: Wanted) -> tuple[list[str], list[int | None]]:
+    """Return the columns' names, and the position of each field of a `Row`."""
+    return _find_header(path, list(islice(read_lines(path, None), _HEADER_SEARCH_LINES)), wanted)[2:]
+
+
+def _is_quoted(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] == cell[-1] == '"'
+
+
 def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Row]]:
     """Each row with the number of its line."""
     lines = read_lines(path, encoding)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     header_line, separator, header, positions = _find_header(path, head, wanted)
+    extras = find_extras(header, wanted, f"The header of {path} (line {header_line})")
+    read = positions if wanted.paths else positions[:2]  # sizes mean nothing beside a prompt
+    mention_unread(unread_columns(header, [*read, *extras.values()]), printable(str(path)))
     width = max(position for position, name in enumerate(header) if name) + 1
     required = max(position for position in positions[:2] if position is not None) + 1
     pick = itemgetter(*(-1 if position is None else position for position in positions))
@@ -99,4 +119,7 @@ def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator
             cells = (cells + [""] * width)[:width]
         cells.append("")  # stands for each column that the table lacks
         name, text, frames, height, breadth = pick(cells)
-        yield number, (name, text if has_captions else None, frames, height, breadth)
+        if _is_quoted(name):  # the cells have a second pair of quotes
+            name, text = name[1:-1], text[1:-1] if _is_quoted(text) else text
+        more = {label: cells[position] for label, position in extras.items()}
+        yield number, (name, text if has_captions else None, frames, height, breadth, more)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, fixed_starts, last_start, read_window
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.decord_movie import require_decord
+from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.media.source import BadClip
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Loader:
         config: DataConfig,
         seed: int,
         cache: Cache | None = None,
-        start_files: Sequence[Path] | None = None,
+        start_files: Sequence[ClipFile] | None = None,
     ) -> None:
         self.dataset, self.config, self.seed, self._start_files = dataset, config, seed, start_files
         self.bad_clips: dict[str, str] = {}
@@ -145,7 +145,7 @@ class Loader:
             return self._readers.submit(self._latents.window, clip, view)
         if self._old_latents:
             return self._readers.submit(self._old_latents.read, name, view)
-        return self.pool.submit(name, read_window, self.dataset.path(clip), view)
+        return self.pool.submit(name, read_window, self.dataset.file(clip), view)
 
     def _start_image(self, micro: MicroBatch, clip: int) -> np.ndarray | None:
         if self._start_files is None:

@@ -13,20 +13,6 @@ from typing import Any, BinaryIO
 logger = logging.getLogger(__name__)
 
 
-def user_cache_folder() -> Path:
-    configured = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (configured if configured.is_absolute() else Path.home() / ".cache") / "mindone_opensora"
-
-
-def stamp(path: Path) -> str | None:
-    """A text that changes with the file, even if a copy keeps its size and time. None if there is no file."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 class FileMemo:
     """A journal with one JSON line per file, so that an interrupted pass loses nothing and a torn line only itself.
 
@@ -80,11 +66,11 @@ class FileMemo:
         self.__exit__()
         self._file = None
 
-    def get(self, path: Path, when: str | None) -> Any:
+    def get(self, path: object, when: str | None) -> Any:
         remembered, fact = self._facts.get(str(path), (None, None))
         return fact if remembered == when else None
 
-    def put(self, path: Path, when: str | None, fact: Any) -> None:
+    def put(self, path: object, when: str | None, fact: Any) -> None:
         """Remember a fact. `when` is the stamp from before the file was read."""
         if when is None or not self._file:
             return

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.data.columns import Wanted
+from mindone_opensora.data.columns import REFERENCES, Wanted
 from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import filled_lines
 
 log = logging.getLogger(__name__)
@@ -22,11 +23,27 @@ class Prompt(NamedTuple):
     mask_strategy: str = ""
 
 
-def read_prompts(path: Path | str) -> list[str]:
-    """The lines of a text file, or the caption column of a CSV file. Blank ones are passed over."""
+def _with_settings(text: str, cells: dict[str, str], path: Path, number: int) -> str:
+    """Turn a row's reference and strategy into the prompt's trailing JSON."""
+    settings = {label: cell for label, cell in cells.items() if cell}
+    if settings and (not text or "{" in text):
+        problem = "a prompt that has braces" if text else "no prompt"
+        raise UserError(f"Line {number} of {path} has a {next(iter(settings))} and {problem}.", "Correct the row.")
+    if "reference_path" in settings:  # from the working folder, as on the command line, or else from the table's
+        names = [name.strip() for name in settings["reference_path"].split(";")]
+        beside = [
+            name if not name or Path(name).expanduser().exists() else str(locate(path.parent, name)) for name in names
+        ]
+        settings["reference_path"] = ";".join(beside)
+    return text + json.dumps(settings, ensure_ascii=False) if settings else text
+
+
+def read_prompts(path: Path | str, with_references: bool = True) -> list[str]:
+    """The lines of a text file, or the rows of a CSV file. Blank ones are passed over."""
     path = Path(path)
     if path.suffix.lower() in (".csv", ".tsv"):
-        prompts = [row[1] for _, row in delimited_rows(path, Wanted(paths=False), None) if row[1]]
+        rows = delimited_rows(path, Wanted(paths=False, extras=REFERENCES if with_references else ()), None)
+        prompts = list(filter(None, (_with_settings(row[1] or "", row[5], path, number) for number, row in rows)))
     else:
         prompts = filled_lines(path, None)
     if not prompts:

@@ -10,6 +10,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.table import locate, read_table
 from mindone_opensora.data.text_files import filled_lines
+from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.media.transforms import Size, fit_frames
 from mindone_opensora.media.video import open_clip
 
@@ -26,7 +27,7 @@ def listed_images(image_list: Path, count: int, partner: str | Path, encoding: s
     return paths
 
 
-def start_files(dataset: Dataset, config: DataConfig) -> list[Path]:
+def start_files(dataset: Dataset, config: DataConfig) -> list[ClipFile]:
     """Return, for each clip, the file whose first frame it starts from."""
     if not config.image_list:
         if config.transform_name != "stretch":
@@ -34,15 +35,17 @@ def start_files(dataset: Dataset, config: DataConfig) -> list[Path]:
                 f"With transform_name {config.transform_name} a window need not begin at its video's first frame.",
                 "Use transform_name stretch, or list the images in image_column.",
             )
-        return [dataset.path(clip) for clip in range(len(dataset))]
+        return [dataset.file(clip) for clip in range(len(dataset))]
     table = read_table(config)
     images = listed_images(config.image_list, len(table.names), str(config.csv_path), config.table_encoding)
-    rows = zip(table.names, table.captions, images, strict=True)  # the dataset is these, less the bad ones
-    kept = zip(dataset.names, dataset.captions, strict=True)
+    rows = zip(
+        map(table.label, range(len(images))), table.captions, images, strict=True
+    )  # the dataset is these, less the bad ones
+    kept = zip(map(dataset.name, range(len(dataset))), dataset.captions, strict=True)
     return [next(image for name, caption, image in rows if (name, caption) == clip) for clip in kept]
 
 
-def read_images(paths: Sequence[Path], size: Size, transform: str) -> np.ndarray:
+def read_images(paths: Sequence[ClipFile], size: Size, transform: str) -> np.ndarray:
     """Read the first frames, as uint8 [B, 1, H, W, 3]."""
     sources = map(open_clip, paths)
     return np.stack([fit_frames(source.frames([0]), 1, size, transform, source.is_still) for source in sources])

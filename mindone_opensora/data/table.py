@@ -7,7 +7,7 @@ import re
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -17,9 +17,21 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.columns import Row, Wanted, find_columns
+from mindone_opensora.data.columns import (
+    RANGES,
+    MissingColumn,
+    Row,
+    Wanted,
+    find_columns,
+    find_extras,
+    mention_unread,
+    unread_columns,
+)
 from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
+from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
+from mindone_opensora.media.frame_folder import frame_names
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +42,7 @@ _MEDIA_SUFFIX = re.compile(
 )
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt")
 _CLIP_LISTS = ("videos.txt", "images.txt")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # as in Hugging Face's folders of videos
 
 Rows = Iterator[tuple[int, Row]]
 
@@ -41,6 +54,18 @@ class Table:
     captions: list[str]
     sizes: np.ndarray  # int32 [rows, 3]: frames, height and width, or 0 where unknown
     has_captions: bool
+    cuts: dict[int, Cut] = field(default_factory=dict)  # of the rows that take a part of their file
+
+    def label(self, row: int) -> str:
+        return labelled(self.names[row], self.cuts.get(row))
+
+
+def labelled(name: str, cut: Cut | None) -> str:
+    return f"{name} [{cut}]" if cut else name
+
+
+def clip_file(path: Path, cut: Cut | None) -> ClipFile:
+    return Excerpt(path, cut) if cut else path
 
 
 def locate(root: Path, name: str) -> Path:
@@ -62,14 +87,22 @@ def _size(cell: str) -> int:
 
 
 def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path) -> Rows:
-    layouts: dict[tuple[str, ...], list[int | None]] = {}
+    layouts: dict[tuple[str, ...], tuple[list[int | None], dict[str, int]]] = {}
+    unread: dict[str, None] = {}
     for number, record in records:
         if not isinstance(record, dict):
             raise UserError(f"Row {number} of {path} is not an object.", 'Write {"path": "a.mp4", "text": "A cat."}.')
         keys, values = tuple(record), list(record.values())
         if keys not in layouts:
-            layouts[keys] = find_columns(keys, wanted._replace(captions=False), f"Row {number} of {path}")
-        cells = [None if position is None else values[position] for position in layouts[keys]]
+            where = f"Row {number} of {path}"
+            positions, extras = (
+                find_columns(keys, wanted._replace(captions=False), where),
+                find_extras(keys, wanted, where),
+            )
+            layouts[keys] = positions, extras
+            unread |= dict.fromkeys(unread_columns(keys, [*positions, *extras.values()]))
+        positions, extras = layouts[keys]
+        cells = [None if position is None else values[position] for position in positions]
         if isinstance(cells[1], list) and len(cells[1]) == 1:
             cells[1] = cells[1][0]
         if any(isinstance(cell, list | dict | bytes) for cell in cells[:2]):
@@ -77,7 +110,9 @@ def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path)
         name, caption, frames, height, width = ("" if cell is None else str(cell).strip() for cell in cells)
         if re.search(r"[\ud800-\udfff]", name + caption):
             raise UserError(f"Row {number} of {path} holds half of a Unicode escape pair.", "Correct the text.")
-        yield number, (name, None if layouts[keys][1] is None else caption, frames, height, width)
+        more = {label: str(values[position]).strip() for label, position in extras.items()}
+        yield number, (name, None if positions[1] is None else caption, frames, height, width, more)
+    mention_unread(list(unread), printable(str(path)))
 
 
 def _parse_json(text: str, line: int, path: Path) -> Any:
@@ -109,7 +144,9 @@ def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
             header = table.schema_arrow.names
-            used = [header[position] for position in find_columns(header, wanted, str(path)) if position is not None]
+            positions = [*find_columns(header, wanted, str(path)), *find_extras(header, wanted, str(path)).values()]
+            mention_unread(unread_columns(header, positions), printable(str(path)))
+            used = [header[position] for position in positions if position is not None]
             yield from enumerate((row for batch in table.iter_batches(columns=used) for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet ({error}).", "Restore or export it again.") from error
@@ -128,23 +165,62 @@ def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None =
     if clip_list.name == "videos.txt" and clip_list.with_name("images.txt").exists():
         logger.info("Taking the clips from videos.txt; images.txt is read only if image_column names it.")
     for number, name in enumerate(names):
-        yield number + 1, (name, captions[number] if captions else None, "", "", "")
+        yield number + 1, (name, captions[number] if captions else None, "", "", "", {})
 
 
-def _folder_rows(folder: Path, encoding: str | None) -> Rows:
+def _holds_frames(folder: Path) -> bool:
+    """Whether it has images, and no videos or captions of its own."""
+    names = [name for name in os.listdir(folder) if name[0] != "."]
+    own = [name for name in names if _MEDIA_SUFFIX.fullmatch(Path(name).suffix) or name.lower().endswith(".txt")]
+    return bool(own) and len(frame_names(own)) == len(own)
+
+
+def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.", "Check its permissions.")
 
-    found, visited = [], set()
+    found, tables, visited = [], [], set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(f for f in folders if f[0] != "." and os.path.realpath(Path(parent, f)) not in visited)
         texts = {name[:-4]: Path(parent, name) for name in files if name.lower().endswith(".txt")}
-        for clip in (Path(parent, name) for name in files if name[0] != "."):
-            if _MEDIA_SUFFIX.fullmatch(clip.suffix):
-                found.append((clip.relative_to(folder).as_posix(), texts.get(clip.name) or texts.get(clip.stem)))
+        tables += [Path(parent, name) for name in _METADATA if name in files][:1]
+        clips = [Path(parent, name) for name in files if name[0] != "." and _MEDIA_SUFFIX.fullmatch(Path(name).suffix)]
+        # A folder of images is one clip if a caption lies beside it, and is not that of a video of the same name.
+        captioned = texts.keys() - {clip.stem for clip in clips}
+        of_frames = {name for name in folders if name in captioned and _holds_frames(Path(parent, name))}
+        folders[:] = [name for name in folders if name not in of_frames]
+        for clip in (*clips, *(Path(parent, name) for name in of_frames)):
+            found.append((clip.relative_to(folder).as_posix(), texts.get(clip.name) or texts.get(clip.stem)))
+    tables = [table for table in tables if _lists_clips(table, wanted, encoding)]
+    if tables and not any(text for _, text in found):
+        yield from _metadata_rows(folder, tables, {name for name, _ in found}, wanted, encoding)
+        return
+    if tables:
+        logger.warning("%s is not read, as the clips have .txt captions.", printable(str(tables[0])))
     for number, (name, text) in enumerate(sorted(found), 1):
-        yield number, (name, "".join(read_lines(text, encoding)).strip() if text else None, "", "", "")
+        yield number, (name, "".join(read_lines(text, encoding)).strip() if text else None, "", "", "", {})
+
+
+def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
+    try:
+        return bool(next(_rows(table, wanted._replace(captions=False), encoding), None))
+    except MissingColumn as error:
+        logger.warning("%s So it is not read.", error.message)
+        return False
+
+
+def _metadata_rows(folder: Path, tables: list[Path], clips: set[str], wanted: Wanted, encoding: str | None) -> Rows:
+    """Yield the tables' rows, and then the clips that none of them lists."""
+    number, listed = 0, set()
+    for table in tables:
+        logger.info("Taking the captions from %s", printable(str(table)))
+        for number, (name, *cells) in _rows(table, wanted, encoding):
+            name = name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
+            listed.add(name)
+            yield number, (name, *cells)  # type: ignore[misc]
+    for later, name in enumerate(sorted(clips - listed), number + 1):
+        yield later, (name, None, "", "", "", {})
 
 
 def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
@@ -157,7 +233,10 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
         if clip_list:
             return _list_rows(clip_list, encoding)
     if path.is_dir():
-        return _folder_rows(path, encoding)
+        return _folder_rows(path, wanted, encoding)
+    if _MEDIA_SUFFIX.fullmatch(path.suffix):
+        text = _first_file(path.parent, (f"{path.name}.txt", f"{path.stem}.txt"))
+        return iter([(1, (path.name, "".join(read_lines(text, encoding)).strip() if text else None, "", "", "", {}))])
     if path.name in _CLIP_LISTS:
         return _list_rows(path, encoding)
     if path.suffix.lower() in (".parquet", ".pq"):
@@ -176,12 +255,15 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     root = Path(config.video_folder or (path if path.is_dir() else path.parent)).expanduser()
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
-    wanted = Wanted(True, need_captions, config.video_column, config.caption_column)
+    wanted = Wanted(
+        True, need_captions, config.video_column, config.caption_column, RANGES if config.use_ranges else ()
+    )
     names: list[str] = []
+    cuts: dict[int, Cut] = {}
     captions, sizes, has_captions = [], array("i"), False
     prompts, encoding = config.prompt_list, config.table_encoding
     rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
-    for number, (name, caption, frames, height, width) in rows:
+    for number, (name, caption, frames, height, width, more) in rows:
         if caption and len(caption) > MAX_CAPTION_LENGTH:
             raise UserError(
                 f"The caption in row {number} of {path} has {len(caption):,} characters.",
@@ -189,11 +271,23 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
             )
         if len(names) == MAX_ROWS:
             raise UserError(f"{path} has more than {MAX_ROWS:,} rows.", "Split it.")
+        try:
+            if more and (cut := parse_cut(more)):
+                cuts[len(names)] = cut
+        except ValueError as error:
+            remedy = "Correct it, or set use_ranges to False to take whole files."
+            raise UserError(f"Row {number} of {path} cannot be used: {error}.", remedy) from None
         has_captions = has_captions or caption is not None
         names.append(name)
         captions.append(caption or "")
         sizes.extend((_size(frames), _size(height), _size(width)))
     if need_captions and names and not has_captions:
         key = repr(config.caption_column) if config.caption_column else "`text` or `caption`"
-        raise UserError(f"{path} has no captions.", f"Add a {key} key, a prompts.txt, or a .txt beside each clip.")
-    return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions)
+        remedy = f"Add a {key} key, a prompts.txt, or a .txt beside each clip, or name their key in caption_column."
+        raise UserError(f"{path} has no captions.", remedy)
+    if cuts and (config.text_embed_folder or config.vae_latent_folder):
+        raise UserError(
+            f"{path} gives parts of files, and the old port's .npz files are of whole ones.",
+            "Use cache_folder, or set use_ranges to False.",
+        )
+    return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions, cuts)

@@ -1,11 +1,11 @@
 """Which frames of a clip are used, and reading them at a bucket's size."""
 
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.media.transforms import fit_frames
 from mindone_opensora.media.video import open_clip
 
@@ -63,8 +63,8 @@ def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) 
     return float(max(1, math.floor(source_rate / min(stride, max(1, total / frames)) + 1e-6)))
 
 
-def read_window(path: Path, view: View) -> Window:
-    source = open_clip(path, view.backend, view.fps)
+def read_window(file: ClipFile, view: View) -> Window:
+    source = open_clip(file, view.backend, view.fps)
     frames, height, width = view.shape
     if view.transform == "stretch":
         view = view._replace(stride=max(source.num_frames // frames, 1))

@@ -86,6 +86,19 @@ def _fresh_folder(output: Path) -> Path:
     return folder
 
 
+def draw_sheet(output: Path, samples: list[dict[str, Any]]) -> None:
+    """Show one sample of each prompt: a wrong one if there is any."""
+    strips, marked = {}, set()
+    for prompt in PROMPTS:
+        own = [entry for entry in samples if entry["prompt"] == prompt]
+        wrong = [entry for entry in own if not entry["correct"]]
+        title = f"{prompt}: WRONG ({len(wrong)} of {len(own)})" if wrong else prompt
+        strips[title] = read_clip(output / (wrong or own)[0]["file"])
+        if wrong:
+            marked.add(title)
+    pictures.contact_sheet(output / "contact_sheet.png", strips, marked)
+
+
 def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, Any]:
     if seed < 0:
         raise UserError(f"The seed is {seed}.", "Use 0 or more.")
@@ -97,8 +110,9 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
         "stills": stills(ALL_PROMPTS, STILLS_PER_PROMPT, rng),
         "vae": captioned_clips(ALL_PROMPTS, CLIPS_PER_PROMPT, rng),
         "model": captioned_clips(PROMPTS, CLIPS_PER_PROMPT, rng),
+        "held-out": captioned_clips(PROMPTS, 1, generator(seed, "held-out")),
     }
-    images, every_colour, four_colours = (
+    images, every_colour, four_colours, held_out = (
         {**runtime, "seed": seed, "csv_path": str(write_dataset(output / "clips" / name, clips))}
         for name, clips in footage.items()
     )
@@ -115,7 +129,7 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
 
     log.info("4/5 Training the denoiser on the VAE's latents (the VAE reaches %.1f dB)", psnr)
     paths = {"vae_checkpoint": vae, "cache_folder": str(output / "cache"), "output_path": model}
-    denoiser = stage("denoiser", four_colours, paths)
+    denoiser = stage("denoiser", four_colours, paths, {"val_csv_path": held_out["csv_path"]})
     assert isinstance(denoiser, DiffusionConfig)
     cache.cache(denoiser)
     losses["Denoiser"] = _train(denoiser)
@@ -133,8 +147,7 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
             {"file": f"samples/{path.name}", "prompt": prompt, "seen": seen, "correct": seen == PROMPTS[prompt]}
         )
 
-    firsts = {entry["prompt"]: read_clip(output / entry["file"]) for entry in samples[::SAMPLES_PER_PROMPT]}
-    pictures.contact_sheet(output / "contact_sheet.png", firsts)
+    draw_sheet(output, samples)
     pictures.loss_plot(output / "loss.png", losses)
     report = {
         "format_version": 1,

@@ -1,6 +1,6 @@
 """The demo's contact sheet and loss plot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +14,13 @@ def _save(figure: Figure, path: Path) -> None:
         figure.savefig(temporary, dpi=100)
 
 
-def contact_sheet(path: Path, clips: Mapping[str, np.ndarray]) -> None:
-    """One strip of frames for each title, in two columns."""
+def contact_sheet(path: Path, clips: Mapping[str, np.ndarray], wrong: Container[str]) -> None:
+    """One strip of frames for each title, in two columns. The titles in `wrong` are red."""
     figure = Figure(figsize=(10, 0.42 * len(clips)), layout="constrained")
     for axes, (title, pixels) in zip(figure.subplots(len(clips) // 2, 2).T.flat, clips.items(), strict=True):
         spaced = np.pad(pixels, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
         axes.imshow(np.hstack(list(spaced)), interpolation="nearest")
-        axes.set_title(title, fontsize=9, loc="left", pad=2)
+        axes.set_title(title, fontsize=9, loc="left", pad=2, color="crimson" if title in wrong else "black")
         axes.set_axis_off()
     _save(figure, path)
 

@@ -4,7 +4,7 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.embeddings import rotate
-from mindone_opensora.layers.linear import Linear
+from mindone_opensora.layers.linear import Linear, StackedLinear
 from mindone_opensora.layers.norm import RMSNorm
 from mindone_opensora.layers.parameter import Draw, xavier
 
@@ -25,29 +25,49 @@ class SelfAttention(nn.Cell):
         super().__init__()
         self.heads, self.head_size = heads, width // heads
         self.temporal, self.rotates_first = temporal, rotates_first
-        self.qkv = Linear(width, 3 * width, kernels)
+        self.qkv = StackedLinear(width, width, 3, kernels)
         self.q_norm = RMSNorm(self.head_size, kernels) if qk_norm else None
         self.k_norm = RMSNorm(self.head_size, kernels) if qk_norm else None
-        self.proj = Linear(width, width, kernels, draw=output_draw)
-        self.split = ops.Split(2, 3)
+        self.proj = Linear(width, width, kernels, draw=output_draw, fuses=True)
+        self.frames_first = temporal and kernels.lenient_attention
         rows = kernels.bounds.sites if temporal else kernels.bounds.frames
         self.attend = kernels.attention(self.head_size, rows * heads)
+        self.attend.is_long = not temporal
 
     def construct(self, x: Tensor, rotation: Tensor) -> Tensor:
         batch, frames, sites, _ = x.shape
-        query, key, value = self.split(self.qkv(x).reshape(batch * frames, sites, 3 * self.heads, self.head_size))
         if self.temporal and ops.isconstant(frames) and frames == 1:
-            return self.proj(value.reshape(x.shape))  # a softmax over one key is 1
+            return self.proj(self.qkv(x)[2].reshape(x.shape))  # a softmax over one key is 1
+        if self.frames_first:
+            return self.proj(self.by_frames_first(x, rotation))
+        # For temporal attention, sites count as further heads.
+        rows = (batch, frames, sites * self.heads) if self.temporal else (batch * frames, sites, self.heads)
+        query, key, value = self.qkv(x)
+        query, key = self.placed(
+            query.reshape(rows + (self.head_size,)), key.reshape(rows + (self.head_size,)), rotation
+        )
+        return self.proj(self.attend(query, key, value.reshape(query.shape), None).reshape(x.shape))
+
+    def by_frames_first(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """Every site of every sample is a row of the kernel's batch. The tokens of one sample lie so already."""
+        batch, frames, sites, _ = x.shape
+        width = self.heads * self.head_size
+        is_single = ops.isconstant(batch) and batch == 1
+        query, key, value = self.qkv(x if is_single else x.transpose(1, 0, 2, 3))
+        by_head = (1, frames, batch * sites * self.heads, self.head_size)
+        query, key = self.placed(query.reshape(by_head), key.reshape(by_head), rotation)
+        rows = (frames, batch * sites, width)
+        mixed = self.attend.joined(query.reshape(rows), key.reshape(rows), value.reshape(rows), None, "SBH")
+        if is_single:
+            return mixed.reshape(x.shape)
+        return mixed.reshape(frames, batch, sites, width).transpose(1, 0, 2, 3)
+
+    def placed(self, query: Tensor, key: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         if not self.rotates_first:
             query, key = self.normalised(query, key)
         if self.temporal:
-            # Sites count as further heads, so the tokens need no transposing here.
-            by_frame = (batch, frames, sites * self.heads, self.head_size)
-            query, key = rotate(query.reshape(by_frame), rotation), rotate(key.reshape(by_frame), rotation)
-            value = value.reshape(by_frame)
-        if self.rotates_first:
-            query, key = self.normalised(query, key)
-        return self.proj(self.attend(query, key, value, None).reshape(x.shape))
+            query, key = rotate(query, rotation), rotate(key, rotation)
+        return self.normalised(query, key) if self.rotates_first else (query, key)
 
     def normalised(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:
@@ -56,7 +76,7 @@ class SelfAttention(nn.Cell):
 
 
 class CrossAttention(nn.Cell):
-    """From every token to the text tokens [batch, length, width] that `keep` marks.
+    """From every token to the text tokens [batch, length, width] that `keep`, from `Kernels.key_mask`, marks.
 
     In place of the text it also takes the result of `project`, which a sampler computes once for all steps.
     """
@@ -66,18 +86,25 @@ class CrossAttention(nn.Cell):
         self.heads, self.head_size = heads, width // heads
         self.q_linear = Linear(width, width, kernels)
         self.kv_linear = Linear(width, 2 * width, kernels)
-        self.proj = Linear(width, width, kernels, draw=output_draw)
+        self.proj = Linear(width, width, kernels, draw=output_draw, fuses=True)
         self.split = ops.Split(2, 2)
         self.attend = kernels.attention(self.head_size, kernels.bounds.frames * heads)
+        self.attend.is_long = False
+        self.width, self.joins_heads = width, kernels.lenient_attention
 
     def project(self, text: Tensor) -> Tensor:
         """Keys and values, [batch, length, 2 x heads, size]."""
         return self.kv_linear(text).reshape(text.shape[0], -1, 2 * self.heads, self.head_size)
 
     def construct(self, x: Tensor, text: Tensor, keep: Tensor | None) -> Tensor:
-        batch = x.shape[0]
-        query = self.q_linear(x).reshape(batch, -1, self.heads, self.head_size)
+        batch, query = x.shape[0], self.q_linear(x)
         # Or the compiler projects the text for all blocks at once: 34 GiB for a batch of 475 images.
         text = ops.depend(text, x)
-        key, value = self.split(text if text.ndim == 4 else self.project(text))
-        return self.proj(self.attend(query, key, value, keep).reshape(x.shape))
+        if self.joins_heads:
+            both = text.reshape(batch, -1, 2 * self.width) if text.ndim == 4 else self.kv_linear(text)
+            key, value = self.split(both)
+            mixed = self.attend.joined(query.reshape(batch, -1, self.width), key, value, keep, "BSH")
+        else:
+            key, value = self.split(text if text.ndim == 4 else self.project(text))
+            mixed = self.attend(query.reshape(batch, -1, self.heads, self.head_size), key, value, keep)
+        return self.proj(mixed.reshape(x.shape))

@@ -136,12 +136,14 @@ class Rotary(nn.Cell):
         self.turn = Tensor(np.kron(np.eye(pairs), [[0, 1], [-1, 0]]).astype(np.float32))
         self.head_size = head_size
         self.compute_dtype = kernels.dtype
+        self.joins_samples = kernels.lenient_attention  # temporal attention then sees a batch as one sample
 
     def construct(self, batch: int, frames: int) -> Tensor:
         angles = (self.indices[:frames] * self.freqs).expand_dims(2)
         angles = ops.cat((angles, angles), 2).reshape(1, -1, 1, self.head_size)
         matrices = ops.cos(angles) * self.keep + ops.sin(angles) * self.turn
-        return ops.stop_gradient(ops.tile(matrices.astype(self.compute_dtype), (batch, 1, 1, 1)))
+        matrices = matrices.astype(self.compute_dtype)
+        return ops.stop_gradient(matrices if self.joins_samples else ops.tile(matrices, (batch, 1, 1, 1)))
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -162,4 +164,5 @@ class CaptionEmbedder(nn.Cell):
     def blank(self, y: Tensor, dropped: Tensor) -> Tensor:
         """Put the null caption in place of the samples of [B, 1, L, C] that `dropped` marks with 1."""
         dropped = dropped.reshape(-1, 1, 1, 1)
-        return y * (1 - dropped) + self.y_embedding[: y.shape[2]] * dropped
+        is_whole = ops.isconstant(y.shape[2]) and y.shape[2] == self.y_embedding.shape[0]  # the CPU slices all slowly
+        return y * (1 - dropped) + (self.y_embedding if is_whole else self.y_embedding[: y.shape[2]]) * dropped

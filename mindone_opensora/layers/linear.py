@@ -21,21 +21,42 @@ class SiLU(nn.Cell):
 
 
 class Linear(nn.Cell):
-    def __init__(self, inputs: int, outputs: int, kernels: Kernels, bias: bool = True, draw: Draw = xavier) -> None:
+    """`fuses` says that element-wise work follows, which a card can then do in the same kernel."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernels: Kernels, bias: bool = True, draw: Draw = xavier, fuses: bool = False
+    ) -> None:
         super().__init__()
         self.weight = parameter((outputs, inputs), kernels.dtype, draw)
         self.bias = parameter((outputs,), kernels.dtype, ZEROS) if bias else None
         self.fetch = Whole()
-        self.linear = kernels.linear
+        self.product = kernels.product(fuses)
         self.lora_A: Linear | None = None  # `lora.attach` sets these
         self.lora_B: Linear | None = None
         self.lora_scale = 1.0
 
     def construct(self, x: Tensor) -> Tensor:
-        result = self.linear(x, self.fetch(self.weight), self.bias)
+        result = self.product(x, self.fetch(self.weight), self.bias)
         if self.lora_A is None or self.lora_B is None:
             return result
         return result + self.lora_B(self.lora_A(x) * self.lora_scale)
+
+
+class StackedLinear(Linear):
+    """Gives its output in equal parts, each [tokens, outputs]. It splits the weight, which is far smaller."""
+
+    def __init__(self, inputs: int, outputs: int, parts: int, kernels: Kernels) -> None:
+        super().__init__(inputs, parts * outputs, kernels)
+        self.parts, self.split, self.split_bias = parts, ops.Split(0, parts), ops.Split(0, parts).recompute(False)
+
+    def construct(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = x.reshape(-1, x.shape[-1])
+        weights, biases = self.split(self.fetch(self.weight)), self.split_bias(self.bias)
+        results = [self.product(x, weights[index], biases[index]) for index in range(self.parts)]
+        if self.lora_A is None or self.lora_B is None:
+            return tuple(results)
+        narrow, widening = self.lora_A(x) * self.lora_scale, self.split(self.lora_B.fetch(self.lora_B.weight))
+        return tuple([results[i] + self.lora_B.product(narrow, widening[i], None) for i in range(self.parts)])
 
 
 class Embedding(nn.Cell):
@@ -52,9 +73,12 @@ class FeedForward(nn.Cell):
         self, inputs: int, hidden: int, outputs: int, kernels: Kernels, output_draw: Draw = xavier, draw: Draw = xavier
     ) -> None:
         super().__init__()
-        self.fc1 = Linear(inputs, hidden, kernels, draw=draw)
-        self.fc2 = Linear(hidden, outputs, kernels, draw=output_draw)
+        self.fc1 = Linear(inputs, hidden, kernels, draw=draw, fuses=True)
+        self.fc2 = Linear(hidden, outputs, kernels, draw=output_draw, fuses=True)
         self.gelu = kernels.gelu
+
+    def output_layer(self) -> Linear:
+        return self.fc2
 
     def construct(self, x: Tensor) -> Tensor:
         return self.fc2(self.gelu(self.fc1(x)))
@@ -67,7 +91,7 @@ def exact_gelu(x: Tensor) -> Tensor:
 class _Widen(nn.Cell):
     def __init__(self, inputs: int, hidden: int, kernels: Kernels, gelu: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.proj, self.gelu = Linear(inputs, hidden, kernels), gelu
+        self.proj, self.gelu = Linear(inputs, hidden, kernels, fuses=True), gelu
 
     def construct(self, x: Tensor) -> Tensor:
         return self.gelu(self.proj(x))
@@ -79,7 +103,10 @@ class DiffusersFeedForward(nn.Cell):
     def __init__(self, inputs: int, hidden: int, outputs: int, kernels: Kernels, exact: bool = False) -> None:
         super().__init__()
         widen = _Widen(inputs, hidden, kernels, exact_gelu if exact else kernels.gelu)
-        self.net = nn.SequentialCell([widen, Whole(), Linear(hidden, outputs, kernels)])
+        self.net = nn.SequentialCell([widen, Whole(), Linear(hidden, outputs, kernels, fuses=True)])
+
+    def output_layer(self) -> Linear:
+        return self.net[-1]
 
     def construct(self, x: Tensor) -> Tensor:
         return self.net(x)

@@ -1,7 +1,7 @@
 """Norms under PyTorch's parameter names. Their statistics are fp32 whatever the compute type."""
 
 import mindspore as ms
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.parameter import ONES, ZEROS, parameter
@@ -25,20 +25,15 @@ class LayerNorm(nn.Cell):
         super().__init__()
         self.weight = parameter((width,), kernels.dtype, ONES)
         self.bias = parameter((width,), kernels.dtype, ZEROS)
-        self.eps = eps
-        self.normalise = kernels.layer_norm
-        self.spread = kernels.spread
+        self.normalise, self.cast = kernels.modulated_norm(eps, 0.0), ops.Cast()
 
     def construct(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
-        gain, offset = self.weight.reshape(1, 1, -1), self.bias.reshape(1, 1, -1)
+        gain = self.cast(self.weight, ms.float32).reshape(1, 1, -1)
+        offset = self.cast(self.bias, ms.float32).reshape(1, 1, -1)
         if shift is None or scale is None:
-            rows = x.reshape(1, -1, x.shape[-1])
-        else:
-            rows, factor = x, scale.astype(ms.float32) + 1
-            gain = (gain.astype(ms.float32) * factor).astype(x.dtype)
-            offset = (offset.astype(ms.float32) * factor + shift.astype(ms.float32)).astype(x.dtype)
-        rows = self.normalise(rows, self.eps) * self.spread(gain, rows) + self.spread(offset, rows)
-        return rows.reshape(x.shape)
+            return self.normalise(x.reshape(1, -1, x.shape[-1]), offset, gain).reshape(x.shape)
+        factor = self.cast(scale, ms.float32) + 1
+        return self.normalise(x, offset * factor + self.cast(shift, ms.float32), gain * factor)
 
 
 class GroupNorm(nn.Cell):
@@ -52,15 +47,3 @@ class GroupNorm(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         return self.normalise(x, self.groups, self.weight, self.bias, self.eps)
-
-
-class ModulatedNorm(nn.Cell):
-    """Layer norm of [B, T, S, D] with a shift and scale for each frame, shaped [B, T, 1, D]."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self.normalise = kernels.layer_norm
-        self.spread = kernels.spread
-
-    def construct(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-        return self.normalise(x, 1e-6) * self.spread(scale + 1, x) + self.spread(shift, x)

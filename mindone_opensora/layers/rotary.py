@@ -4,6 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindone_opensora.backend.handwritten import Backward, Differentiated
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.parallel.sequence import HeadSplit
 
@@ -27,16 +28,46 @@ class RotationTables(nn.Cell):
         return ops.stop_gradient(self.spread(rows, like))
 
 
+class _RotationGradient(Backward):
+    """Turns back. The automatic gradient would keep fp32 copies of everything."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.product, self.reshape, self.shape, self.cast = ops.MatMul(), ops.Reshape(), ops.Shape(), ops.Cast()
+        self.mul, self.add = ops.Mul(), ops.Add()
+
+    def construct(self, cos: Tensor, sin: Tensor, quarter_turn: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+        turned = self.reshape(
+            self.product(self.reshape(dout, (-1, quarter_turn.shape[0])), quarter_turn), self.shape(dout)
+        )
+        wide = self.add(self.mul(self.cast(dout, ms.float32), cos), self.mul(self.cast(turned, ms.float32), sin))
+        return self.cast(wide, dout.dtype), cos, sin, quarter_turn
+
+
+class _Rotation(Differentiated):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.linear, self.cast, self.gradient = kernels.linear, ops.Cast(), _RotationGradient()
+
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, quarter_turn: Tensor) -> Tensor:
+        turned = self.linear(x, quarter_turn, None)  # exact in any type, and cheaper than interleaving two slices
+        return self.cast(self.cast(x, ms.float32) * cos + self.cast(turned, ms.float32) * sin, x.dtype)
+
+    def bprop(
+        self, x: Tensor, cos: Tensor, sin: Tensor, quarter_turn: Tensor, out: Tensor, dout: Tensor
+    ) -> tuple[Tensor, ...]:
+        return self.gradient(cos, sin, quarter_turn, dout)
+
+
 class RotatePairs(nn.Cell):
-    """On [batch, tokens, heads, size]. Without tables nothing turns."""
+    """On [batch, tokens, heads, size]. Without tables nothing turns, and the tables get no gradient."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
-        self.linear = kernels.linear
+        self.rotate = _Rotation(kernels)
 
     def construct(self, x: Tensor, rotation: tuple[Tensor, ...]) -> Tensor:
         if not rotation:
             return x
         cos, sin, quarter_turn = rotation
-        turned = self.linear(x, quarter_turn, None)  # exact in any type, and cheaper than interleaving two slices
-        return (x.astype(ms.float32) * cos + turned.astype(ms.float32) * sin).astype(x.dtype)
+        return self.rotate(x, ops.stop_gradient(cos), ops.stop_gradient(sin), ops.stop_gradient(quarter_turn))

@@ -1,7 +1,7 @@
 """Opens a local video file in FFmpeg and lists its frames from its packets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,10 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
+from mindone_opensora.base.files import atomic_path, stamp, user_cache_folder, value_digest
 from mindone_opensora.media.source import MAX_PIXELS, BadClip, check_limits, report_progress
 
 # Playlists and scripts (hls, dash, concat, sdp) would make FFmpeg open other files and addresses.
@@ -21,6 +24,7 @@ _TIMED_DEMUXERS = {"mov", "matroska", "mpegts", "flv", "nut", "ivf"}
 # These have one packet for each frame. MPEG-4 part 2, for one, may pack two into one or leave one empty.
 _FRAMED_CODECS = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg2video", "prores", "dnxhd", "mjpeg", "ffv1", "rawvideo"}
 _DECODER_THREADS = 2
+_INDEX_VERSION = 1
 
 
 class PacketIndex(NamedTuple):
@@ -87,3 +91,19 @@ def index_packets(path: Path, container: InputContainer, stream: VideoStream) ->
     if not times or len(shown) < len(times) or shown[0] < keys[0][0] or clock_restarts or order_is_lost:
         return None
     return PacketIndex(shown, *np.array(keys).T)
+
+
+def kept_index(path: Path, container: InputContainer, stream: VideoStream) -> PacketIndex | None:
+    """As `index_packets`, but kept on the disk: a long file with many rows would else be read whole for each."""
+    stored = (
+        user_cache_folder() / f"packets-v{_INDEX_VERSION}" / f"{value_digest(str(path.absolute()))[:32]}.safetensors"
+    )
+    when = {"stamp": str(stamp(path))}
+    with suppress(OSError, SafetensorError), safe_open(stored, "numpy") as file:
+        if file.metadata() == when:
+            return PacketIndex(*map(file.get_tensor, PacketIndex._fields))
+    if index := index_packets(path, container, stream):
+        arrays = {name: np.ascontiguousarray(values) for name, values in index._asdict().items()}
+        with suppress(OSError), atomic_path(stored, durable=False) as temporary:  # it only saves time
+            temporary.write_bytes(save(arrays, when))
+    return index

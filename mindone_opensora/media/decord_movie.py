@@ -20,9 +20,9 @@ def require_decord() -> None:
 class DecordMovie(Movie):
     """PyAV still vets, counts and measures the file, so both decoders give the same plan."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keeps_index: bool = False) -> None:
         require_decord()
-        super().__init__(path)
+        super().__init__(path, keeps_index)
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         import decord
@@ -30,6 +30,8 @@ class DecordMovie(Movie):
         advice = "set video_backend to av"
         if self._transposed or min(self._down, self._across) < 0:
             raise BadClip(self.path, f"decord does not reliably follow its rotation tag; {advice}")
+        if self.remarks:
+            raise BadClip(self.path, f"decord converts neither transparency nor HDR nor wide colours; {advice}")
         try:
             reader = decord.VideoReader(str(self.path.absolute()), width=self.width, height=self.height, num_threads=2)
             if len(reader) != self.num_frames:

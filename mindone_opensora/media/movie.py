@@ -1,7 +1,9 @@
 """Videos through PyAV: counted from their packets, and read from the keyframe before the wanted frames."""
 
+import copy
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,12 +14,15 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 
-from mindone_opensora.media.container import PacketIndex, index_packets, open_video, packets
+from mindone_opensora.media import colours
+from mindone_opensora.media.container import PacketIndex, index_packets, kept_index, open_video, packets
 from mindone_opensora.media.source import BadClip, check_limits, measured_rate
 from mindone_opensora.media.transforms import cv2
 
 # SWS_BILINEAR, SWS_FULL_CHR_H_INT and SWS_ACCURATE_RND of libswscale/swscale.h; PyAV 17 has no names for the last two.
 _ACCURATE = 2 | 1 << 13 | 1 << 18
+_LOG_CURVES = (9, 10)
+_ODD_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 
 
 def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
@@ -44,13 +49,17 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     return transposed, -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
+def _has_alpha(frame: av.VideoFrame) -> bool:
+    return any(component.is_alpha for component in frame.format.components)
+
+
 class Movie:
     is_still = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keeps_index: bool = False) -> None:
         self.path = path
         with open_video(path) as (container, stream):
-            self._index = index_packets(path, container, stream)
+            self._index = (kept_index if keeps_index else index_packets)(path, container, stream)
         with open_video(path) as (container, stream):
             stream.codec_context.thread_type = "SLICE"  # frame threads would decode ahead of the one frame needed
             first = next(_decode(container, stream), None)
@@ -59,6 +68,11 @@ class Movie:
             pixel_shape = stream.sample_aspect_ratio or 1
             self._stored_size = (first.height, max(1, round(first.width * pixel_shape)))
             self._transposed, self._down, self._across = _orientation(first)
+            self._transfer, self._primaries = (
+                int(stream.codec_context.color_trc),
+                int(stream.codec_context.color_primaries),
+            )
+            self.remarks = self._remarks(first)
             self._tick = float(stream.time_base or 0)
             self._declared_rates = [float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
         self.height, self.width = self._stored_size[::-1] if self._transposed else self._stored_size
@@ -70,6 +84,18 @@ class Movie:
             self._times = self._index.times
         self.num_frames = len(self._times)
 
+    def _remarks(self, first: av.VideoFrame) -> list[str]:
+        remarks = (
+            [colours.TRANSPARENCY] if _has_alpha(first) and first.to_ndarray(format="rgba")[..., 3].min() < 255 else []
+        )
+        if self._transfer in colours.HDR_CURVES:
+            remarks.append(f"it is HDR ({colours.HDR_CURVES[self._transfer]}), and is tone-mapped")
+        elif self._primaries in colours.GAMUTS:
+            remarks.append(f"its colours are converted from {colours.GAMUTS[self._primaries][0]}")
+        elif self._transfer in _LOG_CURVES:
+            remarks.append("it is tagged as log footage, and is read without grading")
+        return remarks
+
     def _decoded_times(self) -> np.ndarray:
         times = []
         with open_video(self.path) as (container, stream):
@@ -80,27 +106,85 @@ class Movie:
         usable = None not in times and len(set(times)) == len(times)
         return np.sort(np.array(times)) if usable else np.zeros(len(times))
 
+    def times(self) -> np.ndarray:
+        if self._times[-1] == self._times[0]:
+            return np.arange(self.num_frames) / self.rate(0, 0)
+        return (self._times - self._times[0]) * self._tick
+
     def rate(self, first: int, last: int) -> float:
         seconds = float(self._times[last] - self._times[first]) * self._tick
         return measured_rate(last - first, seconds, self._tick, self._declared_rates)
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         converter = VideoReformatter()  # a frame's own would set up the conversion anew each time
-        height, width = self._stored_size
         count = 0
         with open_video(self.path) as (container, stream):
-            if self._index is None:
-                found = self._from_start(container, stream, indices)
-            else:
-                found = self._by_time(container, stream, self._index, indices)
-            for count, frame in enumerate(found, 1):  # noqa: B007
-                # The usual format has a fast conversion. The general one darkens by two levels without these flags.
-                usual = frame.format.name == "yuv420p" and (frame.height, frame.width) == (height, width)
-                flags = Interpolation.BILINEAR if usual else _ACCURATE
-                pixels = converter.reformat(frame, width, height, "rgb24", interpolation=flags, threads=1).to_ndarray()
-                yield self._upright(pixels)
+            for count, frame in enumerate(self._decoded(container, stream, indices), 1):  # noqa: B007
+                yield self._upright(self._pixels(frame, converter))
         if count < len(indices):
             raise BadClip(self.path, f"frame {indices[count]} of {self.num_frames} cannot be decoded")
+
+    def keyframes(self) -> list[int]:
+        """Return the frames from which the file can be read without decoding those before."""
+        return np.searchsorted(self._index.times, self._index.key_times).tolist() if self._index else []
+
+    def part(self, first: int, stop: int) -> "Movie":
+        """A copy that knows only these frames, so that handing it to a process costs the same for any file."""
+        part = copy.copy(self)
+        part._times = self._times[first:stop]
+        part.num_frames = len(part._times)
+        if index := self._index:
+            key = int(np.searchsorted(index.key_times, index.times[first], side="right")) - 1
+            keys = sorted({0, max(key - 1, 0), key})  # all that a seek aims at
+            part._index = PacketIndex(part._times, index.key_times[keys], index.key_decode_times[keys])
+        return part
+
+    def small_frames(
+        self, size: tuple[int, int], threads: int
+    ) -> Iterator[tuple[np.ndarray, Callable[[], np.ndarray]]]:
+        """Yield every frame as BGR of this width and height, with a call that makes it as `frames` would."""
+        to_small, to_full, done = VideoReformatter(), VideoReformatter(), 0
+        stored_size = size[::-1] if self._transposed else size
+
+        def full(frame: av.VideoFrame) -> np.ndarray:
+            return self._upright(self._pixels(frame, to_full))
+
+        with open_video(self.path) as (container, stream):
+            stream.codec_context.thread_count = threads
+            for frame in self._decoded(container, stream, range(self.num_frames)):
+                # Picking pixels takes a quarter of the time of averaging them, and tells cuts apart as well.
+                small = to_small.reformat(frame, *stored_size, "bgr24", interpolation="POINT", threads=1)
+                yield self._upright(small.to_ndarray()), partial(full, frame)
+                done += 1
+        if done < self.num_frames:
+            raise BadClip(self.path, "some of its frames cannot be decoded")
+
+    def _decoded(
+        self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
+    ) -> Iterator[av.VideoFrame]:
+        if self._index is None:
+            return self._from_start(container, stream, indices)
+        return self._by_time(container, stream, self._index, indices)
+
+    def _pixels(self, frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
+        height, width = self._stored_size
+        is_wide = self._transfer in colours.HDR_CURVES or self._primaries in colours.GAMUTS
+        # With these flags, FFmpeg 8 gives wrong colours in packed 16-bit RGB.
+        layout = "rgba" if _has_alpha(frame) else "gbrp16le" if is_wide else "rgb24"
+        # The usual format has a fast conversion. The general one darkens by two levels without these flags.
+        usual = frame.format.name == "yuv420p" and (frame.height, frame.width) == (height, width)
+        flags = Interpolation.BILINEAR if usual else _ACCURATE
+        try:
+            pixels = converter.reformat(frame, width, height, layout, interpolation=flags, threads=1).to_ndarray()
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            tags = f"matrix {_ODD_MATRICES.get(frame.colorspace, frame.colorspace)}, transfer curve {self._transfer}"
+            raise BadClip(self.path, f"FFmpeg cannot convert its colour tags ({tags}); encode it as BT.709") from error
+        if layout == "rgba":
+            pixels = colours.on_white(pixels)
+            return colours.to_srgb(pixels * np.uint16(257), self._transfer, self._primaries) if is_wide else pixels
+        return colours.to_srgb(pixels, self._transfer, self._primaries) if is_wide else pixels
 
     def _upright(self, pixels: np.ndarray) -> np.ndarray:
         pixels = cv2.transpose(pixels) if self._transposed else pixels  # several times faster than NumPy's copy

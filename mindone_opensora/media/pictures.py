@@ -1,13 +1,16 @@
 """Still and animated images, through Pillow."""
 
+import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from mindone_opensora.media.colours import TRANSPARENCY, on_white
 from mindone_opensora.media.source import MAX_PIXELS, BadClip, check_limits, measured_rate, report_progress
 
 # Pillow knows more formats, but one of them (EPS) starts an interpreter and another (MPEG) is video.
@@ -35,13 +38,43 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise BadClip(path, f"the image is damaged ({error})") from error
 
 
-def _rgb(image: Image.Image) -> np.ndarray:
+@lru_cache(16)
+def _foreign_profile(stored: bytes) -> ImageCms.ImageCmsProfile | None:
+    """Return None for sRGB, whose pixels stay exactly as they are."""
+    profile = ImageCms.ImageCmsProfile(io.BytesIO(stored))
+    return None if "srgb" in ImageCms.getProfileDescription(profile).casefold() else profile
+
+
+def _in_srgb(image: Image.Image, remarks: list[str]) -> Image.Image:
+    plain = image.convert("RGB")
+    try:
+        if not image.info.get("icc_profile") or not (profile := _foreign_profile(image.info["icc_profile"])):
+            return plain
+        stored = {"CMYK": image, "L": image, "LA": plain.getchannel(0)}.get(image.mode, plain)
+        converted = ImageCms.profileToProfile(stored, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+        remarks.append(f"its colours are converted from the profile {ImageCms.getProfileDescription(profile).strip()}")
+        return converted or plain
+    except (ImageCms.PyCMSError, OSError):
+        remarks.append("its ICC profile cannot be used, so its colours are taken as sRGB")
+        return plain
+
+
+def upright_rgb(image: Image.Image, remarks: list[str] | None = None) -> np.ndarray:
+    """Return the picture as it is displayed on a white page, and add to `remarks` what that took."""
+    remarks = [] if remarks is None else remarks
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these instead of scaling them
         grey = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
         return np.repeat(np.rint(grey.clip(0, 255)).astype(np.uint8)[..., None], 3, axis=2)
-    return np.asarray((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
+    if not image.has_transparency_data:
+        return np.asarray(_in_srgb(image, remarks))
+    whole = image.convert("RGBA")
+    pixels, alpha = np.asarray(_in_srgb(image if image.mode == "LA" else whole, remarks)), np.asarray(whole)[..., 3]
+    if alpha.min() == 255:
+        return pixels
+    remarks.append(TRANSPARENCY)
+    return on_white(np.dstack([pixels, alpha]))
 
 
 class Picture:
@@ -50,8 +83,9 @@ class Picture:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._starts_ms = [0.0]
+        self.remarks: list[str] = []
         with _opened(path) as image:
-            self._first = _rgb(image)
+            self._first = upright_rgb(image, self.remarks)
             self.num_frames = getattr(image, "n_frames", 1) if image.format in _ANIMATED_FORMATS else 1
             check_limits(path, frames=self.num_frames)
             self._tick = 0.01 if image.format == "GIF" else 0.001
@@ -70,11 +104,14 @@ class Picture:
         with _opened(self.path) as image:
             for index in indices:
                 image.seek(index)
-                frame = _rgb(image)
+                frame = upright_rgb(image)
                 if frame.shape != self._first.shape:
                     raise BadClip(self.path, f"frame {index} has another size than the first")
                 report_progress()
                 yield frame
+
+    def times(self) -> np.ndarray:
+        return np.array(self._starts_ms[: self.num_frames]) / 1000
 
     def rate(self, first: int, last: int) -> float:
         return measured_rate(last - first, (self._starts_ms[last] - self._starts_ms[first]) / 1000, self._tick, ())

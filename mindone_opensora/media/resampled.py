@@ -18,6 +18,7 @@ class Resampled:
     def __init__(self, source: Source, fps: float) -> None:
         self.source, self.fps = source, fps
         self.height, self.width, self.is_still = source.height, source.width, source.is_still
+        self.remarks = source.remarks
         last = source.num_frames - 1
         ratio = fps / source.rate(0, last)
         self.num_frames = max(math.floor(last * ratio + _SLACK) + 1, math.floor((last + 1) * ratio + _SLACK))
@@ -35,6 +36,9 @@ class Resampled:
         repeats = Counter(self._nearest(index / self.fps) for index in indices)
         for frame, count in zip(self.source.frames(list(repeats)), repeats.values(), strict=True):
             yield from [frame] * count
+
+    def times(self) -> np.ndarray:
+        return np.arange(self.num_frames) / self.fps
 
     def rate(self, first: int, last: int) -> float:
         return self.fps

@@ -1,8 +1,13 @@
-"""How close two clips of uint8 [T, H, W, 3] are. Each score is a mean over the frames."""
+"""Scores of clips of uint8 [T, H, W, 3]. Each is a mean over the frames."""
+
+from itertools import pairwise
 
 import numpy as np
 from skimage import metrics
 
+from mindone_opensora.media.transforms import cv2
+
+_FLOW_SIDE = 128
 _PEAK = 255
 SSIM_WINDOW = 7
 
@@ -17,3 +22,20 @@ def ssim(first: np.ndarray, second: np.ndarray) -> float:
     """The structural similarity, over uniform 7x7 windows of each channel."""
     options = {"win_size": SSIM_WINDOW, "data_range": _PEAK, "channel_axis": -1}
     return float(np.mean([metrics.structural_similarity(a, b, **options) for a, b in zip(first, second, strict=True)]))
+
+
+def flicker(clip: np.ndarray) -> float:
+    """Return the mean difference of neighbouring frames, in grey levels. A frozen video has none."""
+    return float(np.mean([cv2.absdiff(*pair).mean() for pair in pairwise(clip)])) if len(clip) > 1 else 0.0
+
+
+def motion(clip: np.ndarray) -> float:
+    """Return the mean optical flow between neighbouring frames, in percent of the shorter side."""
+    scale = _FLOW_SIDE / min(clip.shape[1:3])
+    grey = (
+        cv2.resize(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+        for frame in clip
+    )
+    flows = (cv2.calcOpticalFlowFarneback(*pair, None, 0.5, 3, 15, 3, 5, 1.2, 0) for pair in pairwise(grey))
+    speeds = [np.linalg.norm(flow, axis=-1).mean() for flow in flows]
+    return float(100 * np.mean(speeds) / _FLOW_SIDE) if speeds else 0.0

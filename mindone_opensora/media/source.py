@@ -34,9 +34,13 @@ class Source(Protocol):
     height: int
     width: int
     is_still: bool
+    remarks: list[str]  # for `scan`: where the frames are not simply what the file stores
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         """uint8 [H, W, 3] for each of the strictly rising indices."""
+
+    def times(self) -> np.ndarray:
+        """Seconds from the first frame to each."""
 
     def rate(self, first: int, last: int) -> float:
         """Frames per second between two frames."""

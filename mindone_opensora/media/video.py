@@ -9,6 +9,8 @@ from PIL import UnidentifiedImageError
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.media.decord_movie import DecordMovie
+from mindone_opensora.media.excerpt import ClipFile, CutSource, Excerpt
+from mindone_opensora.media.frame_folder import FrameFolder
 from mindone_opensora.media.movie import Movie
 from mindone_opensora.media.pictures import Picture
 from mindone_opensora.media.resampled import Resampled
@@ -24,15 +26,20 @@ class ClipSize(NamedTuple):
     width: int
 
 
-def open_clip(path: Path, backend: str = "av", fps: float | None = None) -> Source:
+def open_clip(file: ClipFile, backend: str = "av", fps: float | None = None) -> Source:
     """With `fps`, a video is resampled to that rate."""
-    source = _open(path, backend)
+    if isinstance(file, Excerpt):
+        source: Source = CutSource(_open(file.path, backend, keeps_index=True), file)
+    else:
+        source = _open(file, backend)
     return Resampled(source, fps) if fps and source.num_frames > 1 else source
 
 
-def _open(path: Path, backend: str) -> Source:
+def _open(path: Path, backend: str, keeps_index: bool = False) -> Source:
     try:
         status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return FrameFolder(path)
         if not stat.S_ISREG(status.st_mode):
             raise BadClip(path, "it is not a regular file")
         path.open("rb").close()
@@ -48,15 +55,19 @@ def _open(path: Path, backend: str) -> Source:
         return Picture(path)
     except UnidentifiedImageError:
         pass
-    return DecordMovie(path) if backend == "decord" else Movie(path)
+    return (DecordMovie if backend == "decord" else Movie)(path, keeps_index)
 
 
-def probe_clip(path: Path, every_frame: bool = False, backend: str = "av", fps: float | None = None) -> ClipSize:
+def probe_clip(file: ClipFile, every_frame: bool = False, backend: str = "av", fps: float | None = None) -> ClipSize:
     """The displayed size and the true length. The first and last frames are decoded, or else all of them."""
-    source = open_clip(path, backend, fps)
+    source = open_clip(file, backend, fps)
     for _ in source.frames(range(source.num_frames) if every_frame else [source.num_frames - 1]):
         pass
     return ClipSize(source.num_frames, source.height, source.width)
+
+
+def remarks_on(file: ClipFile) -> list[str]:
+    return open_clip(file).remarks
 
 
 def read_clip(path: Path | str, size: tuple[int, int] | None = None) -> np.ndarray:

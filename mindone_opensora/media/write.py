@@ -72,6 +72,21 @@ def write_clip(path: Path, frames: np.ndarray, fps: float) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.", "Check the folder and its free space.") from error
 
 
+def write_lossless(stem: Path, frames: np.ndarray) -> Path:
+    """Write a scratch file that is read back with exactly these pixels."""
+    if len(frames) == 1:
+        _write_png(path := stem.with_suffix(".png"), frames, 1)
+        return path
+    with av.open(f"file:{(path := stem.with_suffix('.mkv')).absolute()}", "w") as container:
+        stream = container.add_stream("ffv1", rate=24)
+        assert isinstance(stream, av.VideoStream)
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "bgr0"
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
 def write_numbered(folder: Path, number: int, frames: np.ndarray, fps: float, caption: str) -> None:
     """NNN.mp4, or NNN.png for one frame, with its caption in NNN.txt."""
     write_clip(folder / f"{number:03d}.{'mp4' if len(frames) > 1 else 'png'}", frames, fps)

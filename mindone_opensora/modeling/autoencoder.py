@@ -14,12 +14,10 @@ from mindone_opensora.config.encoders import RANDOM_PREFIX, VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.families.registry import DEFAULT_VAE_CLASS
 from mindone_opensora.modeling.encoders import FrozenEncoder
-from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.weights.identify import format_of, known_formats
 from mindone_opensora.weights.sources import open_weights
 
-ONE_RANK = Exchange(ALONE)
 RoundTrip = Callable[[np.ndarray], np.ndarray]  # uint8 [T, H, W, 3] to as many frames
 
 
@@ -124,6 +122,10 @@ class Autoencoder(Vae):
     def overlap(self, latent_frames: int, frames: int) -> tuple[int, int]:
         """Return the frames that a clip's first latent frames stand for, and where to cut a clip to continue it."""
         raise UserError(f"{self.source} cannot continue a clip.", "Set loop to 1.")
+
+    def encoding_work(self, shape: BatchShape) -> tuple[float, float]:
+        """Estimate the FLOP and the vector kernels' bytes of encoding a batch. A family that always caches gives 0."""
+        return 0, 0
 
     def working_bytes(self, shape: BatchShape, shards: int) -> float:
         """Estimate the peak of encoding a batch, or give 0 if tiles keep it far below a training step's."""

@@ -35,7 +35,7 @@ class InChunks:
         if len(caches) not in self._graphs:
             fields = [Field(n, dtype_name(c.dtype), (*c.shape[:3], f"{n} H", f"{n} W")) for n, c in named.items()]
             clip = Field("x", "float32", (*x.shape[:2], "T", "H", "W"))
-            self._graphs[len(caches)] = Graph(_Call(self.half), [clip, *fields])
+            self._graphs[len(caches)] = Graph(_Call(self.half), [clip, *fields], title="a part of the VAE")
         return self._graphs[len(caches)]({"x": x, **named})
 
     def __call__(self, clip: np.ndarray) -> np.ndarray:

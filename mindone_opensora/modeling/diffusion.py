@@ -19,6 +19,7 @@ from mindone_opensora.data.windows import Shape
 from mindone_opensora.modeling.autoencoder import Autoencoder
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.modeling.loading import Architecture
+from mindone_opensora.modeling.process import Process
 from mindone_opensora.weights.formats import Fields
 
 NoiseSource = Callable[..., np.random.Generator]  # of one video; each position has a stream of its own
@@ -103,7 +104,7 @@ class Prompts(NamedTuple):
 
     texts: Sequence[np.ndarray]
     sources: Sequence[NoiseSource]
-    negative: np.ndarray | None = None  # if the model takes a negative prompt
+    negative: np.ndarray | None = None  # None for the model's null caption
     start_images: np.ndarray | None = None
     text_length: int | None = None
     start_files: Sequence[Path] = ()  # of those images, for a model that fits them to the size in its own way
@@ -123,6 +124,15 @@ class SampleSettings(NamedTuple):
     flow_shift: float | None = None
     boundary: float | None = None  # the time below which a second expert takes over
     guidance_2: float | None = None  # from then on
+    fast_steps: int | None = None  # of the shared multistep solver, in place of `steps` of `sampler`
+
+    @property
+    def steps_taken(self) -> int:
+        return self.fast_steps or self.steps
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance != 1 or self.guidance_2 not in (None, 1)
 
     def expert_at(self, time: float) -> int:
         return int(self.boundary is not None and time < self.boundary)
@@ -132,6 +142,19 @@ class Step(NamedTuple):
     model_input: np.ndarray
     active: np.ndarray  # [B, T]: the frames that were denoised
     latents: np.ndarray
+
+
+class Work(NamedTuple):
+    """What an average block does for each token, for the estimate of time and the choice of what to recompute."""
+
+    head_size: int = 64
+    keys: float = 0  # that the token attends to, in all attention
+    long_keys: float = 0  # those in attention whose output is worth keeping
+    long_attentions: float = 0
+    keeps_attention: bool = False  # whether use_recompute True does so
+    gated_hidden: float = 0  # the feed-forward's hidden width, if a learning gate needs its output in the backward pass
+    # The activations that kernels other than products and attention move with static shapes, as in the dry run:
+    traffic: tuple[float, float] = (25, 70)  # forward and backward
 
 
 class Activations(NamedTuple):
@@ -147,6 +170,7 @@ class Activations(NamedTuple):
     text: float = 0
     kept_text: float = 0  # without recomputation
     sampling_set: float = 0  # in activations again: a step of sampling, with both halves of guidance; 0 if unknown
+    work: Work = Work()
 
 
 class DiffusionModel(ABC):
@@ -160,6 +184,7 @@ class DiffusionModel(ABC):
     # Those of `sampling.settings.MODEL_OPTIONS` that it takes:
     sampling_options: ClassVar[tuple[str, ...]] = ("clean_captions", "vae_tile_size", "vae_micro_batch_size")
     recorded_facts: ClassVar[tuple[str, ...]] = ()  # the keys of `record` that are no options
+    has_null_caption: ClassVar[bool] = False  # which then stands in for an empty negative prompt
     # Upstream's habits, which a seed's video depends on:
     start_noise: ClassVar[tuple[int, ...]] = ()  # the position of the first latents in a noise source
     least_guidance: ClassVar[float] = 0.0
@@ -262,6 +287,10 @@ class DiffusionModel(ABC):
         self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise
     ) -> Iterator[Step]:
         """Start the solver that `settings` name. A frame whose edit ratio [B, T] is below 1 holds a reference."""
+
+    def process(self, settings: SampleSettings) -> Process:
+        """Describe the noising, for `fast`."""
+        raise UserError(f"{self.name} has no fast sampling.", "Leave fast unset.")
 
     @abstractmethod
     def step_weights(self, settings: SampleSettings) -> np.ndarray:

@@ -13,18 +13,21 @@ from mindspore import nn
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.encoders import RANDOM_PREFIX, TextConfig
-from mindone_opensora.data.captions import clean_caption
+from mindone_opensora.config.encoders import RANDOM_PREFIX, SAME_SIZE_PREFIX, TextConfig
+from mindone_opensora.data.captions import caption_loss, clean_caption
 from mindone_opensora.modeling import loading, t5, tokenizer
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hub import absolute_source
+from mindone_opensora.weights.lazy import as_weights
+from mindone_opensora.weights.pipeline import config_alone
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_CALL = 16  # a batch of images has hundreds, and T5's attention scores would take gigabytes
+_MOST_WARNINGS = 20
 _RANDOM_SEED = 0  # never changes: runs that were trained on a random encoder rebuild it from this
 
 
@@ -54,10 +57,20 @@ class FrozenEncoder:
     def architecture(self) -> Architecture:
         if not self.is_random:
             return loading.architecture_of(self.weights, self.config_class)
+        if self.source.startswith(SAME_SIZE_PREFIX):
+            return self._sized_like(self.source.removeprefix(SAME_SIZE_PREFIX))
         if (preset := self.source.removeprefix(RANDOM_PREFIX)) not in self.presets:
             choices = " or ".join(RANDOM_PREFIX + name for name in self.presets)
             raise UserError(f"There is no {self.title} called {self.source}.", f"Use {choices}, or real weights.")
         return self.presets[preset]
+
+    def _sized_like(self, source: str) -> Architecture:
+        if (config := config_alone(source)) is not None:
+            return loading.architecture_of(as_weights(source, {}, config=config), self.config_class)
+        if "xxl" not in self.presets:
+            raise UserError(f"No config.json of {source} can be read.", f"Check --{self.option}.")
+        log.warning("No config.json of %s can be read, so the %s is taken to be of size XXL.", source, self.title)
+        return self.presets["xxl"]
 
     def assume(self, fields: Fields, origin: str) -> None:
         """Take the architecture from a cache's record, so that the weights need not be there."""
@@ -104,6 +117,7 @@ class TextEncoder(FrozenEncoder):
         settings = {"max_tokens": max_tokens, "clean_captions": config.clean_captions}
         super().__init__(config.t5_model_name_or_path, config.t5_dtype, settings)
         self.max_tokens, self.cleans = max_tokens, config.clean_captions
+        self._warned: set[str] = set()
 
     @cached_property
     def channels(self) -> int:
@@ -130,11 +144,33 @@ class TextEncoder(FrozenEncoder):
     @cached_property
     def codec(self) -> Graph:
         network = self.load(kernels.select(self.title, self.precision, fused_attention=False))
-        return Graph(network, [Field(name, "int32", ("B", "L")) for name in ("input_ids", "attention_mask")])
+        return Graph(
+            network,
+            [Field(name, "int32", ("B", "L")) for name in ("input_ids", "attention_mask")],
+            title="the text encoder",
+        )
+
+    def warn_of(self, caption: str, loss: str) -> None:
+        if caption not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(caption)
+            last = " Further texts are not named." if len(self._warned) == _MOST_WARNINGS else ""
+            log.warning("The text %r: %s.%s", caption[:60] + "..." * (len(caption) > 60), loss, last)
+
+    def warn_of_losses(self, captions: Sequence[str], texts: Sequence[str], cleans: bool) -> None:
+        """`texts` are what the tokenizer gets of the captions."""
+        for caption, ids in zip(captions, map(self.vocabulary, texts), strict=True):
+            losses = [caption_loss(caption, cleans)]
+            if not losses[0] and tokenizer.UNKNOWN in ids:
+                losses.append(f"T5 has no token for {ids.count(tokenizer.UNKNOWN)} part(s) of it")
+            if len(ids) >= self.max_tokens:
+                losses.append(f"it has {len(ids) + 1} tokens, and is cut off at {self.max_tokens}")
+            if any(losses):
+                self.warn_of(caption, "; ".join(filter(None, losses)))
 
     def tokens(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and their mask."""
         texts = [clean_caption(caption, self.cleans) for caption in captions]
+        self.warn_of_losses(captions, texts, self.cleans)
         return tokenizer.tokenize(self.vocabulary, texts, self.max_tokens)
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
+from mindone_opensora.modeling.process import Process
 
 END_TIME = 1000.0
 
@@ -16,6 +17,14 @@ END_TIME = 1000.0
 def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
     share = np.asarray(times, np.float64) / END_TIME
     return np.minimum(END_TIME * ratio * share / (1 + (ratio - 1) * share), END_TIME).astype(np.float32)
+
+
+def flow_process(ratio: float = 1.0) -> Process:
+    return Process(lambda shares: shift_times(END_TIME * shares, ratio), _mixture, "flow", ratio)
+
+
+def _mixture(time: float) -> tuple[float, float]:
+    return 1 - time / END_TIME, time / END_TIME
 
 
 def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0.0, scale: float = 1.0) -> np.ndarray:

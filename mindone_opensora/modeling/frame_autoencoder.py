@@ -1,5 +1,6 @@
 """The per-frame VAE as a denoiser's autoencoder, by itself or as the first stage of a video VAE."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,12 +15,12 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling import spatial_vae
-from mindone_opensora.modeling.autoencoder import ONE_RANK, Autoencoder, LatentSpace, RoundTrip, draw_latents
+from mindone_opensora.modeling.autoencoder import Autoencoder, LatentSpace, RoundTrip, draw_latents
 from mindone_opensora.modeling.frame_codec import FrameCodec
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.modeling.tiles import by_squares
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 FRAME_LATENT_SCALE = 0.18215  # Stable Diffusion 1's, which the released models need even on SDXL's VAE
 _BYTES_PER_VALUE = 10  # for each pixel and channel of the first level; fitted to the dry run
@@ -65,6 +66,8 @@ class FrameLatents:
 
 
 class FrameAutoencoder(Autoencoder):
+    flops_per_pixel: ClassVar[float] = 4.7e6  # of encoding with a first level of 128 channels, as in the dry run
+    bytes_per_pixel: ClassVar[float] = 25e3
     config_class: ClassVar[type[Architecture]] = SpatialConfig
     presets: ClassVar[Mapping[str, Architecture]] = spatial_vae.PRESETS
 
@@ -116,6 +119,10 @@ class FrameAutoencoder(Autoencoder):
         """A clip is cut such that the overlap begins a chunk, as it will in the next clip."""
         shared = self.space.frames_of_first(latent_frames, frames)
         return shared, (frames - shared) % self.space.chunks(frames)[0]
+
+    def encoding_work(self, shape: BatchShape) -> tuple[float, float]:
+        pixels, width = math.prod(shape), self.space.vae_2d.block_out_channels[0] / 128
+        return self.flops_per_pixel * pixels * width**2, self.bytes_per_pixel * pixels * width
 
     def working_bytes(self, shape: BatchShape, shards: int) -> float:
         frames = min(-(-shape.samples * shape.frames // shards), self.frames_per_call)

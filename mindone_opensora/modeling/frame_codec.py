@@ -41,9 +41,15 @@ class FrameCodec:
     def __init__(self, spatial: SpatialVAE, frames_per_call: int) -> None:
         self.frames_per_call = frames_per_call
         colours, features = spatial.config.in_channels, spatial.config.latent_channels
-        self._encode_floats = Graph(Encode(spatial), [Field("x", "float32", ("N", colours, "H", "W"))])
-        self._encode_bytes = Graph(Encode(spatial), [Field("x", "uint8", ("N", "H", "W", colours))])
-        self._decode_frames = Graph(Decode(spatial), [Field("x", "float32", ("N", features, "H", "W"))])
+        self._encode_floats = Graph(
+            Encode(spatial), [Field("x", "float32", ("N", colours, "H", "W"))], title="the VAE's encoder"
+        )
+        self._encode_bytes = Graph(
+            Encode(spatial), [Field("x", "uint8", ("N", "H", "W", colours))], title="the VAE's encoder"
+        )
+        self._decode_frames = Graph(
+            Decode(spatial), [Field("x", "float32", ("N", features, "H", "W"))], title="the VAE's decoder"
+        )
 
     def _per_frame(self, graph: Graph, frames: np.ndarray) -> np.ndarray:
         starts = range(0, len(frames), self.frames_per_call)

@@ -5,7 +5,7 @@ import json
 import logging
 import pkgutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -14,10 +14,11 @@ import numpy as np
 from mindspore import nn
 from pydantic import TypeAdapter, ValidationError
 
-from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend import device, interrupts, kernels
 from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.check import check_tensors
@@ -112,10 +113,13 @@ def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), s
     )
 
 
-def load_into(network: nn.Cell, weights: Weights) -> nn.Cell:
+def load_into(network: nn.Cell, weights: Weights, only: Container[str] | None = None) -> nn.Cell:
     source = completed(weights, network)
-    for name, parameter in named_parameters(network).items():
-        parameter.set_data(to_device(from_array(source.read(name), parameter.dtype)))
+    with doing(f"Loading {weights.origin}"):
+        for name, parameter in named_parameters(network).items():
+            if only is None or name in only:
+                interrupts.raise_if_interrupted()
+                parameter.set_data(to_device(from_array(source.read(name), parameter.dtype)))
     return network
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
-from mindone_opensora.backend.reference import biased_attention, key_bias
+from mindone_opensora.backend.plain_attention import biased_attention, key_bias
 from mindone_opensora.layers.linear import Embedding, Linear
 from mindone_opensora.layers.norm import RMSNorm
 from mindone_opensora.layers.parameter import normal

@@ -1,9 +1,12 @@
 """Runs an encoder or a decoder on overlapping tiles, and blends the results."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 Convert = Callable[[np.ndarray], np.ndarray]  # on [B, C, T, H, W]
 
@@ -30,13 +33,15 @@ def _blend(neighbour: np.ndarray, tile: np.ndarray, lines: int, axis: int) -> No
         own[..., :lines] = before[..., -lines:] * (1 - share) + own[..., :lines] * share
 
 
-def by_tiles(run: Convert, clip: np.ndarray, down: Cuts, across: Cuts) -> np.ndarray:
-    strips = []
+def by_tiles(run: Convert, clip: np.ndarray, down: Cuts, across: Cuts, exchange: Exchange = ONE_RANK) -> np.ndarray:
+    """The ranks of `exchange` share out the tiles, and each gets the whole result."""
+    tops, lefts = range(0, clip.shape[3], down.stride), range(0, clip.shape[4], across.stride)
+    pieces = [clip[..., top : top + down.size, left : left + across.size] for top in tops for left in lefts]
+    tiles, strips = exchange.map(run, pieces), []
     above: list[np.ndarray] = []
-    for top in range(0, clip.shape[3], down.stride):
+    for _ in tops:
         row: list[np.ndarray] = []
-        for left in range(0, clip.shape[4], across.stride):
-            tile = run(clip[..., top : top + down.size, left : left + across.size])
+        for tile in islice(tiles, len(lefts)):
             if above:
                 _blend(above[len(row)], tile, down.blend, 3)
             if row:

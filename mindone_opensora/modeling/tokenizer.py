@@ -11,7 +11,7 @@ import tokenizers
 
 from mindone_opensora.base.errors import UserError
 
-PAD, END, FIRST_WORD = 0, 1, 3
+PAD, END, UNKNOWN, FIRST_WORD = 0, 1, 2, 3
 Vocabulary = Callable[[str], list[int]]
 
 

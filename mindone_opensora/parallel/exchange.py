@@ -11,7 +11,7 @@ from mindspore import Tensor, nn
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.parallel.collectives import all_gather
-from mindone_opensora.parallel.topology import Group
+from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.parallel.watchdog import SharedError
 
 _WIDTH = 256  # every message has this length, so that one graph serves all
@@ -53,13 +53,30 @@ class Exchange:
         rows = np.concatenate(rounds, 1).astype(np.uint8) if rounds else np.zeros((len(lengths), 0), np.uint8)
         return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
 
+    def arrays(self, own: np.ndarray) -> np.ndarray:
+        """Every rank's array of this shape, as fp32 [ranks, ...]."""
+        return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape)
+
+    def map(self, compute: Callable[[np.ndarray], np.ndarray], items: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """As `share`, one item for each rank at a time, for items and results whose shapes may differ."""
+        if self.group.size == 1:
+            yield from map(compute, items)
+            return
+        for start in range(0, len(items), self.group.size):
+            turn = items[start : start + self.group.size]
+            own = compute(turn[min(self.group.rank, len(turn) - 1)])
+            shapes = self.numbers(own.shape).astype(int)
+            results = self.arrays(np.pad(own.reshape(-1), (0, shapes.prod(1).max() - own.size)))
+            for shape, result in zip(shapes[: len(turn)], results, strict=False):
+                yield result[: shape.prod()].reshape(shape)
+
     def share(self, items: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """`compute(items)` in fp32, where all ranks hold the same items and each computes a share of them."""
         if self.group.size == 1:
             return compute(items)
         count = -(-len(items) // self.group.size)
         own = compute(items[np.minimum(self.group.rank * count + np.arange(count), len(items) - 1)])
-        return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape[1:])[: len(items)]
+        return self.arrays(own).reshape(-1, *own.shape[1:])[: len(items)]
 
     @contextmanager
     def fail_together(self) -> Iterator[None]:
@@ -76,3 +93,6 @@ class Exchange:
             if report:
                 message, remedy = json.loads(report)
                 raise SharedError(f"Rank {rank} failed: {message}", remedy)
+
+
+ONE_RANK = Exchange(ALONE)

@@ -1,7 +1,7 @@
 """How tensors are packed into flat buffers and cut among ranks. Pure arithmetic."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +27,11 @@ class Member(NamedTuple):
     def decays(self) -> bool:
         return len(self.shape) > 1
 
+    @property
+    def width(self) -> int:
+        """The columns of a matrix that the network holds whole, or else 0."""
+        return self.shape[1] if len(self.shape) == 2 and not self.scattered else 0
+
 
 class Piece(NamedTuple):
     """Elements start to stop of a flattened tensor, found at `offset` in a rank's part of the buffer."""
@@ -50,6 +55,8 @@ class FlatBuffer(NamedTuple):
 
     members: tuple[Member, ...]
     ranks: int
+    # If all members are matrices of this many columns, the device holds the buffer as one too, and never reshapes it:
+    width: int = 0
 
     @property
     def scattered(self) -> bool:
@@ -63,7 +70,12 @@ class FlatBuffer(NamedTuple):
     @property
     def part_length(self) -> int:
         parts = 1 if self.scattered else self.ranks
-        return -(-sum(self.local_sizes) // (parts * ROW)) * ROW
+        unit = math.lcm(ROW, self.width or 1)
+        return -(-sum(self.local_sizes) // (parts * unit)) * unit
+
+    def shaped(self, part: np.ndarray) -> np.ndarray:
+        """As the device holds it."""
+        return part.reshape(-1, self.width) if self.width else part
 
     @property
     def padding(self) -> int:
@@ -90,13 +102,19 @@ class FlatBuffer(NamedTuple):
         return parts.reshape(-1)
 
 
-def make_buffers(members: Iterable[Member], ranks: int, limit: int = BUFFER_ELEMENTS) -> list[FlatBuffer]:
-    """A buffer's members agree in type, weight decay and scattering."""
-    kinds: dict[tuple[str, bool, bool], list[list[Member]]] = defaultdict(lambda: [[]])
+def make_buffers(
+    members: Iterable[Member], ranks: int, limit: int = BUFFER_ELEMENTS, by_width: bool = False
+) -> list[FlatBuffer]:
+    """A buffer's members agree in type, weight decay and scattering. `by_width` also parts common widths."""
+    members, totals = list(members), Counter[int]()
     for member in members:
-        buffers = kinds[member.dtype, member.decays, member.scattered]
+        totals[member.width] += member.size
+    kinds: dict[tuple[str, bool, bool, int], list[list[Member]]] = defaultdict(lambda: [[]])
+    for member in members:
+        width = member.width if by_width and totals[member.width] >= limit // 4 else 0
+        buffers = kinds[member.dtype, member.decays, member.scattered, width]
         elements = sum(other.size for other in buffers[-1]) + member.size
         if buffers[-1] and (elements > limit or len(buffers[-1]) == BUFFER_MEMBERS):
             buffers.append([])
         buffers[-1].append(member)
-    return [FlatBuffer(tuple(buffer), ranks) for buffers in kinds.values() for buffer in buffers]
+    return [FlatBuffer(tuple(buffer), ranks, kind[-1]) for kind, buffers in kinds.items() for buffer in buffers]

@@ -71,13 +71,14 @@ def _assign(weight: Parameter, values: Tensor) -> Tensor:
 
 
 class _Pack(nn.Cell):
-    """One gradient for each parameter to one fp32 vector for each buffer."""
+    """One gradient for each parameter to one vector for each buffer. It becomes fp32 when something is added to it."""
 
     def __init__(self, buffers: list[FlatBuffer], group: Group) -> None:
         super().__init__()
         self.counts = tuple(len(buffer.members) for buffer in buffers)
         self.paddings = tuple(buffer.padding for buffer in buffers)
-        self.scattered = tuple(buffer.scattered for buffer in buffers)
+        self.widths = tuple(buffer.width for buffer in buffers)
+        self.sums = tuple(group.size > 1 and not buffer.scattered for buffer in buffers)
         self.scatter = reduce_scatter(group)
         # The CPU cannot tell the messages of two groups apart, so there the buffers wait for the backward pass.
         self.waits = group.size > 1 and not device.has_native_collectives()
@@ -86,13 +87,19 @@ class _Pack(nn.Cell):
         vectors: tuple[Tensor, ...] = ()
         first = 0
         for index in range(len(self.counts)):
-            parts = _each(_flatten, gradients[first : first + self.counts[index]])
-            if self.paddings[index]:
-                parts += (ops.zeros((self.paddings[index],), parts[0].dtype),)
-            vector = ops.cat(parts).astype(ms.float32)
+            parts, width, padding = (
+                gradients[first : first + self.counts[index]],
+                self.widths[index],
+                self.paddings[index],
+            )
+            if not width:
+                parts = _each(_flatten, parts)
+            if padding:
+                parts += (ops.zeros((padding // width, width) if width else (padding,), parts[0].dtype),)
+            vector = ops.cat(parts)
             if self.waits:
                 vector = ops.depend(vector, gradients + vectors)
-            vectors += (vector if self.scattered[index] else self.scatter(vector),)
+            vectors += (self.scatter(vector.astype(ms.float32)) if self.sums[index] else vector,)
             first += self.counts[index]
         return vectors
 
@@ -106,9 +113,13 @@ class _Reduce(nn.Cell):
         self.total = all_reduce(ALONE if stage == 0 else world)
         self.changes_vectors = stage < 2 and world.size > 1
 
+    def squares_by_row(self, vector: Tensor) -> Tensor:
+        wide = vector.astype(ms.float32)
+        return (wide * wide if vector.ndim == 2 else (wide * wide).reshape(-1, ROW)).sum(1)
+
     def construct(self, *vectors: Tensor) -> tuple[Tensor, ...]:
-        reduced = [self.reduce(vector) for vector in vectors]
-        rows = ops.cat([(vector * vector).reshape(-1, ROW).sum(1) for vector in reduced])
+        reduced = [self.reduce(vector.astype(ms.float32)) for vector in vectors] if self.changes_vectors else vectors
+        rows = ops.cat([self.squares_by_row(vector) for vector in reduced])
         squares = self.total(
             ops.cat((rows, ops.zeros((ROW - rows.shape[0] % ROW,), ms.float32))).reshape(-1, ROW).sum(1)
         )
@@ -121,18 +132,19 @@ class _Publish(nn.Cell):
     def __init__(self, buffer: FlatBuffer, parameters: dict[str, Parameter], group: Group) -> None:
         super().__init__(auto_prefix=False)
         self.weights = ParameterTuple(parameters[member.name] for member in buffer.members)
-        self.sizes = (*buffer.local_sizes, buffer.padding) if buffer.padding else tuple(buffer.local_sizes)
+        sizes = (*buffer.local_sizes, buffer.padding) if buffer.padding else buffer.local_sizes
+        self.sizes = tuple(size // (buffer.width or 1) for size in sizes)
         self.ends, self.splits = tuple(accumulate(self.sizes)), device.has_uneven_split()
         self.gather = all_gather(ALONE if buffer.scattered else group)
 
-    def construct(self, part: Tensor) -> Tensor:
+    def construct(self, part: Tensor) -> bool:
         whole = self.gather(part)
         if self.splits:
             values = ms.mint.split(whole, self.sizes)
         else:
             values = _each(ops.partial(_slice, whole), self.ends, self.sizes)
         _each(_assign, self.weights, values[: len(self.weights)])
-        return part[:1]
+        return True
 
 
 class Sharding:
@@ -149,7 +161,7 @@ class Sharding:
             for name, value in self.parameters.items()
         }
         learns = [member for name, member in self.members.items() if self.parameters[name].requires_grad]
-        self.buffers = make_buffers(learns, world.size)
+        self.buffers = make_buffers(learns, world.size, by_width=device.current() == "Ascend")
         frozen = [member for name, member in self.members.items() if not self.parameters[name].requires_grad]
         self.frozen_buffers = make_buffers(frozen, world.size)
         self.trainable = [self.parameters[member.name] for buffer in self.buffers for member in buffer.members]
@@ -176,7 +188,7 @@ class Sharding:
                 uploaded = to_device(part) if part.device == "CPU" else part
                 on_card(uploaded)
                 if part.dtype != ms.float32:  # in fp32 it may be the master weights
-                    device.discard([uploaded])
+                    device.discard_later([uploaded])
                 continue
             values = to_array(part)
             shares = np.split(values, list(accumulate(buffer.local_sizes)))  # the last is the buffer's padding

@@ -11,6 +11,7 @@ from mindspore import communication, runtime
 
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import ParallelConfig
 from mindone_opensora.parallel import launcher, watchdog
 
@@ -28,18 +29,28 @@ ALONE = Group("", 1, 0)
 
 
 class Topology(NamedTuple):
-    """Neighbouring ranks form a sequence group and see the same samples; each such group is one replica."""
+    """Neighbouring ranks form a sequence group and see the same samples; each such group is one replica.
+
+    With split guidance a replica is two such groups, and `halves` pairs the ranks that have the same place in them.
+    """
 
     world: Group = ALONE
     sequence: Group = ALONE
+    halves: Group = ALONE
+    both_groups: Group | None = None
+
+    @property
+    def sample(self) -> Group:
+        """The ranks of this replica."""
+        return self.both_groups or self.sequence
 
     @property
     def replicas(self) -> int:
-        return self.world.size // self.sequence.size
+        return self.world.size // self.sample.size
 
     @property
     def replica(self) -> int:
-        return self.world.rank // self.sequence.size
+        return self.world.rank // self.sample.size
 
     @property
     def is_rank_zero(self) -> bool:
@@ -56,7 +67,10 @@ class Topology(NamedTuple):
             _package_log.setLevel(level)
 
 
-def join(config: ParallelConfig) -> Topology:
+ONE_PROCESS = Topology()
+
+
+def join(config: ParallelConfig, split_guidance: bool = False) -> Topology:
     """Join the other ranks, once the device is chosen. The scheduler runs the same command line, and exits here."""
     launched = launcher.detect()
     if config.use_parallel and not launched:
@@ -73,12 +87,17 @@ def join(config: ParallelConfig) -> Topology:
             f"sequence_parallel_shards is {shards}, and the job has {ranks} rank(s).",
             f"Start a multiple of {shards} ranks.",
         )
+    if split_guidance and ranks % (2 * shards):
+        raise UserError(
+            f"split_guidance needs {2 * shards} ranks for each video, and the job has {ranks}.",
+            f"Start a multiple of {2 * shards} ranks with scripts/launch.sh.",
+        )
     if launched and launched.schedules:
         if ranks > 1:
             watchdog.schedule()
         raise SystemExit(0)
-    with card.explaining_the_cap():
-        topology = connect(shards) if ranks > 1 else Topology()
+    with card.explaining_the_cap(), doing("Waiting for the other ranks"):
+        topology = connect(shards, split_guidance) if ranks > 1 else ONE_PROCESS
     card.open_card()
     return topology
 
@@ -107,12 +126,28 @@ def _world() -> Group:
 
 
 @cache
-def connect(shards: int) -> Topology:
+def _group(kind: str, members: range) -> Group:
     world = _world()
-    log.info("Joined %d ranks: %d data x %d sequence", world.size, world.size // shards, shards)
-    if shards in (1, world.size):
-        return Topology(world, ALONE if shards == 1 else world)
-    members = range(world.rank // shards * shards, (world.rank // shards + 1) * shards)
-    name = f"sequence_{members[0]}_{members[-1]}"
+    if len(members) in (1, world.size):
+        return ALONE if len(members) == 1 else world
+    name = f"{kind}_{members[0]}_{members[-1]}"
     communication.create_group(name, list(members))
-    return Topology(world, Group(name, shards, members.index(world.rank)))
+    return Group(name, len(members), members.index(world.rank))
+
+
+def _neighbours(count: int) -> range:
+    first = _world().rank // count * count
+    return range(first, first + count)
+
+
+@cache
+def connect(shards: int, split_guidance: bool = False) -> Topology:
+    world, halves = _world(), 2 if split_guidance else 1
+    guidance = " x 2 halves of guidance" if split_guidance else ""
+    log.info("Joined %d ranks: %d data%s x %d sequence", world.size, world.size // shards // halves, guidance, shards)
+    sequence = _group("sequence", _neighbours(shards))
+    if not split_guidance:
+        return Topology(world, sequence)
+    members = _neighbours(2 * shards)
+    pair = _group("halves", members[sequence.rank :: shards])
+    return Topology(world, sequence, pair, _group("sample", members) if shards > 1 else pair)

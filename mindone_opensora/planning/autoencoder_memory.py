@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.planning.memory import GIB, Setup
+from mindone_opensora.planning.memory import GIB
+from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 
 # In bytes for each value of a block's input and output:
 KEPT_BY_A_BLOCK = 8.0  # without recomputation; with it, only the input, at 2
@@ -61,6 +62,9 @@ class AutoencoderMemory:
     def arithmetic(self, shape: BatchShape) -> float:
         """Up to a factor, this is the count of pixels: convolutions do the same work for each."""
         return math.prod(shape)
+
+    def ways_to_keep(self, shape: BatchShape, setup: Setup, is_auto: bool) -> list[Kept]:
+        return [NOTHING, EVERYTHING] if is_auto else [NOTHING]
 
     def _activations(self, shape: BatchShape, recomputes: bool) -> float:
         blocks, frames = self.blocks(shape), shape.samples * shape.frames

@@ -6,46 +6,28 @@ docs/performance.md says how.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from mindspore import nn
 
-from mindone_opensora.backend import kernels
+from mindone_opensora.backend import card, kernels
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.host import GIB
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
 from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel
+from mindone_opensora.modeling.diffusion import DiffusionModel, Work
 from mindone_opensora.parallel.layout import BUFFER_ELEMENTS
+from mindone_opensora.planning.card_model import CardModel
+from mindone_opensora.planning.seconds import spared_seconds
+from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 
-GIB = 2**30
-
-
-class Setup(NamedTuple):
-    cards: int
-    zero_stage: int
-    use_recompute: bool
-    sequence_parallel_shards: int
-    offload_optimizer: bool
-    accumulates: bool = False
-
-    @classmethod
-    def of(cls, config: TrainConfig, cards: int) -> "Setup":
-        parallel = config.parallel
-        shards, accumulates = parallel.sequence_parallel_shards, config.optimizer.gradient_accumulation_steps > 1
-        return cls(
-            cards, parallel.zero_stage, config.run.use_recompute, shards, parallel.offload_optimizer, accumulates
-        )
-
-    def options(self) -> dict[str, int | bool]:
-        return {name: value for name, value in self._asdict().items() if name not in ("cards", "accumulates")}
-
-    def parts_from(self, stage: int) -> int:
-        """Count the cards that share what ZeRO splits from this stage on."""
-        return self.cards if self.zero_stage >= stage else 1
+_WITHOUT_FAST_KERNELS = 1.3  # times the activations of a block
+_BEYOND_A_WHOLE_BLOCK = 5  # activations by which the working set grows if the last block is not recomputed
+MARGIN = 0.15  # of the cap, for what the dry run does not count
 
 
 def weight_bytes(architecture: loading.Architecture, precision: str) -> int:
@@ -57,6 +39,12 @@ def weight_bytes(architecture: loading.Architecture, precision: str) -> int:
 
 class MemoryModel(Protocol):
     """What `plan` asks of a recipe."""
+
+    @property
+    def parameters(self) -> int: ...
+
+    @property
+    def trained(self) -> int: ...
 
     @property
     def encoders(self) -> Sequence[str]:
@@ -74,10 +62,36 @@ class MemoryModel(Protocol):
 
     def arithmetic(self, shape: BatchShape) -> float: ...
 
+    def ways_to_keep(self, shape: BatchShape, setup: Setup, is_auto: bool) -> list[Kept]:
+        """List what could be kept, each with more memory and less time than the one before."""
+
 
 def require_half_precision(runtime: RuntimeConfig) -> None:
     if runtime.dtype == "fp32" or runtime.enable_flash_attention is False:
         raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
+
+
+def _kept_sizes(work: Work) -> dict[str, float]:
+    """In activations, for an average block. For each head of a token, attention also keeps 64 bytes of statistics."""
+    return {"attention": work.long_attentions * (1 + 32 / work.head_size), "feed_forward": 1}
+
+
+def choose_kept(
+    config: TrainConfig, memory: MemoryModel, shapes: Sequence[BatchShape], setup: Setup, cap: float
+) -> Kept:
+    """Keep the most that use_recompute allows, and with which every shape stays within the cap and its margin."""
+    mode = config.run.use_recompute
+    if mode in (False, "full"):
+        return NOTHING if mode else EVERYTHING
+    costliest = max(shapes, key=lambda shape: memory.peak_gib(shape, setup))
+    for kept in reversed(memory.ways_to_keep(costliest, setup, mode == "auto")):
+        if all(memory.peak_gib(shape, setup.keeping(kept)) <= cap * (1 - MARGIN) for shape in (costliest, *shapes)):
+            return kept
+    return NOTHING
+
+
+def cap_gib(runtime: RuntimeConfig, otherwise: float = card.SHIPPED_CAP_GIB) -> float:
+    return float(runtime.max_device_memory[:-2]) if runtime.max_device_memory else float(otherwise)
 
 
 class DenoiserMemory:
@@ -90,8 +104,10 @@ class DenoiserMemory:
         lora: LoraConfig,
         holds_vae: bool,
         holds_text_encoder: bool,
+        is_fast: bool,
     ) -> None:
         self.model, self.lora = model, lora
+        self._excess = 1.0 if is_fast else _WITHOUT_FAST_KERNELS
         parameters = named_parameters(held).values()
         self.parameters = sum(parameter.size for parameter in parameters)
         self.trained = sum(parameter.size for parameter in parameters if parameter.requires_grad)
@@ -106,6 +122,21 @@ class DenoiserMemory:
     def arithmetic(self, shape: BatchShape) -> float:
         return self.model.flops(shape, self.model.architecture.model_max_length)
 
+    def ways_to_keep(self, shape: BatchShape, setup: Setup, is_auto: bool) -> list[Kept]:
+        held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
+        work, shares = held.work, [count / held.blocks for count in range(1, held.blocks + 1)]
+        sizes = _kept_sizes(work)
+        worth = {name: seconds / sizes[name] for name, seconds in spared_seconds(held, CardModel()).items() if seconds}
+        if not is_auto:
+            worth = {"attention": 1} if work.keeps_attention else {}
+        # The last block's recomputation would come straight after its forward pass. In a shallow network the
+        # second graph to compile is not worth it.
+        ways = [NOTHING, Kept(whole=shares[0])] if held.blocks >= 8 else [NOTHING]
+        for name in sorted(worth, key=worth.__getitem__, reverse=True):
+            most = round(held.blocks * min(work.long_attentions, 1)) if name == "attention" else held.blocks
+            ways += [ways[-1]._replace(**{name: count / most}) for count in range(1, most + 1)]
+        return ways + [ways[-1]._replace(whole=share) for share in shares if is_auto]
+
     def state_bytes(self, setup: Setup) -> float:
         """Count the half-precision weights, and the fp32 masters and moments."""
         optimizer = 0 if setup.offload_optimizer else 12 * self.trained / setup.parts_from(1)
@@ -115,7 +146,8 @@ class DenoiserMemory:
         gradients = 4 * self.trained / setup.parts_from(2)
         accumulated = gradients if setup.accumulates else 0
         encoding = self.model.vae.working_bytes(shape, setup.sequence_parallel_shards) if self.simulates_vae else 0
-        batch = max(self._activations(shape, setup), self._packing(setup) + gradients, encoding)
+        packed = gradients if setup.zero_stage == 2 and setup.cards > 1 else gradients / 2
+        batch = max(self._activations(shape, setup), self._packing(setup) + packed, encoding)
         summed = gradients / setup.parts_from(1) if setup.cards > 1 and setup.zero_stage < 2 else 0
         between = max(3 * accumulated, gradients + summed)
         resident = self.state_bytes(setup) + self._base_weights / setup.parts_from(3) + self._encoder_weights
@@ -131,14 +163,18 @@ class DenoiserMemory:
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
         one = 2 * held.tokens * held.width
-        if setup.use_recompute:
-            return one * (held.working_set + held.blocks) + held.text
+        kept, sizes = setup.kept if setup.use_recompute else EVERYTHING, _kept_sizes(held.work)
+        by_block = 1 + kept.attention * sizes["attention"] + kept.feed_forward * sizes["feed_forward"]
+        recomputed = one * by_block * held.blocks
         # Without recomputation, stage 3 keeps the whole weights for the backward pass.
         gathered = 2 * self.parameters + self._base_weights if setup.parts_from(3) > 1 else 0
-        kept = one * held.kept_by_a_block * (held.blocks - 1) + held.kept_text + gathered
-        return one * held.working_set + held.text + kept
+        working, by_whole_block = one * held.working_set * self._excess, one * held.kept_by_a_block * self._excess
+        whole = by_whole_block * held.blocks + held.kept_text + gathered
+        if kept.whole:  # the last block's activations are the working set
+            working += one * _BEYOND_A_WHOLE_BLOCK - by_whole_block
+        return working + held.text + (1 - kept.whole) * recomputed + kept.whole * whole
 
     def _packing(self, setup: Setup) -> float:
-        """Half-precision gradients wait to be joined into fp32 buffers."""
+        """Half-precision gradients wait to be joined into buffers."""
         scattering = 6 * min(BUFFER_ELEMENTS, self.trained) if setup.zero_stage == 2 else 0
         return 2 * self.trained / setup.parts_from(3) + scattering

@@ -8,14 +8,13 @@ from urllib.parse import quote
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.stored_prompts import files_in
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
-from mindone_opensora.sampling.files import MEDIA_ENDINGS, read_settings, with_ending
+from mindone_opensora.sampling.files import media_file, read_settings
 
 _KIND = "gallery"
 
 
 def _figure(settings_file: Path) -> dict[str, str] | None:
-    stem = settings_file.with_suffix("")
-    sample = next((path for ending in MEDIA_ENDINGS if (path := with_ending(stem, ending)).is_file()), None)
+    sample = media_file(settings_file.with_suffix(""))
     with suppress(UserError):  # another program's file
         if sample and "prompt" in (settings := read_settings(settings_file)):
             source, link = (f"./{quote(path.name, errors='surrogateescape')}" for path in (sample, settings_file))

@@ -3,17 +3,19 @@
 import logging
 import math
 import statistics
-from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.reports.charts import Series, chart
+from mindone_opensora.config.yaml_file import read_yaml
+from mindone_opensora.reports.charts import Series, chart, embedded
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
+from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
 
 log = logging.getLogger(__name__)
@@ -39,12 +41,8 @@ def _series(entries: Entries) -> dict[str, np.ndarray]:
     return {name: np.array(pairs, float) for name, pairs in points.items()}
 
 
-def _embedded(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{b64encode(content).decode()}"
-
-
 def _charts(charts: Mapping[str, Series], unit: str = "") -> dict[str, str]:
-    return {title: _embedded(chart(series, unit), "image/svg+xml") for title, series in charts.items()}
+    return {title: embedded(chart(series, unit), "image/svg+xml") for title, series in charts.items()}
 
 
 def _training(entries: Entries) -> dict[str, str]:
@@ -90,7 +88,7 @@ def _preview(path: Path, step_folder: Path) -> dict[str, str]:
     caption = prompt.read_text("utf-8", "replace") if prompt.is_file() else path.name
     if path.parent != step_folder:
         caption = f"{path.parent.name.upper()}: {caption}"
-    source = _embedded(path.read_bytes(), _MEDIA_TYPES[path.suffix])
+    source = embedded(path.read_bytes(), _MEDIA_TYPES[path.suffix])
     return {"source": source, "suffix": path.suffix, "caption": caption}
 
 
@@ -104,7 +102,7 @@ def _previews(folder: Path) -> tuple[dict[str, list[dict[str, str]]], int]:
                 if room < 0:
                     left_out += 1
                 else:
-                    steps[step_folder.name.removeprefix("step-").lstrip("0")].append(_preview(path, step_folder))
+                    steps[step_folder.name.removeprefix("step-").lstrip("0") or "0"].append(_preview(path, step_folder))
     return steps, left_out
 
 
@@ -114,12 +112,54 @@ def _no_run(run: Path) -> UserError:
     return UserError(f"{run} holds no {FILE}.", remedy)
 
 
+def _best(run: Path) -> str:
+    best = read_best(run)
+    return f"step {best.step:,}, with {best.measure} {best.value:.5g}" if best else ""
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    stored = read_yaml(run / "config.yaml") if (run / "config.yaml").is_file() else {}
+    sections = [part if isinstance(part, dict) else {name: part} for name, part in stored.items()]
+    return {name: value for part in sections for name, value in part.items()}
+
+
+def _overlaid(runs: Sequence[Path], file: str) -> dict[str, str]:
+    """Legends hold numbers, since a run's name may have characters that the charts' font lacks."""
+    charts: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for number, run in enumerate(runs, 1):
+        for name, points in _series(read_metrics(run / file)).items():
+            charts[_TITLES.get(name, name)][f"#{number}"] = points
+    return _charts(charts)
+
+
+def _free_page(runs: Sequence[Path], page: Path, kind: str) -> Path:
+    for run in runs:
+        if not (run / FILE).is_file():
+            raise _no_run(run)
+    if not is_ours_or_free(page, kind):
+        raise UserError(f"{page} exists, and is not a {kind}.", "Name another file with --output_path.")
+    return page
+
+
+def compare(runs: Sequence[Path], page: Path | None = None) -> Path:
+    page, settings = _free_page(runs, page or runs[0] / "comparison.html", "comparison"), list(map(_settings, runs))
+    rows = [[name, *(str(each.get(name, "")) for each in settings)] for name in dict.fromkeys(chain(*settings))]
+    steps = [max((entry["step"] for entry in read_metrics(run / FILE)), default=0) for run in runs]
+    write_page(
+        page,
+        "comparison",
+        title="Runs compared",
+        runs=[(f"#{place + 1}", run, f"{steps[place]:,}", _best(run)) for place, run in enumerate(runs)],
+        training=_overlaid(runs, FILE),
+        validation=_overlaid(runs, VALIDATION_FILE),
+        differences=[row for row in rows if len(set(row[1:])) > 1],
+    )
+    log.info("Wrote %s", page)
+    return page
+
+
 def report(run: Path, page: Path | None = None) -> Path:
-    if not (run / FILE).is_file():
-        raise _no_run(run)
-    page = page or run / "report.html"
-    if not is_ours_or_free(page, _KIND):
-        raise UserError(f"{page} exists, and is not a report.", "Name another file with --output_path.")
+    page = _free_page([run], page or run / "report.html", _KIND)
     entries, clips, config = read_metrics(run / FILE), read_metrics(run / SKIPPED_FILE), run / "config.yaml"
     previews, previews_left_out = _previews(run / "previews")
     write_page(
@@ -128,6 +168,7 @@ def report(run: Path, page: Path | None = None) -> Path:
         title=run.resolve().name,
         entries=entries,
         checkpoints=sorted(path.name for path in run.glob("checkpoints/step-*")),
+        best=_best(run),
         training=_training(entries),
         speed=_speed(entries),
         validation=_validation(read_metrics(run / VALIDATION_FILE)),

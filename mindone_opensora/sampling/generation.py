@@ -1,19 +1,21 @@
 """One call of a generator: prompts and references to pixels."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.waiting import ProgressBar
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.start_images import read_images
 from mindone_opensora.media.video import probe_clip, read_clip
 from mindone_opensora.modeling.diffusion import Predict, Prompts
+from mindone_opensora.sampling.capacity import require_room
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
@@ -21,6 +23,10 @@ from mindone_opensora.sampling.requests import SampleRequest, list_requests
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import noise_source
 from mindone_opensora.sampling.settings import reuse_rule, settings_of
+
+log = logging.getLogger(__name__)
+
+Callback = Callable[[int, int, np.ndarray], object]  # a step's number from 1, the clip's steps, and the latents
 
 
 class Denoised(NamedTuple):
@@ -37,18 +43,27 @@ def join_clips(clips: Sequence[np.ndarray], overlap: int) -> np.ndarray:
 class Generation:
     """Its completed config and its requests are all checked before any card time is spent."""
 
-    def __init__(self, generator: Generator, config: SampleConfig, latents: np.ndarray | None = None) -> None:
+    def __init__(
+        self, generator: Generator, config: SampleConfig, latents: np.ndarray | None = None, keeps_videos: bool = False
+    ) -> None:
         """`latents` [videos, C, T, h, w] replace the starting noise."""
         self.generator, self.model, self.config = generator, generator.model, generator.completed(config)
         sampling, self.conditioning = self.config.sampling, self.config.conditioning
         self.settings = settings_of(sampling, self.config.video, self.model)
         self.rule = reuse_rule(self.config.reuse, self.settings.steps, self.model)
+        if self.rule is not None and sampling.fast:
+            raise UserError("fast leaves too few steps for step reuse to skip any.", "Use one of the two.")
         self.requests = list_requests(sampling, self.conditioning, self.model.lenient_json)
-        self.negative = sampling.negative_prompt if "negative_prompt" in self.model.sampling_options else None
+        require_room(self.model, self.settings, self.config, len(self.requests), len(self.requests) * keeps_videos)
+        self.negative = sampling.negative_prompt or (None if self.model.has_null_caption else "")
+        if not self.settings.is_guided and self.config.parallel.split_guidance:
+            raise UserError("split_guidance is set, and a guidance_scale of 1 has no second half.", "Unset it.")
+        if not self.settings.is_guided and config.sampling.negative_prompt:
+            log.warning("negative_prompt has no effect with a guidance_scale of 1.")
         self.overlap, self._continued_from = self._overlap() if self.conditioning.loop > 1 else (0, 0)  # in frames
         self._places_references = "mask_strategy" in self.model.sampling_options
         self._references: dict[Path, np.ndarray] = {}
-        self._after_step: Callable[[], object] | None = None
+        self._after_step: Callback | None = None
         for references, strategy in dict.fromkeys((each.references, each.strategy) for each in self.requests):
             self._check_references(references, strategy)
         if len(generator.experts) == 1 and (self.settings.boundary or self.settings.guidance_2 is not None):
@@ -128,10 +143,16 @@ class Generation:
         return [requests[start : start + size] for start in range(0, len(requests), size)]
 
     @contextmanager
-    def progress(self, batches: int, shown: bool) -> Iterator[None]:
-        steps = batches * self.conditioning.loop * self.settings.steps
-        with tqdm(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
-            self._after_step = bar.update
+    def progress(self, batches: int, shown: bool, callback: Callback | None = None) -> Iterator[None]:
+        steps = batches * self.conditioning.loop * self.settings.steps_taken
+        with ProgressBar(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
+
+            def after_step(number: int, count: int, latents: np.ndarray) -> None:
+                bar.update()
+                if callback:
+                    callback(number, count, latents.copy())
+
+            self._after_step = after_step
             yield
 
     def _encoded_references(self, batch: Sequence[SampleRequest]) -> list[list[np.ndarray]]:
@@ -175,7 +196,7 @@ class Generation:
         negative = None if self.negative is None else embeddings[self.negative]
         texts = [embeddings[request.texts[loop]] for request in batch]
         prompts = Prompts(texts, sources, negative, images, start_files=files)
-        predict = self.predictor(sampler.guided(settings, prompts))
+        predict = self.predictor(sampler.guided(settings, prompts, self.generator.pair))
 
         def by_the_expert(latents: np.ndarray, times: np.ndarray, noisy: np.ndarray) -> np.ndarray:
             if self.generator.use(settings.expert_at(float(times[0]))) and isinstance(predict, Reusing):
@@ -185,8 +206,9 @@ class Generation:
         latents = sampler.denoise(settings, by_the_expert, sources, start, self._after_step)
         if not np.isfinite(latents).all():
             raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
-        computed = predict.computed if isinstance(predict, Reusing) else np.ones((settings.steps, len(batch)), bool)
-        return Denoised(latents, np.sum(computed, 0))
+        if isinstance(predict, Reusing):
+            return Denoised(latents, np.sum(predict.computed, 0))
+        return Denoised(latents, np.full(len(batch), settings.steps_taken))
 
     def videos(
         self,

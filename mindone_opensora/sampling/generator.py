@@ -1,7 +1,7 @@
 """The one generator of all diffusion families: a denoiser's weights with their encoders."""
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -11,20 +11,24 @@ from mindone_opensora.backend import device, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
 from mindone_opensora.data.stored_prompts import read_stored_prompt
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, Encoders
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.parallel.topology import ALONE, Group
-from mindone_opensora.sampling.experts import open_experts
+from mindone_opensora.parallel.topology import ONE_PROCESS, Topology
+from mindone_opensora.sampling.experts import Experts, open_experts, with_loras
 from mindone_opensora.sampling.sampler import LatentSampler
 from mindone_opensora.sampling.settings import AnySampleConfig, with_defaults
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import format_of
+from mindone_opensora.weights.lazy import keeping
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
 
 Embeddings = dict[str | Path, np.ndarray]
+LORA_OPTIONS = {"lora_path", "lora_strength", "lora_path_2", "lora_strength_2"}
+_KEPT_EMBEDDING_BYTES = 2**30  # of earlier prompts, so that a repeated one needs no text encoder
 _SHARES_THE_CARD_BYTES = 16 * 2**30  # a larger denoiser makes room for the VAE
 
 
@@ -39,32 +43,24 @@ def _model_class(weights: Weights) -> type[DiffusionModel]:
 class Generator:
     """Each network is loaded when it is first needed, and serves any number of generations."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        config: SampleConfig,
-        sequence: Group = ALONE,
-        pipeline: str = "",
-        experts: Sequence[Weights] = (),
-    ) -> None:
-        """`experts` are the weights from noise to data, if `weights` is one of two."""
-        self.weights, self.exchange, self.runtime = weights, Exchange(sequence), config.runtime
-        self._class = _model_class(weights)
-        self._architecture = loading.architecture_of(weights, self._class.architecture_class)
-        self.experts = list(experts) or [weights]
-        for expert in experts:
+    def __init__(self, experts: Experts, config: SampleConfig, ranks: Topology = ONE_PROCESS) -> None:
+        self.runtime, self.sequence = config.runtime, ranks.sequence
+        self.exchange, self.pair = Exchange(ranks.sample), Exchange(ranks.halves)
+        named = experts.bases[experts.place]
+        self._class = _model_class(named)
+        self._architecture = loading.architecture_of(named, self._class.architecture_class)
+        for expert in experts.bases:
             if loading.architecture_of(expert, self._class.architecture_class) != self._architecture:
                 raise UserError(
-                    f"{expert.origin} and {weights.origin} are not of one form.", "Name two experts of one model."
+                    f"{expert.origin} and {named.origin} are not of one form.", "Name two experts of one model."
                 )
-        record = sampling_defaults(weights)
-        if pipeline:
-            record["model_path"] = pipeline
-        named = record | config.sampling.model_dump(include={"model_path"}, exclude_none=True)
-        record = self._class.pipeline_defaults(self._architecture, named, len(self.experts)) | record
-        if len(self.experts) == 1:
-            record.pop("boundary_ratio", None)
-        self._remembered = Layer(weights.origin, record)
+        self._sampler: LatentSampler | None = None
+        self._bounds = kernels.Bounds()
+        self._loaded: int | None = None  # the expert that the network holds
+        self._stale: set[str] = set()  # its tensors that other LoRAs have changed since
+        self._embeddings: dict[str, np.ndarray] = {}  # the most recently used comes last
+        self._plain = self._adapted = experts
+        record = self._take(with_loras(experts, config.sampling), config.sampling)
         config = self.completed(config)
         encoders = Encoders(
             config.text,
@@ -76,16 +72,38 @@ class Generator:
         self.model = self._class.for_sampling(self._architecture, encoders, record)
         self.model.vae.check_channels(self.model.vae.space.channels, self._architecture.latent_channels)
         self.model.vae.check()
-        self._sampler: LatentSampler | None = None
-        self._bounds = kernels.Bounds()
-        self._loaded: int | None = None  # the expert that the network holds
+
+    def _take(self, adapted: Experts, settings: SamplingConfig) -> Fields:
+        """Sample with these LoRAs from now on. Return what the weights remember."""
+        experts = adapted.merged()
+        weights = experts[adapted.place]
+        record = sampling_defaults(weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
+        named = record | settings.model_dump(include={"model_path"}, exclude_none=True)
+        record = self._class.pipeline_defaults(self._architecture, named, len(experts)) | record
+        if len(experts) == 1:
+            record.pop("boundary_ratio", None)
+        self.experts, self.weights, self._remembered = experts, weights, Layer(weights.origin, record)
+        self._adapted, self._lora_options = adapted, settings.model_dump(include=LORA_OPTIONS)
+        return record
+
+    def change_loras(self, settings: SamplingConfig) -> None:
+        """Only the tensors that differ are replaced. Their plain values then stay on the host, for the next change."""
+        if settings.model_dump(include=LORA_OPTIONS) == self._lora_options:
+            return
+        adapted = with_loras(self._plain, settings)
+        changed = [self._adapted.changed_tensors(at) | adapted.changed_tensors(at) for at in range(len(self.experts))]
+        bases = [keeping(base, names & base.shapes.keys()) for base, names in zip(adapted.bases, changed, strict=True)]
+        if self._loaded is not None:
+            self._stale |= changed[self._loaded]
+        self._take(adapted._replace(bases=bases), settings)
+        self._plain = self._plain._replace(bases=bases)
 
     def completed(self, config: AnySampleConfig) -> AnySampleConfig:
         return with_defaults(config, self._class, self._architecture, self._remembered)
 
     def sampler(self, shape: BatchShape) -> LatentSampler:
         """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
-        runtime, sequence = self.runtime, self.exchange.group
+        runtime, sequence = self.runtime, self.sequence
         needed = self.model.bounds([shape._replace(samples=2 * shape.samples)], sequence.size)
         bounds = kernels.Bounds(*map(max, needed, self._bounds))
         kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
@@ -99,11 +117,12 @@ class Generator:
 
     def use(self, expert: int) -> bool:
         """Read an expert into the network, unless it is there. So one is on the card, and both share the graphs."""
-        if self._sampler is None or expert == self._loaded:
+        if self._sampler is None or (expert == self._loaded and not self._stale):
             return False
-        self._unload()
-        loading.load_into(self._sampler.denoiser, self.experts[expert])
-        self._loaded = expert
+        if expert != self._loaded:
+            self._unload()
+        loading.load_into(self._sampler.denoiser, self.experts[expert], None if self._loaded is None else self._stale)
+        self._loaded, self._stale = expert, set()
         return True
 
     def _unload(self) -> None:
@@ -118,21 +137,31 @@ class Generator:
 
     def embed(self, texts: Iterable[str | Path], keep_encoder: bool = False) -> Embeddings:
         """Embed one text at a time, so that no result depends on the others. A path is a stored embedding."""
-        distinct, encoder = dict.fromkeys(texts), self.model.text
-        if any(isinstance(text, str) for text in distinct):
+        distinct, encoder, known = dict.fromkeys(texts), self.model.text, self._embeddings
+        if any(isinstance(text, str) and text not in known for text in distinct):
             encoder.check_channels(encoder.channels, self._architecture.caption_channels)
             encoder.check()
         embeddings: Embeddings = {}
-        for text in distinct:
-            embeddings[text] = read_stored_prompt(text)[1] if isinstance(text, Path) else encoder.embed([text])[0]
-            self.model.check_embedding(embeddings[text], str(text))
-        if not keep_encoder:
-            encoder.release()
+        try:
+            for text in distinct:
+                if isinstance(text, Path):
+                    embeddings[text] = read_stored_prompt(text)[1]
+                else:
+                    rows = known.pop(text) if text in known else encoder.embed([text])[0].copy()
+                    embeddings[text] = known[text] = rows
+                self.model.check_embedding(embeddings[text], str(text))
+        finally:
+            if not keep_encoder:
+                encoder.release()
+        excess = sum(rows.nbytes for rows in known.values()) - _KEPT_EMBEDDING_BYTES
+        for oldest in list(known):
+            if excess > 0:
+                excess -= known.pop(oldest).nbytes
         return embeddings
 
 
-def open_generator(config: SampleConfig, sequence: Group = ALONE) -> Generator:
+def open_generator(config: SampleConfig, ranks: Topology = ONE_PROCESS) -> Generator:
     experts = open_experts(config.sampling)
-    for weights in experts.in_order:
+    for weights in experts.bases:
         loading.say_which_weights(weights)
-    return Generator(experts.named, config, sequence, experts.pipeline, experts.in_order)
+    return Generator(experts, config, ranks)

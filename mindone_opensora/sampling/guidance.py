@@ -8,6 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, Stages, latent_field, sample_fields
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 
 class _Part(nn.Cell):
@@ -64,8 +65,8 @@ class SamplingGraphs:
         earlier = (latent_field("earlier", architecture), *sample_fields("then"))
         residual, older = (Field(name, *stages.tokens[1:]) for name in ("residual", "older"))
         self.text = Graph(_Text(stages), stages.text_inputs, dynamic) if stages.text_inputs else None
-        self.whole = Graph(_Whole(stages), (*step, *stages.inputs), dynamic)
-        self.with_residual = Graph(_WithResidual(stages), (*step, *stages.inputs), dynamic)
+        self.whole = Graph(_Whole(stages), (*step, *stages.inputs), dynamic, "the denoiser")
+        self.with_residual = Graph(_WithResidual(stages), (*step, *stages.inputs), dynamic, "the denoiser")
         self.from_residual = Graph(_FromResidual(stages), (residual, *step, *stages.inputs), dynamic)
         self.change = Graph(_Change(stages), (*earlier, *step, *stages.probe_inputs), dynamic)
         self.choose = Graph(_Choose(), (residual, older, *sample_fields("chosen")), dynamic)
@@ -76,6 +77,7 @@ class Guided:
 
     `negative` holds the conditions that differ in the half that guidance steers away from. Without it that half is
     not computed. Only the first `channels` are guided; the others come from the prompt's half.
+    If `pair` has two ranks, the first computes the prompt's half and the second the other.
     """
 
     def __init__(
@@ -85,26 +87,28 @@ class Guided:
         negative: Batch | None,
         weight_at: Callable[[float], float],
         channels: int | None = None,
+        pair: Exchange = ONE_RANK,
     ) -> None:
-        self.graphs, self.conditions, self.weight_at = graphs, conditions, weight_at
-        self.channels, self.halves = channels or graphs.channels, 1 if negative is None else 2
-        self._fixed = dict(conditions)
-        if negative is not None:
-            for name in graphs.per_sample & conditions.keys():
-                self._fixed[name] = np.concatenate([conditions[name], negative.get(name, conditions[name])])
+        self.graphs, self.conditions, self.weight_at, self.pair = graphs, conditions, weight_at, pair
+        self.channels, self.is_guided = channels or graphs.channels, negative is not None
+        self._is_split = self.is_guided and pair.group.size == 2
+        halves = [conditions] if negative is None else [conditions, conditions | negative]
+        if self._is_split:
+            halves = [halves[pair.group.rank]]
+        self._copies, self._fixed = len(halves), dict(conditions)
+        for name in graphs.per_sample & conditions.keys():
+            self._fixed[name] = np.concatenate([half[name] for half in halves])
         if graphs.text:
             self._fixed["text"] = graphs.text(self._fixed)
 
-    def _doubled(self, **arrays: np.ndarray) -> Batch:
-        return {name: np.concatenate([values] * self.halves) for name, values in arrays.items()}
-
     def _inputs(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> Batch:
-        return self._fixed | self._doubled(latents=latents, timestep=timestep, x_mask=x_mask)
+        state = {"latents": latents, "timestep": timestep, "x_mask": x_mask}
+        return self._fixed | {name: np.concatenate([values] * self._copies) for name, values in state.items()}
 
-    def _guide(self, both: Tensor, timestep: np.ndarray) -> np.ndarray:
-        if self.halves == 1:
-            return to_array(both)
-        prompted, negative = np.split(to_array(both), 2)
+    def _guide(self, own: Tensor, timestep: np.ndarray) -> np.ndarray:
+        if not self.is_guided:
+            return to_array(own)
+        prompted, negative = self.pair.arrays(to_array(own)) if self._is_split else np.split(to_array(own), 2)
         weight, away = np.float32(self.weight_at(float(timestep[0]))), negative[:, : self.channels]
         prompted[:, : self.channels] = away + weight * (prompted[:, : self.channels] - away)
         return prompted
@@ -114,8 +118,8 @@ class Guided:
 
     def with_residual(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """Return the prediction, and what the blocks added to the tokens."""
-        both, residual = self.graphs.with_residual(self._inputs(latents, timestep, x_mask))
-        return self._guide(both, timestep), residual
+        own, residual = self.graphs.with_residual(self._inputs(latents, timestep, x_mask))
+        return self._guide(own, timestep), residual
 
     def from_residual(
         self, residual: Tensor, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray
@@ -128,4 +132,4 @@ class Guided:
         return to_array(self.graphs.change(self.conditions | state))
 
     def choose(self, chosen: np.ndarray, residual: Tensor, older: Tensor) -> Tensor:
-        return self.graphs.choose({"residual": residual, "older": older, **self._doubled(chosen=chosen)})
+        return self.graphs.choose({"residual": residual, "older": older, "chosen": np.tile(chosen, self._copies)})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.sampling import ConditioningConfig, SamplingConfig
+from mindone_opensora.config.sampling import MAX_SAMPLES, ConditioningConfig, SamplingConfig
 from mindone_opensora.data import prompts
 from mindone_opensora.data.stored_prompts import files_in, read_stored_prompt
 from mindone_opensora.sampling.mask_strategy import parse_strategy
@@ -45,6 +45,11 @@ def list_requests(
     settings: SamplingConfig, conditioning: ConditioningConfig, lenient_json: bool
 ) -> list[SampleRequest]:
     sources = given_prompts(settings)
+    if len(sources) * settings.num_samples > MAX_SAMPLES:
+        raise UserError(
+            f"The job has {len(sources) * settings.num_samples:,} samples, and the limit is {MAX_SAMPLES:,}.",
+            "Divide the job.",
+        )
     paths = _for_each_prompt("reference_path", conditioning.reference_path, len(sources))
     strategies = _for_each_prompt("mask_strategy", conditioning.mask_strategy, len(sources))
     requests: list[SampleRequest] = []

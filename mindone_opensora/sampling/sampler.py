@@ -10,6 +10,8 @@ from mindspore import nn
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.base.rng import generator
 from mindone_opensora.modeling.diffusion import DiffusionModel, NoiseSource, Predict, Prompts, SampleSettings
+from mindone_opensora.modeling.multistep import multistep, spaced_times
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
 
 
@@ -33,7 +35,7 @@ class LatentSampler:
     def first_latents(self, settings: SampleSettings, sources: Sequence[NoiseSource]) -> np.ndarray:
         return self.noise(settings, sources, *self.model.start_noise)
 
-    def guided(self, settings: SampleSettings, prompts: Prompts) -> Guided:
+    def guided(self, settings: SampleSettings, prompts: Prompts, pair: Exchange = ONE_RANK) -> Guided:
         model = self.model
         stages = model.stages(self.denoiser, settings)
         if stages.inputs not in self._graphs:
@@ -45,9 +47,10 @@ class LatentSampler:
         return Guided(
             self._graphs[stages.inputs],
             conditions,
-            None if settings.guidance == 1 and settings.guidance_2 in (None, 1) else negative,
+            negative if settings.is_guided else None,
             partial(model.guidance_weight, settings),
             settings.guided_channels,
+            pair,
         )
 
     def denoise(
@@ -56,13 +59,21 @@ class LatentSampler:
         predict: Predict,
         sources: Sequence[NoiseSource],
         start: tuple[np.ndarray, np.ndarray] | None = None,
-        after_step: Callable[[], object] | None = None,
+        after_step: Callable[[int, int, np.ndarray], object] | None = None,
     ) -> np.ndarray:
         """`start` holds the first latents and each frame's edit ratio; by default all is noise."""
         latents = start[0] if start else self.first_latents(settings, sources)
         ratios = start[1] if start else np.ones((len(latents), latents.shape[2]))
-        for step in self.model.steps(settings, predict, latents, ratios, partial(self.noise, settings, sources)):
-            latents = step.latents
+        frames = self.model.vae.space.latent_frames(settings.frames)
+        noise = partial(self.noise, settings, sources)
+        if settings.fast_steps:
+            process = self.model.process(settings)
+            times = spaced_times(process, settings.fast_steps, settings.boundary)
+            steps = multistep(predict, latents, process, times, ratios, partial(noise, 0, 0), settings.boundary)
+        else:
+            steps = self.model.steps(settings, predict, latents, ratios, noise)
+        for number, step in enumerate(steps, 1):
+            latents = step.latents[:, :, -frames:]
             if after_step:
-                after_step()
-        return latents[:, :, -self.model.vae.space.latent_frames(settings.frames) :]
+                after_step(number, settings.steps_taken, latents)
+        return latents

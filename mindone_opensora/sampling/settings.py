@@ -9,6 +9,7 @@ from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, Sampling
 from mindone_opensora.data import aspect
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
 from mindone_opensora.modeling.flow import END_TIME
+from mindone_opensora.modeling.multistep import fast_steps
 from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 AnySampleConfig = TypeVar("AnySampleConfig", bound=SampleConfig)
 # These mean something only for a model that lists them in `sampling_options`.
 MODEL_OPTIONS = (
-    *("model_path", "negative_prompt", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
+    *("model_path", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
     *("text_embed_folder", "clean_captions", "aes", "flow", "camera_motion", "vae_tile_size", "vae_micro_batch_size"),
     *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
     *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
@@ -74,8 +75,12 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         flow_shift=sampling.flow_shift,
         boundary=sampling.boundary_ratio and END_TIME * sampling.boundary_ratio,
         guidance_2=sampling.guidance_scale_2,
+        fast_steps=fast_steps(sampling.sampling_steps) if sampling.fast else None,
     )
     model.check_settings(settings)
+    if sampling.fast:
+        model.process(settings)  # a family that has none says so now
+        log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
     return settings
 
 

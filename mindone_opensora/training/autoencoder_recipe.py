@@ -21,7 +21,8 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.lpips import PerceptualTerm
 from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
 from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, Blocks
-from mindone_opensora.planning.memory import Setup, require_half_precision
+from mindone_opensora.planning.memory import require_half_precision
+from mindone_opensora.planning.setup import Setup
 from mindone_opensora.training.recipe import Scorer
 from mindone_opensora.weights.formats import Fields
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 class PixelRecipe(ABC):
     architecture: loading.Architecture
     cache = None
+    has_previews = False
     start_files = None
     downscale: int
     frozen: tuple[str, ...]  # how the names of the parameters that are not trained begin
@@ -111,7 +113,7 @@ class PixelRecipe(ABC):
 
     def scorer(self, round_trip: nn.Cell) -> Scorer:
         """One call for each batch, since sharded weights need all ranks in every call."""
-        graph = Graph(round_trip, [Field("video", "float32", ("B", 3, "T", "H", "W"))])
+        graph = Graph(round_trip, [Field("video", "float32", ("B", 3, "T", "H", "W"))], title="the VAE")
 
         def score(batch: LoadedBatch, first: int, folder: Path | None) -> list[dict[str, float]]:
             clips = self.cropped(batch)

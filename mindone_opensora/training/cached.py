@@ -6,11 +6,11 @@ from typing import Any
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import file_digest, value_digest
+from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Encoder
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.memo import FileMemo, stamp
+from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import FrozenEncoder
 

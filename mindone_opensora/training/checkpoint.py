@@ -16,6 +16,7 @@ from mindone_opensora.base.files import flush_to_disk, write_json
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.watchdog import SharedError
+from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights import run
@@ -80,10 +81,17 @@ def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], e
         raise
     with exchange.fail_together(), writing(target.parent):
         if is_rank_zero:
-            for old in run.list_checkpoints(output)[:-keep]:
-                old.rename(old.with_name(_UNFINISHED + old.name))
-            remove_unfinished(output)
+            prune(output, keep)
     return target
+
+
+def prune(output: Path, keep: int) -> None:
+    """Keep the newest ones, and the best."""
+    best = read_best(output)
+    for old in run.list_checkpoints(output)[:-keep]:
+        if not best or run.checkpoint_step(old) != best.step:
+            old.rename(old.with_name(_UNFINISHED + old.name))
+    remove_unfinished(output)
 
 
 def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str, str]) -> None:

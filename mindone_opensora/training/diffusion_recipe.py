@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from mindspore import nn
+from mindspore import communication, nn
 
-from mindone_opensora.backend import kernels
+from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
@@ -21,13 +21,16 @@ from mindone_opensora.data.old_caches import OldTexts
 from mindone_opensora.data.start_images import start_files
 from mindone_opensora.layers.lora import Adapters, attach
 from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.autoencoder import ONE_RANK, sample_latents
+from mindone_opensora.modeling.autoencoder import sample_latents
 from mindone_opensora.modeling.diffusion import Clips, DiffusionModel
 from mindone_opensora.modeling.start import Start
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
+from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.memory import DenoiserMemory, require_half_precision
+from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.training.cached import open_cache
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.training.recipe import Objective
@@ -35,6 +38,8 @@ from mindone_opensora.weights import lora
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.store import Weights
+
+SHORT_TEXT = 64  # tokens
 
 
 @dataclass(kw_only=True)
@@ -48,14 +53,20 @@ class DiffusionRecipe:
     seed: int
     fps: float
     validates: bool
+    preview_options: Fields = field(default_factory=dict)  # of `sample`
     cache: Cache | None = field(default=None, init=False)
-    start_files: Sequence[Path] | None = field(default=None, init=False)
+    start_files: Sequence[ClipFile] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._previews: Previews | None = None
+        self.previews: Previews | None = None
         self._exchange = ONE_RANK
+        self._is_alone_on_cpu = device.current() == "CPU" and not communication.GlobalComm.INITED
 
-    def _is_stored(self, kind: str) -> bool:
+    @property
+    def has_previews(self) -> bool:
+        return self.previews is not None
+
+    def is_stored(self, kind: str) -> bool:
         in_old_files = kind == "text" and self.data.text_embed_folder
         return bool(in_old_files or (self.cache and self.cache.encoder_record(kind)))
 
@@ -67,18 +78,20 @@ class DiffusionRecipe:
             # Without a list or a cache, the loader's pixels hold the first frame already.
             self.start_files = files if self.data.image_list or self.data.cache_folder else None
         if self.preview.preview_prompts or self.preview.lists():
-            self._previews = Previews(self.model, self.preview, self.data, self._record(shapes[0]), self.seed)
+            self.previews = Previews(
+                self.model, self.preview, self.data, self._record(shapes[0]), self.seed, self.preview_options
+            )
         self.network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
 
     def check_inputs(self, dataset: Dataset) -> None:
         model, data = self.model, self.data
         self.cache = open_cache(data, dataset, model.text, model.vae) if data.cache_folder else None
-        encodes = self.validates or self._previews
-        if encodes or not self._is_stored("text"):
+        encodes = self.validates or self.previews
+        if encodes or not self.is_stored("text"):
             model.text.check()
         elif data.text_embed_folder and (model.text.is_random or not self.start.weights):
             model.text.channels = OldTexts(data).read(dataset.name(0)).shape[1]
-        if encodes or model.encodes_start_images or not self._is_stored("latent"):
+        if encodes or model.encodes_start_images or not self.is_stored("latent"):
             model.vae.check()
         model.fit_to_encoders()
         model.text.check_channels(model.text.channels, model.architecture.caption_channels)
@@ -104,14 +117,14 @@ class DiffusionRecipe:
         model, pretrained = self.model, self.start.weights
         self._fit_to_shapes(shapes)
         self._dynamic, self._exchange, self._typical = dynamic, Exchange(sequence), shapes[0]
-        if self._previews:
-            self._previews.embed()  # now, so that previews alone never put T5 on the card beside the denoiser
-            if self._is_stored("text"):
+        if self.previews:
+            self.previews.embed()  # now, so that previews alone never put T5 on the card beside the denoiser
+            if self.is_stored("text"):
                 model.text.release()
-        bounds = model.bounds([*shapes, self._previews.shape] if self._previews else shapes, sequence.size)
+        bounds = model.bounds([*shapes, self.previews.shape] if self.previews else shapes, sequence.size)
         kernel_set = kernels.select("denoiser", self.runtime.dtype, self.runtime.enable_flash_attention).within(bounds)
-        self._denoiser, adapters = self.network(kernel_set, sequence)
-        trained, base = adapters or self._denoiser, None
+        self.denoiser, adapters = self.network(kernel_set, sequence)
+        trained, base = adapters or self.denoiser, None
         start, config = loading.random_weights(trained, self.seed), loading.describe_architecture(model.architecture)
         if pretrained:
             loading.say_which_weights(pretrained)
@@ -119,8 +132,8 @@ class DiffusionRecipe:
             base, config = self._frozen_base(adapters, pretrained or loading.new_weights(model.architecture, self.seed))
         elif pretrained:
             fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(pretrained, start.shapes)
-            start = loading.completed(fitted, self._denoiser, tuple(fresh), self.seed)
-        loss = model.loss(self._denoiser, shapes)
+            start = loading.completed(fitted, self.denoiser, tuple(fresh), self.seed)
+        loss = model.loss(self.denoiser, shapes)
         return {"denoiser": Objective(loss, loss.inputs, trained, start, config, loss.details, base=base)}
 
     def _frozen_base(self, adapters: Adapters, base: Weights) -> tuple[Weights, Fields]:
@@ -134,18 +147,28 @@ class DiffusionRecipe:
             )
         return values, config
 
+    def _expects(self, kind: str) -> bool:
+        """Whether it is stored. `plan` has not opened the cache, and takes it to hold both kinds."""
+        is_planned = bool(self.data.cache_folder or self.data.is_cached_by_default)
+        return self.is_stored(kind) or (is_planned and not self.cache)
+
+    def times(self, memory: DenoiserMemory, card: CardModel, dynamic: bool) -> DenoiserTime:
+        encodes = (not self._expects("latent"), not self._expects("text"))
+        return DenoiserTime(self.model, self.lora, memory.parameters, memory.trained, card, dynamic, *encodes)
+
     def memory(self, shapes: Sequence[BatchShape]) -> DenoiserMemory:
         require_half_precision(self.runtime)
         self._fit_to_shapes(shapes)
-        data, previews = self.data, bool(self.preview.preview_prompts or self.preview.lists())
-        is_cached = bool(data.cache_folder) or data.is_cached_by_default
+        previews = bool(self.preview.preview_prompts or self.preview.lists())
+        has_latents, has_texts = self._expects("latent"), self._expects("text")
         denoiser, adapters = self.network(kernels.PORTABLE)
         return DenoiserMemory(
             self.model,
             adapters or denoiser,
             self.lora,
-            holds_vae=self.validates or previews or self.model.encodes_start_images or not is_cached,
-            holds_text_encoder=self.validates or not (is_cached or data.text_embed_folder),
+            holds_vae=self.validates or previews or self.model.encodes_start_images or not has_latents,
+            holds_text_encoder=self.validates or not has_texts,
+            is_fast=self.runtime.fast_kernels and self.runtime.jit_level == "O1",
         )
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:
@@ -163,15 +186,22 @@ class DiffusionRecipe:
             self.model.check_embedding(rows, f"The stored embedding of {name}")
         return batch.text
 
+    def _text_length(self, texts: Sequence[np.ndarray]) -> int | None:
+        """With static shapes each length compiles a graph. That is worth it only for a single process on the CPU."""
+        if self._dynamic:
+            return None
+        most, longest = self.model.architecture.model_max_length, max(map(len, texts))
+        return min(most, SHORT_TEXT) if self._is_alone_on_cpu and longest <= SHORT_TEXT else most
+
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         model, images = self.model, batch.start_images
         if images is None and model.encodes_start_images:
             assert batch.pixels is not None
             images = batch.pixels[:, :1]
         latents = model.vae.space.normalise(sample_latents(self._moments(batch, rng), rng))
-        text_length = None if self._dynamic else model.architecture.model_max_length
+        texts = self._texts(batch)
         conditions = (batch.conditions or {}) if batch.pixels is None else model.vae.conditions(batch.pixels)
-        clips = Clips(latents, self._texts(batch), text_length, batch.micro.bucket, batch.fps, images, conditions)
+        clips = Clips(latents, texts, self._text_length(texts), batch.micro.bucket, batch.fps, images, conditions)
         return model.training_inputs(clips, rng)
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
@@ -179,12 +209,12 @@ class DiffusionRecipe:
         return [self.model.validation_inputs(inputs, (level + 0.5) / levels, shape) for level in range(levels)]
 
     def write_previews(self, folder: Path, write: bool) -> None:
-        if self._previews:
-            self._previews.write(self._denoiser, folder if write else None)
+        if self.previews:
+            self.previews.write(self.denoiser, folder if write else None)
         # The validation loss or the previews may have loaded encoders that training does not use.
-        if self._is_stored("text"):
+        if self.is_stored("text"):
             self.model.text.move_to_host()
-        if self._is_stored("latent") and not self.model.encodes_start_images:
+        if self.is_stored("latent") and not self.model.encodes_start_images:
             self.model.vae.move_to_host()
 
     def _record(self, typical: BatchShape) -> Fields:

@@ -7,19 +7,21 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindone_opensora.backend import device
+from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.profiler import profiled
-from mindone_opensora.base.errors import UserError, is_out_of_memory, listing
+from mindone_opensora.base.errors import listing
 from mindone_opensora.base.rng import generator
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import Dataset
@@ -27,13 +29,15 @@ from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import STOP_SIGNALS, SharedError
-from mindone_opensora.training import checkpoint, resume
+from mindone_opensora.training import best, checkpoint, resume
 from mindone_opensora.training.batches import load_in_agreement
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.schedule import learning_rates
 from mindone_opensora.training.skipped import SkippedClips
 from mindone_opensora.training.step import Outcome, TrainStep
+from mindone_opensora.training.trackers import tracking
+from mindone_opensora.training.trial import naming_the_bucket
 from mindone_opensora.training.validation import Validation
 
 log = logging.getLogger(__name__)
@@ -59,19 +63,10 @@ def _stop_requests(at_a_terminal: bool) -> Iterator[list[int]]:
         yield received
 
 
-@contextmanager
-def _naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        frames, height, width = batch.micro.bucket
-        raise UserError(
-            f"Out of memory on a batch of {len(batch.clips)} in the bucket {frames}x{height}x{width}.",
-            "Lower that bucket's batch size, or set use_recompute, a higher zero_stage, offload_optimizer, "
-            "more sequence_parallel_shards, a lower vae_micro_batch_size or a higher max_device_memory.",
-        ) from error
+class Prepared(NamedTuple):
+    batch: LoadedBatch
+    inputs: Batch
+    waited: float  # seconds, for the loader
 
 
 @dataclass
@@ -95,6 +90,8 @@ class Trainer:
     exchange: Exchange
     progress: Progress
     ended_epoch: bool = False  # with the latest update
+    ahead: Prepared | None = None  # the first batch of the next update
+    saved_step: int | None = None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -115,12 +112,17 @@ class Trainer:
                 skipped.start(progress.step, self.dataset.rejected)
                 if topology.is_rank_zero:
                     metrics = stack.enter_context(closing(Metrics(self.output, progress.step, progress.last_step)))
+                    stack.enter_context(tracking(self.config, self.output))
             stop_requests = stack.enter_context(_stop_requests(topology.world.size == 1 and os.isatty(0)))
             batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
+            if progress.step == 0:
+                self.validate(metrics)
             if settings.profile and topology.is_rank_zero:
                 updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
             for update in updates:
-                entry = self.train_once(batches, rate_of(progress.step), skipped)
+                entry = self.train_once(
+                    batches, rate_of(progress.step), skipped, progress.step + 1 < progress.last_step
+                )
                 self.ended_epoch = update.next.epoch > progress.cursor.epoch
                 progress.step, progress.cursor = progress.step + 1, update.next
                 overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
@@ -152,24 +154,37 @@ class Trainer:
             interval is not None and self.progress.step % interval == 0
         )
 
-    def train_once(self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips) -> dict[str, Any]:
+    def prepare(self, batches: Iterator[LoadedBatch]) -> Prepared:
+        asked = time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - asked
+        with naming_the_bucket(batch):
+            rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
+            return Prepared(batch, self.recipe.prepare(batch, rng), waited)
+
+    def train_once(
+        self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips, goes_on: bool = False
+    ) -> dict[str, Any]:
+        """If the run `goes_on`, the next batch is prepared before the results are read, while the card works."""
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
         offered = {name: step.objective.inputs_for_step(self.progress.step + 1) for name, step in self.steps.items()}
         due = {name: own_inputs for name, own_inputs in offered.items() if own_inputs is not None}
         for _ in range(self.config.optimizer.gradient_accumulation_steps):
-            asked = time.perf_counter()
-            batch = next(batches)
-            waited += time.perf_counter() - asked
+            (batch, inputs, wait), self.ahead = self.ahead or self.prepare(batches), None
+            waited += wait
             names.append(list(batch.names))
             skipped.note(batch.failures)
-            with _naming_the_bucket(batch):
-                rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
-                inputs = self.recipe.prepare(batch, rng)
+            with naming_the_bucket(batch):
                 for name, own_inputs in due.items():
                     self.steps[name].accumulate(inputs | own_inputs)
-        with _naming_the_bucket(batch):
-            outcomes = {name: self.steps[name].update(rate) for name in due}
+        with naming_the_bucket(batch):
+            for name in due:
+                self.steps[name].start_update(rate)
+            if goes_on:
+                early = self.prepare(batches)
+                self.ahead, waited = early._replace(waited=0.0), waited + early.waited
+            outcomes = {name: self.steps[name].finish_update() for name in due}
         entry = self.averaged(outcomes, sum(map(len, names)))
         seconds = time.perf_counter() - started
         entry.update(lr=rate, epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
@@ -222,13 +237,44 @@ class Trainer:
                 metrics.log({"step": self.progress.step, **entry, **device.label()}, file)
 
     def validate(self, metrics: Metrics | None) -> None:
-        folder = self.output / "previews" / f"step-{self.progress.step:08d}"
+        """Score and preview the weights that `sample` will take, which are the moving average if there is one."""
+        first, results = next(iter(self.steps.values())), {}
+        if not (self.validation or self.recipe.has_previews):
+            return
+        folder, averages = self.output / "previews" / f"step-{self.progress.step:08d}", "ema" in first.slots
+        both = bool(averages and first.objective.score)  # an autoencoder is scored with either weights
+
+        def score(prefix: str, videos: Path) -> None:
+            if self.validation:
+                means = self.validation.run(self.recipe, first, self.topology, self.exchange, videos)
+                results.update({prefix + name: value for name, value in means.items()})
+
+        with doing("Validating"):
+            if both:
+                score("val_", folder)
+            with first.averaged_weights() if averages else nullcontext():
+                score("val_ema_" if both else "val_", folder / "ema" if both else folder)
+                if results:
+                    self.log(metrics, results, VALIDATION_FILE)
+                with writing(folder):
+                    self.recipe.write_previews(folder, self.topology.is_rank_zero)
         if self.validation:
-            first = next(iter(self.steps.values()))
-            results = self.validation.run(self.recipe, first, self.topology, self.exchange, folder)
-            self.log(metrics, results, VALIDATION_FILE)
-        with writing(folder):
-            self.recipe.write_previews(folder, self.topology.is_rank_zero)
+            self.keep_if_best(metrics, best.candidate(self.progress.step, results, self.validation.digest))
+
+    def keep_if_best(self, metrics: Metrics | None, latest: best.Best) -> None:
+        with self.exchange.fail_together():
+            can_win = self.topology.is_rank_zero and latest.step > 0 and math.isfinite(latest.value)
+            wins = can_win and latest.beats(best.read_best(self.output))
+        if self.topology.is_rank_zero:
+            log.info("At step %d, %s is %.5g%s.", *latest[:3], ", the best of any checkpoint" if wins else "")
+        if not self.exchange.numbers([wins]).any():
+            return
+        if self.saved_step != latest.step:
+            self.save(metrics)
+        with self.exchange.fail_together(), writing(self.output / best.FILE):
+            if wins:
+                best.mark(self.output, latest)
+                checkpoint.prune(self.output, self.config.run.ckpt_max_keep)
 
     def save(self, metrics: Metrics | None) -> None:
         with self.exchange.fail_together():
@@ -247,5 +293,7 @@ class Trainer:
             "recipe": self.recipe.record(),
             **device.label(),
         }
-        path = checkpoint.save(self.output, record, self.steps, self.exchange, self.config.run.ckpt_max_keep)
+        with doing("Saving a checkpoint"):
+            path = checkpoint.save(self.output, record, self.steps, self.exchange, self.config.run.ckpt_max_keep)
+        self.saved_step = self.progress.step
         log.info("Saved %s", path)

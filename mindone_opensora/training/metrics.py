@@ -11,10 +11,10 @@ from typing import Any
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
-from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_text
+from mindone_opensora.base.waiting import ProgressBar
 
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
@@ -88,13 +88,15 @@ class Metrics:
         with writing(output / FILE):
             for name in (FILE, VALIDATION_FILE):
                 if name == FILE or (output / name).exists():
-                    kept = (entry for entry in read_metrics(output / name) if entry["step"] <= first_step)
+                    kept = (
+                        entry for entry in read_metrics(output / name) if entry["step"] <= first_step and first_step
+                    )
                     write_text(output / name, "".join(map(json_line, kept)))
                     for listener in listeners:
                         listener(output / name, None)
             self._board = _Board(output / "tensorboard", first_step)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
-        self._bar = tqdm(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
+        self._bar = ProgressBar(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
     def advance(self, loss: float | None, samples_per_second: float) -> None:
         """Move the bar on. The loss is None after an update that trained another objective than the first."""

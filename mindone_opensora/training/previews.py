@@ -1,7 +1,9 @@
 """The videos that a run samples at each validation, as `sample` would make them from its checkpoint."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from mindspore import nn
 
 from mindone_opensora.base.errors import UserError
@@ -22,7 +24,7 @@ from mindone_opensora.weights.formats import Fields
 
 class Previews:
     def __init__(
-        self, model: DiffusionModel, config: PreviewConfig, data: DataConfig, record: Fields, seed: int
+        self, model: DiffusionModel, config: PreviewConfig, data: DataConfig, record: Fields, seed: int, options: Fields
     ) -> None:
         self.model, self.seed, self.transform = model, seed, data.transform_name
         self.prompts, self.images = config.preview_prompts, [Path(name).expanduser() for name in config.preview_images]
@@ -39,9 +41,11 @@ class Previews:
         elif model.takes_image and not self.images:
             raise UserError("This model starts from an image, and preview_prompts has none.", "Set preview_images.")
         chosen: Fields = {"sampling_steps": config.preview_steps}
+        if config.preview_guidance_scale is not None:
+            chosen["guidance_scale"] = config.preview_guidance_scale
         if size := config.preview_size:
             chosen |= {"num_frames": size[0], "image_size": size[1:]}
-        given = resolve(SampleConfig, [Layer("The previews", chosen)])
+        given = resolve(SampleConfig, [Layer("The previews", chosen | options)])
         record = model.pipeline_defaults(model.architecture, record, experts=1) | record
         completed = with_defaults(given, type(model), model.architecture, Layer("The run", record))
         self.negative_prompt = completed.sampling.negative_prompt
@@ -51,11 +55,10 @@ class Previews:
 
     def embed(self) -> None:
         self._texts = [self.model.text.embed([prompt])[0] for prompt in self.prompts]
-        has_negative = "negative_prompt" in self.model.sampling_options
+        has_negative = self.negative_prompt or not self.model.has_null_caption
         self._negative = self.model.text.embed([self.negative_prompt])[0] if has_negative else None
 
-    def write(self, denoiser: nn.Cell, folder: Path | None) -> None:
-        """Without a folder, only take part in the denoising."""
+    def latents(self, denoiser: nn.Cell) -> Iterator[np.ndarray]:
         settings = self.settings
         self._sampler = self._sampler or LatentSampler(self.model, denoiser, dynamic=False)
         for index, (prompt, text) in enumerate(zip(self.prompts, self._texts, strict=True)):
@@ -68,6 +71,11 @@ class Previews:
                     settings, self._sampler.first_latents(settings, sources)[0], *files
                 )
                 start = first[None], ratios[None]
-            latents = self._sampler.denoise(settings, guided, sources, start)
+            yield self._sampler.denoise(settings, guided, sources, start)[0]
+
+    def write(self, denoiser: nn.Cell, folder: Path | None) -> None:
+        """Without a folder, only take part in the denoising."""
+        for index, (prompt, latents) in enumerate(zip(self.prompts, self.latents(denoiser), strict=True)):
             if folder:
-                write_numbered(folder, index, self.model.vae.decode(latents[0], settings.frames), settings.fps, prompt)
+                pixels = self.model.vae.decode(latents, self.settings.frames)
+                write_numbered(folder, index, pixels, self.settings.fps, prompt)

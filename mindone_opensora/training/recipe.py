@@ -12,6 +12,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.memory import MemoryModel
 from mindone_opensora.weights.formats import Fields
@@ -44,8 +45,11 @@ class Recipe(Protocol):
     def cache(self) -> Cache | None: ...
 
     @property
-    def start_files(self) -> Sequence[Path] | None:
+    def start_files(self) -> Sequence[ClipFile] | None:
         """For each clip, a file whose first frame the loader is to decode as well."""
+
+    @property
+    def has_previews(self) -> bool: ...
 
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         """Refuse all that can be refused before a cache is filled."""

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # These say where things are, how fast or for how long the run goes, and what it reports; not what it learns.
 FREE_SECTIONS = ("runtime", "parallel", "validation", "preview")
 FREE_OPTIONS = (
-    *("profile", "compile_cache"),
+    *("profile", "compile_cache", "trackers", "tracker_project"),
     *("output_path", "train_steps", "epochs", "use_recompute", "log_interval", "resume", "accept_changes"),
     *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
     *("max_skipped_updates", "gradient_accumulation_steps"),
@@ -33,6 +33,7 @@ FREE_OPTIONS = (
     *("model_config_path", "disc_checkpoint", "lpips_linear_path"),
     # The dataset's digest tells whether these have changed the clips or captions.
     *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data", "data_root"),
+    "use_ranges",
 )
 # The order of the batches follows from these and the dataset.
 ORDERING_OPTIONS = (
@@ -41,7 +42,16 @@ ORDERING_OPTIONS = (
 )
 # These are free, but with another value the run goes on with other rounding or other windows of the clips.
 NOTED_OPTIONS = (
-    *("device_target", "dtype", "enable_flash_attention", "deterministic", "zero_stage", "offload_optimizer"),
+    *(
+        "device_target",
+        "dtype",
+        "enable_flash_attention",
+        "fast_kernels",
+        "cpu_threads",
+        "deterministic",
+        "zero_stage",
+        "offload_optimizer",
+    ),
     *("sequence_parallel_shards", "video_backend", "cache_folder"),
 )
 

@@ -4,6 +4,7 @@ Only the gradient graph sees a batch. The others are static, so a new bucket com
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import device, fast_kernels
 from mindone_opensora.backend.compile_cache import CompileCache
 from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array
 from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
@@ -24,9 +25,11 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import FlatBuffer, Piece, Reader
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import ALONE, Group
+from mindone_opensora.planning.setup import EVERYTHING, Kept
 from mindone_opensora.training.ema import MovingAverage
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
 from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.weights.store import Weights
 
@@ -50,7 +53,7 @@ class _Gradients(nn.Cell):
 class _Add(nn.Cell):
     def construct(self, *both: Tensor) -> list[Tensor]:
         half = len(both) // 2
-        return [both[index] + both[half + index] for index in range(half)]
+        return [both[index].astype(ms.float32) + both[half + index].astype(ms.float32) for index in range(half)]
 
 
 class Outcome(NamedTuple):
@@ -72,19 +75,18 @@ class TrainStep:
         parallel: ShardingConfig,
         world: Group,
         *,
-        recompute: bool,
+        kept: Kept,
         dynamic: bool,
     ) -> None:
-        self.objective, self.config, self.world = objective, config, world
+        self.objective, self.config, self.world, self.kept = objective, config, world, kept
         if objective.base:
             Sharding(objective.network.base, parallel.zero_stage, world).load(whole_reader(objective.base))
         self.sharding = Sharding(objective.network, parallel.zero_stage, world, parallel.offload_parameters)
-        if recompute:
-            for block in objective.network.units():
-                block.recompute()
+        if kept != EVERYTHING:
+            recompute_blocks(objective.network.units(), kept)
         fields = (Field("loss_scale", "float32", ()), *objective.inputs)
-        self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic)
-        self._loss_only = Graph(objective.loss, objective.inputs)
+        self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic, "the training step")
+        self._loss_only = Graph(objective.loss, objective.inputs, title="the validation loss")
         self._add = _Add()
         self._to_owners = all_gather(world if self.sharding.owners.size == 1 else ALONE)
         self.optimizer = HostAdamW() if parallel.offload_optimizer else DeviceAdamW()
@@ -93,13 +95,15 @@ class TrainStep:
         self.updates = 0  # those that were applied
         self.was_skipped = False  # its latest update
         self._average = MovingAverage(self.config.ema_decay) if self.config.use_ema and objective.averaged else None
+        self._average_is_behind = False
+        self._copies_weights = device.current() == "Ascend" and not parallel.offload_optimizer  # to average them
         self._frozen: list[np.ndarray] = []  # this rank's part, so that checkpoints keep them unrounded
         self._sum: Sequence[Tensor] = ()
         self._results: list[tuple[Tensor, Tensor]] = []
 
     def keep_compiled(self, folder: Path, settings: Any, exchange: Exchange) -> None:
         """The gradient graph takes nearly all of the compile time."""
-        key = [settings, self.objective.config, self.world]
+        key = [settings, self.objective.config, self.world, self.kept, os.environ.get(fast_kernels.FLAGS)]
         own = folder / f"rank-{self.world.rank}"
         self._gradients.cache = CompileCache(own, key, lambda found: bool(exchange.numbers([found]).all()))
 
@@ -111,51 +115,63 @@ class TrainStep:
         for buffer in self.sharding.buffers:
             values = [buffer.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
             first = buffer.members[0]
-            self.optimizer.add(Part(tuple(values), self.sharding.parameters[first.name].dtype, first.decays))  # type: ignore[arg-type]
+            dtype = self.sharding.parameters[first.name].dtype
+            self.optimizer.add(Part(tuple(values), dtype, first.decays, buffer.shaped))  # type: ignore[arg-type]
             if self._average:
                 self._average.add(buffer.fill(readers.get("ema", weights), own))
 
     def accumulate(self, batch: Batch) -> None:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
+        self._follow()  # now that the card has work
         if self._sum:
             addends = (*self._sum, *vectors)
             vectors = self._add(*addends)
-            device.discard(addends)
+            device.discard_later(addends)
         self._sum = vectors
         self._results.append((loss, details))
         self.sharding.release()
 
-    def update(self, rate: float) -> Outcome:
-        """All ranks get the same norm, so all skip the same updates."""
-        squares, *reduced = self.sharding.reduce(*self._sum)
-        if reduced:
-            device.discard(self._sum)
-        gradients, results = reduced or self._sum, self._results
+    def forget_gradients(self) -> None:
+        device.discard(self._sum)
         self._sum, self._results = (), []
-        scale = 1 / (self.world.size * len(results) * self.loss_scale.value)
-        norm = math.sqrt(to_array(squares).sum(dtype=np.float64)) * scale
+
+    def start_update(self, rate: float) -> None:
+        """Give the device the whole update, and do not wait for it. `finish_update` must come before all else."""
+        squares, *reduced = self.sharding.reduce(*self._sum)
+        scale = 1 / (self.world.size * len(self._results) * self.loss_scale.value)
+        coefficients = Coefficients.of_update(self.config, self.updates + 1, rate, scale)
+        if self._average and not self._copies_weights:
+            self._average.wait()  # it reads the weights that are about to change
+        self._norm, weights = self.optimizer.update(reduced or self._sum, squares, coefficients)
+        self.sharding.publish(*weights)
+        device.discard_later((*self._sum, *reduced))
+        self._sum = ()
+
+    def finish_update(self) -> Outcome:
+        """All ranks get the same norm, so all skip the same updates."""
+        norm, results, self._results = to_array(self._norm).item(), self._results, []
         self.was_skipped = not math.isfinite(norm)
-        self.loss_scale.observe(math.isfinite(norm))
-        if math.isfinite(norm):
-            if self.config.max_grad_norm is not None:
-                scale *= min(1.0, self.config.max_grad_norm / (norm + 1e-6))
-            self._apply(gradients, rate, scale)
-        else:
-            device.discard(gradients)
+        self.loss_scale.observe(not self.was_skipped)
+        self.updates += not self.was_skipped
+        self._average_is_behind = not self.was_skipped
+        if not self._copies_weights:
+            self._follow()
         named = len(self.objective.details)
         details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
         return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
 
-    def _apply(self, gradients: Sequence[Tensor], rate: float, scale: float) -> None:
-        self.updates += 1
-        if self._average:
-            self._average.wait()  # it reads the weights that are about to change
-        weights = self.optimizer.update(gradients, Coefficients.of_update(self.config, self.updates, rate, scale))
-        device.discard(gradients)
-        self.sharding.publish(*weights)
-        if self._average:
-            for index in range(len(self.sharding.buffers)):
-                self._average.follow(index, self._own_part("weights", index))
+    def update(self, rate: float) -> Outcome:
+        self.start_update(rate)
+        return self.finish_update()
+
+    def _follow(self) -> None:
+        """Start to blend in the weights of the last update, unless that is done."""
+        if self._average and self._average_is_behind:
+            self._average_is_behind = False
+            self._average.wait()
+            with device.side_stream():
+                for index in range(len(self.sharding.buffers)):
+                    self._average.follow(index, self._own_part("weights", index))
 
     def evaluate(self, batch: Batch) -> float:
         loss = float(to_array(self._loss_only(batch)[0]))
@@ -178,12 +194,13 @@ class TrainStep:
         parts = []
         for index, buffer in enumerate(self.sharding.buffers):
             dtype = self.sharding.parameters[buffer.members[0].name].dtype
-            parts.append(self._to_owners(from_array(self._own_part(slot, index), dtype)))
+            parts.append(self._to_owners(from_array(buffer.shaped(self._own_part(slot, index)), dtype)))
         self.sharding.publish(*parts)
 
     def _own_part(self, slot: str, index: int) -> np.ndarray:
         """At every stage, a rank averages and saves only its own part."""
         if slot == "ema" and self._average:
+            self._follow()
             return self._average.part(index)
         length = self.sharding.buffers[index].part_length
         start = self.sharding.owned_parts.index(self.world.rank) * length

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.base.files import value_digest
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import ValidationConfig
@@ -36,7 +38,12 @@ class Validation:
         count = min(held_out.val_batches, batcher.updates_in_epoch(0))
         self.batches = [update.micro_batches[0] for update in islice(batcher.updates(Cursor()), count)]
 
-    def _own_batches(self, topology: Topology) -> Iterator[tuple[int, LoadedBatch]]:
+    @property
+    def digest(self) -> str:
+        """Two validations' results can be compared if this is the same."""
+        return value_digest([self.dataset.portable_digest, self.seed, self.levels, repr(self.batches)])
+
+    def own_batches(self, topology: Topology) -> Iterator[tuple[int, LoadedBatch]]:
         """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""
         places = range(
             topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas
@@ -45,6 +52,10 @@ class Validation:
             planned = (self.batches[place % len(self.batches)] for place in places)
             yield from zip(places, load_in_agreement(loader, planned, Exchange(topology.sequence)), strict=True)
 
+    def inputs(self, recipe: Recipe, place: int, batch: LoadedBatch) -> list[Batch]:
+        """Return the batch at each noise level, from data to noise."""
+        return recipe.validation_inputs(batch, generator(self.seed, "validation", place), self.levels)
+
     def _scores(self, step: TrainStep, place: int, batch: LoadedBatch, folder: Path) -> list[dict[str, float]]:
         first = sum(len(earlier.clips) for earlier in self.batches[:place])
         return step.score(batch, first, folder if place < len(self.batches) else None)
@@ -52,21 +63,15 @@ class Validation:
     def run(
         self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange, folder: Path
     ) -> dict[str, float]:
-        """Means over the clips. Videos go into `folder`."""
+        """Return means over the clips, for the weights that the network holds. Videos go into `folder`."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-
-        def count(prefix: str, place: int, clips: list[dict[str, float]]) -> None:
-            for name, value in (pair for clip in clips for pair in clip.items()):
-                sums[prefix + name] += (value, 1) if place < len(self.batches) else 0
-
-        for place, batch in self._own_batches(topology):
-            if inputs := recipe.validation_inputs(batch, generator(self.seed, "validation", place), self.levels):
-                loss = float(np.mean([step.evaluate(one) for one in inputs]))
-                count("val_", place, [{"loss": loss}] * len(batch.clips))
-            count("val_", place, self._scores(step, place, batch, folder))
-        if step.objective.score and "ema" in step.slots:
-            with step.averaged_weights():
-                for place, batch in self._own_batches(topology):
-                    count("val_ema_", place, self._scores(step, place, batch, folder / "ema"))
+        for place, batch in self.own_batches(topology):
+            clips = []
+            if inputs := self.inputs(recipe, place, batch):
+                clips = [{"loss": float(np.mean([step.evaluate(one) for one in inputs]))}] * len(batch.clips)
+            for name, value in (
+                pair for clip in (*clips, *self._scores(step, place, batch, folder)) for pair in clip.items()
+            ):
+                sums[name] += (value, 1) if place < len(self.batches) else 0
         totals = exchange.numbers(np.concatenate(list(sums.values()))).sum(0).reshape(-1, 2)
         return {name: float(total / clips) for name, (total, clips) in zip(sums, totals, strict=True)}

@@ -20,6 +20,7 @@ Fields = dict[str, Any]  # of a config.json
 Limit = Callable[[Any, Fields], bool]  # of a value, and the fields that were validated before it
 # Far beyond any model. A damaged config must not make us build a network that exhausts the memory.
 MAX_BLOCKS, _MAX_SIZE = 1000, 1 << 20
+USUAL_PARTS = {"vae_checkpoint": "vae", "t5_model_name_or_path": "text_encoder"}
 
 
 class Format(ABC):
@@ -104,6 +105,10 @@ class Format(ABC):
     def is_original_pipeline(self, config: Fields) -> bool:
         """Whether a folder with this config.json has its makers' layout, in which the encoders lie beside it."""
         return False
+
+    def pipeline_parts(self, pipeline: str, config: Fields) -> dict[str, str]:
+        """Return where a pipeline keeps the encoders of a denoiser with this config.json, by the option for each."""
+        return dict(USUAL_PARTS)
 
     def why_partial(self, names: Collection[str]) -> str:
         """Explain in a sentence, if these are the tensors of a simpler model that training can start from."""

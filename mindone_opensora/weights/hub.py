@@ -1,17 +1,24 @@
-"""Fetches from the Hugging Face hub only the files that a model needs."""
+"""Finds weights by their path or hub name, and fetches only the files that a model needs."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.weights.containers import INDEX_SUFFIX, WEIGHT_SUFFIXES, needed_shards, weight_names
+from mindone_opensora.weights.hub_client import HubClient, HubError
+from mindone_opensora.weights.hugging_face import HuggingFace
+from mindone_opensora.weights.modelscope import ModelScope, name_on_modelscope
 
-HUB_SCHEME = "hf://"
+HUB_SCHEME, HUB_VARIABLE = "hf://", "OPENSORA_HUB"
 _PART = r"\w[\w.-]*"
-_HUB_NAME = re.compile(rf"({_PART}/{_PART})((?:/{_PART})*)", re.ASCII)
+_HUB_NAME = re.compile(
+    rf"(?P<scheme>hf://|modelscope:(?://)?)?(?P<name>{_PART}/{_PART})(?P<inside>(/{_PART})*)/?", re.A
+)
+_BRIEF_SECONDS = 4
+_records: list[set[Path]] = []
 
 
 def locate(source: str) -> Path:
@@ -19,12 +26,14 @@ def locate(source: str) -> Path:
     path = Path(source).expanduser()
     if source and path.exists():
         return path
-    found = _HUB_NAME.fullmatch(source.removeprefix(HUB_SCHEME))
-    if not found or found[1].endswith(WEIGHT_SUFFIXES):
-        raise _no_such_path(source, path)
-    if not source.startswith(HUB_SCHEME) and Path(path.parts[0]).is_dir():
-        raise _no_such_path(source, path, f"If it is a hub name, write {HUB_SCHEME}{source}.")
-    return _Repository(source, found[1]).fetch_model(found[2].lstrip("/"))
+    if is_hub_name(source):
+        return HubSource(source).fetch()
+    advice = f"If it is a hub name, write {HUB_SCHEME}{source} or modelscope:{source}." if _parsed(source) else ""
+    nearest = suggest(path.name, [entry.name for entry in path.parent.iterdir()]) if path.parent.is_dir() else ""
+    raise UserError(
+        f"The weights '{source}' do not exist.",
+        f"{nearest or 'Give a file, a folder or a hub name such as org/model.'} {advice}".strip(),
+    )
 
 
 def absolute_source(source: str) -> str:
@@ -32,74 +41,120 @@ def absolute_source(source: str) -> str:
     return str(Path(source).resolve()) if Path(source).exists() else source
 
 
-def _no_such_path(source: str, path: Path, advice: str = "") -> UserError:
-    nearest = suggest(path.name, [entry.name for entry in path.parent.iterdir()]) if path.parent.is_dir() else ""
-    return UserError(
-        f"The weights '{source}' do not exist.",
-        f"{nearest or 'Give a file, a folder or a hub name such as org/model.'} {advice}".strip(),
-    )
-
-
 @contextmanager
-def _endpoint() -> Iterator[str | None]:
-    """HF_ENDPOINT as it is now. For a mirror Xet is off meanwhile, as it would fetch from the hub's own servers."""
-    from huggingface_hub import constants  # the client read its variables into these when it was imported
-
-    endpoint, before = os.environ.get("HF_ENDPOINT", "").rstrip("/"), constants.HF_HUB_DISABLE_XET
-    is_mirror = endpoint not in ("", constants.HUGGINGFACE_CO_URL_HOME.rstrip("/"))
-    if is_mirror and not os.environ.get("HF_HUB_DISABLE_XET"):
-        constants.HF_HUB_DISABLE_XET = True
+def recorded_files() -> Iterator[set[Path]]:
+    """Collects the files that a hub, or its cache, supplies meanwhile."""
+    _records.append(set())
     try:
-        yield endpoint or None
+        yield _records[-1]
     finally:
-        constants.HF_HUB_DISABLE_XET = before
+        _records.pop()
 
 
-class _Repository:
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
-        self.commit: str | None = None  # of the first file, so that all come from one revision
+def _parsed(source: str) -> re.Match[str] | None:
+    found = _HUB_NAME.fullmatch(source)
+    return found if found and not found["name"].endswith(WEIGHT_SUFFIXES) else None
 
-    def fetch_model(self, inside: str) -> Path:
-        if inside.endswith((*WEIGHT_SUFFIXES, ".json", "spiece.model")):
-            return self._with_shards(inside, self._require(inside))
-        prefix = f"{inside}/" if inside else ""
-        folder = self._require(f"{prefix}config.json").parent
-        for name in weight_names(folder):
-            if weights := self._fetch(prefix + name):
-                self._with_shards(prefix + name, weights)
-                self._fetch(f"{prefix}spiece.model")
-                return folder
-        raise self._unavailable("it has no weights under a standard name, or they could not be downloaded")
 
-    def _with_shards(self, name: str, local: Path) -> Path:
-        if name.endswith(INDEX_SUFFIX):
-            for shard in needed_shards(local):
-                self._require(name.removesuffix(local.name) + shard)
-        return local
+def is_hub_name(source: str) -> bool:
+    """A name that starts with a local folder is taken for a mistyped path."""
+    found = _parsed(source)
+    return bool(found and (found["scheme"] or not Path(source.partition("/")[0]).is_dir()))
+
+
+def _client(scheme: str | None, repository: str) -> HubClient:
+    if scheme:
+        return HuggingFace(repository) if scheme == HUB_SCHEME else ModelScope(repository)
+    chosen = os.environ.get(HUB_VARIABLE) or "huggingface"
+    if chosen.lower() not in ("huggingface", "modelscope"):
+        raise UserError(f"{HUB_VARIABLE} is '{chosen}'.", "Set it to huggingface or modelscope.")
+    return ModelScope(name_on_modelscope(repository)) if chosen.lower() == "modelscope" else HuggingFace(repository)
+
+
+class HubSource:
+    """A model's folder in a repository, or one file."""
+
+    def __init__(self, source: str) -> None:
+        found = _parsed(source)
+        assert found, "is_hub_name comes first"
+        self.source, self.inside = source, found["inside"].lstrip("/")
+        self.client = _client(found["scheme"], found["name"])
+        self._prefix = f"{self.inside}/" if self.inside else ""
+        self._is_file = self.inside.endswith((*WEIGHT_SUFFIXES, ".json", "spiece.model"))
+        self._first = self.inside if self._is_file else f"{self._prefix}config.json"
+        self._fetched: dict[str, Path | None] = {}
+
+    def fetch(self) -> Path:
+        try:
+            for name in self._names(self._fetch):
+                local = self._require(name)
+                for record in _records:
+                    record.add(local)
+        except HubError as error:
+            raise self._unavailable(str(error)) from error
+        first = self._require(self._first)
+        return first if self._is_file else first.parent
+
+    def answers_soon(self) -> bool:
+        """The answer holds for the requests that follow, so that none of them waits for a hub that is not there."""
+        return not self.client.why_offline(self._first, _BRIEF_SECONDS, attempts=1)
+
+    def size(self) -> tuple[int | None, bool]:
+        """Return its bytes, if they can be told, and whether all are in the cache. Only configs are fetched."""
+        is_online = self.answers_soon()
+        sizes: dict[str, int | None] = {}
+
+        def size_of(name: str) -> int | None:
+            if name not in sizes:
+                local = self.client.cached(name)
+                sizes[name] = local.stat().st_size if local else self.client.remote_size(name) if is_online else None
+            return sizes[name]
+
+        with suppress(HubError, UserError):
+            names = list(self._names(lambda name: size_of(name) is not None))
+            if None not in (known := [size_of(name) for name in names]):
+                return sum(filter(None, known)), all(map(self.client.cached, names))
+        return None, False
+
+    def _names(self, exists: Callable[[str], object]) -> Iterator[str]:
+        """The files that make up the model."""
+        weights = self._first
+        if not self._is_file:
+            yield self._first
+            standard = (self._prefix + name for name in weight_names(self._require(self._first).parent))
+            if not (weights := next(filter(exists, standard), "")):
+                raise self._unavailable("it has no weights under a standard name, or they could not be downloaded")
+        yield weights
+        if weights.endswith(INDEX_SUFFIX):
+            index = self._require(weights)
+            yield from (weights.removesuffix(index.name) + shard for shard in needed_shards(index))
+        if not self._is_file and exists(f"{self._prefix}spiece.model"):
+            yield f"{self._prefix}spiece.model"
+
+    def _fetch(self, name: str) -> Path | None:
+        if name not in self._fetched:
+            self._fetched[name] = self.client.fetch(name)
+        return self._fetched[name]
 
     def _require(self, name: str) -> Path:
         if local := self._fetch(name):
             return local
-        raise self._unavailable(f"it has no {name}, or the hub cannot be reached")
-
-    def _fetch(self, name: str) -> Path | None:
-        """Download a file. None if the repository lacks it or, without a connection, the cache does."""
-        from huggingface_hub import hf_hub_download  # slow to import, and local weights do not need it
-        from huggingface_hub.utils import EntryNotFoundError
-
-        try:
-            with _endpoint() as endpoint:
-                local = Path(hf_hub_download(self.name, name, revision=self.commit, endpoint=endpoint))
-        except EntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            raise self._unavailable(str(error).strip().partition("\n")[0] or type(error).__name__) from error
-        self.commit = local.parents[name.count("/")].name
-        return local
+        raise self._unavailable(f"it has no {name}")
 
     def _unavailable(self, reason: str) -> UserError:
+        client = self.client
+        ways = (
+            f"{client.other_ways}; or run `mindone-opensora download` with this config on a machine that has a "
+            "network, and share its cache."
+        )
+        if offline := client.why_offline(self._first):
+            reason, remedy = f"{offline}, and the cache lacks some of its files", ways
+        else:
+            remedy = (
+                f"Check the spelling and, if it is gated, {client.token_variable}. Is a firewall in the way? {ways}"
+            )
         return UserError(
-            f"'{self.source}' is not a local file or folder, and the hub did not supply {self.name}: {reason}.",
-            "Check the spelling. For a hub model, check the connection, HF_ENDPOINT and, if it is gated, HF_TOKEN.",
+            f"'{self.source}' is not a local file or folder, and {client.title} did not supply {client.repository}: "
+            f"{reason}.",
+            remedy,
         )

@@ -3,9 +3,9 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,13 @@ def tensors_of(weights: Weights) -> Tensors:
         name: LazyTensor(tuple(shape), weights.read(name).dtype, partial(weights.read, name))
         for name, shape in weights.shapes.items()
     }
+
+
+def keeping(weights: Weights, names: Iterable[str]) -> Weights:
+    """Return the same weights, which hold these tensors in memory once they have been read."""
+    tensors = tensors_of(weights)
+    kept = {name: dataclasses.replace(tensors[name], read=cache(tensors[name].read)) for name in names}
+    return with_tensors(weights, tensors | kept)
 
 
 def renamed(tensors: Mapping[str, LazyTensor], rename: Callable[[str], str], origin: str) -> Tensors:

@@ -108,16 +108,26 @@ def _misfits(base: Weights, adapter: Weights, layers: Sequence[str], differing: 
     return misfits
 
 
-def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
-    """Lazily, and in fp32, so that a small change is not rounded away before the weights are loaded."""
+def _differing(adapter: Weights) -> list[str]:
+    return [name.removesuffix(DIFFERENCE) for name in adapter.shapes if name.endswith(DIFFERENCE)]
+
+
+def changed_tensors(adapter: Weights) -> set[str]:
+    return {*(f"{layer}.weight" for layer in adapted_layers(adapter)), *_differing(adapter)}
+
+
+def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weights | None = None) -> Weights:
+    """Lazily, and in fp32, so that a small change is not rounded away before the weights are loaded.
+
+    `original` is the model without LoRAs, if `base` holds some already.
+    """
     layers, tensors = adapted_layers(adapter), tensors_of(base)
-    differing = [name.removesuffix(DIFFERENCE) for name in adapter.shapes if name.endswith(DIFFERENCE)]
-    if misfits := _misfits(base, adapter, layers, differing):
+    if misfits := _misfits(base, adapter, layers, _differing(adapter)):
         raise UserError(
             f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
             f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
         )
-    if "base_digest" in adapter.config and adapter.config["base_digest"] != _fingerprint(base, layers):
+    if "base_digest" in adapter.config and adapter.config["base_digest"] != _fingerprint(original or base, layers):
         log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
 
     def merged(name: str) -> np.ndarray:
@@ -129,7 +139,7 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0) -> Weights:
             values += np.float32(strength) * _finite(adapter, name + DIFFERENCE).reshape(values.shape)
         return values
 
-    for name in (*(f"{layer}.weight" for layer in layers), *differing):
+    for name in changed_tensors(adapter):
         tensors[name] = LazyTensor(base.shapes[name], np.dtype(np.float32), partial(merged, name))
     kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
     log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)

@@ -1,40 +1,33 @@
 """LoRAs in the files that diffusers, ComfyUI and other trainers read and write."""
 
 import json
-import logging
 import math
-import re
-from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import read_json
-from mindone_opensora.base.tensorfile import TensorFile, damaged, write_tensors
+from mindone_opensora.base.tensorfile import damaged, write_tensors
+from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_file
+from mindone_opensora.weights.deepspeed import is_states_file, refuse_placeholders
 from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hub import locate
-from mindone_opensora.weights.identify import known_formats, recognise
-from mindone_opensora.weights.lazy import NOTE_KEY, read_note, write_note
-from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, LORA, UP, adapted_layers, scale_of
+from mindone_opensora.weights.identify import known_formats
+from mindone_opensora.weights.lazy import NOTE_KEY, Contents, write_note
+from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, scale_of
+from mindone_opensora.weights.lora_alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
+from mindone_opensora.weights.lora_keys import PREFIX, is_adapter_key, placed_keys, spellings
+from mindone_opensora.weights.pipeline import small_file
+from mindone_opensora.weights.run import is_run
 from mindone_opensora.weights.store import Weights
-
-log = logging.getLogger(__name__)
+from mindone_opensora.weights.wrappers import BASE_LAYER
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
-_PEFT_FILE, _PEFT_SETTINGS = "adapter_model.safetensors", "adapter_config.json"
-_PREFIX, _COMFY_PREFIX = "transformer.", "diffusion_model."
-_SETTINGS = "lora_adapter_metadata"  # JSON in the header: peft's LoraConfig, with the prefix on every key
-_UNSUPPORTED = ("use_dora", "use_rslora", "lora_bias")
-_KEY = re.compile(
-    r"(?P<prefix>transformer\.|(?:model\.)?diffusion_model\.|base_model\.model\.|lora_unet__?)?(?P<layer>.+?)\."
-    r"(?:(?P<half>lora_(?:A|B|down|up))(?:\.default)?\.weight|(?P<other>alpha|diff|diff_b|diff_m))"
-)
-_HALVES = {"lora_A": DOWN, "lora_down": DOWN, "lora_B": UP, "lora_up": UP}
-# The tensors of a layer that each kind of plain difference may be added to.
-_CHANGED = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
+_FILE_NAMES = (FILE_NAME, f"{PEFT_STEM}.safetensors", "pytorch_lora_weights.bin", f"{PEFT_STEM}.bin")
+_COMFY_PREFIX = "diffusion_model."
 
 
 def format_of_lora(adapter: Weights) -> Format | None:
@@ -59,8 +52,8 @@ def write_lora(path: Path, adapter: Weights, origin: Mapping[str, Any]) -> None:
         raise UserError(f"{adapter.origin} is not a plain LoRA of one rank.", "Merge it with `convert --lora_path`.")
     settings = {"r": ranks.pop(), "lora_alpha": adapter.config["lora_alpha"], "target_modules": sorted(layers)}
     settings |= {"rank_pattern": {}, "alpha_pattern": {}}  # the loader wants them even when they are empty
-    header = json.dumps({_PREFIX + name: value for name, value in settings.items()})
-    _write(path, {_PREFIX + name: adapter.read(name) for name in adapter.shapes}, {_SETTINGS: header}, origin)
+    header = json.dumps({PREFIX + name: value for name, value in settings.items()})
+    _write(path, {PREFIX + name: adapter.read(name) for name in adapter.shapes}, {DIFFUSERS_SETTINGS: header}, origin)
 
 
 def write_comfy_lora(path: Path, adapter: Weights, stored_as: Format, origin: Mapping[str, Any]) -> None:
@@ -75,101 +68,72 @@ def write_comfy_lora(path: Path, adapter: Weights, stored_as: Format, origin: Ma
     _write(path, tensors, {}, {name: value for name, value in origin.items() if name != "lora_alpha"})
 
 
-def _find(source: str | Path) -> Path:
+def _files_in(folder: Path) -> list[Path]:
+    """The file of a standard name; else any that may be a LoRA, also where PEFT puts an adapter that has a name."""
+    if standard := [folder / name for name in _FILE_NAMES if (folder / name).is_file()]:
+        return standard[:1]
+    if (folder / "config.json").exists() or is_run(folder):
+        return []
+    files = [path for path in sorted(folder.iterdir()) if path.suffix in WEIGHT_SUFFIXES and path.name[0] != "."]
+    return files or sorted(folder.glob(f"*/{PEFT_STEM}.*"))
+
+
+def _on_hub(source: str) -> Path | None:
+    names = [source] if source.endswith(WEIGHT_SUFFIXES) else [f"{source.rstrip('/')}/{name}" for name in _FILE_NAMES]
+    for name in names:
+        with suppress(UserError):  # opening it as a model then says what is wrong
+            path = locate(name)
+            if path.stem == PEFT_STEM:
+                small_file(name.rpartition("/")[0], PEFT_SETTINGS)
+            return path
+    return None
+
+
+def _candidates(source: str | Path) -> list[Path]:
     path = Path(source).expanduser()
-    if not path.is_dir():
-        return locate(str(source) if path.is_file() or path.suffix == ".safetensors" else f"{source}/{FILE_NAME}")
-    for name in (FILE_NAME, _PEFT_FILE):
-        if (path / name).is_file():
-            return path / name
-    raise UserError(f"{source} holds no {FILE_NAME}.", "Name the LoRA's file, or the folder that it is in.")
+    if path.exists():
+        return _files_in(path) if path.is_dir() else [path]
+    return [found] if (found := _on_hub(str(source))) else []
+
+
+def _find(source: str | Path) -> Path:
+    found = _candidates(source)
+    if len(found) > 1:
+        raise UserError(f"{source} holds several LoRAs.", f"Name one of them: {listing(list(map(str, found)))}.")
+    if not found:
+        locate(str(source))
+        raise UserError(f"{source} holds no {FILE_NAME}.", "Name the LoRA's file, or the folder that it is in.")
+    return found[0]
+
+
+def _holds_adapters(path: Path) -> bool:
+    if path.name in _FILE_NAMES:
+        return True
+    if path.suffix not in WEIGHT_SUFFIXES or is_states_file(path):
+        return False
+    try:
+        contents = read_file(path)
+    except UserError:  # it may be an optimizer's state beside the weights; other damage is reported on opening
+        return False
+    # Our own exports in other containers, and a whole model that still has its adapters, are opened as weights.
+    if path.suffix != ".safetensors" and (contents.note or contents.from_mindspore):
+        return False
+    return any(map(is_adapter_key, contents.tensors)) and not any(BASE_LAYER in key for key in contents.tensors)
 
 
 def is_lora_file(source: str | Path) -> bool:
-    """Whether it is such a file, or its folder. A name that is no local path is taken for one on the hub."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return (path / FILE_NAME).is_file() or (path / _PEFT_FILE).is_file()
-    if not path.exists():
-        return True
-    keys = map(_KEY.fullmatch, TensorFile(path).shapes if path.suffix == ".safetensors" else ())
-    return any(key and (key["half"] or key["other"] in _CHANGED) for key in keys)
+    """Whether it is such a file, or a folder or hub name of one."""
+    found = _candidates(source)
+    return bool(found) and all(map(_holds_adapters, found))
 
 
-def _note(file: TensorFile) -> Fields:
-    return read_note(file.metadata[NOTE_KEY], file.path) if NOTE_KEY in file.metadata else {"config": {}, "ema": None}
+def _note(contents: Contents) -> Fields:
+    return contents.note or {"config": {}, "ema": None}
 
 
 def origin_of(source: str | Path) -> Fields:
     """Return what a file that we wrote knows of its model and its sampling."""
-    return dict(_note(TensorFile(_find(source)))["config"])
-
-
-def _settings(file: TensorFile) -> dict[str, Any]:
-    beside = file.path.with_name(_PEFT_SETTINGS)
-    try:
-        stored = json.loads(file.metadata.get(_SETTINGS, "{}"))
-    except (ValueError, RecursionError) as error:
-        raise damaged(file.path, f"its {_SETTINGS} is not JSON") from error
-    if not isinstance(stored, dict):
-        raise damaged(file.path, f"its {_SETTINGS} is not a JSON object")
-    if not stored and file.path.name == _PEFT_FILE and beside.is_file():
-        stored = read_json(beside)
-    settings = {name.removeprefix(_PREFIX): value for name, value in stored.items()}
-    if not isinstance(settings.get("alpha_pattern") or {}, dict):
-        raise damaged(file.path, "its alpha_pattern is not a JSON object")
-    if used := [name for name in _UNSUPPORTED if settings.get(name)]:
-        raise UserError(f"{file.path} uses {listing(used)}, which is not supported.", "Use a plain LoRA.")
-    return settings
-
-
-def _tensor_names(base: Weights) -> dict[str, str]:
-    """Map each name that a tensor goes by to its own. Some trainers write `_` for `.`, so all dots become that."""
-    stored_as = recognise(base.shapes)
-    others = {stored_as.original_name(name) or name: name for name in base.shapes} if stored_as else {}
-    return {alias.replace(".", "_"): name for alias, name in (others | {name: name for name in base.shapes}).items()}
-
-
-def _own_name(key: str, names: Mapping[str, str] | None) -> str | None:
-    """Return what `weights.lora` calls a file's tensor, or None if it has no place in the model."""
-    if not (found := _KEY.fullmatch(key)):
-        return None
-    if names is None:
-        return found["layer"] + _HALVES[found["half"]] if found["half"] and found["prefix"] in (_PREFIX, None) else None
-    for ending in _CHANGED.get(found["other"], (".weight",)):
-        if name := names.get((found["layer"] + ending).replace(".", "_")):
-            if found["other"] in _CHANGED:
-                return name + DIFFERENCE
-            return name.removesuffix(".weight") + _HALVES.get(found["half"], ALPHA)
-    return None
-
-
-def _stated_alpha(layer: str, settings: Mapping[str, Any], path: Path) -> float | None:
-    pattern = settings.get("alpha_pattern") or {}
-    chosen = (value for name, value in pattern.items() if f".{layer}".endswith(f".{name}"))
-    alpha = next(chosen, settings.get("lora_alpha"))
-    if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
-        raise UserError(f"The alpha of {path} is {alpha!r}.", "Export the LoRA again, with a number above 0.")
-    return alpha
-
-
-def _placed(file: TensorFile, base: Weights | None) -> dict[str, str]:
-    """Return the file's key for each of our names, after checking that every tensor has a place."""
-    names, keys = _tensor_names(base) if base else None, defaultdict(list)
-    for key in file.shapes:
-        keys[_own_name(key, names)].append(key)
-    odd = [f"{key} is unexpected" for key in keys.pop(None, ())]
-    odd += [f"{' and '.join(same)} are the same tensor" for same in keys.values() if len(same) > 1]
-    placed = {str(name): same[0] for name, same in keys.items()}
-    for layer in {name.removesuffix(end) for name in placed for end in (DOWN, UP, ALPHA) if name.endswith(end)}:
-        odd += [f"{layer}{half} is missing" for half in (DOWN, UP) if layer + half not in placed]
-    if odd or not placed:
-        model = base.origin if base else "a model"
-        raise UserError(
-            f"{file.path} cannot be applied to {model}: {listing(sorted(odd), 5) or 'it is empty'}.",
-            "Use the model that the LoRA was made for. No tensor is ever left out.",
-        )
-    return placed
+    return dict(_note(read_file(_find(source)))["config"])
 
 
 def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
@@ -177,37 +141,33 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
 
     Other names than diffusers' are understood only with the `base` that the LoRA is for.
     """
-    file = TensorFile(_find(source))
-    keys, note = _placed(file, base), _note(file)
-    settings = {"lora_alpha": note["config"].get("lora_alpha")} | _settings(file)
-    shapes = {name: file.shapes[key] for name, key in keys.items()}
+    path = _find(source)
+    contents = read_file(path)
+    tensors, note = contents.tensors, _note(contents)
+    refuse_placeholders(tensors, str(path))
+    stated = StatedAlphas(path, tensors, contents.note)
+    keys = placed_keys(tensors, base, path)
+    shapes = {name: tensors[key].shape for name, key in keys.items()}
     alphas: dict[str, float] = {}
     for layer in (name.removesuffix(DOWN) for name in keys if name.endswith(DOWN)):
         down, up = shapes[layer + DOWN], shapes[layer + UP]
         if not (min(len(down), len(up)) > 1 and 0 not in down and down[0] == math.prod(up[1:])):
-            raise UserError(
-                f"In {file.path}, {layer} has another rank in one matrix than in the other.", "Export it again."
-            )
+            raise UserError(f"In {path}, {layer} has another rank in one matrix than in the other.", "Export it again.")
         shapes[layer + DOWN], shapes[layer + UP] = (down[0], math.prod(down[1:])), (up[0], down[0])
+        own = None
         if layer + ALPHA in keys:
             if math.prod(shapes.pop(layer + ALPHA)) != 1:
-                raise damaged(file.path, f"{keys[layer + ALPHA]} is not one number")
-            alphas[layer] = file.read(keys[layer + ALPHA]).astype(np.float64).item()
-        else:
-            alphas[layer] = _stated_alpha(layer, settings, file.path) or down[0]
-    if settings["lora_alpha"] is None and all(key.startswith(_PREFIX) for key in file.shapes):
-        log.warning(
-            "%s does not record its alpha, so its rank is taken, as in diffusers. If it was trained with "
-            "another, set lora_strength to alpha / rank.",
-            file.path,
-        )
+                raise damaged(path, f"{keys[layer + ALPHA]} is not one number")
+            own = tensors[keys[layer + ALPHA]].read().astype(np.float64).item()
+        alphas[layer] = stated.alpha((layer, *spellings(keys[layer + DOWN])), down[0], own)
+    stated.report()
     usual = next(iter(alphas.values()), 1.0)
     shapes |= {layer + ALPHA: () for layer, alpha in alphas.items() if alpha != usual}
 
     def read(name: str) -> np.ndarray:
         if name.endswith(ALPHA):
             return np.array(alphas[name.removesuffix(ALPHA)], np.float32)
-        return file.read(keys[name]).reshape(shapes[name])
+        return tensors[keys[name]].read().reshape(shapes[name])
 
     config = {**note["config"], "architectures": [LORA], "lora_alpha": usual}
-    return Weights(str(source), shapes, read, config, (file.path,), ema=note["ema"])
+    return Weights(str(source), shapes, read, config, (path,), ema=note["ema"])

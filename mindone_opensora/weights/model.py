@@ -1,21 +1,22 @@
-"""Opens a whole model, with a LoRA of either format merged in."""
+"""Opens a whole model, with LoRAs of any format merged in."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.lora import is_adapter, merge, open_base
 from mindone_opensora.weights.lora_files import is_lora_file, origin_of, read_lora
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
+Paths = str | Path | Sequence[str | Path] | None
+Strengths = float | Sequence[float]  # one for all LoRAs, or one for each
+Lora = tuple[Weights, float]
+
 
 def open_adapter(source: str | Path, base: Weights, ema: bool = True) -> Weights:
-    stored_as = recognise(base.shapes)
-    if stored_as and stored_as.lora_layers and is_lora_file(source):
-        return read_lora(source, base)
-    return open_weights(source, ema=ema)
+    return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
 
 
 def is_local_lora_file(source: str | Path) -> bool:
@@ -23,23 +24,47 @@ def is_local_lora_file(source: str | Path) -> bool:
     return path.exists() and not (path / "config.json").exists() and is_lora_file(path)
 
 
-def open_unmerged(source: str | Path, lora: str | Path | None, ema: bool) -> tuple[Weights, Weights | None]:
-    """Return whole weights, and the LoRA for them: `lora`, or `source` itself, which then names its model."""
+def open_unmerged(source: str | Path, ema: bool) -> tuple[Weights, Weights | None]:
+    """Return whole weights, and `source` too if that is a LoRA, which then names its model."""
     weights = None if is_local_lora_file(source) else open_weights(source, ema=ema)
     if weights and not is_adapter(weights):
-        return weights, open_adapter(lora, weights, ema) if lora else None
-    if lora:
-        raise UserError(f"Both {source} and {lora} are LoRAs.", "Merge one first, with `convert --lora_path`.")
+        return weights, None
     base = open_base(weights.config, weights.origin) if weights else open_base(origin_of(source), str(source))
     return base, weights or read_lora(source, base)
 
 
-def open_model(source: str | Path, lora: str | Path | None = None, strength: float = 1.0, ema: bool = True) -> Weights:
-    if not math.isfinite(strength):
-        raise UserError(f"lora_strength is {strength}.", "Use a number; 1 is as trained.")
-    weights, adapter = open_unmerged(source, lora, ema)
-    if adapter:
-        return merge(weights, adapter, strength)
-    if strength != 1:
+def listed(paths: Paths) -> list[str | Path]:
+    return [path for path in ([paths] if isinstance(paths, str | Path) else paths or ()) if path]
+
+
+def strengths_for(count: int, strength: Strengths, option: str = "lora_strength") -> list[float]:
+    """Return one for each of `count` LoRAs."""
+    given = list(strength) if isinstance(strength, Sequence) else [strength]
+    if not all(map(math.isfinite, given)):
+        raise UserError(f"{option} is {strength}.", "Use a number; 1 is as trained.")
+    if len(given) not in (1, count):
+        raise UserError(f"{option} has {len(given)} values for {count} LoRA(s).", "Give one for all, or one for each.")
+    return given if len(given) == count else given * count
+
+
+def open_loras(base: Weights, own: Weights | None, paths: Paths, strength: Strengths, ema: bool) -> list[Lora]:
+    """`own` is a LoRA that was named as the model. Beside others it counts as part of the model, at strength 1."""
+    adapters = [open_adapter(path, base, ema) for path in listed(paths)]
+    if own and not adapters:
+        adapters, own = [own], None
+    return [*([(own, 1.0)] if own else []), *zip(adapters, strengths_for(len(adapters), strength), strict=True)]
+
+
+def merge_all(base: Weights, loras: Sequence[Lora]) -> Weights:
+    merged = base
+    for adapter, strength in loras:
+        merged = merge(merged, adapter, strength, base)
+    return merged
+
+
+def open_model(source: str | Path, lora: Paths = None, strength: Strengths = 1.0, ema: bool = True) -> Weights:
+    weights, own = open_unmerged(source, ema)
+    loras = open_loras(weights, own, lora, strength, ema)
+    if not loras and strengths_for(1, strength) != [1]:
         raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
-    return weights
+    return merge_all(weights, loras)

@@ -9,9 +9,12 @@ from pydantic import model_validator
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.base.files import read_json
 from mindone_opensora.config.diffusion import StartConfig
+from mindone_opensora.config.encoders import text_stand_in
 from mindone_opensora.config.schema import Precision
 from mindone_opensora.config.section import option
-from mindone_opensora.weights.hub import absolute_source, locate
+from mindone_opensora.weights.containers import WEIGHT_SUFFIXES
+from mindone_opensora.weights.formats import USUAL_PARTS
+from mindone_opensora.weights.hub import HubSource, absolute_source, is_hub_name, locate
 from mindone_opensora.weights.identify import known_formats, named_class
 
 PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
@@ -38,6 +41,14 @@ def small_file(pipeline: str | Path, name: str) -> Path | None:
         return None
 
 
+def config_alone(source: str) -> dict[str, Any] | None:
+    """Return a network's config.json without fetching its weights, and without waiting long for a hub."""
+    if is_hub_name(source):
+        HubSource(source).answers_soon()
+    path = None if source.endswith(WEIGHT_SUFFIXES) else small_file(source, "config.json")
+    return read_json(path) if path else None
+
+
 def denoiser_sources(pipeline: str) -> list[str]:
     """Return the denoisers of a pipeline in any layout, from noise to data. Anything else has none.
 
@@ -59,6 +70,15 @@ def denoiser_sources(pipeline: str) -> list[str]:
         if any(small_file(pipeline, f"{folder}/config.json") for folder in folders):
             return [f"{root}/{folder}" for folder in folders]
     return []
+
+
+def encoder_sources(pipeline: str) -> dict[str, str]:
+    """Return the source of each encoder, by the option that would replace it. Only configs are fetched."""
+    configs = (small_file(source, "config.json") for source in denoiser_sources(pipeline))
+    config = next((read_json(path) for path in configs if path), {})
+    named = (each for each in known_formats().values() if named_class(config) in (each.name, *each.aliases))
+    parts = next((each.pipeline_parts(pipeline, config) for each in named), USUAL_PARTS)
+    return {option: f"{pipeline.rstrip('/')}/{part}" for option, part in parts.items()}
 
 
 def transformer_config(pipeline: str | Path, kind: str, part: str = "transformer") -> dict[str, Any]:
@@ -110,6 +130,14 @@ class PipelineConfig(StartConfig):
         if not self.model_path:
             raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
         return part_source(self.model_path, part)
+
+    def text_stand_in(self) -> dict[str, str | None]:
+        """Return the setting that spares `plan` the download of the text encoder."""
+        own = {}
+        if self.model_path and is_hub_name(self.model_path):
+            HubSource(self.model_path).answers_soon()
+            own = encoder_sources(self.model_path)
+        return text_stand_in(self.t5_model_name_or_path or own.get("t5_model_name_or_path"))
 
     def new_transformer(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Return the preset's fields with the user's changes."""

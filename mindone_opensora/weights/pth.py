@@ -137,7 +137,7 @@ def _state_dict(saved: Any, path: Path, ema: bool) -> tuple[dict[str, View], boo
     if not isinstance(saved, dict):
         raise UserError(f"{path} does not hold a state dict.", "Save it with torch.save(model.state_dict(), ...).")
     averaged = [key for key in ("ema", "state_dict_ema") if isinstance(saved.get(key), dict) and saved[key]]
-    plain = [key for key in ("state_dict", "model") if isinstance(saved.get(key), dict)]
+    plain = [key for key in ("state_dict", "model", "module") if isinstance(saved.get(key), dict)]
     wrappers = averaged + plain if ema else plain + averaged
     state = saved[wrappers[0]] if wrappers else saved
     views = {name: value for name, value in state.items() if isinstance(name, str) and isinstance(value, View)}
@@ -145,7 +145,7 @@ def _state_dict(saved: Any, path: Path, ema: bool) -> tuple[dict[str, View], boo
     if not views:
         raise UserError(
             f"{path} holds no state dict; its entries are: {listing(others) or 'none'}.",
-            "The tensors must be at the top level, or under 'state_dict', 'model' or 'ema'.",
+            "The tensors must be at the top level, or under 'state_dict', 'model', 'module' or 'ema'.",
         )
     if others:
         log.info("Ignoring the entries of %s that are not tensors: %s", path, listing(others))

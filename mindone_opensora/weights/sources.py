@@ -7,7 +7,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import unreadable
-from mindone_opensora.weights import names
+from mindone_opensora.weights import deepspeed, names
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_container, weight_names
 from mindone_opensora.weights.fp8 import without_fp8
 from mindone_opensora.weights.hub import locate
@@ -15,6 +15,7 @@ from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.run import is_run, open_run
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX
 from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.wrappers import unwrapped
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,12 @@ def _standard_file(folder: Path) -> Path | None:
     return next((path for path in paths if path.exists() or path.is_symlink()), None)
 
 
+def _holds_a_model(folder: Path) -> bool:
+    return bool(_standard_file(folder) or _standard_file(folder / "model") or deepspeed.checkpoints_in(folder))
+
+
 def _file_in(folder: Path, ema: bool) -> Path:
-    if file := _standard_file(folder):
+    if file := _standard_file(folder) or deepspeed.model_file(folder):
         return file
     plain, averaged = _standard_file(folder / "model"), folder / _UPSTREAM_EMA  # upstream's training folder
     if averaged.exists() and (ema or not plain):
@@ -54,15 +59,16 @@ def _file_in(folder: Path, ema: bool) -> Path:
     files = [path for path in visible if path.name.endswith(WEIGHT_SUFFIXES)]
     if len(files) == 1:
         return files[0]
-    inner = [path for path in visible if path.is_dir() and (_standard_file(path) or _standard_file(path / "model"))]
+    inner = [path for path in visible if path.is_dir() and _holds_a_model(path)]
     if choices := [str(path.relative_to(folder)) for path in (*files, *inner, *sorted(folder.glob("ckpt/*.ckpt")))]:
         raise UserError(f"{folder} is not the folder of one model.", f"Name one of these in it: {listing(choices)}.")
     raise UserError(f"{folder} holds no weights.", "Expected model.safetensors, an index of shards, .pth or .ckpt.")
 
 
 def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights:
-    contents = read_container(path, ema)
-    tensors, averaged = without_fp8(contents.tensors, origin), contents.ema
+    contents = deepspeed.read_states(path) if deepspeed.is_states_file(path) else read_container(path, ema)
+    deepspeed.refuse_placeholders(contents.tensors, origin)
+    tensors, averaged = unwrapped(without_fp8(contents.tensors, origin), origin), contents.ema
     if contents.from_mindspore or names.has_port_leaves(tensors):
         tensors, port_averaged = names.unwrap_port(tensors, ema, origin)
         tensors = names.from_port(tensors, origin)
@@ -89,6 +95,9 @@ def _config_beside(path: Path, from_folder: bool) -> dict[str, Any]:
     if path.name == _UPSTREAM_EMA and (path.parent / "model/config.json").exists():
         return read_json(path.parent / "model/config.json")
     config = path.with_name("config.json")
+    if deepspeed.is_states_file(path):
+        places = (config, path.absolute().parent.with_name(config.name))
+        return next((read_json(place) for place in places if place.exists()), {})
     return read_json(config) if (from_folder or path.name in weight_names(path.parent)) and config.exists() else {}
 
 

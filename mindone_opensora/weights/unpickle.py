@@ -27,7 +27,9 @@ STORAGE_DTYPES: dict[str, np.dtype] = {
     "torch.ByteStorage": np.dtype("uint8"),
     "torch.BoolStorage": np.dtype("bool"),
 }
+_SETS = ("__builtin__.set", "builtins.set")  # in DeepSpeed's files; read as lists, so that nothing is hashed
 _ALLOWED = {
+    *_SETS,
     "collections.OrderedDict",
     "torch.Size",
     "torch.nn.parameter.Parameter",
@@ -102,6 +104,8 @@ def _call(function: Any, arguments: Any) -> Any:
                 items: dict[Any, Any] = {}
                 _set_items(items, [part for pair in pairs for part in pair])
                 return items
+        case _Global(name), (list(members),) if name in _SETS:
+            return members
         case _Global("torch.Size"), (sizes,) if is_shape(sizes):
             return tuple(sizes)
         case _Global("torch._utils._rebuild_tensor_v2"), (Storage() as storage, offset, shape, strides, _, _, *flags):
@@ -177,7 +181,7 @@ class Unpickler:
                 stack.append(_CONSTANTS[operation])
             case "EMPTY_DICT":
                 stack.append({})
-            case "EMPTY_LIST":
+            case "EMPTY_LIST" | "EMPTY_SET":
                 stack.append([])
             case "MARK":
                 self._below_marks.append(stack)
@@ -190,7 +194,7 @@ class Unpickler:
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if operation == "SETITEM" else self._pop_to_mark()
                 _set_items(self._stack[-1], items)
-            case "APPEND" | "APPENDS":
+            case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._pop(1) if operation == "APPEND" else self._pop_to_mark()
                 if not isinstance(self._stack[-1], list):
                     raise ValueError("items are appended to something other than a list")

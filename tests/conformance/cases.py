@@ -28,6 +28,7 @@ TRAINING = {
 BUCKETS = {"32": {1: (0.5, 2), 9: (0.5, 1)}, "16x48": {1: (1.0, 2), 17: (1.0, 1)}}
 TWICE, SHARED = {"gradient_accumulation_steps": 2}, {"sequence_parallel_shards": 2}
 SIZE = (17, 16, 48)
+FAST = {"fast": True, "sampling_steps": 30, "teacache_threshold": None, "use_vae_decode": False}
 
 
 def is_diffusion(name):
@@ -89,6 +90,7 @@ class Case:
             self.train(job, "cache", "cache", **self.cached)
             self.train(job, "lora", **self.lora())
             self.sample(job, "sample", job.folder / "whole")
+            self.sample(job, "fast", job.folder / "whole", **FAST)
         return job.run(jobs.alone)
 
     def watched(self):
@@ -113,6 +115,7 @@ class Case:
         if self.is_diffusion:
             self.train(job, "lora", zero_stage=3, **self.lora() | {"gradient_accumulation_steps": 1})
             self.sample(job, "sample", export, use_vae_decode=False, **SHARED)
+            self.sample(job, "halves", export, split_guidance=True, **FAST)
         return job.run(jobs.mpirun(2))
 
     @cached_property
@@ -128,4 +131,5 @@ class Case:
         self.train(job, "whole", device_target="Ascend", **TWICE, **self.cached)
         if self.is_diffusion:
             self.sample(job, "sample", export, device_target="Ascend")
+            self.sample(job, "fast", export, device_target="Ascend", **FAST)
         return job.run(cards(1))

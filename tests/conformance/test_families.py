@@ -39,13 +39,19 @@ from tests.virtual_card.cards import assert_follows, latents_in, needs_the_card,
 slow = pytest.mark.slow
 
 
-def each(names):
-    cases = [pytest.param(name, marks=pytest.mark.xdist_group(f"family-{name}")) for name in names]
+def each(names, in_ci=None):
+    cases = []
+    for name in names:
+        marks = [] if in_ci is None or name in in_ci else [pytest.mark.long]
+        cases.append(pytest.param(name, marks=[pytest.mark.xdist_group(f"family-{name}"), *marks]))
     return pytest.mark.parametrize("case", cases, indirect=True)
 
 
 every_family = each(registry.names())
 every_diffusion_family = each(filter(is_diffusion, registry.names()))
+# CI has time for the ranks, the dry run and the card of two families. Open-Sora 1.2 has tests of its own for them.
+every_family_in_time = each(registry.names(), in_ci=("wan", "toy"))
+every_diffusion_family_in_time = each(filter(is_diffusion, registry.names()), in_ci=("wan", "toy"))
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +71,7 @@ def test_a_family_from_outside_the_package_is_registered_and_short():
     assert sum(len(path.read_text().splitlines()) for path in PLUGIN.glob("*/*.*") if path.is_file()) < 200
 
 
+@slow
 @every_family
 def test_help_config_errors_and_scan_need_no_mindspore(case, tmp_path):
     (tmp_path / "mindspore.py").write_text("raise SystemExit('MindSpore was imported')")
@@ -121,7 +128,7 @@ def test_it_resumes_bit_for_bit_and_validation_changes_nothing(case):
 
 
 @slow
-@every_family
+@every_family_in_time
 def test_two_ranks_with_zero_3_and_recomputation_make_the_same_run(case):
     """Those of a diffusion family also share each sample, and read a cache where the single process had encoders."""
     assert not case.is_diffusion or case.alone.report("cache")["result"]["latents_written"] > 0
@@ -165,6 +172,19 @@ def test_a_lora_resumes_bit_for_bit(case):
 
 
 @slow
+@pytest.mark.long
+@every_diffusion_family
+def test_evaluate_finds_the_losses_that_the_run_validated(case, script, tmp_path):
+    script("evaluate", "--output_path", tmp_path, case.alone / "resumed")
+    start, *others = sorted(
+        json.loads((tmp_path / "evaluation.json").read_text())["results"], key=lambda each: each["step"]
+    )
+    during = {entry["step"]: entry["val_loss"] for entry in read_metrics(case.alone / "resumed" / VALIDATION_FILE)}
+    assert {each["step"]: each["loss"] for each in others} == pytest.approx(during, rel=1e-4)
+    assert start["loss"] != others[-1]["loss"] and read_clip(tmp_path / start["samples"][0]["file"]).shape == (*SIZE, 3)
+
+
+@slow
 @every_diffusion_family
 def test_a_lora_refuses_to_go_on_from_other_weights(case, tmp_path):
     convert(str(case.alone / "whole"), tmp_path / "other", ema=False)
@@ -174,7 +194,7 @@ def test_a_lora_refuses_to_go_on_from_other_weights(case, tmp_path):
 
 
 @slow
-@every_diffusion_family
+@every_diffusion_family_in_time
 def test_a_lora_on_a_model_that_two_ranks_divide_is_the_same_run(case):
     assert_equivalent(case.ranks / "lora", case.alone / "lora")
 
@@ -189,14 +209,22 @@ def test_it_samples_a_batch_with_step_reuse(case):
 
 
 @slow
-@every_diffusion_family
+@every_diffusion_family_in_time
+def test_two_ranks_with_split_guidance_make_the_same_fast_videos(case):
+    expected = latents_in(case.alone / "fast")
+    np.testing.assert_allclose(latents_in(case.ranks / "halves"), expected, atol=TOLERANCE * np.abs(expected).max())
+    assert json.loads((case.ranks / "halves" / "000-a.json").read_text())["computed_steps"] == 11
+
+
+@slow
+@every_diffusion_family_in_time
 def test_its_export_on_two_sequence_ranks_samples_what_its_run_does(case):
     expected = latents_in(case.alone / "sample")
     np.testing.assert_allclose(latents_in(case.ranks / "sample"), expected, atol=TOLERANCE * np.abs(expected).max())
 
 
 @slow
-@every_family
+@every_family_in_time
 @pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))
 def test_the_dry_run_compiles_it_for_8_cards(case):
     shards = 2 if case.is_diffusion else 1
@@ -210,12 +238,13 @@ def test_the_dry_run_compiles_it_for_8_cards(case):
 
 @slow
 @needs_the_card
-@every_family
+@every_family_in_time
 def test_on_the_virtual_card_in_bf16_it_follows_the_cpu(case):
     assert_follows(case.card / "whole", case.alone / "whole")
     assert set(logged(case.card / "whole", "device")) == {"virtual card"}
     if case.is_diffusion:
-        assert relative_error(latents_in(case.card / "sample"), latents_in(case.alone / "sample")) < 0.05
+        for name in ("sample", "fast"):
+            assert relative_error(latents_in(case.card / name), latents_in(case.alone / name)) < 0.05
         assert [read_clip(path).shape for path in (case.card / "sample").glob("*.mp4")] == [(*SIZE, 3)] * 2
         assert json.loads((case.card / "sample" / "000-a.json").read_text())["device"] == "virtual card"
         assert "(virtual card)" in (case.card / "sample" / "index.html").read_text()

@@ -1,4 +1,4 @@
-"""Five launched jobs serve most of the tests here."""
+"""Six launched jobs serve most of the tests here."""
 
 import shutil
 
@@ -17,9 +17,11 @@ VARIANTS = {
     for stage in range(4)
     for offload in (False, True)
 }
+FURTHER = ("stage0-offload", "stage1", "stage2-offload")  # whose parts the other variants have too
 WATCHED = {
     **{"val_csv_path": str(TABLE), "val_steps": 2, "val_batches": 3, "num_eval_timesteps": 2},
     **{"preview_prompts": ["a red corner"], "preview_size": (5, 24, 24), "preview_steps": 2},
+    "ckpt_max_keep": 9,  # the best ones come in addition
 }
 # 9 sites in a frame, which 2 ranks cannot share evenly.
 SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 5, "save_latent": True, "save_format": "png"}
@@ -51,7 +53,16 @@ def one_process(tmp_path_factory, cached):
 def two_nodes(tmp_path_factory, cached, one_process):
     job = Job(tmp_path_factory.mktemp("two_nodes"))
     for name, settings in VARIANTS.items():
-        job.train(name, **cached, **settings, **(WATCHED if name == "stage3" else {}))
+        if name not in FURTHER:
+            job.train(name, **cached, **settings, **(WATCHED if name == "stage3" else {}))
+    return job.run(jobs.msrun_nodes(2))
+
+
+@pytest.fixture(scope="session")
+def further_stages(tmp_path_factory, cached, one_process):
+    job = Job(tmp_path_factory.mktemp("further_stages"))
+    for name in FURTHER:
+        job.train(name, **cached, **VARIANTS[name])
     return job.run(jobs.msrun_nodes(2))
 
 
@@ -74,6 +85,7 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     job = Job(tmp_path_factory.mktemp("under_mpirun"))
     # As a job that died while it saved its last step: the steps are logged, and one file is cut short.
     shutil.copytree(two_nodes / "stage3", job.folder / "continued")
+    shutil.rmtree(job.folder / f"continued/checkpoints/step-{STEPS - 1:08d}", ignore_errors=True)  # if it was the best
     (job.folder / f"continued/checkpoints/step-{STEPS:08d}/optimizer-00001.safetensors").write_bytes(b"cut")
     job.train("continued", resume="auto", **cached, **VARIANTS["stage3"])
     job.train("static", dynamic_shapes=False, zero_stage=2, **cached)
@@ -119,6 +131,7 @@ def four_ranks(tmp_path_factory, cached, one_process, saved_by_two):
     four_way = {"sequence_parallel_shards": 4, "gradient_accumulation_steps": 2, "zero_stage": 1}
     job.train("from-two", resume=saved_by_two, **four_way, **cached)
     job.add("sample", "sample", sampling(one_process, sequence_parallel_shards=2))
+    job.add("halves", "sample", sampling(one_process, sequence_parallel_shards=2, split_guidance=True))
     job.train("two-by-two-stage3", sequence_parallel_shards=2, **cached, **VARIANTS["stage3"])
     job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, one_layer=True)
     return job.run(jobs.bare_variables(4), ends_well=False)

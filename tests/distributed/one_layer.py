@@ -30,7 +30,7 @@ class Loss(nn.Cell):
 
 
 class OneLayerRecipe:
-    cache, start_files = None, None
+    cache, start_files, has_previews = None, None, False
 
     def __init__(self, config, resumed):
         self.seed = config.run.seed
@@ -47,9 +47,6 @@ class OneLayerRecipe:
 
     def prepare(self, batch, rng):
         return {"latents": rng.standard_normal((2, WIDTH), np.float32) + np.float32(sum(batch.clips) / 100)}
-
-    def write_previews(self, folder, write):
-        """It has nothing to show."""
 
     def record(self):
         return {}

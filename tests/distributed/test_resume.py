@@ -20,7 +20,7 @@ def test_sharded_ranks_continue_bit_for_bit_from_the_newest_whole_checkpoint(und
     assert len(list(folder.glob("checkpoints/damaged-*"))) == 1
 
 
-@pytest.mark.parametrize(("job", "ranks"), [("new_process", 1), ("four_ranks", 4)])
+@pytest.mark.parametrize(("job", "ranks"), [("new_process", 1), pytest.param("four_ranks", 4, marks=pytest.mark.long)])
 def test_a_save_from_two_ranks_continues_on_other_ranks_and_another_stage(request, one_process, job, ranks):
     resumed = request.getfixturevalue(job)
     assert_equivalent(resumed / "from-two", one_process / "whole", first=MIDWAY + 1)

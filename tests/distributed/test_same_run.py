@@ -14,7 +14,7 @@ from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.run import checkpoint_path
-from tests.distributed.conftest import VARIANTS
+from tests.distributed.conftest import FURTHER, VARIANTS
 from tests.distributed.jobs import (
     MIDWAY,
     STEPS,
@@ -42,10 +42,16 @@ def test_the_reference_run_clips_moves_its_weights_and_mixes_buckets(one_process
     assert updates[MIDWAY - 1].next.index > 0 and updates[-1].next.epoch == 1
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in FURTHER])
 def test_two_msrun_nodes_match_one_process(two_nodes, one_process, variant):
     assert_equivalent(two_nodes / variant, one_process / "whole")
-    assert saved_steps(two_nodes / variant) == [MIDWAY, STEPS]
+    validated = {2, 4} if variant == "stage3" else set()  # each is saved if it is the best so far
+    assert set(saved_steps(two_nodes / variant)) - validated == {MIDWAY, STEPS}
+
+
+@pytest.mark.parametrize("variant", FURTHER)
+def test_the_other_stages_match_one_process(further_stages, one_process, variant):
+    assert_equivalent(further_stages / variant, one_process / "whole")
 
 
 def test_two_data_by_two_sequence_ranks_that_share_the_vae_match_one_process(four_ranks, one_process):
@@ -58,7 +64,7 @@ def test_two_data_by_two_sequence_ranks_at_stage_3_match_one_process(four_ranks,
 
 def test_only_the_first_rank_tells_what_all_ranks_know(two_nodes):
     assert "Leaving out clips/empty.mp4" in two_nodes.said("stage0") and "Saved" in two_nodes.said("stage0")
-    assert two_nodes.said("stage1", rank=1) == ""
+    assert two_nodes.said("stage2", rank=1) == ""
 
 
 def pictures(folder, pattern="000-*.png"):
@@ -75,20 +81,22 @@ def test_ranks_share_a_prompt_file_and_make_the_same_videos(under_mpirun, one_pr
 def test_sharded_ranks_validate_and_preview_as_one_process_does(two_nodes, one_process):
     sharded, alone = two_nodes / "stage3", one_process / "begun"
     losses, expected = (read_metrics(folder / VALIDATION_FILE) for folder in (sharded, alone))
-    assert [entry["step"] for entry in losses] == [2, 4, STEPS]
-    assert losses[0]["val_loss"] == pytest.approx(expected[0]["val_loss"], rel=TOLERANCE)
+    assert [entry["step"] for entry in losses] == [0, 2, 4, STEPS]
+    for ours, theirs in zip(losses[:2], expected[:2], strict=True):
+        assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=TOLERANCE)
     assert losses[0]["val_loss"] != losses[1]["val_loss"]
     previews = sorted(path.parent.name for path in sharded.glob("previews/*/000.mp4"))
-    assert previews == [f"step-{step:08d}" for step in (2, 4, STEPS)]
+    assert previews == [f"step-{step:08d}" for step in (0, 2, 4, STEPS)]
 
 
-def test_sequence_parallel_sampling_with_a_reference_reuse_and_more_replicas_than_prompts(four_ranks, one_process):
-    shared, alone = four_ranks / "sample", one_process / "sample"
+@pytest.mark.parametrize("name", ["sample", "halves"], ids=["more replicas than prompts", "split guidance"])
+def test_sequence_parallel_sampling_with_a_reference_and_reuse(four_ranks, one_process, name):
+    shared, alone = four_ranks / name, one_process / "sample"
     (latents,), (expected,) = ([np.load(path) for path in folder.rglob("000-*.npy")] for folder in (shared, alone))
     np.testing.assert_allclose(latents, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
     assert json.loads((shared / "000-a.json").read_text())["computed_steps"] == 3
     assert len(pictures(shared)) == 5 and np.abs(pictures(shared) - pictures(alone)).max() <= 1
-    assert [len(four_ranks.report("sample", rank)["result"]) for rank in range(4)] == [1, 0, 0, 0]
+    assert [len(four_ranks.report(name, rank)["result"]) for rank in range(4)] == [1, 0, 0, 0]
 
 
 def test_ranks_divide_the_filling_of_a_cache(under_mpirun, one_process, cached):

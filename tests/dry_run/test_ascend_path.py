@@ -1,5 +1,6 @@
 """The Ascend path through the real compiler, at full width and small depth. The dry run computes no values."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
-from mindone_opensora.planning.memory import Setup
+from mindone_opensora.planning.card_model import CardModel
+from mindone_opensora.planning.kernel_time import seconds_by_kind
+from mindone_opensora.planning.setup import Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -34,8 +37,10 @@ def test_720p_keeps_its_memory_and_kernel_count():
     """The old port takes 7.2 GiB and 2,703 kernels at this depth."""
     workload = WORKLOADS["720p"]
     report = dry_run(workload.config(depth=2), [workload.shape], trace=True)
-    assert 5 < report.peak_gib < 5.9
-    assert 800 < sum(report.kernels.values()) < 1300
+    assert 4.8 < report.peak_gib < 5.1
+    assert 800 < sum(report.kernels.values()) < 890 and report.bytes_moved.total() < 104 * 2**30
+    assert not report.bytes_moved["ConstantPadND"] and report.bytes_moved["Transpose"] < 2**27
+    assert sum(seconds_by_kind(report.launches, CardModel()).values()) == pytest.approx(0.303, rel=0.01)
     # Two attentions in each of four blocks; recomputation runs each forward pass twice.
     assert (launches(report, "FlashAttentionScore"), launches(report, "FlashAttentionScoreGrad")) == (16, 8)
     assert launches(report, "LayerNormExt") and launches(report, "RmsNorm") and not launches(report, "Softmax")
@@ -48,8 +53,7 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
     config = stage_2(zero_stage=0, text_embed_folder="embeddings")
     shapes = [BatchShape(3, 17, 240, 426), BatchShape(37, 1, 706, 1306), BatchShape(1, 20, 554, 738)]
     report = dry_run(config, shapes, with_vae=True)
-    # The images have 2.2 million heads in temporal attention, which takes five calls; the other attentions take one.
-    assert launches(report, "FlashAttentionScoreGrad") == len(shapes) * (5 + 3)
+    assert launches(report, "FlashAttentionScoreGrad") == len(shapes) * 4
     memory = open_recipe(config).memory(shapes)
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
@@ -75,13 +79,32 @@ def test_the_sampler_and_decoder_run(dtype, dynamic):
     assert bool(launches(report, "UpsampleNearest2D")) == dynamic
 
 
+KEEPING_SOME = """
+import json, sys
+
+from mindone_opensora.commands import dry_run, train
+from mindone_opensora.planning.setup import Kept
+
+train._kept = lambda *_: Kept(attention=0.5, whole=0.25)
+dry_run._simulate(json.loads(sys.argv[1]))
+"""
+
+
+def test_blocks_that_keep_different_things_share_no_graph():
+    config = WORKLOADS["720p"].config(depth=2, hidden_size=144, num_heads=2).model_dump(mode="json")
+    request = {"config": config, "shapes": [[1, 17, 64, 64]], "ranks": 1, "with_vae": False, "sampling": None}
+    with dryrun.simulated_process(["-c", KEEPING_SOME, json.dumps(request)], 1) as folder:
+        # Of eight attentions, the whole block's two and one of the two spatial ones run only once.
+        assert dryrun.launched_kernels(folder)["FlashAttentionScore"] == 2 * 8 - 3
+
+
 WHAT_ELSE_RUNS_ON_A_CARD = """
 import os
 
 from mindone_opensora.backend import device, kernel_checks, kernels
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.commands import bench
+from mindone_opensora.commands import rates
 from mindone_opensora.commands import doctor
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.modeling.encoders import TextEncoder
@@ -93,7 +116,7 @@ for dtype in ("fp32", "bf16"):
 del os.environ["LD_LIBRARY_PATH"]  # the expected values come from a real CPU process
 for name, check in doctor.checks(kernels.select("denoiser"), ALONE):
     assert not check().passed, f"{name} passed although nothing was computed"
-bench.card_matrix_rate()
+rates.card_constants()
 """
 
 

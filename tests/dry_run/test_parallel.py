@@ -10,7 +10,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 BASE = {"vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl", "depth": 1, "use_recompute": True}
 SMALL = (BatchShape(1, 17, 128, 128),)  # so that activations do not hide the state
@@ -75,7 +75,6 @@ def test_offload_takes_the_optimizer_and_then_the_weights_off_the_card(stages):
     assert both.peak_gib <= optimizer.peak_gib
 
 
-@pytest.mark.long
 def test_sequence_parallelism_switches_axes_natively(sequence_parallel):
     training, sampling = sequence_parallel
     assert collectives(training) == {"AllToAll", "AllGather", "ReduceScatter", "AllReduce"}

@@ -7,16 +7,16 @@ from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.planning.memory import Setup
+from mindone_opensora.planning.setup import Kept, Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 
 
-def test_a_lora_of_the_1_3b_keeps_one_half_precision_input_for_each_block():
+def test_a_lora_of_the_1_3b_keeps_a_half_precision_input_and_attentions_outputs_for_each_block():
     """If a block's casts were not recomputed, each block would keep 1 GiB more."""
     config = sizes_only("wan/2.1-t2v-1.3b-lora", transformer={"num_layers": 4}, image_size=(480, 832))
     shape = BatchShape(1, 81, 480, 832)
-    peak = dry_run(config, [shape]).peak_gib
-    assert peak < 6.5 and open_recipe(config).memory([shape]).peak_gib(shape, Setup.of(config, 1)) == pytest.approx(
-        peak, 0.05
-    )
+    report, setup = dry_run(config, [shape]), Setup.of(config, 1).keeping(Kept(attention=1))
+    assert report.peak_gib < 6.5
+    assert open_recipe(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.05)
+    assert report.kernels["FlashAttentionScore"] == report.kernels["FlashAttentionScoreGrad"] == 4 * 2

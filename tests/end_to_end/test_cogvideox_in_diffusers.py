@@ -126,7 +126,8 @@ def test_image_to_video_in_full_with_previews(tmp_path):
     write_pipeline(tmp_path / "pipeline", in_channels=8, patch_size_t=2, ofs_embed_dim=16)
     previews = ["--validation_dir", tmp_path, "--validation_images", "videos.txt", "--val_steps", 40]
     train(tmp_path, "--training_type", "sft", *previews, "--preview_steps", 2)
-    clips = [read_clip(path) for path in (tmp_path / "run" / "previews").glob("*/*.mp4")]
+    _, last = sorted((tmp_path / "run" / "previews").iterdir())
+    clips = [read_clip(path) for path in last.glob("*.mp4")]
     assert [clip.shape for clip in clips] == [(9, 16, 32, 3)] * len(CAPTIONS)
     assert run("convert", tmp_path / "run", tmp_path / "tuned") == 0
     assert_same_outputs(tmp_path / "run", diffusers.CogVideoXTransformer3DModel.from_pretrained(tmp_path / "tuned"))
@@ -134,7 +135,7 @@ def test_image_to_video_in_full_with_previews(tmp_path):
     pipe, start = Pipeline.from_pretrained(tmp_path / "tuned"), (tmp_path / "videos.txt").read_text().splitlines()[0]
     video = pipe(next(iter(CAPTIONS.values())), reference_path=start, num_inference_steps=2)
     write_clip(tmp_path / "again.mp4", video, 15)
-    assert np.array_equal(read_clip(tmp_path / "again.mp4"), read_clip(next(tmp_path.glob("run/previews/*/000.mp4"))))
+    assert np.array_equal(read_clip(tmp_path / "again.mp4"), read_clip(last / "000.mp4"))
     for options, message in (({}, "one image"), ({"num_frames": 16}, "17x16x32"), ({"loop": 2}, "loop does not apply")):
         with pytest.raises(UserError, match=message):
             pipe("A car", **options)

@@ -13,6 +13,7 @@ from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.base.files import file_digest
 from mindone_opensora.demo.clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
 from mindone_opensora.demo.demo import GUIDANCE, SAMPLES_PER_PROMPT
+from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests.virtual_card.cards import needs_the_card, on_card
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,23 @@ def test_the_demo_learns_to_follow_its_prompts(demo):
     assert len(videos) >= 48 and set(wanted) == set(PROMPTS.values())
     assert report["prompt_accuracy"] == accuracy(videos, wanted) >= 0.8
     assert all(read_clip(demo / name).std() > 0 for name in ("contact_sheet.png", "loss.png"))
+
+
+def test_evaluate_ranks_the_final_the_early_and_the_untrained_weights(demo, script, tmp_path):
+    script("evaluate", "--max_checkpoints 2 --fast --output_path", tmp_path, demo / "model")
+    results = json.loads((tmp_path / "evaluation.json").read_text())["results"]
+    assert [result["step"] for result in results] == [1500, 500, 0]
+    during = {entry["step"]: entry["val_loss"] for entry in read_metrics(demo / "model" / VALIDATION_FILE)}
+    assert [result["loss"] for result in results] == pytest.approx([during[step] for step in (1500, 500, 0)], rel=1e-4)
+    assert results[0]["is_marked_best"] and (demo / "model/best").resolve().name == "step-00001500"
+
+
+def test_fast_is_as_near_to_the_converged_videos_as_the_default_and_nearer_than_euler_at_its_cost(pipe):
+    settings = ({"fast": True, "sampling_steps": 300}, {}, {"fast": True}, {"sampling_steps": 11})
+    converged, *others = (pipe(list(PROMPTS), seed=5, **each).astype(float) for each in settings)
+    default, fast, euler = (10 * np.log10(255**2 / np.square(videos - converged).mean()) for videos in others)
+    print(f"From the converged videos: the default {default:.1f} dB, fast {fast:.1f}, Euler {euler:.1f}")
+    assert fast >= max(default - 1, euler + 3)
 
 
 @needs_the_card
@@ -80,12 +98,11 @@ def test_a_lora_learns_a_new_colour_and_leaves_the_model_as_it_is(demo, pipe, sc
     digests = {path: file_digest(path) for path in demo.glob("model/checkpoints/*/*")}
     settings = [
         *("-c", demo / "model/config.yaml", "--csv_path", table, "--cache_folder", tmp_path / "cache"),
-        *("--pretrained_model_path", demo / "model", "--output_path", tmp_path / "lora"),
+        *("--pretrained_model_path", demo / "model", "--output_path", tmp_path / "lora", "--val_csv_path", "None"),
     ]
     script("cache", "", *settings)
-    # The small VAE may put white close to yellow, and so fine a difference is learnt at low noise.
     adapter = "--lora_rank 16 --lora_alpha 32 --lora_targets qkv proj q_linear kv_linear fc1 fc2"
-    script("train", f"--preset None {adapter} --train_steps 1200 --logit_loc -1", *settings)
+    script("train", f"--preset None {adapter} --train_steps 600 --logit_loc -1", *settings)
     assert digests and digests == {path: file_digest(path) for path in digests}
 
     adapted = Pipeline.from_pretrained(demo / "model", lora_path=tmp_path / "lora", **SAMPLING)
@@ -93,3 +110,16 @@ def test_a_lora_learns_a_new_colour_and_leaves_the_model_as_it_is(demo, pipe, sc
     before, after = (accuracy(each(list(new), num_samples=4, guidance_scale=2.5), wanted) for each in (pipe, adapted))
     print(f"White balls that move as prompted: {before} before, {after} after")
     assert before <= 0.1 and after >= 0.8
+
+    held_out = write_dataset(tmp_path / "held-out", captioned_clips(new, 4, np.random.default_rng(1)))
+    script("evaluate", "--max_checkpoints 1 --guidance_scale 2.5 --fast --val_csv_path", held_out, tmp_path / "lora")
+    found = json.loads((tmp_path / "lora/evaluation/evaluation.json").read_text())
+    assert [result["step"] for result in found["results"]] == [600, 0] and found["results"][0]["change"] < -0.2
+    trained, start = (
+        accuracy(
+            [read_clip(tmp_path / "lora/evaluation" / each["file"]) for each in result["samples"]],
+            map(new.get, found["prompts"]),
+        )
+        for result in found["results"]
+    )
+    assert start == 0 and trained >= 0.75

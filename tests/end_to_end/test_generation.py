@@ -1,82 +1,27 @@
 """References, loops, reuse and the files of `sample`, on small models with random weights."""
 
-import dataclasses
 import gc
 import json
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from mindone_opensora import Pipeline, UserError, read_clip
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.families.opensora import stdit2, stdit3
+from mindone_opensora.families.opensora import stdit2
 from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
-from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import Prompts, SampleSettings
 from mindone_opensora.modeling.t5 import T5Encoder
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import Reusing
-from mindone_opensora.weights.export import write_folder
-from tests.made_clips import write_video
+from tests.small_models import ENCODERS, SMALL, write_model
+from tests.virtual_card.cards import relative_error
 
-ENCODERS = {"vae_checkpoint": "random:tiny", "t5_model_name_or_path": "random:tiny"}
-SMALL = {"num_frames": 9, "height": 16, "width": 24, "num_inference_steps": 4, "progress_bar": False}
 LINEAR = {"teacache_polynomial": [1, 0]}
-
-
-def write_model(presets, folder, **defaults):
-    """Every tensor is drawn anew, since a new model's zeros would hide mistakes."""
-    architecture = dataclasses.replace(presets["tiny"], depth=1, caption_channels=64, model_max_length=8)
-    new, rng = loading.new_weights(architecture, 0), np.random.default_rng(0)
-    tensors = {
-        name: new.read(name) + (name != "rope.freqs") * 0.05 * rng.standard_normal(shape, np.float32)
-        for name, shape in new.shapes.items()
-    }
-    config = loading.describe_architecture(architecture) | defaults
-    write_folder(dataclasses.replace(new, read=lambda name: tensors[name].astype(np.float32)), config, folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(stdit3.PRESETS, tmp_path_factory.mktemp("model"), sampling_defaults=ENCODERS)
-
-
-@pytest.fixture(scope="module")
-def pipe(model):
-    return Pipeline.from_pretrained(model, dynamic_shapes=True, keep_text_encoder=True)
-
-
-@pytest.fixture
-def command(script, model, pipe, monkeypatch, tmp_path):
-    """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
-    for job in ("sample", "calibrate"):
-        monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_generator", lambda *_: pipe._generator)
-    monkeypatch.setattr(pipe._generator.model.text, "release", lambda: None)
-    line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
-    return lambda *more, name="sample", status=0: script(
-        name, line, model, "--output_path", tmp_path / "out", *more, status=status
-    )
-
-
-@pytest.fixture(scope="module")
-def media(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("media"), np.random.default_rng(0)
-    Image.fromarray(rng.integers(0, 255, (40, 50, 3), np.uint8)).save(folder / "still.png")
-    write_video(folder / "clip.mkv", rng.integers(0, 255, (9, 16, 24, 3), np.uint8), "ffv1", pix_fmt="bgr0")
-    return folder
-
-
-@pytest.fixture
-def denoised(monkeypatch):
-    """The latents of every clip that is made."""
-    seen, denoise = [], Generation._denoise
-    monkeypatch.setattr(Generation, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
-    return seen
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-model")]
 
 
 def encoded(pipe, path):
@@ -127,6 +72,7 @@ def test_each_loop_starts_from_the_end_of_the_one_before(pipe, denoised, frames,
 
 def test_each_loop_has_its_own_text(pipe, monkeypatch):
     texts, embed = [], pipe._generator.model.text.embed
+    pipe._generator._embeddings.clear()
     monkeypatch.setattr(pipe._generator.model.text, "embed", lambda captions: texts.extend(captions) or embed(captions))
     used, init = [], Guided.__init__
     monkeypatch.setattr(Guided, "__init__", lambda *given: used.append(given[2]["y"].sum()) or init(*given))
@@ -275,7 +221,11 @@ def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, t
         ({"loop": 2}, "condition_frame_length is 5"),
         ({"loop": 2, "condition_frame_length": 1, "align": 5}, "no multiple of align"),
         ({"sampler": "ddim"}, "Set sampler to rflow"),
-        ({"negative_prompt": "blur"}, "does not apply to Open-Sora 1.2"),
+        ({"flow_shift": 3}, "does not apply to Open-Sora 1.2"),
+        ({"fast": True, "computed_steps": [0, 2]}, "Use one of the two"),
+        ({"callback": 3}, "Give a function"),
+        ({"lora_strength": 0.5}, "there is no LoRA"),
+        ({"image": np.zeros((3, 16, 24), np.uint8)}, "Give a PIL image"),
         ({"guidance_channels": 5}, "at most 4"),
         ({"teacache_threshold": 0.1}, "Run `calibrate`"),
         ({"computed_steps": [0, 4]}, "last of sampling_steps is 3"),
@@ -301,5 +251,8 @@ def test_open_sora_1_1_samples_with_its_own_defaults(tmp_path, media, denoised):
     usual, ddim, all_guided, three_guided = (clips.latents for clips in denoised[2:])
     assert usual.shape == (1, 4, 16, 2, 3) and np.array_equal(usual, three_guided)
     assert not np.allclose(usual, ddim) and not np.allclose(usual, all_guided)
+    for change in ({"sampler": "ddim", "num_inference_steps": 100}, {"fast": True, "num_inference_steps": 100}):
+        pipe("a cat", guidance_scale=2, **options | change)
+    assert relative_error(denoised[-1].latents, denoised[-2].latents) < 0.1
     with pytest.raises(UserError, match="Set sampler to ddpm or ddim"):
         pipe("a cat", sampler="rflow")

@@ -111,7 +111,7 @@ def test_training_from_both_old_caches_then_resuming(script):
     metrics = [json.loads(entry) for entry in (first / "metrics.jsonl").read_text().splitlines()]
     expected = [{"step": entry["step"], "loss": entry["loss"], "train_time(s)": entry["step_s"]} for entry in metrics]
     assert len(expected) == 4 and logged(first) == [pytest.approx(row) for row in expected]
-    assert [row["step"] for row in logged(first, "result_val.log")] == [2, 4]
+    assert [row["step"] for row in logged(first, "result_val.log")] == [0, 2, 4]
     saved = yaml.safe_load((first / "args.yaml").read_text())
     assert (saved["batch_size"], saved["seed"], saved["output_path"]) == (2, 3407, str(first))
     assert "Saved" in (first / "log_0.txt").read_text()
@@ -193,6 +193,7 @@ def test_converters(script, models):
         assert_same(arrays_of(open_weights(name)), arrays_of(open_weights("vae_2d")))
 
 
+@pytest.mark.long
 def test_the_stage_2_launch_line_trains_on_two_ranks():
     Path("wide").mkdir()
     for clip, rows in enumerate(np.random.default_rng(0).standard_normal((4, 300, 4096), np.float32)):

@@ -74,6 +74,7 @@ def test_a_run_loads_as_a_model(trained):
     assert 0 < np.abs(weights[0] - weights[1]).max() < 0.02
 
 
+@pytest.mark.slow
 def test_sampling_needs_only_the_run_and_overwrites_nothing(trained, tmp_path, capsys):
     prompts = ["../../a <b>fox</b>; $(runs)", "猫" * 200]
     arguments = ["sample", "--ckpt_path", trained[0], "--output_path", tmp_path / "out", "--sampling_steps", 2]
@@ -101,6 +102,7 @@ def test_a_prompt_and_seed_give_one_image_whatever_the_batch(trained, tmp_path):
     assert np.abs(cat - alone).max() <= 1 < np.abs(cat - dog).max()
 
 
+@pytest.mark.slow
 def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_before_previews(
     trained, tmp_path, capsys, monkeypatch
 ):
@@ -113,7 +115,9 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
     monkeypatch.setattr(FrozenEncoder, "load", lambda *_: pytest.fail("an encoder was loaded"))
     assert run("cache", *cached) == 0
     assert len(re.findall(" 0 written", capsys.readouterr().err)) == 2
-    monkeypatch.setattr(DiffusionRecipe, "write_previews", lambda *_: np.empty(2**60, np.uint8))
+    sizes = iter([1, 2**60])  # the previews before the first update still fit
+    monkeypatch.setattr(DiffusionRecipe, "has_previews", True)
+    monkeypatch.setattr(DiffusionRecipe, "write_previews", lambda *_: np.empty(next(sizes), np.uint8))
     assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS, "--batch_size", 8) == 2
     log = capsys.readouterr().err
     assert "Out of memory" in log and (tmp_path / "run/checkpoints/step-00000016").is_dir(), "a preview cost the run"
@@ -141,7 +145,7 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
         (["--dtype", "bf16"], "fp32 only"),
         (["--image_size", 4, 4], "4"),
         (["--resume", "absent"], "no checkpoint to resume"),
-        (["--output_path", FOOTAGE / "all.csv"], "Cannot write"),
+        (["--output_path", FOOTAGE / "all.csv"], "needs a folder"),
     ],
     ids=lambda value: str(value[0]) if isinstance(value, list) else "",
 )

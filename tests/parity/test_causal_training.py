@@ -7,7 +7,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from mindone_opensora.backend.graph import to_array
-from mindone_opensora.commands.dry_run import synthetic_batch
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
@@ -17,6 +16,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.skipped import SkippedClips
+from mindone_opensora.training.synthetic import synthetic_batch
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights
 from tests.reference_cases import assert_close, assert_near

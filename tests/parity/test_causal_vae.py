@@ -56,6 +56,7 @@ def test_decoding(case):
         assert_close(codec_of(case).decode(case.tensors["in.latent"][:, :, :frames]), expected)
 
 
+@pytest.mark.slow
 @cases("vae_tiled")
 def test_tiling(case):
     codec, tiling, data = codec_of(case), Tiling(**case["config"]["tiling"]), case.tensors

@@ -57,6 +57,7 @@ def test_likelihood(case):
     assert_close(iddpm.log_likelihood(*arguments), case.tensors["out.log_p"])
 
 
+@pytest.mark.slow
 @each_case("iddpm", "iddpm_train")
 def test_loss_and_gradients(case):
     graph, names = training_graph(network_of(case, STDiT2Config, STDiT2), iddpm.VarianceLoss)
@@ -77,6 +78,7 @@ def test_loss_and_gradients(case):
         assert_close(gradients[key.removeprefix("grad.")], data[key], 1e-3, 1e-6, key)
 
 
+@pytest.mark.slow
 @each_case("iddpm", "iddpm_sample")
 def test_sampling_trajectory(case):
     data, scheduler = case.tensors, case["scheduler"]

@@ -63,6 +63,7 @@ def test_warm_up(case):
     assert [rate(step) for step in range(len(case["lr"]))] == pytest.approx(case["lr"], rel=1e-9)
 
 
+@pytest.mark.slow
 @each_case("rflow", "rflow_train")
 def test_loss_and_gradients(case):
     graph, names = training_graph(network_of(case, STDiT3Config, STDiT3), v1_2.FlowLoss)
@@ -94,6 +95,7 @@ def test_loss_and_gradients(case):
     assert_close([np.linalg.norm(list(norms.values()))], data["out.grad_global_norm"], 1e-3)
 
 
+@pytest.mark.slow
 @each_case("rflow", "rflow_sample")
 def test_sampling_trajectory(case):
     model = network_of(case, STDiT3Config, STDiT3)

@@ -20,6 +20,7 @@ def test_forward(case):
     assert_close(model(**inputs_of(case, *ARGUMENTS)), case.tensors["out.output"])
 
 
+@pytest.mark.long
 @each_case("stdit3", "stdit3_forward_full")
 def test_forward_with_and_without_frame_mask(case):
     model = network_of(case, STDiT3Config, STDiT3)

@@ -116,6 +116,7 @@ def loss_graph(vae, kl_weight):
     return Graph(loss, loss.fields())
 
 
+@pytest.mark.slow
 @each_case("vae", "vae_losses")
 def test_training_terms(case):
     graph, data = loss_graph(network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case["kl_loss_weight"]), case.tensors

@@ -19,13 +19,17 @@ from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.weights.sources import open_weights
 from tests import wan_layouts
 from tests.made_clips import FOOTAGE
-from tests.reference_cases import assert_close
+from tests.reference_cases import IN_BF16, assert_close
 
 diffusers = pytest.importorskip("diffusers")
 torch = pytest.importorskip("torch")
 from tests import wan_pipelines as tiny  # noqa: E402
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("graph_mode")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("graph_mode"),
+    pytest.mark.skipif(IN_BF16, reason="These run diffusers beside the CPU, and have no stored errors in bf16."),
+]
 KINDS = ("t2v", "i2v", "ti2v", "experts")
 PROMPT, SIZE = "一只猫在跑，  a cat &amp; a dog", {"num_frames": 9, "height": 32, "width": 64}
 GREY_LEVELS = 3
@@ -206,6 +210,7 @@ def test_clip(both, image):
     assert_close(both("i2v").model.vae.clip.tokens([np.asarray(Image.open(image))]), expected)
 
 
+@pytest.mark.long
 def test_diffusers_reads_the_original_names_that_we_write_and_read(both, tmp_path):
     from diffusers.loaders import single_file_utils as converters
 

@@ -43,10 +43,11 @@ class Release:
 
 def list_flags(release):
     calls = []
+    every_flag = "--help-all" if "--help-all" in release.command("train", "--help") else "--help"
     for command in re.findall(r"(?m)^  (\w+)", release.command("--help")):
-        families = FAMILIES if "--family" in release.command(command, "--help") else [None]
+        families = FAMILIES if "--family" in release.command(command, every_flag) else [None]
         calls += [[command, *["--family", family] * bool(family)] for family in families]
-    flags = {" ".join(call): recipe.flags_in(release.command(*call, "--help")) for call in calls}
+    flags = {" ".join(call): recipe.flags_in(release.command(*call, every_flag)) for call in calls}
     for script in sorted([*release.source.glob("scripts/*.py"), *release.source.glob("tools/convert_*.py")]):
         flags[str(script.relative_to(release.source))] = recipe.flags_in(release.run("python", script, "--help"))
     return flags

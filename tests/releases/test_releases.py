@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from mindone_opensora import read_clip
+from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.training.metrics import read_metrics
@@ -43,7 +44,7 @@ def test_every_flag_is_still_offered(stored, script, capsys):
     for call, flags in json.loads((stored / "flags.json").read_text()).items():
         name, _, arguments = call.partition(" ")
         with pytest.raises(SystemExit):
-            script(name, f"{arguments} --help")
+            script(name, f"{arguments} {'--help-all' if name in COMMANDS else '--help'}")
         assert flags and set(flags) <= set(recipe.flags_in(capsys.readouterr().out)), call
 
 

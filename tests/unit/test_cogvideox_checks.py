@@ -182,14 +182,19 @@ def test_the_script_takes_upstreams_flags(tmp_path):
 
 def test_plan_knows_the_released_models_without_a_download(script):
     path = Path(__file__).parents[2] / "configs/cogvideox/5b-sft.yaml"
-    sharded, whole = (json.loads(script("plan", f"--json --zero_stage {stage} -c", path).out) for stage in (3, 0))
+    sharded, whole = (
+        json.loads(script("plan", f"--json --use_recompute full --zero_stage {stage} -c", path).out) for stage in (3, 0)
+    )
     assert 15 < sharded["buckets"][0]["peak_gib"] < 20 and sharded["fits"]
     assert not whole["fits"] and whole["cheapest"]["sequence_parallel_shards"] == 1
 
 
+@pytest.mark.slow
 def test_plan_counts_a_shared_sample_and_a_sharded_frozen_model(script):
     def peak(options):
-        return json.loads(script("plan", f"--json -c cogvideox/1.5-t2v-lora {options}").out)["buckets"][0]["peak_gib"]
+        return json.loads(script("plan", f"--json --use_recompute full -c cogvideox/1.5-t2v-lora {options}").out)[
+            "buckets"
+        ][0]["peak_gib"]
 
     shared = peak("--sequence_parallel_shards 8")
     assert peak("") > 28 and shared < 16 and peak("--sequence_parallel_shards 8 --zero_stage 3") < shared - 8

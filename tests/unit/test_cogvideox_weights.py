@@ -61,7 +61,7 @@ def test_a_lora_without_an_alpha_counts_once_and_says_so(tmp_path, caplog):
         ({"transformer.a.lora_A.weight": DOWN}, "{}", "lora_B.weight is missing"),
         ({**PAIR, "text_encoder.a.lora_A.weight": DOWN}, "{}", "text_encoder.a.lora_B.weight is missing"),
         ({**PAIR, "transformer.a.lora_B.weight": DOWN}, "{}", "a has another rank"),
-        (PAIR, '{"transformer.use_rslora": true}', "uses use_rslora"),
+        (PAIR, '{"transformer.use_dora": true}', "uses use_dora"),
         (PAIR, '{"transformer.lora_alpha": "big"}', "is 'big'"),
         (PAIR, "[", "not JSON"),
     ],

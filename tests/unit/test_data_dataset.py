@@ -14,6 +14,7 @@ from mindone_opensora.commands.scan import scan
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.workers import WorkerPool
+from mindone_opensora.families.opensora.options import OpenSoraConfig
 from tests.made_clips import FOOTAGE, numbered_frames, write_table, write_video
 
 
@@ -88,7 +89,7 @@ def test_captions_are_needed_only_when_asked_for(tmp_path):
 
 def test_scan_of_the_footage(capsys):
     config = DataConfig(csv_path=str(FOOTAGE / "all.csv"), bucket_config={"48": {17: (1.0, 4)}})
-    scan(config, seed=0, with_buckets=False, as_json=True)
+    scan(OpenSoraConfig(data=config, run={"seed": 0}), with_buckets=False, as_json=True)
     report = json.loads(capsys.readouterr().out)
     expected = json.loads((FOOTAGE / "expected.json").read_text(encoding="utf-8"))
     assert list(report) == ["clips"]
@@ -99,7 +100,7 @@ def test_scan_of_the_footage(capsys):
         assert clip["caption"] == f"a red corner on grey, clip {number}"
         assert (clip["reason"] is None) == clip["usable"]
 
-    scan(config, seed=0, with_buckets=True, as_json=False)
+    scan(OpenSoraConfig(data=config, run={"seed": 0}), with_buckets=True, as_json=False)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"14 of 18 clips are usable.", "48 17 40 56 4 10 3", "48 17 56 40 4 1 1"} <= set(lines)
     assert any(line.startswith("Dropped 3: shorter") for line in lines)
@@ -108,7 +109,11 @@ def test_scan_of_the_footage(capsys):
 def test_scan_reports_wrong_sizes_and_an_empty_plan_and_prints_no_escapes(tmp_path, capsys):
     write_table(tmp_path, [6])
     (tmp_path / "t.csv").write_text("path,text,num_frames\n0.mp4,x,50\n\x1b[2J.mp4,x,1")
-    scan(DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8)), seed=0, with_buckets=True, as_json=False)
+    scan(
+        OpenSoraConfig(data=DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8)), run={"seed": 0}),
+        with_buckets=True,
+        as_json=False,
+    )
     output = capsys.readouterr().out
     assert "0.mp4 is 6x48x64" in output
     assert "nothing to train on" in output
@@ -125,5 +130,9 @@ def test_scan_under_an_ascii_locale(tmp_path):
 
 def test_scan_succeeds_when_no_clip_is_usable(tmp_path, capsys):
     (tmp_path / "t.csv").write_text("path,text\n")
-    scan(DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8)), seed=0, with_buckets=True, as_json=True)
+    scan(
+        OpenSoraConfig(data=DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8)), run={"seed": 0}),
+        with_buckets=True,
+        as_json=True,
+    )
     assert json.loads(capsys.readouterr().out)["clips"] == []

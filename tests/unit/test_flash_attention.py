@@ -26,7 +26,8 @@ class Substitute:
     def __init__(self):
         self.calls = []
 
-    def __call__(self, query, key, value, heads, scale, layout):
+    def __call__(self, query, key, value, mask, heads, scale, layout, kept):
+        assert mask is None
         assert query.dtype in (ms.float16, ms.bfloat16) and query.dtype == key.dtype == value.dtype
         query, key, value = (x.asnumpy().transpose(TO_HEADS_FIRST[layout]) for x in (query, key, value))
         batch, own_heads, length, size = query.shape
@@ -76,7 +77,7 @@ def test_equals_plain_attention_within_the_contract(eager, batch, length, keys, 
         key[~keep] *= 20  # a discarded key must lose even with a far higher score
     operator = Substitute()
     mask = None if keep is None else Tensor(keep.astype(np.float32))
-    result = FlashAttention(size, 0, operator)(Tensor(query), Tensor(key), Tensor(value), mask).asnumpy()
+    result = FlashAttention(size, 0, operator=operator)(Tensor(query), Tensor(key), Tensor(value), mask).asnumpy()
     expected = softmax_attention(*(x.swapaxes(1, 2) for x in (query, key, value)), size**-0.5, keep).swapaxes(1, 2)
     np.testing.assert_allclose(result, expected, atol=3e-3)
     assert operator.calls == calls
@@ -106,7 +107,7 @@ GOOD = half(2, 3, 1, 16)
 )
 def test_refuses_what_the_contract_forbids(eager, query, key, value, keep, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        FlashAttention(16, 0, Substitute())(query, key, value, keep)
+        FlashAttention(16, 0, operator=Substitute())(query, key, value, keep)
 
 
 def test_the_contract_is_checked_while_a_graph_compiles():

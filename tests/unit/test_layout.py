@@ -8,13 +8,15 @@ shapes = st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=2).map(tuple
 
 
 @settings(database=None, deadline=None)
-@given(shapes, st.integers(1, 9), st.integers(1, 5000), st.booleans())
-def test_the_ranks_hold_every_element_exactly_once(shapes, ranks, limit, scatter):
+@given(shapes, st.integers(1, 9), st.integers(1, 5000), st.booleans(), st.booleans())
+def test_the_ranks_hold_every_element_exactly_once(shapes, ranks, limit, scatter, by_width):
     members = [Member(str(index), shape, "Float32", scatter) for index, shape in enumerate(shapes)]
     values = {member.name: 1 + 10_000 * int(member.name) + np.arange(member.size) for member in members}
     rebuilt = {member.name: np.zeros(member.size) for member in members}
-    for buffer in make_buffers(members, ranks, limit):
+    for buffer in make_buffers(members, ranks, limit, by_width):
         assert buffer.part_length % ROW == 0
+        if buffer.width:
+            assert buffer.part_length % buffer.width == 0 and {m.shape[1] for m in buffer.members} == {buffer.width}
         assert len(buffer.members) == 1 or sum(member.size for member in buffer.members) <= limit
         parts = buffer.fill(lambda name, start, stop: values[name][start:stop], range(ranks)).reshape(ranks, -1)
         assert np.count_nonzero(parts) == sum(member.size for member in buffer.members)

@@ -63,7 +63,7 @@ def test_no_option_is_silently_ignored(name, caplog, monkeypatch):
     for option in OLD_OPTIONS[name].split():
         kind = SCRIPTS[name].table[option].kind
         kind = typing.get_args(kind)[0] if typing.get_origin(kind) is list else kind
-        for value in SPECIAL_VALUES.get(option) or TWO_VALUES[kind]:
+        for value in SPECIAL_VALUES.get(option) or TWO_VALUES[str if kind == str | None else kind]:
             caplog.clear()
             after = outcome(name, [*start, f"--{option}", *(value.split() if option == "betas" else [value])])
             said = str(after) if isinstance(after, UserError) else " ".join(caplog.messages)

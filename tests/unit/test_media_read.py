@@ -340,7 +340,7 @@ def test_other_things_that_are_no_clip(tmp_path):
         frame = av.AudioFrame.from_ndarray(silence, format="fltp", layout="mono")
         frame.sample_rate = 8000
         container.mux(stream.encode(frame) + stream.encode())
-    reasons = {"pipe.mp4": "regular", ".": "regular", "cut.png": "damaged", "sound.mp4": "no video stream"}
+    reasons = {"pipe.mp4": "regular", ".": "its frame cut.png", "cut.png": "damaged", "sound.mp4": "no video stream"}
     for name, reason in (reasons | {"https://clips.invalid/a.mp4": "only local files"}).items():
         with pytest.raises(BadClip, match=reason):
             read_clip(tmp_path / name)

@@ -14,7 +14,7 @@ from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.planning.memory import Setup
+from mindone_opensora.planning.setup import Setup
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
 

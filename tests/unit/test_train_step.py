@@ -14,6 +14,7 @@ from mindone_opensora.layers.linear import Linear
 from mindone_opensora.layers.parameter import ONES, parameter
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.planning.setup import EVERYTHING
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.schedule import LossScale, learning_rates
 from mindone_opensora.training.step import TrainStep, whole_reader
@@ -43,7 +44,7 @@ def make_step(offload=False, **optimizer):
         OptimizerConfig.model_validate(settings),
         ShardingConfig(offload_optimizer=offload),
         ALONE,
-        recompute=False,
+        kept=EVERYTHING,
         dynamic=True,
     )
     step.load({"weights": whole_reader(objective.start)})
@@ -120,7 +121,7 @@ def test_master_weights_keep_updates_that_half_precision_would_round_away():
     cell = Scaled()
     objective = Objective(cell, (Field("x", "float32", (4,)),), cell, loading.random_weights(cell, 0), {})
     step = TrainStep(
-        objective, OptimizerConfig(init_loss_scale=8), ShardingConfig(), ALONE, recompute=False, dynamic=False
+        objective, OptimizerConfig(init_loss_scale=8), ShardingConfig(), ALONE, kept=EVERYTHING, dynamic=False
     )
     step.load({"weights": whole_reader(objective.start)})
     for _ in range(100):

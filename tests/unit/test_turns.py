@@ -7,7 +7,6 @@ from mindspore import nn, ops
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.commands.dry_run import synthetic_batch
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.schema import TrainConfig
@@ -18,6 +17,7 @@ from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.skipped import SkippedClips
+from mindone_opensora.training.synthetic import synthetic_batch
 
 
 class Square(nn.Cell):

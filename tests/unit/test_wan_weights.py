@@ -29,9 +29,10 @@ from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading, t5
-from mindone_opensora.sampling.experts import open_experts
+from mindone_opensora.sampling.experts import open_experts, with_loras
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.weights.export import write_folder
+from mindone_opensora.weights.hub_client import HubClient
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
@@ -370,9 +371,11 @@ def test_each_lora_goes_into_its_expert(two_experts, tmp_path, options, expected
     settings = sample_config(**{"ckpt_path": two_experts} | options | paths).sampling
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            open_experts(settings)
+            with_loras(open_experts(settings), settings)
         return
-    for seed, (expert, strength) in enumerate(zip(open_experts(settings).in_order, expected, strict=True)):
+    for seed, (expert, strength) in enumerate(
+        zip(with_loras(open_experts(settings), settings).merged(), expected, strict=True)
+    ):
         gap = expert.read(f"{Q}.weight") - tensors_for(TINY, seed)[f"{Q}.weight"]
         np.testing.assert_allclose(gap, strength * PAIRS[Q][1] @ PAIRS[Q][0] / 2, atol=1e-6)
 
@@ -432,6 +435,7 @@ def test_a_hub_name_fetches_one_expert_for_training_and_both_for_sampling(two_ex
         return shutil.copy(remote / name, tmp_path / "snapshot" / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(HubClient, "why_offline", lambda *_, **__: "")
     options = {"model_path": "makers/wan", "expert": "low", "vae_checkpoint": None, "t5_model_name_or_path": None}
     recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
     assert_holds(recipe.start.weights, TINY, 1)

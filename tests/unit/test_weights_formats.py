@@ -10,6 +10,7 @@ from huggingface_hub.utils import EntryNotFoundError
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.ckpt import read_ckpt, write_ckpt
+from mindone_opensora.weights.hub_client import HubClient
 from mindone_opensora.weights.lazy import write_note
 from mindone_opensora.weights.names import from_port, to_current_layout, to_port
 from mindone_opensora.weights.pth import write_pth
@@ -99,7 +100,7 @@ def test_t5_is_reduced_to_its_encoder(tmp_path, tables):
 
 
 @pytest.mark.parametrize("prefix", ["module.", "network."])
-def test_a_prefix_in_a_pytorch_file_is_kept(tmp_path, prefix):
+def test_a_prefix_is_kept_if_no_known_network_is_under_it(tmp_path, prefix):
     assert list(open_weights(save(tmp_path / "f.safetensors", {f"{prefix}x": ONE["x"]})).shapes) == [f"{prefix}x"]
 
 
@@ -193,6 +194,7 @@ def hub(tmp_path, monkeypatch):
         return str(link)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(HubClient, "why_offline", lambda *_: "")
     monkeypatch.chdir(tmp_path)
     return served
 

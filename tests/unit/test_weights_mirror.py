@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.hub_client import HubClient
 
 CONTENT = b"the bytes of some weights"
 FETCH = """import os, sys
@@ -74,6 +75,7 @@ def test_xet_is_off_only_while_fetching_from_a_mirror(tmp_path, monkeypatch, var
         return str(tmp_path / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(HubClient, "why_offline", lambda *_, **__: "")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     for name in ("HF_ENDPOINT", "HF_HUB_DISABLE_XET"):
         monkeypatch.delenv(name, raising=False)

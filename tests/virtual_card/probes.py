@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import time
+from functools import partial
 from unittest.mock import patch
 
 import mindspore as ms
@@ -22,6 +23,7 @@ from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.modeling.t5 import PRESETS
+from mindone_opensora.parallel import layout, sharding
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
@@ -53,20 +55,21 @@ def strictness():
     }
 
 
-def _wrong_scale(query, key, value, heads, scale, layout):
-    """That of the padded heads."""
-    return flash_attention.fused_operator(query, key, value, heads, query.shape[3] ** -0.5, layout)
+def _wrong_scale(query, key, value, mask, heads, scale, layout, kept):
+    """That of padded heads."""
+    return flash_attention.fused_operator(query, key, value, mask, heads, 80**-0.5, layout, kept)
 
 
-def _in_fp32(query, key, value, heads, scale, layout):
+def _in_fp32(query, key, value, mask, heads, scale, layout, kept):
     wide = [tensor.astype(ms.float32) for tensor in (query, key, value)]
-    return flash_attention.fused_operator(wide[0], wide[1], wide[2], heads, scale, layout).astype(query.dtype)
+    result = flash_attention.fused_operator(wide[0], wide[1], wide[2], mask, heads, scale, layout, kept)
+    return result.astype(query.dtype)
 
 
 class _InvertedMask(ms.nn.Cell):
-    def __init__(self, head_size, largest):
+    def __init__(self, *settings):
         super().__init__()
-        self.attend = flash_attention.FlashAttention(head_size, largest)
+        self.attend = flash_attention.FlashAttention(*settings)
 
     def construct(self, query, key, value, keep):
         return self.attend(query, key, value, None if keep is None else 1 - keep.astype(ms.float32))
@@ -74,9 +77,9 @@ class _InvertedMask(ms.nn.Cell):
 
 FAULTS = {
     "none": flash_attention.FlashAttention,
-    "scale": lambda *sizes: flash_attention.FlashAttention(*sizes, _wrong_scale),
+    "scale": lambda *settings: flash_attention.FlashAttention(*settings, _wrong_scale),
     "mask": _InvertedMask,
-    "fp32": lambda *sizes: flash_attention.FlashAttention(*sizes, _in_fp32),
+    "fp32": lambda *settings: flash_attention.FlashAttention(*settings, _in_fp32),
 }
 
 
@@ -147,6 +150,19 @@ def t5_errors(name):
     encoders = {dtype: TextEncoder(TextConfig(t5_model_name_or_path=name, t5_dtype=dtype), 32) for dtype in TYPES}
     exact, *others = (np.concatenate(encoder.embed(prompts)) for encoder in encoders.values())
     return {dtype: relative_error(values, exact) for dtype, values in zip(TYPES[1:], others, strict=True)}
+
+
+def fast_kernels_or_not():
+    """Which kernels are chosen, and how far a training step with them is from the CPU's."""
+    device.start(RuntimeConfig())
+    chosen = kernels.select("denoiser", "bf16")
+    return {"lenient": chosen.lenient_attention, "passed": bool(doctor.compare_training_step(chosen).passed)}
+
+
+def train_in_small_buffers(*arguments):
+    """Tiny networks then get buffers of one width, as full-size ones do."""
+    with patch.object(sharding, "make_buffers", partial(layout.make_buffers, limit=2**16)):
+        return main(["train", *arguments])
 
 
 def one_slow_rank():

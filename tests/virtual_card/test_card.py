@@ -72,3 +72,9 @@ def test_a_first_generation_chip_is_refused_bf16(tmp_path):
 def test_doctor_names_the_chip_that_is_too_old():
     printed = on_card("--chip", "Ascend910ProB", "mindone-opensora", "doctor", status=2)
     assert "FAIL  Ascend910ProB (virtual card) with 64.0 GiB; bf16 and fused attention need a 910B" in printed
+
+
+def test_a_card_that_refuses_unpadded_heads_gets_a_warning_and_the_usual_kernels():
+    found, printed = probe("fast_kernels_or_not", options=["--narrow_attention"])
+    assert found == {"lenient": False, "passed": True}
+    assert "The fast kernels fail on this card" in printed and "not a multiple of 16" in printed

@@ -72,7 +72,9 @@ FINE = drawn(2, 5, 4, 16)
         ({"mask": torch.zeros(5, 5)}, "mask is torch.float32"),
     ],
 )
-def test_attention_refuses(arguments, reason):
+def test_attention_refuses(arguments, reason, monkeypatch):
+    for name, limit in (("MAX_BATCH", 2048), ("HEAD_SIZE_STEP", 16)):  # as with --narrow_attention
+        monkeypatch.setattr(f"virtual_card.kernels.attention.{name}", limit)
     with pytest.raises(Refusal, match=reason):
         attend(**{"query": FINE, "key": FINE, **arguments})
 

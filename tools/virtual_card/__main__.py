@@ -24,6 +24,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--log_dir", help="where msrun writes each rank's output")
     parser.add_argument("--gib", type=float, default=64, help="memory of each card (default: 64)")
     parser.add_argument("--chip", choices=CHIPS, default=CHIPS[0], help="the last is a first-generation 910")
+    parser.add_argument("--narrow_attention", action="store_true", help="hold attention to MindSpore's own limits")
     parser.add_argument("--trace", action="store_true", help="print every kernel with its arguments")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args(arguments)
@@ -44,6 +45,7 @@ def _prepended(name: str, value: object, separator: str = os.pathsep) -> str:
 def environment(options: argparse.Namespace, home: Path) -> dict[str, str]:
     settings = {"COUNT": options.cards, "GIB": options.gib, "CHIP": options.chip, "TRACE": "1" * options.trace}
     settings |= {"PYTHON": sys.executable, "WORKER": HERE / "worker.py"}
+    settings |= {"NARROW_ATTENTION": "1" * options.narrow_attention}
     return {
         **os.environ,
         **{f"VIRTUAL_CARD_{name}": str(value) for name, value in settings.items()},

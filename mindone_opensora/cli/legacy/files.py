@@ -53,6 +53,12 @@ def is_old(layer: Layer, table: Table, schema: type[Section], if_either: bool) -
     return if_either and not any(name in options and name not in table for name in layer.settings)
 
 
+def _dotted(name: str, value: object) -> dict[str, object]:
+    if name not in GROUPS or not isinstance(value, dict):
+        return {name: value}
+    return {inner: each for key, part in value.items() for inner, each in _dotted(f"{name}.{key}", part).items()}
+
+
 def _from_python(layer: Layer, schema: type[Section]) -> list[Layer]:
     if schema not in (TrainConfig, SampleConfig):
         raise UserError(f"{layer.origin} is a Python config, which only training and sampling read.", "Use flags.")
@@ -63,10 +69,8 @@ def _from_python(layer: Layer, schema: type[Section]) -> list[Layer]:
     used_later = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     settings = {}
     for name, value in layer.settings.items():
-        if name in GROUPS and isinstance(value, dict):
-            settings.update({f"{name}.{key}": inner for key, inner in value.items()})
-        elif name in table or name not in used_later:  # the others are the file's own variables
-            settings[name] = value
+        if name in GROUPS or name in table or name not in used_later:  # the others are the file's own variables
+            settings.update(_dotted(name, value))
     return translate(table, [Layer(layer.origin, settings)], schema)
 
 

@@ -78,6 +78,13 @@ def _sort(table: Table, layers: Sequence[Layer], schema: type[Section]) -> tuple
     return Context("", values, origins), new
 
 
+def _check_model(table: Table, layers: Sequence[Layer]) -> None:
+    """A model that is not supported has options of its own, which should not be blamed."""
+    for name in filter(table.__contains__, _FAMILY_OPTIONS):
+        for origin, settings in [layer for layer in layers if name in layer.settings][-1:]:
+            _apply(table, Context(name, {name: _typed(name, str, settings[name], origin)}, {name: origin}))
+
+
 def _apply(table: Table, old: Context) -> Settings:
     value, rule = old.values[old.name], table[old.name]
     return rule.convert(value, old) if value is not None or rule.clears else {}
@@ -87,6 +94,7 @@ def translate(
     table: Table, layers: Sequence[Layer], schema: type[Section], base: Sequence[Layer] = (), defaults: bool = True
 ) -> list[Layer]:
     """Old `layers` under today's names, to go on top of `base`, which has today's names already."""
+    _check_model(table, layers)
     old, new = _sort(table, layers, schema)
     current = loosely_flat([*base, *new], schema)
     fallback = {name: rule.default for name, rule in table.items() if defaults and rule.default is not None}

@@ -43,7 +43,7 @@ def _captions(config: EmbedConfig, folder: Path) -> dict[Path, str]:
 
 def _prompts(config: EmbedConfig, folder: Path) -> dict[Path, str]:
     settings = config.embedding
-    prompts = read_prompts(settings.prompt_path) if settings.prompt_path else settings.captions
+    prompts = read_prompts(settings.prompt_path, with_references=False) if settings.prompt_path else settings.captions
     texts = {folder / f"{prompt_stem(number, prompt)}.npz": prompt for number, prompt in enumerate(prompts)}
     if others := sorted(path.name for path in folder.glob("*.npz") if path not in texts):
         log.warning("%s holds other embeddings, which sampling will read as well: %s", folder, listing(others))

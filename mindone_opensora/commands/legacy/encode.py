@@ -25,6 +25,11 @@ log = logging.getLogger(__name__)
 
 def _targets(dataset: Dataset, folder: Path) -> dict[Path, Path]:
     """The clip of each file to write."""
+    if dataset.cuts:
+        raise UserError(
+            f"{dataset.name(min(dataset.cuts))!r} is a part of a file, and this script stores whole ones.",
+            "Use `mindone-opensora cache`, or remove the columns of ranges.",
+        )
     clips: dict[Path, Path] = {}
     for number, name in enumerate(dataset.names):
         path, clip = stored_path(folder, name), dataset.path(number)

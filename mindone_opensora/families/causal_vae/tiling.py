@@ -50,9 +50,11 @@ class CausalCodec:
 
     def __init__(self, vae: CausalVAE) -> None:
         self.config = vae.config
-        self._encode = Graph(_OneWay(vae, True), [Field("x", "float32", ("B", 3, "T", "H", "W"))])
+        self._encode = Graph(
+            _OneWay(vae, True), [Field("x", "float32", ("B", 3, "T", "H", "W"))], title="the VAE's encoder"
+        )
         latents = Field("x", "float32", ("B", self.config.latent_channels, "T", "H", "W"))
-        self._decode = Graph(_OneWay(vae, False), [latents])
+        self._decode = Graph(_OneWay(vae, False), [latents], title="the VAE's decoder")
 
     def encode(self, video: np.ndarray, tiling: Tiling | None = None) -> np.ndarray:
         """The mean and the unclamped log-variance, joined on axis 1."""

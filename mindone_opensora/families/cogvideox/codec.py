@@ -8,6 +8,7 @@ from mindone_opensora.families.cogvideox.vae import CogVideoXVAE
 from mindone_opensora.modeling.causal_chunks import InChunks
 from mindone_opensora.modeling.tiles import Cuts, by_tiles
 from mindone_opensora.modeling.vae_blocks import LOG_VARIANCE_RANGE
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 ENCODED_FRAMES, DECODED_FRAMES = 8, 2  # in a batch; the first also takes the remainder
 OVERLAPS = (1 / 6, 1 / 5)  # of a tile's height and width
@@ -42,10 +43,12 @@ class CogVideoXCodec:
         mean, log_variance = np.split(self.raw_moments(video), 2, axis=1)
         return np.concatenate((mean, np.exp(np.clip(log_variance, *LOG_VARIANCE_RANGE) / 2)), axis=1)
 
-    def decode(self, latents: np.ndarray) -> np.ndarray:
-        return self._apply(self._decode, latents, 1, self.config.downscale)
+    def decode(self, latents: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
+        return self._apply(self._decode, latents, 1, self.config.downscale, exchange)
 
-    def _apply(self, half: InChunks, clips: np.ndarray, scale_in: int, scale_out: int) -> np.ndarray:
+    def _apply(
+        self, half: InChunks, clips: np.ndarray, scale_in: int, scale_out: int, exchange: Exchange = ONE_RANK
+    ) -> np.ndarray:
         """The scales are the lines, going in and coming out, for each line of the latents."""
         config = self.config
         sizes = [side // 2 // config.downscale for side in (config.sample_height, config.sample_width)]
@@ -58,4 +61,4 @@ class CogVideoXCodec:
                 f"Turn tiling off, or make sample_height a multiple of {12 * config.downscale} and sample_width of "
                 f"{10 * config.downscale} in its config.json.",
             )
-        return np.concatenate([by_tiles(half, clip[None], down, across) for clip in clips])
+        return np.concatenate([by_tiles(half, clip[None], down, across, exchange) for clip in clips])

@@ -17,9 +17,9 @@ from mindone_opensora.families.cogvideox.options import FRAME_STEP, PipelineConf
 from mindone_opensora.families.cogvideox.vae import PRESETS, CogVideoXVAEConfig
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling import tokenizer
-from mindone_opensora.modeling.autoencoder import ONE_RANK, Autoencoder, RoundTrip, sample_latents
+from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip, sample_latents
 from mindone_opensora.modeling.encoders import TextEncoder
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.weights import pipeline
 
 
@@ -38,6 +38,7 @@ class PromptEncoder(TextEncoder):
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
         """Return [max_tokens, channels] for each caption."""
+        self.warn_of_losses(captions, captions, cleans=False)
         ids, _ = tokenizer.tokenize(self.vocabulary, captions, self.max_tokens, pad_to_max=True)
         return list(to_array(self.codec({"input_ids": ids, "attention_mask": np.ones_like(ids)})))
 
@@ -72,7 +73,7 @@ class ClipAutoencoder(Autoencoder):
     ) -> np.ndarray:
         if tile_size:
             raise UserError("CogVideoX's VAE has tiles of its own.", "Leave vae_tile_size unset.")
-        return to_pixels(self.codec.decode(latent[None] / self.space.scaling_factor)[0, :, :frames])
+        return to_pixels(self.codec.decode(latent[None] / self.space.scaling_factor, exchange)[0, :, :frames])
 
     def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
         return self.padded_round_trip(settings, tiling, FRAME_STEP)

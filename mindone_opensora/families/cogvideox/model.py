@@ -28,7 +28,8 @@ from mindone_opensora.families.cogvideox.options import (
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import diffusion as shared
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step
+from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
+from mindone_opensora.modeling.process import Process, variance_preserving
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields
@@ -84,7 +85,7 @@ class CogVideoX(shared.DiffusionModel):
     vae: ClipAutoencoder
     name, architecture_class = "CogVideoX", CogVideoXConfig
     lora_targets, samplers = ATTENTION_LAYERS, ("dpm", "ddim")
-    sampling_options = ("model_path", "negative_prompt", "dynamic_guidance", "enable_tiling")
+    sampling_options = ("model_path", "dynamic_guidance", "enable_tiling")
     recorded_facts = ("schedule",)
     start_noise, least_guidance = (0,), 1.0
 
@@ -137,8 +138,10 @@ class CogVideoX(shared.DiffusionModel):
     def activations(self, shape: BatchShape, shards: int, lora: LoraConfig) -> Activations:
         sizes = self.architecture
         tokens = shape.samples * (math.ceil(self._video_tokens(shape) / shards) + sizes.max_text_seq_length)
-        working_set, kept_by_a_block = (24.0, 15.0) if lora.lora_rank else (31.0, 25.0)
-        return Activations(tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block)
+        working_set, kept_by_a_block = (22.0, 12.9) if lora.lora_rank else (31.5, 15.7)
+        keys, hidden = self._video_tokens(shape) + sizes.max_text_seq_length, 0 if lora.lora_rank else 4 * sizes.width
+        work = Work(sizes.attention_head_dim, keys, keys, 1, True, hidden, traffic=(33, 105))
+        return Activations(tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, work=work)
 
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
         width, tokens = self.architecture.width, self._video_tokens(shape) + text_tokens
@@ -200,6 +203,9 @@ class CogVideoX(shared.DiffusionModel):
         if settings.sampler == "ddim":
             return diffusion.ddim_steps(predict, latents, self.schedule, settings.steps)
         return diffusion.dpm_steps(predict, latents, self.schedule, settings.steps, lambda step: noise(step + 1))
+
+    def process(self, settings: SampleSettings) -> Process:
+        return variance_preserving(self.schedule.alphas, "velocity")
 
     def step_weights(self, settings: SampleSettings) -> np.ndarray:
         return diffusion.step_weights(self.schedule, settings.steps)

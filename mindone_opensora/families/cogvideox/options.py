@@ -10,6 +10,7 @@ from pydantic import field_validator, model_validator
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
 from mindone_opensora.config.data import DataConfig, Transform
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig, PreviewConfig
+from mindone_opensora.config.encoders import text_stand_in
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.weights import pipeline
 
@@ -228,6 +229,7 @@ class CogVideoXTrainConfig(DiffusionConfig):
         model = self.model
         preset = _RELEASED.get(str(model.model_path).rpartition("/")[2].lower())
         if not preset or Path(str(model.model_path)).exists():
-            return {}
+            return model.text_stand_in()
         vae, text = model.vae_checkpoint or "random:full", model.t5_model_name_or_path or "random:xxl"
-        return {"model_path": None, "preset": preset, "vae_checkpoint": vae, "t5_model_name_or_path": text}
+        released = {"model_path": None, "preset": preset, "vae_checkpoint": vae, "t5_model_name_or_path": text}
+        return released | text_stand_in(text)

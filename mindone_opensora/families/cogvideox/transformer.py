@@ -28,12 +28,12 @@ class _Modulation(nn.Cell):
         super().__init__()
         self.linear = Linear(config.time_embed_dim, count * config.width, kernels)
         self.norm = LayerNorm(config.width, kernels, config.norm_eps)
-        self.split = ops.Split(1, count)
+        self.split, self.cast = ops.Split(1, count), ops.Cast()
         self.vectors = (-1, count, config.width)
 
     def construct(self, condition: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
         # Without `depend` the compiler would run this layer, and fetch its weight, for all blocks at once.
-        return self.split(self.linear(ops.depend(condition, tokens)).reshape(self.vectors))
+        return self.split(self.cast(self.linear(ops.depend(condition, tokens)), ms.float32).reshape(self.vectors))
 
 
 class _Attention(nn.Cell):
@@ -75,7 +75,7 @@ class Block(nn.Cell):
         self.attn1 = _Attention(config, kernels, group)
         self.norm2 = _Modulation(config, 6, kernels)
         self.ff = DiffusersFeedForward(config.width, 4 * config.width, config.width, kernels)
-        self.spread = kernels.spread
+        self.gated, self.add = kernels.gate(False), ops.AddN()
         self.text_rows = config.max_text_seq_length
 
     def construct(self, tokens: Tensor, condition: Tensor, video_rows: Tensor, *rotation: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Block(nn.Cell):
 
     def leave(self, branch: Tensor, text: Tensor, video: Tensor, gates: Any) -> tuple[Tensor, Tensor]:
         for_text, for_video = self.parted(branch)
-        return text + self.spread(gates[0], text) * for_text, video + self.spread(gates[1], video) * for_video
+        return self.add((text, self.gated(gates[0], for_text))), self.add((video, self.gated(gates[1], for_video)))
 
 
 class _Tokens(nn.Cell):

@@ -6,10 +6,10 @@ import numpy as np
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
-from mindone_opensora.modeling.autoencoder import ONE_RANK, draw_latents, sample_latents
+from mindone_opensora.modeling.autoencoder import draw_latents, sample_latents
 from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE, FrameAutoencoder
 from mindone_opensora.modeling.frame_codec import Decode, Encode, FrameCodec
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 
 class VideoCodec(FrameCodec):
@@ -17,8 +17,12 @@ class VideoCodec(FrameCodec):
         super().__init__(vae.spatial_vae.module, frames_per_call)
         self.config, temporal = vae.config, vae.temporal_vae
         features, latents = self.config.vae_2d.latent_channels, self.config.vae_temporal.embed_dim
-        self._shorten = Graph(Encode(temporal), [Field("x", "float32", ("B", features, "T", "H", "W"))])
-        self._lengthen = Graph(Decode(temporal), [Field("x", "float32", ("B", latents, "T", "H", "W"))])
+        self._shorten = Graph(
+            Encode(temporal), [Field("x", "float32", ("B", features, "T", "H", "W"))], title="the temporal encoder"
+        )
+        self._lengthen = Graph(
+            Decode(temporal), [Field("x", "float32", ("B", latents, "T", "H", "W"))], title="the temporal decoder"
+        )
 
     def moments(self, frame_latents: np.ndarray) -> np.ndarray:
         """The temporal posterior, before shift and scale, of unscaled per-frame latents."""
@@ -49,6 +53,7 @@ class VideoCodec(FrameCodec):
 class TemporalAutoencoder(FrameAutoencoder):
     architecture: OpenSoraVAEConfig
     config_class, presets = OpenSoraVAEConfig, PRESETS
+    flops_per_pixel = 6.7e6
 
     @property
     def space(self) -> OpenSoraVAEConfig:

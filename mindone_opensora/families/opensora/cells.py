@@ -1,5 +1,6 @@
 """The graphs around both of Open-Sora's denoisers: the base of their losses, and their stages for sampling."""
 
+import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field, dtype_name
@@ -71,5 +72,5 @@ class STDiTStages(Stages):
         """Return the first attention's input."""
         tokens, block = self.denoiser.embed(latents, conditions)[0], self.denoiser.first_block()
         rows = self.denoiser.conditions(timestep, conditions)[0][:, :, :2] + block.scale_shift_table[:2]
-        rows = ops.tile(rows, (1, tokens.shape[1], 1, 1))
+        rows = ops.tile(rows.astype(ms.float32), (1, tokens.shape[1], 1, 1))
         return block.modulate(tokens, rows[:, :, :1], rows[:, :, 1:])

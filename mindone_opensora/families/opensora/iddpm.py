@@ -14,6 +14,11 @@ from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
 TRAINING_STEPS = 1000
 
 
+def kept_variance() -> np.ndarray:
+    """The data's share of the variance at each training step."""
+    return np.cumprod(1 - np.linspace(1e-4, 0.02, TRAINING_STEPS))
+
+
 def kept_timesteps(steps: int) -> np.ndarray:
     """Summed step by step, since a product rounds some halves the other way than upstream does."""
     return np.round(np.cumsum([0.0] + [(TRAINING_STEPS - 1) / (steps - 1)] * (steps - 1))).astype(np.int64)
@@ -32,7 +37,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, steps: int) -> "Schedule":
-        exact = np.cumprod(1 - np.linspace(1e-4, 0.02, TRAINING_STEPS))[kept_timesteps(steps)]
+        exact = kept_variance()[kept_timesteps(steps)]
         beta = (1 - exact / np.append(1, exact[:-1])).astype(np.float32)
         left = np.cumprod(1 - beta, dtype=np.float64).astype(np.float32)
         before = np.append(np.float32(1), left[:-1])

@@ -21,7 +21,7 @@ from mindone_opensora.families.opensora.frame_masks import draw_frame_mask
 from mindone_opensora.families.opensora.options import DenoiserConfig, DenoisingConfig, STDiTTrainConfig
 from mindone_opensora.families.opensora.stdit import STDiTConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, DiffusionModel, Prompts, SampleSettings
+from mindone_opensora.modeling.diffusion import Activations, Clips, DiffusionModel, Prompts, SampleSettings, Work
 from mindone_opensora.modeling.encoders import TextEncoder, pad_embeddings
 from mindone_opensora.modeling.start import Start
 
@@ -46,6 +46,7 @@ class OpenSora(DiffusionModel):
     # The shares of `Activations`, and what the default LoRA spares of them:
     working_set: ClassVar[float]
     kept_by_a_block: ClassVar[float]
+    traffic: ClassVar[tuple[float, float]]
     spared_by_a_lora: ClassVar[float] = 0.0
     lora_targets = ("qkv", "q_linear", "kv_linear", "proj")
     sampling_options = (
@@ -53,6 +54,7 @@ class OpenSora(DiffusionModel):
         *DiffusionModel.sampling_options,
         *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
     )
+    has_null_caption = True
     # Set for training only:
     options: DenoiserConfig
     denoising: DenoisingConfig
@@ -101,6 +103,9 @@ class OpenSora(DiffusionModel):
     def activations(self, shape: BatchShape, shards: int, lora: LoraConfig) -> Activations:
         sizes, (frames, sites) = self.architecture, self._token_grid(shape, shards)
         blocks, text_tokens = sizes.blocks_per_level * sizes.depth, shape.samples * sizes.model_max_length
+        # Each block keeps three fp32 rows for each gated branch and frame, and a rounded gate.
+        modulation = 14 * (blocks + 2 * sizes.depth) * shape.samples * frames * sizes.hidden_size
+        forward, backward = self.traffic
         spared = self.spared_by_a_lora if lora.lora_rank and not lora.lora_targets else 0
         return Activations(
             tokens=shape.samples * frames * sites,
@@ -108,8 +113,16 @@ class OpenSora(DiffusionModel):
             blocks=blocks,
             working_set=self.working_set - spared,
             kept_by_a_block=self.kept_by_a_block,
-            text=_BYTES_PER_TEXT_VALUE * text_tokens * sizes.caption_channels,
+            text=_BYTES_PER_TEXT_VALUE * text_tokens * sizes.caption_channels + modulation,
             kept_text=2 * blocks * text_tokens * 2 * sizes.hidden_size,  # keys and values
+            work=Work(
+                head_size=sizes.hidden_size // sizes.num_heads,
+                keys=(sites * shards + frames) / sizes.blocks_per_level + sizes.model_max_length,
+                long_keys=sites * shards / sizes.blocks_per_level,
+                long_attentions=1 / sizes.blocks_per_level,
+                gated_hidden=0 if lora.lora_rank else sizes.mlp_ratio * sizes.hidden_size,
+                traffic=(forward + 40, backward + 70) if lora.lora_rank else self.traffic,
+            ),
         )
 
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
@@ -153,5 +166,9 @@ class OpenSora(DiffusionModel):
     def conditions(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
         count = len(prompts.texts)
         sizes = size_conditions(count, settings[:3], STILL_RATE if settings.frames == 1 else settings.fps)
-        texts = pad_embeddings(prompts.texts, prompts.text_length)
-        return texts | sizes | {"dropped": np.zeros(count)}, {"dropped": np.ones(count)}
+        if prompts.negative is None:
+            texts = pad_embeddings(prompts.texts, prompts.text_length)
+            return texts | sizes | {"dropped": np.zeros(count)}, {"dropped": np.ones(count)}
+        both = pad_embeddings([*prompts.texts, *[prompts.negative] * count], prompts.text_length)
+        texts = {name: values[:count] for name, values in both.items()}
+        return texts | sizes | {"dropped": np.zeros(count)}, {name: values[count:] for name, values in both.items()}

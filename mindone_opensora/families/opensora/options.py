@@ -15,8 +15,8 @@ from mindone_opensora.families.opensora.masks import MaskRatios
 
 class DenoiserConfig(StartConfig):
     preset: Literal["XL/2", "3B/2", "tiny"] | None = option(None, "Size of a new model; by default XL/2.")
-    depth: int | None = option(None, "Blocks (in 1.2, pairs of them), in place of the preset's.", ge=1)
-    hidden_size: int | None = option(None, "Width, in place of the preset's.", ge=4)
+    depth: int | None = option(None, "Blocks (in 1.2, pairs of them), in place of the preset's.", ge=1, le=1024)
+    hidden_size: int | None = option(None, "Width, in place of the preset's.", ge=4, le=65_536)
     num_heads: int | None = option(None, "Attention heads, in place of the preset's.", ge=1, le=256)
     model_max_length: int | None = option(None, "Tokens per caption, in place of the preset's.", ge=2, le=1024)
     freeze_y_embedder: bool = option(False, "Keep the caption projection fixed.")
@@ -83,6 +83,7 @@ class AutoencoderLossConfig(DistanceConfig):
     feature_loss_weight: float = option(0.0, "Distance of the per-frame latents, through the temporal stage.", ge=0)
     identity_loss_weight: float = option(0.0, "For images, distance of the two stages' latents.", ge=0)
     frame_loss_weight: float = option(0.0, "Distance of the pixels, through the per-frame stage alone.", ge=0)
+    thumbnail_loss_weight: float = option(0.0, "Distance of the first per-frame latents from the shrunk frame.", ge=0)
 
     @model_validator(mode="after")
     def _has_a_term(self) -> "AutoencoderLossConfig":

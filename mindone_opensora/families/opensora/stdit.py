@@ -9,10 +9,11 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.embeddings import PatchEmbedder, Rotary, SpatialPositions, unpatchify
 from mindone_opensora.layers.linear import Linear
-from mindone_opensora.layers.norm import ModulatedNorm
 from mindone_opensora.layers.parameter import Draw, normal, parameter, xavier
 from mindone_opensora.parallel.sequence import SequenceSplit
 from mindone_opensora.parallel.topology import Group
+
+NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class FinalLayer(nn.Cell):
         self.channels = config.in_channels * (2 if config.pred_sigma else 1)
         self.scale_shift_table = parameter((2, width), kernels.dtype, normal(width**-0.5))
         self.linear = Linear(width, frames * rows * columns * self.channels, kernels, draw=draw)
-        self.modulate = ModulatedNorm(kernels)
+        self.modulate = kernels.modulated_norm(NORM_EPS, 1.0)
         self.split = ops.Split(2, 2)
 
     def construct(self, x: Tensor, condition: Tensor, clean_condition: Tensor, noisy: Tensor | None) -> Tensor:
@@ -66,7 +67,8 @@ class FinalLayer(nn.Cell):
         return self.linear(x) * noisy + self.linear(self.modulated(x, clean_condition)) * (1 - noisy)
 
     def modulated(self, x: Tensor, condition: Tensor) -> Tensor:
-        shift, scale = self.split(ops.tile(condition + self.scale_shift_table, (1, x.shape[1], 1, 1)))
+        rows = condition.astype(ms.float32) + self.scale_shift_table.astype(ms.float32)
+        shift, scale = self.split(ops.tile(rows, (1, x.shape[1], 1, 1)))
         return self.modulate(x, shift, scale)
 
 
@@ -95,6 +97,7 @@ class STDiT(nn.Cell):
         self.positions = SpatialPositions(self.width)
         self.x_embedder = PatchEmbedder(config.in_channels, self.width, config.patch_size, kernels, patch_draw)
         self.sequence = SequenceSplit(group, kernels)
+        self.key_mask = kernels.key_mask()
 
     def embed(self, x: Tensor, sizes: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """Tokens [B, T, S, D] and their positions [S, D]. The first sample's height and width count for all."""
@@ -123,8 +126,10 @@ class STDiT(nn.Cell):
         else:
             # Chosen once for each frame, so no block has to modulate twice and select.
             modulation = conditions[0] * noisy + conditions[1] * (1 - noisy)
-        keep = None if mask is None else repeat_to((mask != 0).astype(ms.float32), batch)
-        return self.run_blocks(tokens, modulation, texts, keep, self.rope(batch, frames), positions)
+        keep = None
+        if mask is not None:
+            keep = self.key_mask(repeat_to((mask != 0).astype(ms.float32), batch), frames * tokens.shape[2])
+        return self.run_blocks(tokens, modulation.astype(ms.float32), texts, keep, self.rope(batch, frames), positions)
 
     def noisy_frames(self, x_mask: Tensor) -> Tensor:
         return x_mask.astype(self.compute_dtype).reshape(x_mask.shape[0], x_mask.shape[1], 1, 1)

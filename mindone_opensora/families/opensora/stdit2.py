@@ -6,11 +6,10 @@ import mindspore as ms
 from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
-from mindone_opensora.families.opensora.stdit import FinalLayer, STDiT, STDiTConfig, repeat_to
+from mindone_opensora.families.opensora.stdit import NORM_EPS, FinalLayer, STDiT, STDiTConfig, repeat_to
 from mindone_opensora.layers.attention import CrossAttention, SelfAttention
 from mindone_opensora.layers.embeddings import CaptionEmbedder, ScalarEmbedder
 from mindone_opensora.layers.linear import FeedForward, Linear, SiLU
-from mindone_opensora.layers.norm import ModulatedNorm
 from mindone_opensora.layers.parameter import ZEROS, normal, parameter, xavier
 from mindone_opensora.parallel.sequence import SequenceSplit
 from mindone_opensora.parallel.topology import ALONE, Group
@@ -47,21 +46,23 @@ class Block(nn.Cell):
         self.attn_temp = SelfAttention(width, heads, config.qk_norm, True, kernels, ZEROS, config.qk_norm_legacy)
         self.cross_attn = CrossAttention(width, heads, kernels, ZEROS)
         self.mlp = FeedForward(width, int(width * config.mlp_ratio), width, kernels)
-        self.modulate = ModulatedNorm(kernels)
-        self.spread = kernels.spread
-        self.split = ops.Split(2, 9)
+        self.modulate = kernels.modulated_norm(NORM_EPS, 1.0)
+        self.add = ops.AddN()  # under dynamic shapes, the gradient of `+` would copy both ways in case it broadcast
+        self.gated, self.last_gated, self.cast = kernels.gate(False), kernels.gate(True), ops.Cast()
+        self.split = ops.Split(2, 9).recompute(False)  # the rows are small
         self.sequence = SequenceSplit(group, kernels)
 
     def construct(
         self, x: Tensor, modulation: Tensor, text: Tensor, keep: Tensor | None, rotation: Tensor, positions: Tensor
     ) -> Tensor:
-        rows = self.split(modulation + ops.cat((self.scale_shift_table, self.scale_shift_table_temporal)))
+        tables = ops.cat((self.scale_shift_table, self.scale_shift_table_temporal))
+        rows = self.split(modulation + self.cast(tables, ms.float32))
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate, time_shift, time_scale, time_gate = rows
         whole_frames = self.sequence.to_frames(self.modulate(x, shift, scale), positions.shape[0])
-        x = x + self.spread(gate, x) * self.sequence.to_sites(self.attn(whole_frames, rotation), x)
-        x = x + self.spread(time_gate, x) * self.attn_temp(self.modulate(x, time_shift, time_scale), rotation)
-        x = x + self.cross_attn(x, text, keep)
-        return x + self.spread(mlp_gate, x) * self.mlp(self.modulate(x, mlp_shift, mlp_scale))
+        x = self.add((x, self.gated(gate, self.sequence.to_sites(self.attn(whole_frames, rotation), x))))
+        x = self.add((x, self.gated(time_gate, self.attn_temp(self.modulate(x, time_shift, time_scale), rotation))))
+        x = self.add((x, self.cross_attn(x, text, keep)))
+        return self.add((x, self.last_gated(mlp_gate, self.mlp(self.modulate(x, mlp_shift, mlp_scale)))))
 
 
 class STDiT2(STDiT):

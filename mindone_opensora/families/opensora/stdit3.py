@@ -6,11 +6,10 @@ import mindspore as ms
 from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
-from mindone_opensora.families.opensora.stdit import FinalLayer, STDiT, STDiTConfig, repeat_to
+from mindone_opensora.families.opensora.stdit import NORM_EPS, FinalLayer, STDiT, STDiTConfig, repeat_to
 from mindone_opensora.layers.attention import CrossAttention, SelfAttention
 from mindone_opensora.layers.embeddings import CaptionEmbedder, ScalarEmbedder
 from mindone_opensora.layers.linear import FeedForward, Linear, SiLU
-from mindone_opensora.layers.norm import ModulatedNorm
 from mindone_opensora.layers.parameter import ZEROS, normal, parameter, xavier
 from mindone_opensora.parallel.sequence import SequenceSplit
 from mindone_opensora.parallel.topology import ALONE, Group
@@ -40,19 +39,21 @@ class Block(nn.Cell):
         self.attn = SelfAttention(width, config.num_heads, config.qk_norm, temporal, kernels, output_draw)
         self.cross_attn = CrossAttention(width, config.num_heads, kernels, output_draw)
         self.mlp = FeedForward(width, int(width * config.mlp_ratio), width, kernels, output_draw)
-        self.modulate = ModulatedNorm(kernels)
-        self.spread = kernels.spread
-        self.split = ops.Split(2, 6)
+        self.modulate = kernels.modulated_norm(NORM_EPS, 1.0)
+        self.add = ops.AddN()  # under dynamic shapes, the gradient of `+` would copy both ways in case it broadcast
+        self.gated, self.last_gated, self.cast = kernels.gate(False), kernels.gate(True), ops.Cast()
+        self.split = ops.Split(2, 6).recompute(False)  # the rows are small
         self.sequence = SequenceSplit(ALONE if temporal else group, kernels)
 
     def construct(
         self, x: Tensor, modulation: Tensor, text: Tensor, keep: Tensor | None, rotation: Tensor, positions: Tensor
     ) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.split(modulation + self.scale_shift_table)
+        rows = modulation + self.cast(self.scale_shift_table, ms.float32)
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.split(rows)
         whole_frames = self.sequence.to_frames(self.modulate(x, shift, scale), positions.shape[0])
-        x = x + self.spread(gate, x) * self.sequence.to_sites(self.attn(whole_frames, rotation), x)
-        x = x + self.cross_attn(x, text, keep)
-        return x + self.spread(mlp_gate, x) * self.mlp(self.modulate(x, mlp_shift, mlp_scale))
+        x = self.add((x, self.gated(gate, self.sequence.to_sites(self.attn(whole_frames, rotation), x))))
+        x = self.add((x, self.cross_attn(x, text, keep)))
+        return self.add((x, self.last_gated(mlp_gate, self.mlp(self.modulate(x, mlp_shift, mlp_scale)))))
 
 
 class STDiT3(STDiT):

@@ -15,6 +15,7 @@ from mindone_opensora.families.opensora.model import OpenSora
 from mindone_opensora.families.opensora.options import FrameVaeConfig
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, Noise, Predict, SampleSettings, Step
 from mindone_opensora.modeling.frame_autoencoder import FrameAutoencoder
+from mindone_opensora.modeling.process import Process, variance_preserving
 from mindone_opensora.weights.formats import Fields
 
 _FRAME_INTERVAL = 3  # the released weights are told this multiple of their frames' rate
@@ -32,7 +33,7 @@ class OpenSoraV11(OpenSora):
     name, samplers = "Open-Sora 1.1", ("ddpm", "ddim")
     architecture_class, presets, vae_class = stdit2.STDiT2Config, stdit2.PRESETS, FrameAutoencoder
     temporal_names = r"blocks\.\d+\.attn_temp\."
-    working_set, kept_by_a_block, spared_by_a_lora = 44.7, 45.6, 6.9
+    working_set, kept_by_a_block, spared_by_a_lora, traffic = 37.8, 33.5, 3.1, (25, 69)
     lenient_json = repeats_one_frame = True
 
     @classmethod
@@ -58,6 +59,9 @@ class OpenSoraV11(OpenSora):
     ) -> Iterator[Step]:
         step_noise = partial(noise, 1) if settings.sampler == "ddpm" else None
         return iddpm.steps(predict, latents, settings.steps, edit_ratios, partial(noise, 0), step_noise)
+
+    def process(self, settings: SampleSettings) -> Process:
+        return variance_preserving(iddpm.kept_variance(), "noise")
 
     def step_weights(self, settings: SampleSettings) -> np.ndarray:
         return iddpm.step_weights(settings.steps)

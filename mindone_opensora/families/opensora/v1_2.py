@@ -15,6 +15,7 @@ from mindone_opensora.families.opensora.model import OpenSora
 from mindone_opensora.families.opensora.options import FlowConfig
 from mindone_opensora.modeling import flow
 from mindone_opensora.modeling.diffusion import Noise, Predict, SampleSettings, Step
+from mindone_opensora.modeling.process import Process
 from mindone_opensora.weights.formats import Fields
 
 _CHUNK, _CHUNK_LATENTS = 17, 5
@@ -57,7 +58,7 @@ class OpenSoraV12(OpenSora):
     name, samplers = "Open-Sora 1.2", ("rflow",)
     architecture_class, presets, vae_class = stdit3.STDiT3Config, stdit3.PRESETS, TemporalAutoencoder
     temporal_names = r"temporal_blocks\."
-    working_set, kept_by_a_block = 33.6, 29.4
+    working_set, kept_by_a_block, traffic = 28.2, 24.0, (13, 36)
     denoising: FlowConfig
 
     def teacache_polynomial(self) -> Sequence[float]:
@@ -80,9 +81,14 @@ class OpenSoraV12(OpenSora):
     def time_at(self, share: float, shape: Shape) -> float:
         return float(self._shifted(np.array(flow.END_TIME * share), shape))
 
+    def _sampling_shift(self, settings: SampleSettings) -> float:
+        return shift_ratio(*settings[:3]) if settings.shift_times else 1.0
+
     def _sampling_times(self, settings: SampleSettings, count: int) -> np.ndarray:
-        ratio = shift_ratio(*settings[:3]) if settings.shift_times else 1.0
-        return flow.sampling_times(settings.steps, np.full(count, ratio))
+        return flow.sampling_times(settings.steps, np.full(count, self._sampling_shift(settings)))
+
+    def process(self, settings: SampleSettings) -> Process:
+        return flow.flow_process(self._sampling_shift(settings))
 
     def steps(
         self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise

@@ -29,10 +29,11 @@ class LossWeights(NamedTuple):
     kl: float = 0.0  # of the temporal posterior
     frame: float = 0.0  # pixels, through the per-frame stage alone
     perceptual: float = 0.0  # LPIPS through both stages, counted once for each value of a frame
+    thumbnail: float = 0.0  # the first channels of the per-frame latents, against the frame shrunk to their size
 
     @property
     def uses_temporal(self) -> bool:
-        return any(self._replace(frame=0))
+        return any(self._replace(frame=0, thumbnail=0))
 
 
 TERMS = LossWeights._fields
@@ -68,9 +69,10 @@ class AutoencoderLoss(nn.Cell):
         chunks: Chunks | None = None,
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.architecture = vae.config
+        self.architecture, self.downscale = vae.config, vae.config.vae_2d.downscale
         self.per_frame, self.temporal, self.lpips = InChunks(vae.spatial_vae.module, chunks), vae.temporal_vae, lpips
-        self.pixel, self.feature, self.identity, self.kl, self.frame, self.perceptual = map(float, weights)
+        self.pixel, self.feature, self.identity, self.kl, self.frame, self.perceptual = map(float, weights[:-1])
+        self.thumbnail = float(weights.thumbnail)
         self.squared = squared
         self.uses_temporal = weights.uses_temporal
 
@@ -88,12 +90,21 @@ class AutoencoderLoss(nn.Cell):
         error = first - second
         return (error * error if self.squared else ops.abs(error)).sum((1, 3, 4)).mean()
 
+    def shrunk(self, video: Tensor) -> Tensor:
+        """Return each frame at the size of its latents, less its mean."""
+        batch, colours, frames, _, width = video.shape
+        cells = video.reshape(-1, self.downscale, width // self.downscale, self.downscale).mean((1, 3))
+        cells = cells.reshape(batch, colours, frames, -1, width // self.downscale)
+        return cells - cells.mean((3, 4), keep_dims=True)
+
     def construct(self, video: Tensor, frame_noise: Tensor, noise: Tensor, is_image: Tensor) -> tuple[Tensor, Tensor]:
         mean, deviation = posterior(self.per_frame(video, True))
         features = (mean + deviation * frame_noise) * FRAME_LATENT_SCALE
-        pixel = feature = identity = kl = frame = perceptual = ops.zeros_like(is_image)
+        pixel = feature = identity = kl = frame = perceptual = thumbnail = ops.zeros_like(is_image)
         if self.frame > 0:
             frame = self.frame * self.distance(video, self.per_frame(features, False))
+        if self.thumbnail > 0:
+            thumbnail = self.thumbnail * self.distance(self.shrunk(video), features[:, :3])
         if self.uses_temporal:
             mean, deviation = posterior(self.temporal.encode(features))
             latents = mean + deviation * noise
@@ -111,7 +122,7 @@ class AutoencoderLoss(nn.Cell):
                 identity = self.identity * is_image * self.distance(features[:, :, :1], latents[:, :, :1])
             if self.kl > 0:
                 kl = self.kl * kl_divergence(mean, deviation).mean()
-        terms = ops.stack((pixel, feature, identity, kl, frame, perceptual))
+        terms = ops.stack((pixel, feature, identity, kl, frame, perceptual, thumbnail))
         return terms.sum(), terms
 
 

@@ -12,6 +12,7 @@ from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.families.opensora.options import AutoencoderConfig
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAEConfig
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights, RoundTrip
+from mindone_opensora.families.opensora.vae_start import new_weights
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
@@ -58,7 +59,7 @@ class OpenSoraVaeRecipe(PixelRecipe):
         is_frozen = {"spatial_vae.": model.freeze_vae_2d, "temporal_vae.": not self.weights.uses_temporal}
         self.frozen = tuple(half for half in is_frozen if is_frozen[half])
         if len(self.frozen) == 2:
-            raise UserError("With freeze_vae_2d, frame_loss_weight alone trains nothing.", "Add another loss term.")
+            raise UserError("With freeze_vae_2d, the per-frame terms alone train nothing.", "Add another loss term.")
 
     def blocks(self, shape: BatchShape) -> Blocks:
         spatial, temporal, loss = self.architecture.vae_2d, self.architecture.vae_temporal, self.config.loss
@@ -90,11 +91,11 @@ class OpenSoraVaeRecipe(PixelRecipe):
         )
         for name, parameter in named_parameters(vae).items():
             parameter.requires_grad = parameter.requires_grad and not name.startswith(self.frozen)
-        start = loading.random_weights(vae, self.config.run.seed)
+        start = new_weights(vae, self.config.run.seed)
         if self.pretrained:
             loading.say_which_weights(self.pretrained)
-            fresh = tuple(name for name in start.shapes if name.startswith(self.new_parts))
-            start = loading.completed(self.pretrained, vae, fresh, self.config.run.seed)
+            fresh = {name: tensor for name, tensor in tensors_of(start).items() if name.startswith(self.new_parts)}
+            start = loading.completed(with_tensors(self.pretrained, tensors_of(self.pretrained) | fresh), vae)
         described, score = loading.describe_architecture(self.architecture), self.scorer(RoundTrip(loss))
         return {"vae": Objective(loss, loss.fields(), vae, start, described, TERMS, score=score)}
 

@@ -16,10 +16,10 @@ from mindone_opensora.families.wan.releases import FRAME_STEP
 from mindone_opensora.families.wan.vae import PRESETS, Half, WanVAE, WanVAEConfig
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
-from mindone_opensora.modeling.autoencoder import ONE_RANK, Autoencoder, RoundTrip
+from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip
 from mindone_opensora.modeling.causal_chunks import InChunks
 from mindone_opensora.modeling.tiles import Convert, Cuts, by_tiles
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 _TILE_SIZE = 256  # as in diffusers
 _ENCODING_SET = 9.4  # activations of a chunk at the first level's width, fitted to the dry run
@@ -49,11 +49,17 @@ class WanCodec:
         """Return the mean and the log-variance of uint8 pixels, or of floats in [-1, 1]."""
         return self._tiled(self._encode, video, tile_size, self.downscale, 1)
 
-    def decode(self, latents: np.ndarray, tile_size: int | None = None) -> np.ndarray:
-        return self._tiled(self._decode, latents, tile_size, 1, self.downscale)
+    def decode(self, latents: np.ndarray, tile_size: int | None = None, exchange: Exchange = ONE_RANK) -> np.ndarray:
+        return self._tiled(self._decode, latents, tile_size, 1, self.downscale, exchange)
 
     def _tiled(
-        self, run: Convert, clip: np.ndarray, tile_size: int | None, scale_in: int, scale_out: int
+        self,
+        run: Convert,
+        clip: np.ndarray,
+        tile_size: int | None,
+        scale_in: int,
+        scale_out: int,
+        exchange: Exchange = ONE_RANK,
     ) -> np.ndarray:
         """The scales are the lines, going in and coming out, for each line of the latents."""
         side = max((tile_size or 0) // self.downscale, 2)
@@ -61,11 +67,11 @@ class WanCodec:
             return run(clip)
         stride = 3 * side // 4
         cuts = Cuts(side * scale_in, stride * scale_in, (side - stride) * scale_out, stride * scale_out)
-        return by_tiles(run, clip, cuts, cuts)
+        return by_tiles(run, clip, cuts, cuts, exchange)
 
 
 class WanAutoencoder(Autoencoder):
-    """Each rank does all of the work. `auto` is fp32 here, as in the original."""
+    """Ranks share the tiles of decoding, and each does all other work. `auto` is fp32 here, as in the original."""
 
     architecture: WanVAEConfig
     config_class, presets = WanVAEConfig, PRESETS
@@ -103,7 +109,8 @@ class WanAutoencoder(Autoencoder):
     def decode(
         self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None
     ) -> np.ndarray:
-        return to_pixels(self.codec.decode(self.space.denormalise(latent[None]), tile_size or self.tile_size)[0])
+        latents = self.space.denormalise(latent[None])
+        return to_pixels(self.codec.decode(latents, tile_size or self.tile_size, exchange)[0])
 
     def round_trip(self, settings: ReconstructionConfig, tiling: TilingConfig) -> RoundTrip:
         return self.padded_round_trip(settings, tiling, FRAME_STEP)

@@ -68,6 +68,9 @@ class PromptEncoder(TextEncoder):
 
     def tokens(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         rows = [self.vocabulary(clean_prompt(caption)) for caption in captions]
+        for caption, row in zip(captions, rows, strict=True):
+            if len(row) == self.max_tokens:
+                self.warn_of(caption, f"it fills all {self.max_tokens} tokens, and anything further is cut off")
         if (largest := max(max(row, default=0) for row in rows)) >= self.architecture.vocab_size:
             raise UserError(
                 f"The tokenizer gives the id {largest}, which {self.source} lacks.", "Use its own tokenizer."

@@ -9,6 +9,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.families.wan import names as naming
 from mindone_opensora.families.wan import releases
+from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.weights.formats import (
     MAX_BLOCKS,
     Fields,
@@ -49,6 +50,16 @@ class TransformerFormat(Format):
 
     def is_original_pipeline(self, config: Fields) -> bool:
         return "dim" in config and config.get("model_type") in self.aliases and "sampling_defaults" not in config
+
+    def pipeline_parts(self, pipeline: str, config: Fields) -> dict[str, str]:
+        folder, channels = Folder(pipeline), config.get("out_channels") or config.get("out_dim")
+        parts = {
+            "vae_checkpoint": folder.vae_name(channels == releases.VAE_2_2["z_dim"]),
+            "t5_model_name_or_path": folder.name_of("text_encoder"),
+        }
+        # In the original layout, only 2.1 keeps its one image-to-video network at the top.
+        has_clip = config.get("image_dim") or folder.settings("config.json").get("model_type") == "i2v"
+        return parts | ({"image_encoder_path": folder.name_of("image_encoder")} if has_clip else {})
 
     def measure(self, shapes: Shapes) -> Fields:
         patch, image = (

@@ -32,8 +32,9 @@ from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.modeling import diffusion as shared
 from mindone_opensora.modeling import flow, loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step
+from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
 from mindone_opensora.modeling.encoders import pad_embeddings
+from mindone_opensora.modeling.process import Process
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.weights import pipeline
@@ -84,7 +85,7 @@ class Wan(shared.DiffusionModel):
     vae: WanAutoencoder
     name, architecture_class, lora_targets, samplers = "Wan", WanConfig, _LAYERS, ("unipc", "euler")
     sampling_options = (
-        *("model_path", "image_encoder_path", "negative_prompt", "flow_shift", "enable_tiling", "vae_tile_size"),
+        *("model_path", "image_encoder_path", "flow_shift", "enable_tiling", "vae_tile_size"),
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
     )
     recorded_facts = ("expert", "expand_timesteps")
@@ -197,12 +198,15 @@ class Wan(shared.DiffusionModel):
             shape.samples * math.ceil(math.prod(self._grid(*shape[1:])) / shards),
             sizes.ffn_dim / sizes.width,
         )
-        working_set, kept_by_a_block = (31.0, 20.5) if lora.lora_rank else (54.0, 27.5)
+        working_set, kept_by_a_block = (24.0, 14.5) if lora.lora_rank else (54.0, 27.1)
         if self.times.config.first_frame_probability:
             working_set += 4
         working_set, kept_by_a_block = working_set + 4.6 * wide, kept_by_a_block + 2 * wide
+        keys, attentions = math.prod(self._grid(*shape[1:])) + sizes.text_len, 3 if sizes.image_dim else 2
+        hidden = 0 if lora.lora_rank else sizes.ffn_dim
+        work = Work(sizes.attention_head_dim, keys, keys, attentions, True, hidden, traffic=(33, 135))
         return Activations(
-            tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide
+            tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide, work=work
         )
 
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
@@ -288,6 +292,9 @@ class Wan(shared.DiffusionModel):
             for_each = np.repeat(times.astype(np.float32)[:, None], len(latents), 1)
             return flow.euler_steps(predict, latents, for_each, edit_ratios, partial(noise, 1))
         return unipc_steps(lambda x, time, noisy: predict(x, np.floor(time), noisy), latents, times, edit_ratios == 1)
+
+    def process(self, settings: SampleSettings) -> Process:
+        return flow.flow_process(settings.flow_shift or 1.0)
 
     def step_weights(self, settings: SampleSettings) -> np.ndarray:
         return -np.diff(self._sampling_times(settings))

@@ -9,7 +9,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
-from mindone_opensora.config.encoders import RANDOM_PREFIX
+from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
 from mindone_opensora.weights import pipeline
@@ -97,6 +97,7 @@ class WanLoraConfig(LoraConfig):
 
 
 class WanTrainConfig(DiffusionConfig):
+    is_multilingual = True
     alternatives = (
         ("train_steps", "epochs"),
         ("model_path", "preset"),
@@ -118,7 +119,7 @@ class WanTrainConfig(DiffusionConfig):
         model = self.model
         preset = preset_of(model.model_path or "")
         if not preset or Path(str(model.model_path)).exists():
-            return {}
+            return model.text_stand_in()
         sized = {
             "vae_checkpoint": "2.2" if RELEASES[preset].transformer["out_channels"] == 48 else "full",
             "t5_model_name_or_path": "xxl",
@@ -127,4 +128,4 @@ class WanTrainConfig(DiffusionConfig):
         absent = {
             name: RANDOM_PREFIX + size for name, size in sized.items() if not Path(getattr(model, name) or "?").exists()
         }
-        return {"model_path": None, "preset": preset, **absent}
+        return {"model_path": None, "preset": preset, **absent, **text_stand_in(model.t5_model_name_or_path)}

@@ -1,9 +1,10 @@
 """FlashAttentionScore and its gradient.
 
-The limits are those that MindSpore documents. CANN's newest releases are more generous with the batch and the head
-size, and take fp32, but MindSpore promises none of that.
+The batch and the head size have CANN's documented limits, or with --narrow_attention those that MindSpore documents.
+CANN's newest releases also take fp32, which nothing may rely on.
 """
 
+import os
 from typing import Annotated
 
 import torch
@@ -22,8 +23,8 @@ from virtual_card.contract import (
     write,
 )
 
-MAX_BATCH, MAX_HEADS, MAX_LENGTH = 2048, 256, 512 * 1024
-MAX_HEAD_SIZE, HEAD_SIZE_STEP = 512, 16
+MAX_HEADS, MAX_LENGTH, MAX_HEAD_SIZE = 256, 512 * 1024, 512
+MAX_BATCH, HEAD_SIZE_STEP = (2048, 16) if os.environ.get("VIRTUAL_CARD_NARROW_ATTENTION") else (2 * 1024 * 1024, 1)
 STATISTIC_COPIES = 8  # each row's largest score and sum are stored so many times
 _DISCARDED = torch.finfo(torch.float32).min
 _TO_BNSD = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}

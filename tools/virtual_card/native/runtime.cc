@@ -88,6 +88,11 @@ API int aclrtCreateContext(void **context) { return new_handle(context); }
 API int aclrtGetCurrentContext(void **context) { return give<void *>(context, &device); }
 API int aclrtCreateStream(void **stream) { return new_handle(stream); }
 API int aclrtCreateStreamWithConfig(void **stream) { return new_handle(stream); }
+// Waits show in the trace, so that a test can see where the host would hold up a card.
+API int aclrtSynchronizeStream(void *stream) {
+  return trace(("wait for stream " + json(reinterpret_cast<uintptr_t>(stream) / 16)).c_str());
+}
+API int aclrtSynchronizeStreamWithTimeout(void *stream) { return aclrtSynchronizeStream(stream); }
 API int aclrtStreamQuery(void *, int *status) { return give(status, kStreamComplete); }
 API int aclrtCreateEventWithFlag(void **event) { return new_handle(event); }
 API int aclrtCreateEventExWithFlag(void **event) { return new_handle(event); }

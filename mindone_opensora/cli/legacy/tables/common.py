@@ -53,6 +53,13 @@ def image_size(value: list[int], old: Context) -> Settings:
     return {"image_size": value * 2 if len(value) == 1 else value}
 
 
+def _without_none(value: list[str | None] | None, old: Context) -> Settings:
+    return {old.name: value and [entry or "" for entry in value]}
+
+
+per_prompt = Rule(list[str | None], "the same, with None as an empty entry", _without_none, clears=True)
+
+
 @rule(str, "the same; O2 becomes O1", "O0")
 def jit_level(value: str, old: Context) -> Settings:
     if value == "O2":

@@ -14,17 +14,17 @@ from mindone_opensora.cli.legacy.rules import (
     rule,
     same,
 )
-from mindone_opensora.cli.legacy.tables import common, inference, train_vae
+from mindone_opensora.cli.legacy.tables import common, inference, train_vae, upstream_defaults
 from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2, VAE
 
-GROUPS = ("dataset", "model", "vae", "text_encoder", "scheduler")
+GROUPS = ("dataset", "model", "vae", "text_encoder", "scheduler", "model.vae_2d", "model.vae_temporal")
 _MODELS: dict[str, Settings] = {
     "STDiT3-XL/2": {"family": V1_2},
     "STDiT3-3B/2": {"family": V1_2, "preset": "3B/2"},
     "STDiT2-XL/2": {"family": V1_1},
     "OpenSoraVAE_V1_2": {"family": VAE},
+    "VideoAutoencoderPipeline": {"family": VAE},
 }
-_OFFLINE = needless(bool, "HF_HUB_OFFLINE=1 keeps every download off")
 _BY_DEVICE = needless(bool, "kernels are chosen for the device")
 
 
@@ -61,6 +61,34 @@ def grad_clip(value: float, old: Context) -> Settings:
     return {"max_grad_norm": value or None}
 
 
+def _weights_of(group: str, old: Context) -> str | None:
+    source, subfolder = (old.values.get(f"{group}.{key}") for key in ("from_pretrained", "subfolder"))
+    return f"{source.rstrip('/')}/{subfolder}" if source and subfolder else source
+
+
+@rule(str, "the end of `vae_checkpoint`")
+def vae_subfolder(value: str, old: Context) -> Settings:
+    if not (source := _weights_of("vae", old)):
+        raise old.refusal("it is a folder of no model", "Set vae.from_pretrained.")
+    return {"vae_checkpoint": source}
+
+
+@rule(str, "`pretrained_model_path`, unless `model.from_pretrained` is set")
+def frame_vae_weights(value: str, old: Context) -> Settings:
+    if old.values.get("model.from_pretrained"):
+        return old.say("is not needed: model.from_pretrained holds both halves of the VAE")
+    if not (source := _weights_of("model.vae_2d", old)):
+        raise old.refusal("it is a folder of no model", "Set model.vae_2d.from_pretrained.")
+    return {"pretrained_model_path": source}
+
+
+@rule(bool, "`sample_method: discrete-uniform`")
+def discrete_times(value: bool, old: Context) -> Settings:
+    if value and old.values["scheduler.sample_method"] != "uniform":
+        raise old.refusal("discrete times are uniform", "Remove scheduler.sample_method.")
+    return {"sample_method": "discrete-uniform"} if value else {}
+
+
 _SHARED: Table = {
     "dtype": same(str, "bf16"),
     "batch_size": same(int),
@@ -73,14 +101,14 @@ _SHARED: Table = {
     "model.force_huggingface": needless(bool, "the files say what format they have"),
     "vae.type": common.vae_type,
     "vae.from_pretrained": renamed("vae_checkpoint", str),
+    "vae.subfolder": vae_subfolder,
+    "vae.scaling_factor": common.scale_factor,
     "vae.micro_batch_size": renamed("vae_micro_batch_size", int),
     "vae.micro_frame_size": common.micro_frame_size,
     "vae.force_huggingface": needless(bool, "the files say what format they have"),
-    "vae.local_files_only": _OFFLINE,
     "text_encoder.type": only(str, ("t5",), "T5 is the only text encoder", "Use t5."),
     "text_encoder.from_pretrained": renamed("t5_model_name_or_path", str),
     "text_encoder.shardformer": _BY_DEVICE,
-    "text_encoder.local_files_only": _OFFLINE,
     "scheduler.type": scheduler_type,
     "scheduler.use_timestep_transform": renamed("use_timestep_transform", bool, False),
 }
@@ -94,12 +122,21 @@ UPSTREAM_TRAIN: Table = {
         f"model.{name}": renamed(name, bool)
         for name in ("qk_norm_legacy", "freeze_y_embedder", "only_train_temporal", "freeze_vae_2d")
     },
+    "model.vae_2d.type": only(str, ("VideoAutoencoderKL",), "there is one per-frame VAE", "Use VideoAutoencoderKL."),
+    "model.vae_2d.from_pretrained": frame_vae_weights,
+    "model.vae_2d.subfolder": frame_vae_weights,
+    "model.vae_2d.micro_batch_size": train_vae.TRAIN_VAE["micro_batch_size"],
+    "model.vae_temporal.type": only(str, ("VAE_Temporal_SD",), "there is one temporal VAE", "Use VAE_Temporal_SD."),
+    "model.vae_temporal.from_pretrained": only(
+        Any, (None,), "the temporal half is not read alone", "Name the whole VAE in model.from_pretrained."
+    ),
     "model.class_dropout_prob": renamed("class_dropout_prob", float),
     "model.cal_loss": needless(bool, "training always computes the loss"),
     "model.micro_batch_size": train_vae.TRAIN_VAE["micro_batch_size"],
     "model.micro_frame_size": train_vae.TRAIN_VAE["micro_frame_size"],
     "text_encoder.model_max_length": renamed("model_max_length", int),
     "scheduler.sample_method": renamed("sample_method", str, "uniform"),
+    "scheduler.use_discrete_timesteps": discrete_times,
     "scheduler.loc": renamed("logit_loc", float),
     "scheduler.scale": renamed("logit_scale", float),
     "scheduler.timestep_respacing": only(str, ("1000",), "training uses every timestep", "Leave it empty."),
@@ -140,6 +177,7 @@ UPSTREAM_TRAIN: Table = {
     "grad_clip": grad_clip,
     "ema_decay": same(float, 0.9999),
     **train_vae.OBJECTIVE,
+    **upstream_defaults.TRAIN,
 }
 
 UPSTREAM_SAMPLE: Table = {
@@ -161,6 +199,7 @@ UPSTREAM_SAMPLE: Table = {
     **{name: same(int) for name in ("seed", "loop", "condition_frame_length", "align")},
     **{name: same(float) for name in ("fps", "aes", "flow", "condition_frame_edit")},
     **{name: same(str) for name in ("prompt_path", "aspect_ratio", "num_frames", "camera_motion")},
-    **{name: same(list[str]) for name in ("reference_path", "mask_strategy")},
+    **dict.fromkeys(("reference_path", "mask_strategy"), common.per_prompt),
     "image_size": common.image_size,
+    **upstream_defaults.SAMPLE,
 }

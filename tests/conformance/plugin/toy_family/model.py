@@ -127,11 +127,14 @@ class Toy(diffusion.DiffusionModel):
         return ToyStages(denoiser)
 
     def conditions(self, settings, prompts):
-        return pooled(prompts.texts), pooled([0 * rows for rows in prompts.texts])
+        return pooled(prompts.texts), pooled([prompts.negative] * len(prompts.texts))
 
     def steps(self, settings, predict, latents, edit_ratios, noise):
         times = flow.sampling_times(settings.steps, np.ones(len(latents)))
         return flow.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
+
+    def process(self, settings):
+        return flow.flow_process()
 
     def step_weights(self, settings):
         return np.ones(settings.steps)

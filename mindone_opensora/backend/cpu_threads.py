@@ -1,0 +1,71 @@
+"""Keeps MindSpore's CPU threads from stalling beside other programs.
+
+Its threads wait for each other by yielding their core. Beside a busy program each yield gives away a whole time slice,
+in every kernel, and a small step takes thirty times as long. With the fewest threads they wait less often.
+Otherwise they are confined to the spare cores, where they mostly yield to each other; that changes no result.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from itertools import count as counter
+from pathlib import Path
+
+import mindspore as ms
+from mindspore._c_expression import RuntimeConf
+
+_INTERVAL = 0.25  # seconds
+_WORKERS = ("ActorThread", "KernelThread")
+_calls = counter()
+
+
+def _busy_seconds(cores: set[int]) -> dict[int, float]:
+    rows = (
+        line.split() for line in Path("/proc/stat").read_text().splitlines() if line[:3] == "cpu" and line[3] != " "
+    )
+    ticks = {int(row[0][3:]): sum(map(int, row[1:4])) for row in rows}  # user, nice and system
+    return {core: count / os.sysconf("SC_CLK_TCK") for core, count in ticks.items() if core in cores}
+
+
+def _workers() -> dict[int, int]:
+    """Return the core on which each last ran."""
+    found = {}
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has ended
+            name, _, fields = (task / "stat").read_text().partition("(")[2].rpartition(")")
+            if name.startswith(_WORKERS):
+                found[int(task.name)] = int(fields.split()[36])
+    return found
+
+
+def spare_cores(allowed: int, used_by_others: float) -> int:
+    return max(allowed - int(used_by_others + 0.3), 1)
+
+
+def _watch() -> None:
+    allowed = chosen = os.sched_getaffinity(0)
+    busy, own, then = sum(_busy_seconds(allowed).values()), time.process_time(), time.monotonic()
+    while True:
+        time.sleep(_INTERVAL)
+        before = busy - own, then
+        busy, own, then = sum(_busy_seconds(allowed).values()), time.process_time(), time.monotonic()
+        count = spare_cores(len(allowed), max(busy - own - before[0], 0) / (then - before[1]))
+        if count != len(chosen) and (workers := _workers()):
+            in_use = [core for core in workers.values() if core in allowed]
+            chosen = set(list(dict.fromkeys([*in_use, *sorted(allowed)]))[:count])
+            for thread in workers:
+                with suppress(OSError):
+                    os.sched_setaffinity(thread, chosen)
+
+
+def configure(count: int | None) -> None:
+    """Set the number of threads, which MindSpore fixes at its first graph. So only a process's first call counts."""
+    if next(_calls):
+        return
+    if count and not RuntimeConf.get_instance().is_op_threads_num_configured():
+        ms.device_context.cpu.op_tuning.threads_num(count)
+    if count == 1:  # the threads that prepare kernels ahead of their launch would still yield
+        os.environ.setdefault("MS_DEV_RUNTIME_CONF", "pipeline:False")
+    elif hasattr(os, "sched_getaffinity") and Path("/proc/stat").exists():
+        threading.Thread(target=_watch, name="cpu-threads", daemon=True).start()

@@ -1,0 +1,28 @@
+"""How much memory this process could have at most."""
+
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+from mindone_opensora.base.errors import UserError
+
+GIB = 2**30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for name in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(job: str, needed: float, available: float, place: str, remedy: str) -> None:
+    """`needed` is a lower bound in bytes, so that no job that fits is refused."""
+    if needed > available:
+        raise UserError(
+            f"{job} needs at least {needed / GIB:,.0f} GiB of {place}'s memory, which is {available / GIB:,.0f} GiB.",
+            remedy,
+        )

@@ -1,0 +1,24 @@
+"""Tells a sampling job's arguments from a training job's, for a command that takes both."""
+
+from collections.abc import Sequence
+
+from mindone_opensora.cli.flags import Parser
+from mindone_opensora.cli.legacy.files import is_python
+from mindone_opensora.cli.legacy.translate import known_options, loosely_flat
+from mindone_opensora.config.load import read_layers
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.schema import TrainConfig
+
+
+def is_for_sampling(arguments: Sequence[str]) -> bool:
+    """Whether the config or a flag sets an option that only `sample` has."""
+    parser = Parser("download", add_help=False)
+    parser.add_argument("-c", "--config")
+    given, flags = parser.parse_known_args(arguments)
+    layers = read_layers(given.config)
+    if layers and is_python(layers[0]):
+        return layers[0].settings.keys().isdisjoint(("dataset", "bucket_config", "lr"))
+    names = {*loosely_flat(layers, SampleConfig), *(flag[2:].partition("=")[0] for flag in flags if flag[:2] == "--")}
+    sampling, training = known_options(SampleConfig).keys(), known_options(TrainConfig).keys()
+    # A few options of the old port's training files are now those of `sample` alone, so the larger share decides.
+    return len(names & (sampling - training)) > len(names & (training - sampling))

@@ -1,0 +1,94 @@
+"""`download`: fetches what a config needs from the hubs, so that its job runs without a network."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mindone_opensora.config.autoencoders import VaeTrainConfig
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.load import Layer, flatten, options_of
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.weights.hub import HubSource, is_hub_name, recorded_files
+from mindone_opensora.weights.pipeline import encoder_sources
+
+_START, _TEXT, _VGG = "pretrained_model_path", "t5_model_name_or_path", "vgg_checkpoint"
+_OPTIONS = (_START, "vae_checkpoint", _TEXT, "image_encoder_path", _VGG)
+
+
+class Download(NamedTuple):
+    option: str  # that names it; for a part of a pipeline, model_path
+    source: str
+    bytes: int | None  # None if the hub does not tell
+    is_present: bool  # in the hub's cache
+
+
+def _is_needed(option: str, config: TrainConfig) -> bool:
+    validates = bool(config.validation.val_csv_path)
+    if option == _VGG and isinstance(config, VaeTrainConfig):
+        return bool(config.loss.perceptual_loss_weight) or (validates and config.validation.eval_lpips)
+    if option == _TEXT and isinstance(config, DiffusionConfig) and config.data.text_embed_folder:
+        return validates or bool(config.preview.preview_prompts)
+    return True
+
+
+def _settings(config: TrainConfig) -> dict[str, Any]:
+    return flatten(Layer("", config.model_dump()), options_of(type(config)))
+
+
+def _sources(config: TrainConfig) -> Iterator[tuple[str, str]]:
+    """The weights that `cache` and `train` open, each after the option that names it."""
+    settings, parts = _settings(config), {}
+    if isinstance(config, DiffusionConfig) and is_hub_name(pipeline := settings.get("model_path") or ""):
+        parts = {_START: config.model.source(), **encoder_sources(pipeline)}
+    for option in _OPTIONS:
+        if (source := settings.get(option) or parts.get(option)) and _is_needed(option, config):
+            yield option if settings.get(option) else "model_path", source
+
+
+def downloads_of(config: TrainConfig) -> list[Download]:
+    """List the weights that come from a hub. Only configs are fetched, and an unreachable hub costs a few seconds."""
+    if is_hub_name(pipeline := _settings(config).get("model_path") or ""):
+        HubSource(pipeline).answers_soon()
+    named = [(option, source) for option, source in _sources(config) if is_hub_name(source)]
+    return [Download(option, source, *HubSource(source).size()) for option, source in named]
+
+
+def _open_for_training(config: TrainConfig) -> None:
+    from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe  # these import MindSpore
+    from mindone_opensora.modeling.perceptual import Perceptual
+
+    if not isinstance(config, DiffusionConfig):
+        open_recipe(config)
+        if isinstance(config, VaeTrainConfig) and _is_needed(_VGG, config):
+            Perceptual(config.lpips, config.runtime.dtype).check()
+        return
+    recipe = open_diffusion_recipe(config)
+    model, _ = recipe.model, recipe.start.weights
+    model.pipeline_defaults(model.architecture, model.record(), 1)  # previews and samples read the scheduler
+    model.vae.check()
+    if _is_needed(_TEXT, config):
+        model.text.check()
+
+
+def _open_for_sampling(config: SampleConfig) -> None:
+    from mindone_opensora.sampling.generator import open_generator
+
+    model, settings = open_generator(config).model, config.sampling
+    if not settings.text_embed_folder or settings.negative_prompt:
+        model.text.check()
+
+
+def download(config: TrainConfig | SampleConfig) -> None:
+    """Open the weights as the job will, so that exactly its files are fetched. No tensor is loaded."""
+    with recorded_files() as files:
+        if isinstance(config, SampleConfig):
+            _open_for_sampling(config)
+        else:
+            _open_for_training(config)
+    for folder in sorted({file.parent for file in files}):
+        print(f"{sum(file.stat().st_size for file in files if file.parent == folder) / 1e9:8.2f} GB  {folder}")
+    job = "`sample`" if isinstance(config, SampleConfig) else "`cache` and `train`"
+    if files:
+        print(f"With these files, {job} can run this config without a network.")
+    else:
+        print(f"For {job}, this config needs nothing from a hub.")

@@ -1,0 +1,209 @@
+"""`evaluate`: checkpoints and their starting weights, on the same held-out batches, prompts and noise."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindone_opensora.backend import card, device
+from mindone_opensora.backend.graph import Batch, Graph, to_array
+from mindone_opensora.backend.interrupts import interruptible
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import value_digest
+from mindone_opensora.commands.recipes import open_diffusion_recipe
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
+from mindone_opensora.config.evaluation import EvaluateConfig, EvaluationConfig
+from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.data.start_images import read_images
+from mindone_opensora.media import scores
+from mindone_opensora.media.write import write_clip
+from mindone_opensora.modeling import loading
+from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
+from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
+from mindone_opensora.training.best import read_best
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.validation import Validation
+from mindone_opensora.weights import run
+from mindone_opensora.weights.run import Checkpoint
+from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
+
+_PROMPTS = 4
+_NO_STORED_DATA = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
+
+
+class Subject(NamedTuple):
+    """One argument of the command."""
+
+    name: str
+    checkpoints: list[Checkpoint]
+    config: DiffusionConfig
+    best_step: int | None
+
+
+def _spread(paths: list[Path], count: int, best: Path | None) -> list[Path]:
+    """Choose the newest, the best, and others evenly."""
+    places = np.linspace(len(paths) - 1, 0, count).round().astype(int)
+    order = dict.fromkeys([paths[-1], *filter(None, [best]), *(paths[place] for place in places[::-1])])
+    return sorted(list(order)[:count], key=run.checkpoint_step)
+
+
+def _subject(path: Path, count: int, config: EvaluateConfig) -> Subject:
+    best = None
+    if (path / run.RECORD).is_file():
+        paths = [path]
+    elif found := run.list_checkpoints(path):
+        best = read_best(path)
+        paths = _spread(found, count, best and run.checkpoint_path(path, best.step))
+        if len(paths) < len(found):
+            log.info("Taking %d of the %d checkpoints of %s; max_checkpoints takes more.", len(paths), len(found), path)
+    else:
+        raise UserError(
+            f"{path} holds no checkpoint.", "Name the output_path of a training run, or a checkpoint in it."
+        )
+    checkpoints = list(map(Checkpoint, paths))
+    stored = Layer(str(paths[-1] / run.RECORD), checkpoints[-1].record["config"])
+    own = resolve(train_schema([stored]), [stored])
+    if not isinstance(own, DiffusionConfig):
+        raise UserError(f"{path} trained an autoencoder.", "Score it with `reconstruct`.")
+    own = own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})
+    return Subject(str(path), checkpoints, own, best.step if best else None)
+
+
+def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
+    given = settings.model_dump(
+        include={"val_csv_path", "val_video_folder", "val_batches", "num_eval_timesteps"}, exclude_none=True
+    )
+    held_out = first.validation.model_copy(update=({"val_video_folder": None} if settings.val_csv_path else {}) | given)
+    if not held_out.val_csv_path:
+        raise UserError("The run had no held-out clips.", "Name a table of clips that it never saw in --val_csv_path.")
+    return Validation(held_out, first.data, first.run.seed, needs_captions=True)
+
+
+def _previews(first: DiffusionConfig, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewConfig:
+    """Choose the prompts, and their images if the model needs any."""
+    own, dataset = first.preview, held_out.dataset
+    changes: dict[str, Any] = {"preview_size": settings.preview_size or own.preview_size}
+    if settings.captions or settings.reference_path:
+        if settings.reference_path and len(settings.reference_path) != len(settings.captions):
+            raise UserError("reference_path must name one image for each of captions.", "Give both, or neither.")
+        changes |= {"preview_prompts": settings.captions, "preview_images": settings.reference_path}
+    elif own.preview_prompts or own.lists():
+        return own.model_copy(update=changes)
+    else:
+        distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
+        clips = distinct[:: -(-len(distinct) // _PROMPTS)]
+        changes["preview_prompts"] = [dataset.caption(clip) for clip in clips]
+        if open_diffusion_recipe(first).model.takes_image:
+            changes["preview_images"] = [str(folder / f"first-frames/{number:03d}.png") for number in range(len(clips))]
+            for clip, name in zip(clips, changes["preview_images"], strict=True):
+                write_clip(
+                    Path(name), read_images([dataset.file(clip)], tuple(dataset.sizes[clip, 1:]), "stretch")[0], 1
+                )
+    kept: dict[str, Any] = {"preview_steps": own.preview_steps, "preview_guidance_scale": own.preview_guidance_scale}
+    return PreviewConfig.model_construct(**kept, **changes)
+
+
+class _Scorer:
+    """Holds one run's network, into which each of its weights is read in turn."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        held_out: Validation,
+        preview: PreviewConfig,
+        shape: BatchShape,
+        settings: EvaluationConfig,
+    ) -> None:
+        self.subject, self.held_out = subject, held_out
+        newest = subject.checkpoints[-1]
+        described = newest.record["objectives"][newest.main_objective]["config"]
+        # A LoRA's checkpoint names its model. A whole model's would stand in for the starting weights.
+        self.recipe: DiffusionRecipe = open_diffusion_recipe(
+            subject.config, described if subject.config.adapters().lora_rank else None
+        )
+        recipe, shapes = self.recipe, [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)]
+        recipe.preview, recipe.validates, recipe.seed = preview, True, subject.config.run.seed
+        recipe.data = held_out.data
+        recipe.preview_options = settings.model_dump(
+            include={"sampling_steps", "guidance_scale", "fast"}, exclude_none=True
+        )
+        recipe.check_settings(held_out.dataset, shapes)
+        recipe.check_inputs(held_out.dataset)
+        assert recipe.previews
+        self.previews, self.previews.seed = recipe.previews, settings.seed
+        dynamic = len(set(shapes[1:])) > 1
+        self.objective = recipe.build(shapes, dynamic, ALONE)["denoiser"]
+        self.loss = Graph(self.objective.loss, self.objective.inputs, dynamic, "the loss")
+        model = recipe.model
+        self.kind = value_digest([subject.config.family, repr(model.architecture), model.vae.source, model.text.source])
+
+    def inputs(self) -> list[tuple[int, list[Batch]]]:
+        """Return each batch's number of clips, and its inputs at each noise level."""
+        batches = self.held_out.own_batches(ONE_PROCESS)
+        return [(len(batch.clips), self.held_out.inputs(self.recipe, place, batch)) for place, batch in batches]
+
+    def weights(self, ema: bool) -> Iterator[tuple[int, Weights]]:
+        if self.objective.base:
+            loading.load_into(self.recipe.denoiser, self.objective.base)
+        yield 0, self.objective.start
+        for checkpoint in self.subject.checkpoints:
+            yield checkpoint.record["step"], checkpoint.weights(ema)
+
+    def losses(self, inputs: list[tuple[int, list[Batch]]]) -> list[float]:
+        values = [[float(to_array(self.loss(one)[0])) for one in levels] for _, levels in inputs]
+        return np.average(values, 0, weights=[clips for clips, _ in inputs]).tolist()
+
+    def samples(self, folder: Path, page: Path) -> list[dict[str, Any]]:
+        settings, made = self.previews.settings, []
+        for number, latents in enumerate(self.previews.latents(self.recipe.denoiser)):
+            pixels = self.recipe.model.vae.decode(latents, settings.frames)
+            write_clip(path := folder / f"{number:03d}.{'mp4' if len(pixels) > 1 else 'png'}", pixels, settings.fps)
+            made.append(
+                {
+                    "file": path.relative_to(page).as_posix(),
+                    "motion": scores.motion(pixels),
+                    "flicker": scores.flicker(pixels),
+                }
+            )
+        return made
+
+    def release(self) -> None:
+        device.discard(self.recipe.denoiser.get_parameters())
+        self.recipe.model.vae.release()
+
+
+def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
+    settings = config.evaluation
+    subjects = [_subject(path, settings.max_checkpoints, config) for path in dict.fromkeys(paths)]
+    first, record = subjects[0].config, subjects[0].checkpoints[-1].record["recipe"]
+    home = paths[0].resolve().parents[1] if (paths[0] / run.RECORD).is_file() else paths[0]
+    folder = Path(settings.output_path or home / "evaluation")
+    claim_folder(folder)
+    held_out = _held_out(first, settings)
+    device.start(config.runtime)
+    card.open_card()
+    preview = _previews(first, held_out, settings, folder)
+    shape = BatchShape(1, int(record["num_frames"]), *record["image_size"])
+    results: list[Result] = []
+    inputs: dict[str, list[tuple[int, list[Batch]]]] = {}  # runs of one kind share them, whatever their noise settings
+    with interruptible():
+        for number, subject in enumerate(subjects, 1):
+            scorer = _Scorer(subject, held_out, preview, shape, settings)
+            if scorer.kind not in inputs:
+                inputs[scorer.kind] = scorer.inputs()
+            scorer.recipe.model.text.release()
+            for step, weights in scorer.weights(settings.use_ema):
+                log.info("Evaluating %s at step %d", subject.name, step)
+                loading.load_into(scorer.objective.network, weights)
+                losses, group = scorer.losses(inputs[scorer.kind]), list(inputs).index(scorer.kind)
+                samples = scorer.samples(folder / f"run-{number}-step-{step:08d}", folder)
+                results.append(Result(subject.name, step, step == subject.best_step, group, losses, samples))
+            scorer.release()
+    facts = {"prompts": scorer.previews.prompts, "val_csv_path": held_out.data.csv_path, **device.label()}
+    write_evaluation(folder, results, facts | {"held_out_clips": sum(len(each.clips) for each in held_out.batches)})
+    return results

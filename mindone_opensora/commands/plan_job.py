@@ -1,0 +1,120 @@
+"""The part of `plan` that reads the table: the job's length, its files and its hours."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.host import GIB
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import Batcher
+from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.windows import Shape, fixed_starts
+from mindone_opensora.families import registry
+from mindone_opensora.modeling.diffusion import DiffusionModel
+from mindone_opensora.planning.seconds import DenoiserTime
+from mindone_opensora.planning.setup import Setup
+
+_CHARACTERS_IN_A_TOKEN = 4
+
+
+def _views(dataset: Dataset, batcher: Batcher, config: TrainConfig) -> Counter[Shape]:
+    """Count the views that `cache` would store. Clips of one size have the same."""
+    views: Counter[Shape] = Counter()
+    _, clips, counts = np.unique(dataset.sizes, axis=0, return_index=True, return_counts=True)
+    for clip, count in zip(clips.tolist(), counts.tolist(), strict=True):
+        for shape in {bucket.shape for bucket in batcher.buckets.odds(clip)}:
+            extent = int(dataset.sizes[clip, 0]), shape[0], config.data.frame_stride
+            views[shape] += count * len(fixed_starts(*extent, config.data.views_per_clip or 1))
+    return views
+
+
+def _cache_bytes(model: DiffusionModel, dataset: Dataset, batcher: Batcher, config: TrainConfig) -> int:
+    space, most = model.vae.space, model.architecture.model_max_length
+    channels = 2 * space.channels  # the mean and the deviation
+    values = sum(
+        count
+        * (
+            channels * math.prod(space.latent_size(*shape))
+            + sum(map(math.prod, model.vae.condition_shapes(BatchShape(1, *shape)).values()))
+        )
+        for shape, count in _views(dataset, batcher, config).items()
+    )
+    captions = {dataset.caption(clip) for clip in batcher.buckets.drawable().tolist()}
+    if model.text.settings.get("attends_to_padding"):
+        tokens = most * len(captions)
+    else:
+        tokens = sum(
+            min(len(caption.encode(errors="replace")) // _CHARACTERS_IN_A_TOKEN + 1, most) for caption in captions
+        )
+    return 4 * (values + tokens * model.architecture.caption_channels)
+
+
+def _epoch_seconds(summary: dict[str, Any], times: DenoiserTime, setup: Setup, replicas: int) -> float:
+    seconds = 0.0
+    for bucket in summary["buckets"]:
+        size = (bucket["num_frames"], bucket["height"], bucket["width"])
+        fewer, fuller = divmod(bucket["samples"], bucket["batches"])  # the last batches are not full
+        for samples, batches in ((fewer, bucket["batches"] - fuller), (fewer + 1, fuller)):
+            seconds += batches * times.batch_seconds(BatchShape(max(samples, 1), *size), setup)
+    return seconds / replicas + summary["updates"] * times.update_seconds(setup)
+
+
+def job_report(
+    config: TrainConfig, setup: Setup, parameters: tuple[int, int], times: DenoiserTime | None
+) -> dict[str, Any]:
+    """`parameters` are those that a checkpoint holds, and the trained ones among them."""
+    data, run = config.data, config.run
+    dataset = load_dataset(data, need_captions=config.needs_captions)
+    replicas = setup.cards // config.parallel.sequence_parallel_shards
+    group = replicas * config.optimizer.gradient_accumulation_steps
+    batcher = Batcher(dataset, data, run.seed, group, registry.family(config.family).cost)
+    summary, (stored, trained) = batcher.summary(), parameters
+    steps = run.train_steps or (run.epochs or 1) * summary["updates"]
+    checkpoint = 4 * ((1 + config.optimizer.use_ema) * stored + 2 * trained)
+    kept = min(run.ckpt_max_keep, math.ceil(steps / run.ckpt_save_steps) if run.ckpt_save_steps else run.ckpt_max_keep)
+    kept += bool(config.validation.val_csv_path)  # the best
+    report = {
+        "clips": len(dataset) + len(dataset.rejected),
+        "samples_per_epoch": summary["samples"],
+        "dropped": {
+            why: count for why, count in (summary["dropped"] | {"unusable": summary["unusable"]}).items() if count
+        },
+        "steps_per_epoch": summary["updates"],
+        "steps": steps,
+        "checkpoint_bytes": checkpoint,
+        "checkpoints_kept": kept,
+    }
+    if times:
+        hours = steps / summary["updates"] * _epoch_seconds(summary, times, setup, replicas) / 3600
+        report["estimated_cache_bytes"] = _cache_bytes(times.model, dataset, batcher, config)
+        report |= {"estimated_hours": hours, "estimated_card_hours": hours * setup.cards}
+    return report
+
+
+def shown_size(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
+def print_downloads(downloads: list[dict[str, Any]]) -> None:
+    if downloads:
+        print("\nThe job needs these from a hub. `download` fetches them ahead of time.")
+    for each in downloads:
+        size = "size unknown, as the hub does not tell it" if each["bytes"] is None else shown_size(each["bytes"])
+        print(f"  {each['option']}: {each['source']} ({size}{', here already' if each['is_present'] else ''})")
+
+
+def print_job(job: dict[str, Any]) -> None:
+    epoch, size, kept = job["steps_per_epoch"], job["checkpoint_bytes"], job["checkpoints_kept"]
+    print(f"\nAn epoch has {job['samples_per_epoch']:,} of the table's {job['clips']:,} clips, in {epoch:,} step(s).")
+    for reason, count in job["dropped"].items():
+        print(f"Dropped {count:,}: {reason}.")
+    print(f"The job has {job['steps']:,} step(s), which is {job['steps'] / epoch:,.1f} epoch(s).")
+    room = shown_size((kept + 1) * size)
+    print(f"A checkpoint takes {shown_size(size)}. Up to {kept} are kept while another is saved, which takes {room}.")
+    if "estimated_hours" in job:
+        print(f"A cache would take an estimated {shown_size(job['estimated_cache_bytes'])}.")
+        hours = f"{job['estimated_hours']:,.2f} hours, or {job['estimated_card_hours']:,.2f} card-hours"
+        print(f"Training takes an estimated {hours}. That leaves out compiling, caching, validation and saving.")

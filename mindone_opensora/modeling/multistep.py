@@ -1,0 +1,83 @@
+"""The solver of `fast`: Adams-Bashforth of order 2, with a corrector that costs no further evaluation.
+
+Divided by signal + noise, the latents of any process lie on the straight path from data to noise. The solver works on
+that path, where `level` is the share of noise. docs/performance.md compares it with the methods that were dropped.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
+from mindone_opensora.modeling.flow import END_TIME, shift_times
+from mindone_opensora.modeling.process import Process
+
+NAME = "adams-bashforth"
+_SHARE_OF_STEPS = 0.36
+_FEWEST_STEPS = 8
+# The path bends most at its two ends, so the steps crowd there.
+_CROWDING = 1.5  # towards the data
+_LEAST_SHIFT = 3.0  # towards the noise
+
+
+class _Point(NamedTuple):
+    level: float
+    flow: np.ndarray
+
+
+def fast_steps(steps: int) -> int:
+    """Return how many steps stand in for that many of a family's own solver."""
+    return max(round(_SHARE_OF_STEPS * steps), min(steps, _FEWEST_STEPS))
+
+
+def spaced_times(process: Process, steps: int, boundary: float | None = None) -> np.ndarray:
+    """Return the time of each evaluation. One lies just below the boundary, so that no step spans two experts."""
+    shares = (1 - np.arange(steps) / steps) ** _CROWDING
+    if process.shift and process.shift < _LEAST_SHIFT:  # two shifts multiply
+        shares = shift_times(END_TIME * shares, _LEAST_SHIFT / process.shift) / END_TIME
+    times = process.times(shares).astype(np.float32)
+    if boundary is not None and steps > 1 and boundary < times[0]:
+        times[1 + np.abs(times[1:] - boundary).argmin()] = np.nextafter(np.float32(boundary), np.float32(0))
+    return times
+
+
+def _travel(points: Sequence[_Point], start: float, end: float) -> np.ndarray:
+    """Integrate the polynomial through the points' flows."""
+    places = (np.array([point.level for point in points]) - start) / (end - start)
+    weights = np.linalg.solve(np.vander(places, increasing=True).T, (start - end) / np.arange(1, len(points) + 1))
+    return np.sum([float(weight) * point.flow for weight, point in zip(weights, points, strict=True)], axis=0)
+
+
+def multistep(
+    predict: Predict,
+    latents: np.ndarray,
+    process: Process,
+    times: np.ndarray,
+    edit_ratios: np.ndarray,
+    edit_noise: Callable[[], np.ndarray],
+    boundary: float | None = None,
+) -> Iterator[Step]:
+    """A frame whose edit ratio [B, T] is below 1 holds a clean reference, and joins in as in `flow.euler_steps`."""
+    mixtures = [*map(process.mixture, times.tolist()), (1.0, 0.0)]
+    scales = [signal + noise for signal, noise in mixtures]
+    levels = [noise / (signal + noise) for signal, noise in mixtures]
+    active, history, before = edit_ratios == 1, list[_Point](), latents
+    for index, time in enumerate(times.tolist()):
+        level, (signal, noise) = levels[index], mixtures[index]
+        joining = (edit_ratios * END_TIME >= time) & ~active
+        if joining.any():
+            latents = where_frames(joining, signal * latents + noise * edit_noise(), latents)
+        if boundary is not None and time < boundary <= times[index - 1]:
+            history = []  # the other expert's flow says nothing of this one's
+        moving = active | joining
+        flow = process.flow(predict(latents, np.full(len(latents), time, np.float32), moving), latents, time)
+        history = [_Point(old.level, where_frames(joining, flow, old.flow)) for old in history[-2:]]
+        history.append(_Point(level, flow))
+        here = latents / scales[index]
+        if len(history) > 1:
+            here = where_frames(active, before + _travel(history, levels[index - 1], level), here)
+        moved = scales[index + 1] * (here + _travel(history[-2:], level, levels[index + 1]))
+        step = Step(latents, moving, where_frames(moving, moved, latents))
+        active, before, latents = moving, here, step.latents
+        yield step

@@ -1,0 +1,50 @@
+"""The settings that decide what a step costs a card."""
+
+from typing import NamedTuple
+
+from mindone_opensora.config.schema import TrainConfig
+
+
+class Kept(NamedTuple):
+    """What the forward pass keeps, besides each block's input. Each is a share of the blocks that it applies to."""
+
+    attention: float = 0  # the output of long attention, in the blocks that are recomputed
+    feed_forward: float = 0  # its output, likewise
+    whole: float = 0  # blocks that are not recomputed
+
+    def describe(self) -> str:
+        if self.whole == 1:
+            return "no block is recomputed"
+        outputs = (("attention's", self.attention), ("the feed-forward's", self.feed_forward))
+        keeping = " and ".join(f"{name} output in {share:.0%}" for name, share in outputs if share)
+        return f"{1 - self.whole:.0%} of the blocks are recomputed" + f", keeping {keeping} of them" * bool(keeping)
+
+
+NOTHING, EVERYTHING = Kept(), Kept(whole=1)
+
+
+class Setup(NamedTuple):
+    cards: int
+    zero_stage: int
+    use_recompute: bool
+    sequence_parallel_shards: int
+    offload_optimizer: bool
+    accumulates: bool = False
+    kept: Kept = NOTHING  # with use_recompute
+
+    @classmethod
+    def of(cls, config: TrainConfig, cards: int) -> "Setup":
+        parallel = config.parallel
+        shards, accumulates = parallel.sequence_parallel_shards, config.optimizer.gradient_accumulation_steps > 1
+        recomputes = bool(config.run.use_recompute)
+        return cls(cards, parallel.zero_stage, recomputes, shards, parallel.offload_optimizer, accumulates)
+
+    def keeping(self, kept: Kept) -> "Setup":
+        return self._replace(use_recompute=kept.whole < 1, kept=kept)
+
+    def options(self) -> dict[str, int | bool]:
+        return {name: value for name, value in self._asdict().items() if name not in ("cards", "accumulates", "kept")}
+
+    def parts_from(self, stage: int) -> int:
+        """Count the cards that share what ZeRO splits from this stage on."""
+        return self.cards if self.zero_stage >= stage else 1

@@ -1,0 +1,1 @@
+"""From raw footage to tables of captioned clips. Host code, without MindSpore."""

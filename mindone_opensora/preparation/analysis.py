@@ -1,0 +1,129 @@
+"""Measures all files on all cores. Each piece's scores are stored as it ends, so a killed run loses little."""
+
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import read_json, value_digest, write_json
+from mindone_opensora.config.preparation import PrepareConfig
+from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.media.source import BadClip
+from mindone_opensora.preparation import pieces
+from mindone_opensora.preparation.footage import Footage
+from mindone_opensora.preparation.measure import measure, piece_file
+
+SCORES_VERSION = 1  # part of each folder's name, so scores of another version are made anew
+_FACTS = "file.json"
+_KEY_LENGTH = 24
+
+
+class Analysis(NamedTuple):
+    folder: Path
+    height: int
+    width: int
+    is_still: bool
+    lag: int
+    frames: np.ndarray
+    samples: np.ndarray
+
+
+class _Job(NamedTuple):
+    footage: Footage
+    folder: Path
+    size: int  # bytes of the file, by which progress is shown
+
+
+def _job(footage: Footage, store: Path, border_level: int) -> _Job:
+    size = changed = 0
+    if os.path.exists(footage.path):  # the decoder says what is wrong otherwise
+        status = footage.path.stat()
+        size, changed = status.st_size, status.st_mtime_ns
+    key = value_digest([SCORES_VERSION, footage.name, size, changed, border_level])[:_KEY_LENGTH]
+    return _Job(footage, store / key, size)
+
+
+def _finished(value: Any) -> Future:
+    future: Future = Future()
+    future.set_result(value)
+    return future
+
+
+def _pieces_to_do(path: Path, folder: Path, piece_frames: int) -> tuple[list[pieces.Piece], int]:
+    """Those without stored scores, and how many there are in all."""
+    found = pieces.survey(path, piece_frames)
+    facts = {"height": found.height, "width": found.width, "is_still": found.is_still, "lag": found.pieces[0].lag}
+    write_json(folder / _FACTS, facts | {"pieces": [piece.first for piece in found.pieces]})
+    return [piece for piece in found.pieces if not piece_file(folder, piece.first).exists()], len(found.pieces)
+
+
+def _is_complete(folder: Path) -> bool:
+    facts = folder / _FACTS
+    return facts.exists() and all(piece_file(folder, first).exists() for first in read_json(facts)["pieces"])
+
+
+def _load(folder: Path) -> Analysis:
+    facts, frames, samples = read_json(folder / _FACTS), [], []
+    try:
+        for first in facts.pop("pieces"):
+            with np.load(piece_file(folder, first)) as stored:
+                frames.append(stored["frames"])
+                samples.append(stored["samples"])
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise UserError(f"The scores in {folder} are damaged ({error}).", "Delete that folder.") from error
+    return Analysis(folder, **facts, frames=np.concatenate(frames), samples=np.concatenate(samples))
+
+
+def _prune(store: Path, jobs: Sequence[_Job]) -> None:
+    """Remove the scores of files that have changed or gone."""
+    used = {job.folder for job in jobs}
+    for folder in store.glob("*"):
+        if folder not in used and re.fullmatch(f"[0-9a-f]{{{_KEY_LENGTH}}}", folder.name):
+            shutil.rmtree(folder)
+
+
+def analyse(
+    files: Sequence[Footage], store: Path, config: PrepareConfig
+) -> Iterator[tuple[Footage, Analysis | BadClip]]:
+    """Each file in order, while later ones are being decoded."""
+    level = config.scenes.border_level
+    jobs = [_job(footage, store, level) for footage in files]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pool = WorkerPool(config.num_parallel_workers or cores, config.decode_timeout)
+    bar = tqdm(desc="Decoding", total=sum(job.size for job in jobs), unit="B", unit_scale=True, disable=None)
+
+    def start_survey(job: _Job) -> Future:
+        if _is_complete(job.folder):
+            return _finished(([], 1))
+        return pool.submit(job.footage.name, _pieces_to_do, job.footage.path, job.folder, pieces.PIECE_FRAMES)
+
+    def steps() -> Iterator[tuple[_Job, pieces.Piece | BadClip | None, int]]:
+        """What is left to do for each file, with its share of the file's bytes."""
+        for job, found in in_order(jobs, start_survey, 2 * pool.size):
+            to_do, count = ([], 1) if isinstance(found, BadClip) else found
+            yield job, found if isinstance(found, BadClip) else None, job.size - job.size // count * len(to_do)
+            yield from ((job, piece, job.size // count) for piece in to_do)
+
+    def start_step(step: tuple[_Job, pieces.Piece | BadClip | None, int]) -> Future:
+        job, piece, _ = step
+        if isinstance(piece, pieces.Piece):
+            return pool.submit(job.footage.name, measure, piece, job.folder, level)
+        return _finished(piece)
+
+    with pool, bar:
+        for job, results in groupby(in_order(steps(), start_step, 16 * pool.size), lambda done: done[0][0]):
+            failure = None
+            for (_, _, size), result in results:
+                failure = failure or result
+                bar.update(size)
+            yield job.footage, failure or _load(job.folder)
+    _prune(store, jobs)

@@ -1,0 +1,126 @@
+"""Turns a file's scores into clips, and says which of them are not worth training on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.config.preparation import FiltersConfig, PrepareConfig
+from mindone_opensora.preparation import scenes
+from mindone_opensora.preparation.analysis import Analysis
+from mindone_opensora.preparation.borders import common_crop
+from mindone_opensora.preparation.duplicates import NearHashes
+from mindone_opensora.preparation.footage import Footage
+from mindone_opensora.preparation.measure import picture_file
+
+MAX_CLIPS = 1_000_000
+
+
+@dataclass(slots=True)
+class Clip:
+    footage: Footage
+    scene: int  # its first frame, which the parts of a divided scene share
+    start: float | None  # both None for an image
+    end: float | None
+    crop: list[int] | None
+    pixels: int
+    scores: dict[str, float]
+    hash: int
+    folder: Path
+    sampled: list[int]  # frames that have a stored picture
+    reason: str = ""  # why it is dropped
+    score: float | None = None
+    detail: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.footage.name + ("" if self.start is None else f" at {self.start:.2f} s")
+
+    def pictures(self, most: int) -> list[Path]:
+        """Evenly spaced ones."""
+        count = min(most, len(self.sampled))
+        chosen = (self.sampled[(2 * index + 1) * len(self.sampled) // (2 * count)] for index in range(count))
+        return [picture_file(self.folder, frame) for frame in chosen]
+
+    def drop(self, reason: str, score: float | None, detail: str) -> None:
+        self.reason, self.score, self.detail = reason, score, detail
+
+
+def _samples_in(analysis: Analysis, first: int, stop: int) -> np.ndarray:
+    return analysis.samples[slice(*np.searchsorted(analysis.samples["frame"], [first, stop]))]
+
+
+def _scores(analysis: Analysis, first: int, stop: int, times: np.ndarray) -> dict[str, float]:
+    """A score that a very short clip has no frames for is left out."""
+    frames = analysis.frames[first:stop]
+    values = {
+        "seconds": np.array([] if analysis.is_still else [times[stop] - times[first]]),
+        "brightness": frames["brightness"],
+        "motion": frames["motion"][: -analysis.lag],  # the last ones are compared with the next clip
+        "sharpness": _samples_in(analysis, first, stop)["sharpness"],
+    }
+    return {name: round(float(np.median(each)), 3) for name, each in values.items() if len(each)}
+
+
+def _judge(clip: Clip, config: PrepareConfig) -> None:
+    for reason, name, least in (
+        ("too short", "seconds", config.scenes.min_seconds),
+        ("frozen", "motion", config.filters.min_motion),
+        ("blurred", "sharpness", config.filters.min_sharpness),
+    ):
+        if clip.scores.get(name, least) < least:
+            return clip.drop(reason, clip.scores[name], f"min_{name} is {least:g}")
+    if clip.scores.get("motion", 0) > config.filters.max_motion:
+        clip.drop("frantic", clip.scores["motion"], f"max_motion is {config.filters.max_motion:g}")
+
+
+def clips_of(footage: Footage, analysis: Analysis, config: PrepareConfig) -> Iterator[Clip]:
+    """Clips that cover the whole file, the dropped ones among them."""
+    frames, level = analysis.frames, config.filters.min_brightness
+    times = np.concatenate([[0], frames["end"]])
+    is_fading = scenes.fading(frames["brightness"], times, level)
+    for scene, scene_stop in scenes.scenes(scenes.hard_cuts(frames["change"][:-1], config.scenes), is_fading):
+        samples, crop = _samples_in(analysis, scene, scene_stop), None
+        if config.scenes.crop_borders and len(samples):
+            crop = common_crop(samples["box"], samples["straight"], analysis.height, analysis.width)
+        x0, x1, y0, y1 = crop or (0, analysis.width, 0, analysis.height)
+        longest = np.inf if is_fading[scene] else config.scenes.max_seconds
+        for first, stop in scenes.divide(scene, scene_stop, times, longest):
+            hashes = frames["hash"][[first + (stop - first) * quarter // 4 for quarter in (1, 2, 3)]]
+            clip = Clip(
+                footage,
+                scene,
+                start=None if analysis.is_still else float(times[first]),
+                end=None if analysis.is_still else float(times[stop]),
+                crop=crop,
+                pixels=(x1 - x0) * (y1 - y0),
+                scores=_scores(analysis, first, stop, times),
+                hash=int.from_bytes(hashes.tobytes(), "little"),
+                folder=analysis.folder,
+                sampled=_samples_in(analysis, first, stop)["frame"].tolist(),
+            )
+            if is_fading[scene]:
+                darkest = round(float(frames["brightness"][first:stop].min()), 3)
+                clip.drop("black", darkest, f"min_brightness is {level}; a fade to or from black goes with it")
+            else:
+                _judge(clip, config)
+            yield clip
+
+
+def drop_duplicates(clips: Sequence[Clip], config: FiltersConfig) -> None:
+    """Of clips that look alike, the largest and then the sharpest stays."""
+    if config.duplicate_distance < 0:
+        return
+    kept = [clip for clip in clips if not clip.reason]
+    kept.sort(key=lambda clip: (-clip.pixels, -clip.scores.get("sharpness", 0)))
+    images, videos = NearHashes(config.duplicate_distance), NearHashes(config.duplicate_distance)
+    for number, clip in enumerate(kept):
+        seen = images if clip.start is None else videos
+        for bits, other in ((bits, kept[index]) for bits, index in seen.near(clip.hash)):
+            # Before a fixed camera all parts of a scene look alike, and dropping them would cut it short.
+            if (other.footage, other.scene) != (clip.footage, clip.scene):
+                clip.drop("duplicate", bits, f"like {other.label}")
+                break
+        else:
+            seen.add(clip.hash, number)

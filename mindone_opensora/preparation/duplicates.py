@@ -1,0 +1,49 @@
+"""Perceptual hashes, and a search for near ones whose time grows in step with their number."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+HASH_BITS = 192  # of a clip: three frames
+_MOST_IN_BUCKET = 64
+
+
+@cache
+def _cosines(length: int) -> np.ndarray:
+    return np.cos(np.pi * np.outer(np.arange(8), np.arange(length) + 0.5) / length).astype(np.float32)
+
+
+def picture_hash(grey: np.ndarray) -> int:
+    """pHash: which of the 64 lowest frequencies lie above their median.
+
+    Every frame is hashed, so that copies of a shot are compared at the same moments. A library's call, by way of
+    Pillow, would take longer than all the other scores together.
+    """
+    frequencies = (_cosines(grey.shape[0]) @ grey @ _cosines(grey.shape[1]).T).round().ravel()
+    return int.from_bytes(np.packbits(frequencies > np.sort(frequencies)[31]).tobytes(), "big")
+
+
+class NearHashes:
+    """Hashes that differ in at most d bits agree wholly in one of d + 1 bands, so only those are compared."""
+
+    def __init__(self, distance: int) -> None:
+        self._distance = distance
+        self._bands = list(pairwise(np.linspace(0, HASH_BITS, distance + 2, dtype=int).tolist()))
+        self._buckets: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+
+    def _keys(self, value: int) -> Iterator[tuple[int, int]]:
+        return ((low, (value >> low) & ((1 << high - low) - 1)) for low, high in self._bands)
+
+    def add(self, value: int, number: int) -> None:
+        entry = (value, number)
+        for key in self._keys(value):
+            if len(self._buckets[key]) < _MOST_IN_BUCKET:
+                self._buckets[key].append(entry)
+
+    def near(self, value: int) -> list[tuple[int, int]]:
+        """The distance and the number of each near hash, the nearest first."""
+        entries = (entry for key in self._keys(value) for entry in self._buckets.get(key, ()))
+        return sorted({(bits, n) for other, n in entries if (bits := (value ^ other).bit_count()) <= self._distance})

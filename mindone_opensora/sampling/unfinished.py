@@ -1,0 +1,65 @@
+"""Finds what an interrupted `sample` has left, so that the same command makes only the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import value_digest
+from mindone_opensora.sampling.files import latent_files, media_file, read_latents, read_settings
+from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.requests import SampleRequest
+
+# A job may go on with other values of these, as after running out of memory.
+_OF_THE_MACHINE = {
+    "runtime": True,
+    "parallel": True,
+    "sampling": {"batch_size", "output_path", "prompt_path", "captions"},
+    "vae": {"vae_micro_batch_size"},
+}
+
+
+def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in dict.fromkeys(paths)]
+
+
+def job_digest(generation: Generation) -> str:
+    """Return what identifies the prompts, the settings, the weights and the references."""
+    files = [path for expert in generation.generator.experts for path in expert.files]
+    files += [
+        path for each in generation.requests for path in (*each.references, *each.texts) if isinstance(path, Path)
+    ]
+    settings = generation.config.model_dump(mode="json", exclude=_OF_THE_MACHINE)  # type: ignore[arg-type]
+    return value_digest([settings, generation.config.runtime.dtype, repr(generation.requests), _stamps(files)])
+
+
+class Left(NamedTuple):
+    """What there is to do."""
+
+    requests: list[SampleRequest]
+    stems: dict[int, Path]  # by a request's number: the name that it has been given already
+    latents: dict[int, Path]  # of those that only need decoding
+
+
+def what_is_left(generation: Generation, folder: Path, job: str) -> Left:
+    """Each request is made equally often, so a command that has finished makes all of them again."""
+    finished: dict[int, int] = defaultdict(int)
+    stems, latents = {}, {}
+    for path in sorted(folder.glob("*.json")):
+        with suppress(UserError):  # another program's file
+            settings, stem = read_settings(path), path.with_suffix("")
+            if settings.get("job") != job:
+                continue
+            number, stored = settings["number"], [each for each in latent_files(stem) if each.is_file()]
+            if media_file(stem):
+                finished[number] += 1
+            elif not stored or len(read_latents(stored[0])) < generation.conditioning.loop:
+                stems[number] = stem
+            elif generation.config.sampling.use_vae_decode:
+                stems[number], latents[number] = stem, stored[0]
+            else:
+                finished[number] += 1
+    least = min(finished[request.number] for request in generation.requests)
+    return Left([request for request in generation.requests if finished[request.number] == least], stems, latents)

@@ -1,0 +1,64 @@
+"""Passes a run's metrics on to SwanLab or Weights & Biases. A tracker that fails is dropped, and the run goes on."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.waiting import doing
+from mindone_opensora.config.schema import RunConfig, TrainConfig
+from mindone_opensora.training import metrics
+
+log = logging.getLogger(__name__)
+
+
+def require_trackers(run: RunConfig) -> None:
+    for name in run.trackers:
+        if find_spec(name) is None:
+            raise UserError(f"trackers names {name}, which is not installed.", f"Install the `{name}` extra.")
+
+
+def _start(name: str, config: TrainConfig, output: Path) -> Any:
+    """Each job is a new run there, in a group that is named after the folder."""
+    title, library = output.resolve().name, import_module(name)
+    shared = {"project": config.run.tracker_project, "group": title, "config": config.model_dump(mode="json")}
+    if name == "wandb":
+        return library.init(name=title, dir=str(output), **shared)
+    return library.init(experiment_name=title, logdir=str(output / "swanlog"), **shared)
+
+
+@contextmanager
+def tracking(config: TrainConfig, output: Path) -> Iterator[None]:
+    runs: dict[str, Any] = {}
+
+    @contextmanager
+    def guarded(name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            runs.pop(name, None)
+            log.warning(
+                "The run goes on without %s, which failed: %.300r. %s has every value.", name, error, metrics.FILE
+            )
+
+    def pass_on(_file: Path, entry: dict[str, Any] | None) -> None:
+        for name, run in list(runs.items()) if entry else ():
+            with guarded(name):
+                assert entry
+                run.log({key: value for key, value in entry.items() if isinstance(value, float)}, step=entry["step"])
+
+    for name in dict.fromkeys(map(str, config.run.trackers)):
+        with guarded(name), doing(f"Connecting to {name}"):
+            runs[name] = _start(name, config, output)
+    metrics.listeners.append(pass_on)
+    try:
+        yield
+    finally:
+        metrics.listeners.remove(pass_on)
+        for name, run in list(runs.items()):
+            with guarded(name), doing(f"Waiting for {name} to finish"):
+                run.finish()

@@ -1,0 +1,54 @@
+"""Finds out at a run's start, and not days into it, that a bucket does not fit the card."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from mindone_opensora.backend import device
+from mindone_opensora.base.errors import UserError, is_out_of_memory
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.step import TrainStep
+from mindone_opensora.training.synthetic import synthetic_batch
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        frames, height, width = batch.micro.bucket
+        raise UserError(
+            f"Out of memory on a batch of {len(batch.clips)} in the bucket {frames}x{height}x{width}.",
+            "Lower that bucket's batch size, or set use_recompute full, a higher zero_stage, offload_optimizer, "
+            "more sequence_parallel_shards, a lower vae_micro_batch_size or a higher max_device_memory.",
+        ) from error
+
+
+def try_shape(recipe: Recipe, steps: dict[str, TrainStep], shape: BatchShape, batches: int, last_step: int) -> None:
+    """Compute the gradients of blank clips, with the encoders that the run will use, and forget them."""
+    log.info("Trying the costliest batch, %d clips of %dx%dx%d", *shape)
+    batch = synthetic_batch(
+        recipe, shape, with_vae=not (isinstance(recipe, DiffusionRecipe) and recipe.is_stored("latent"))
+    )
+    if isinstance(recipe, DiffusionRecipe) and not recipe.is_stored("text"):
+        batch = replace(batch, text=None, captions=["a " * recipe.model.architecture.model_max_length] * shape.samples)
+    with naming_the_bucket(batch):
+        inputs = recipe.prepare(batch, np.random.default_rng(0))
+        for step in steps.values():
+            # Objectives may take turns, and some start late.
+            turns = [step.objective.inputs_for_step(number) for number in (last_step, max(last_step - 1, 1))]
+            if due := [own for own in turns if own is not None]:
+                for _ in range(min(batches, 2)):
+                    step.accumulate(inputs | due[0])
+                step.forget_gradients()
+    log.info("It took %.1f GiB of the card", device.peak_memory() / 2**30)

@@ -1,0 +1,59 @@
+"""Runs the CPU commands of docs/walkthrough.md as they stand, in an empty folder."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mindone_opensora import read_clip
+from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
+from tests.pages import REPOSITORY, commands, examples
+
+PAGE = "docs/walkthrough.md"
+
+
+def commands_for(place):
+    """Each block's first line says where it runs."""
+    blocks = [block for _, block in examples(PAGE)]
+    assert all(block.startswith(("# CPU", "# NPU")) for block in blocks)
+    return [words for block in blocks if place in block.partition("\n")[0] for words in commands(block)]
+
+
+def test_the_commands_for_a_card_are_valid(script, capsys):
+    for words in commands_for("NPU"):
+        if "mindone-opensora" in words:
+            name, *arguments = words[words.index("mindone-opensora") + 1 :]
+            with pytest.raises(SystemExit):
+                script(name, "", *arguments, "--help-all")
+            known = capsys.readouterr().out + "--prompt --lr "
+            assert all(f"{word} " in known.replace("\n", " ") for word in arguments if word.startswith("--"))
+
+
+@pytest.mark.slow
+def test_the_commands_for_a_cpu_run(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for first, *words in commands_for("CPU"):
+        if first == "mindone-opensora":
+            script(words[0], "", *words[1:])
+        elif first != "pip":  # the tests' environment has that package
+            subprocess.run([sys.executable if first == "python" else first, *words], check=True)
+    run = tmp_path / "outputs/lora"
+    during = {entry["step"]: entry["val_loss"] for entry in read_metrics(run / VALIDATION_FILE)}
+    results = json.loads((run / "evaluation/evaluation.json").read_text())["results"]
+    assert list(during) == [0, 10, 20] and len(set(during.values())) == 3
+    # The run has an EMA, so this holds only if it validates the weights that are sampled.
+    assert [result["loss"] for result in results] == pytest.approx(
+        [during[result["step"]] for result in results], rel=1e-5
+    )
+    assert (run / "best").resolve().name == f"step-{min(list(during)[1:], key=during.get):08d}"
+    assert np.ptp(read_clip(next(tmp_path.glob("outputs/samples/*.mp4")))) > 0
+    assert (tmp_path / "outputs/my-lora.safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    "page", sorted(REPOSITORY.glob("*.zh.md")) + sorted(REPOSITORY.glob("docs/*.zh.md")), ids=lambda p: p.name
+)
+def test_a_chinese_page_has_the_commands_of_its_english_one(page):
+    assert examples(page) == examples(str(page).replace(".zh.md", ".md")) != []

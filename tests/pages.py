@@ -1,0 +1,16 @@
+"""Reads the examples of the manual."""
+
+import re
+import shlex
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def examples(page):
+    """Each fenced block's language and text."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", (REPOSITORY / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    return [words for line in block.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]

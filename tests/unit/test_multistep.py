@@ -1,0 +1,89 @@
+"""The solver of `fast` on normally distributed data, whose flow and whose solution are known exactly."""
+
+import numpy as np
+import pytest
+
+from mindone_opensora.families.cogvideox.diffusion import Schedule
+from mindone_opensora.families.opensora.iddpm import kept_variance
+from mindone_opensora.modeling.flow import euler_steps, flow_process
+from mindone_opensora.modeling.multistep import fast_steps, multistep, spaced_times
+from mindone_opensora.modeling.process import variance_preserving
+
+MEAN, DEVIATION = 0.7, 0.5
+NOISE = np.random.default_rng(0).standard_normal((2, 4, 3, 2, 2), np.float32)
+ALL = np.ones((2, 3))
+PROCESSES = {
+    "flow": flow_process(3.0),
+    "noise": variance_preserving(kept_variance(), "noise"),
+    "velocity": variance_preserving(Schedule().alphas, "velocity"),
+}
+
+
+def ideal(process, mean=MEAN):
+    def predict(latents, times, noisy):
+        signal, noise = process.mixture(float(times[0]))
+        standard = (latents - signal * mean) / ((signal * DEVIATION) ** 2 + noise**2)
+        data, epsilon = mean + signal * DEVIATION**2 * standard, noise * standard
+        return {"flow": data - epsilon, "noise": epsilon, "velocity": signal * epsilon - noise * data}[process.predicts]
+
+    return predict
+
+
+def solved(process, steps, predict=None, ratios=ALL, boundary=None):
+    times = spaced_times(process, steps, boundary)
+    return list(multistep(predict or ideal(process), NOISE, process, times, ratios, lambda: -NOISE, boundary))
+
+
+def error(process, latents):
+    signal, noise = process.mixture(float(process.times(np.array(1.0))))
+    return np.abs(latents - MEAN - DEVIATION * (NOISE - signal * MEAN) / np.hypot(signal * DEVIATION, noise)).max()
+
+
+@pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
+def test_it_converges_at_second_order_or_better(process):
+    coarse, fine = (solved(process, steps)[-1].latents for steps in (16, 64))
+    assert fine.dtype == np.float32 and error(process, fine) < min(error(process, coarse) / 10, 1e-3)
+
+
+def test_it_is_nearer_than_euler_in_three_times_the_steps():
+    process = PROCESSES["flow"]
+    times = np.repeat(process.times(np.linspace(1, 0, 31))[:, None], 2, 1)
+    *_, euler = euler_steps(ideal(process), NOISE, times, ALL, None)
+    assert error(process, solved(process, fast_steps(30))[-1].latents) < error(process, euler.latents) / 2
+
+
+def test_no_step_spans_two_experts():
+    process = PROCESSES["flow"]
+    high, low = ideal(process), ideal(process, mean=-2)
+
+    def experts(latents, times, noisy):
+        return (low if times[0] < 600 else high)(latents, times, noisy)
+
+    converged, aware, unaware = (
+        solved(process, steps, experts, boundary=boundary)[-1].latents
+        for steps, boundary in ((2000, None), (18, 600), (18, None))
+    )
+    assert np.abs(aware - converged).max() < min(0.02, np.abs(unaware - converged).max() / 2)
+
+
+@pytest.mark.parametrize("process", PROCESSES.values(), ids=PROCESSES)
+def test_a_reference_is_kept_or_joins_in_at_its_edit_ratio(process):
+    steps = solved(process, 18, ratios=np.array([[0, 0.5, 1]] * 2))
+    assert np.array_equal(steps[-1].latents[:, :, 0], NOISE[:, :, 0])
+    assert [step.active[0, 1] for step in steps] == list(spaced_times(process, 18) <= 500)
+    assert np.array_equal(steps[-1].latents[:, :, 2], solved(process, 18)[-1].latents[:, :, 2])
+    time = float(spaced_times(process, 18)[spaced_times(process, 18) <= 500][0])
+    signal, noise = process.mixture(time)
+    standard = ((signal - noise) * NOISE - signal * MEAN) / np.hypot(signal * DEVIATION, noise)
+    np.testing.assert_allclose(steps[-1].latents[:, :, 1], (MEAN + DEVIATION * standard)[:, :, 1], atol=0.05)
+
+
+def test_a_model_of_few_steps_keeps_them():
+    assert [fast_steps(steps) for steps in (1, 4, 20, 30, 50, 100)] == [1, 4, 8, 11, 18, 36]
+    assert np.isfinite(solved(PROCESSES["flow"], 1, boundary=600)[-1].latents).all()
+
+
+def test_a_flow_is_shifted_by_at_least_3():
+    none, usual, strong = (spaced_times(flow_process(shift), 11) for shift in (1, 3, 12))
+    np.testing.assert_allclose(none, usual, rtol=1e-5)
+    assert (strong[1:] > usual[1:]).all()

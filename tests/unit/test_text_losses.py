@@ -1,0 +1,54 @@
+"""No part of a caption or a prompt is lost without a word."""
+
+import pytest
+
+from mindone_opensora.config.encoders import TextConfig
+from mindone_opensora.data.captions import caption_loss
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.unread_captions import warn_of_caption_losses
+from mindone_opensora.families.opensora.options import OpenSoraConfig
+from mindone_opensora.modeling import tokenizer
+from mindone_opensora.modeling.encoders import TextEncoder
+from tests.distributed.jobs import TABLE
+
+CAT = "一只橘色的猫在草地上奔跑"
+
+
+@pytest.mark.parametrize(
+    ("text", "cleans", "loss"),
+    [
+        (CAT, True, "nothing of it is left"),
+        (CAT, False, "nothing of it is left"),
+        ("A cat runs on the grass 橘猫.", True, "2 of its characters"),
+        ("ねこ。", True, "nothing of it is left"),
+        ("IMG_20240101.mp4", True, "after cleaning"),
+        ("IMG_20240101.mp4", False, None),
+        ("A café at dusk.", True, None),
+        ("", True, None),
+    ],
+)
+def test_what_t5_does_not_get(text, cleans, loss):
+    assert loss in caption_loss(text, cleans) if loss else caption_loss(text, cleans) is None
+
+
+def test_scan_cache_and_train_name_the_rows_unless_the_family_reads_chinese(script, tmp_path, caplog):
+    table = tmp_path / "t.csv"
+    table.write_text(f"path,text\nclips/plain.mp4,{CAT}\nclips/still.png,A grey wall.\n", encoding="utf-8")
+    config = OpenSoraConfig(data={"csv_path": str(table), "video_folder": str(TABLE.parent)})
+    warn_of_caption_losses(load_dataset(config.data), config)
+    assert "The caption of clips/plain.mp4" in caplog.text and "still.png" not in caplog.text
+    for family, is_named in (("opensora-v1-2", True), ("cogvideox", True), ("wan", False)):
+        said = script("scan", f"--family {family} --video_folder", TABLE.parent, table).out
+        assert ("clips/plain.mp4: its caption is not read whole" in said) == is_named
+
+
+def test_the_encoder_says_once_what_it_cuts_off_or_cannot_read(caplog):
+    encoder = TextEncoder(TextConfig(t5_model_name_or_path="random:tiny"), max_tokens=8)
+    encoder.tokens(["a b c d e f g"])
+    assert not caplog.text
+    for _ in range(2):
+        encoder.tokens(["a b c d e f g h", CAT])
+    assert caplog.text.count("has 9 tokens, and is cut off at 8") == caplog.text.count("nothing of it is left") == 1
+    encoder.vocabulary = lambda text: [tokenizer.UNKNOWN, 7]
+    encoder.tokens(["кошка"])
+    assert "no token for 1 part" in caplog.text

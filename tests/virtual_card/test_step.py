@@ -1,0 +1,48 @@
+"""The step with static shapes, kept outputs and buffers of one width, and where the host waits for it."""
+
+import re
+
+import pytest
+
+from tests.distributed.jobs import logged
+from tests.virtual_card.cards import ON_THE_CARD, assert_follows, on_card, probe, run, training
+
+pytestmark = ON_THE_CARD
+TINY = "opensora-v1-2/tiny"
+ONE_SHAPE = ["--image_size", 32, 32, "--num_frames", 5, "--depth", 1, "--train_steps", 4, "--ema_decay", 0.5]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    run(*training(TINY, folder / "cpu", *ONE_SHAPE))
+    words = training(TINY, folder / "card", *ONE_SHAPE, "--dtype", "bf16", "--use_recompute")[2:]
+    status, printed = probe("train_in_small_buffers", *words, options=["--trace"])
+    assert status == 0 and "with static shapes" in printed
+    return folder, printed
+
+
+def test_it_follows_the_cpu(runs):
+    assert len(logged(runs[0] / "card", "loss")) == 4
+    assert_follows(runs[0] / "card", runs[0] / "cpu")
+
+
+def test_the_host_does_not_wait_for_the_card_between_the_gradients_and_the_update(runs):
+    """The first update also compiles. The moving average's copy has a stream of its own."""
+    events = re.findall(r"virtual card: (aclnnFlashAttentionScoreGrad|\w*Adam|wait for stream \d+)", runs[1])
+    main_stream = max({event for event in events if event.startswith("wait")}, key=events.count)
+    letters = "".join("w" if e == main_stream else "s" if "wait" in e else "u" if "Adam" in e else "g" for e in events)
+    gaps = re.findall("g([ws]*)u", letters)
+    assert len(gaps) == 4 and all("w" not in gap and "s" in gap for gap in gaps[1:])
+
+
+@pytest.mark.long
+def test_a_bucket_that_does_not_fit_stops_the_run_before_its_first_step(tmp_path):
+    buckets = '{"32": {1: [1.0, 2], 5: [1.0, 2], 17: [1.0, 10]}}'
+    wide = ["--bucket_config", buckets, "--hidden_size", 512, "--depth", 4, "--max_device_memory", "0.2GB"]
+    printed = on_card(
+        *training(TINY, tmp_path, *wide, "--dtype", "bf16", "--train_steps", 4, "--offload_optimizer"), status=2
+    )
+    assert "Trying the costliest batch, 10 clips of 17x24x40" in printed
+    assert "Out of memory on a batch of 10 in the bucket 17x24x40" in printed
+    assert not (tmp_path / "metrics.jsonl").exists()
