@@ -1,4 +1,4 @@
-"""Measures the figures in docs/data.md: python tools/bench_data.py [plan] [idle] [read] [memory] [text]."""
+"""Measures the figures in docs/performance.md: python tools/bench_data.py [plan] [idle] [read] [memory] [text]."""
 
 import argparse
 import json
