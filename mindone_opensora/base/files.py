@@ -1,7 +1,9 @@
-"""Atomic writes, JSON files and content digests."""
+"""Atomic writes, locks, JSON files and content digests."""
 
+import fcntl
 import hashlib
 import json
+import logging
 import os
 import stat
 import uuid
@@ -13,9 +15,33 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.waiting import doing
 
+log = logging.getLogger(__name__)
+
 
 def unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror or error}.", "Check the path and its permissions.")
+
+
+def unwritable(output: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to {output}: {error.strerror}.", "Choose another output_path.")
+
+
+@contextmanager
+def lock_folder(output: Path) -> Iterator[None]:
+    """Keep other jobs out. The lock dies with its process, so a killed job never blocks the next one."""
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        file = (output / ".lock").open("a")
+    except OSError as error:
+        raise unwritable(output, error) from error
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"Another job is writing to {output}.", "Stop it, or choose another output_path.") from None
+        except OSError as error:
+            log.warning("The file system of %s has no locks (%s); start only one job there.", output, error.strerror)
+        yield
 
 
 @contextmanager

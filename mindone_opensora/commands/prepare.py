@@ -3,13 +3,11 @@
 import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.files import lock_folder
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import printable
@@ -26,16 +24,6 @@ log = logging.getLogger(__name__)
 
 _STORE = "analysis"
 _NAMED = 20
-
-
-@contextmanager
-def _alone_in(output: Path) -> Iterator[None]:
-    output.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(output / ".lock", timeout=0):
-            yield
-    except Timeout:
-        raise UserError(f"Another job is writing to {output}.", "Stop it, or choose another output_path.") from None
 
 
 def _find_clips(files: Sequence[Footage], output: Path, config: PrepareConfig) -> tuple[list[Clip], list[PassedOver]]:
@@ -90,7 +78,7 @@ def prepare(folder: Path, config: PrepareConfig) -> None:
     files, others = find_footage(folder, output)
     if not files:
         raise UserError(f"{printable(str(folder))} holds no videos or images.", "Check the path.")
-    with _alone_in(output):
+    with lock_folder(output):
         review.check_page_is_ours(output)
         state = load_state(output)
         if config.discard_edits:

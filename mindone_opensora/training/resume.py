@@ -1,7 +1,5 @@
 """Claims the output folder and decides where a run starts."""
 
-import errno
-import fcntl
 import logging
 import uuid
 from collections.abc import Iterator
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.files import lock_folder, unwritable
 from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
@@ -58,29 +57,23 @@ NOTED_OPTIONS = (
 
 @contextmanager
 def claim(output: Path, exchange: Exchange) -> Iterator[None]:
-    """Lock the folder. The lock dies with its process, so a killed job never blocks the next one."""
+    """Make and lock the folder, and remove what a killed job left unfinished in it."""
     with ExitStack() as stack:
         with exchange.fail_together():
             if exchange.group.rank == 0:
-                _lock(output, stack)
+                _make_folder(output)
+                stack.enter_context(lock_folder(output))
                 checkpoint.remove_unfinished(output)
         yield
 
 
-def _lock(output: Path, stack: ExitStack) -> None:
+def _make_folder(output: Path) -> None:
     try:
         for folder in reversed([path for path in (output, *output.parents) if not path.exists()]):
             folder.mkdir(exist_ok=True)
             checkpoint.share_with_group(folder)
-        file = stack.enter_context((output / ".lock").open("a"))
     except OSError as error:
-        raise UserError(f"Cannot write to {output}: {error.strerror}.", "Choose another output_path.") from error
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise UserError(f"Another job is writing to {output}.", "Stop it, or choose another output_path.") from None
-        log.warning("The file system of %s has no locks (%s); start only one job there.", output, error.strerror)
+        raise unwritable(output, error) from error
 
 
 def _choose_source(resume: str | None, output: Path) -> Path | None:

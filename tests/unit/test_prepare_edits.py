@@ -8,8 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from filelock import FileLock
 
+from mindone_opensora.base.files import lock_folder
 from mindone_opensora.commands.prepare import prepare
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.preparation import captioner, review
@@ -124,7 +124,7 @@ def test_what_cannot_be_understood_is_not_overwritten(run, out):
     assert "has no prepared.json beside it" in run(status=2).err
     (out / "train.csv").unlink()
     run("--caption Plain")
-    with FileLock(out / ".lock"):
+    with lock_folder(out):
         assert "Another job" in run(status=2).err
     save(out / "train.csv", [row | {"end": "soon"} for row in rows(out / "train.csv")])
     assert "Line 2 of" in run(status=2).err and rows(out / "train.csv")[0]["end"] == "soon"
