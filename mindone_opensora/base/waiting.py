@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _PATIENCE = 4.0  # seconds
 # Options of a bar that appears only after a while, and is redrawn seldom enough for a log file.
 SLOW_BAR: dict[str, Any] = {"delay": _PATIENCE, "mininterval": 2}
-_compilations: list[None] = []
+_compilations = 0
 
 
 @contextmanager
@@ -30,7 +30,8 @@ def doing(work: str) -> Iterator[None]:
 
 def note_compilation(work: str | None) -> None:
     """MindSpore holds Python's lock while it compiles, so no timer could speak, and this is said beforehand."""
-    _compilations.append(None)
+    global _compilations
+    _compilations += 1
     if work:
         log.info("Compiling %s...", work)
 
@@ -39,13 +40,13 @@ class ProgressBar(tqdm):
     """Does not count the time of an iteration in which a graph was compiled."""
 
     def __init__(self, **options: Any) -> None:
-        self._seen = len(_compilations)
+        self._seen = _compilations
         super().__init__(**options)
 
     def update(self, n: float | None = 1) -> bool | None:
-        if self._seen == len(_compilations) or self.disable:
+        if self._seen == _compilations or self.disable:
             return super().update(n)
-        self._seen = len(_compilations)
+        self._seen = _compilations
         self.unpause()
         self.n += n
         self.last_print_n = self.n

@@ -181,7 +181,8 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
     """
     dataset = load_dataset(config.data, need_captions=config.needs_captions)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
-    warn_of_caption_losses(dataset, config)
+    if topology.is_rank_zero:
+        warn_of_caption_losses(dataset, config)
     _mention_unused_options(config.data)
     if config.parallel.offload_parameters:
         log.warning(
