@@ -92,7 +92,7 @@ class Pipeline:
         layers = [Layer("from_pretrained", {"ckpt_path": str(path)}), _layer("from_pretrained", options)]
         with interruptible(), TemporaryDirectory() as folder:
             config = resolve(SampleConfig, [_with_files(layer, Path(folder)) for layer in layers])
-            device.start(config.runtime)
+            device.start(config.runtime, owns_process=False)
             card.open_card()
             return cls(open_generator(config), layers, keep_text_encoder)
 

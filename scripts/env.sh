@@ -2,6 +2,9 @@
 # VENV names another folder for it, and PYTHON another interpreter.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VENV:-$root/.venv}
+# MindSpore's compiler walks a large heap, which is quicker with huge pages.
+export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}
+unset PYTHONDONTWRITEBYTECODE  # pip leaves it to Python to compile the few modules that are used
 
 find_python() {
   for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.10}; do
@@ -25,7 +28,7 @@ enter_environment() {
   export PATH=$venv/bin:$PATH
   if ! cmp -s "$root/pyproject.toml" "$stamp"; then
     echo "Installing into $venv ..." >&2
-    pip install --quiet --editable "$root${extras:+[$extras]}" "mindspore==${MINDSPORE_VERSION:-2.10.0}"
+    pip install --quiet --no-compile --editable "$root${extras:+[$extras]}" "mindspore==${MINDSPORE_VERSION:-2.10.0}"
     cp "$root/pyproject.toml" "$stamp"
   fi
 }

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib import import_module
@@ -38,6 +39,13 @@ def all_cores():
     from mindone_opensora.backend import cpu_threads
 
     cpu_threads.configure(None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """MindSpore collects garbage before every compilation, which should not walk what earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

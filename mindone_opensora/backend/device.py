@@ -1,5 +1,6 @@
 """Chooses the device and applies the process-wide settings."""
 
+import gc
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -57,8 +58,10 @@ def label() -> dict[str, str]:
     return {"device": "virtual card"} if current() == "Ascend" and _has_virtual_card() else {}
 
 
-def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
+def start(runtime: RuntimeConfig, simulated: bool = False, owns_process: bool = True) -> None:
     """Choose and set up the device, or take the one in use as it is. Only the dry run passes `simulated`."""
+    if owns_process:
+        _freeze_imports()
     if simulated:
         communication.GlobalComm.CHECK_ENVS = False  # the check imports a package that comes with CANN
     else:
@@ -69,6 +72,12 @@ def start(runtime: RuntimeConfig, simulated: bool = False) -> None:
     _choose_compiler(runtime)
     if current() == "CPU":
         cpu_threads.configure(runtime.cpu_threads)
+
+
+@cache
+def _freeze_imports() -> None:
+    """MindSpore collects garbage before it compiles any graph, and would walk every imported module each time."""
+    gc.freeze()
 
 
 @contextmanager

@@ -1,16 +1,11 @@
-"""The progress bar, metrics.jsonl and TensorBoard."""
+"""The progress bar and metrics.jsonl, whose numbers also go to TensorBoard."""
 
 import json
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
-from tensorboardX.summary import scalar
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_text
@@ -19,7 +14,6 @@ from mindone_opensora.base.waiting import ProgressBar
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
-_BOARD_FLUSH_SECONDS = 30
 # Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
 listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
 
@@ -51,39 +45,13 @@ def json_line(values: dict[str, Any]) -> str:
     return json.dumps(plain, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
-class _Board:
-    """Writes TensorBoard events in the caller's thread. SummaryWriter's dies on a full disk, and then blocks."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        folder.mkdir(exist_ok=True)
-        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
-        self._flushed_at = time.monotonic()
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))  # hides later old events
-
-    def _write(self, **fields: Any) -> None:
-        self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-    def add(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if isinstance(value, float) and math.isfinite(value):
-                self._write(step=values["step"], summary=scalar(name, value))
-        if time.monotonic() - self._flushed_at > _BOARD_FLUSH_SECONDS:
-            self.flush()
-
-    def flush(self) -> None:
-        self._file.flush()
-        self._flushed_at = time.monotonic()
-
-    def close(self) -> None:
-        with suppress(OSError):  # a run that ends well has flushed already, and one that does not has its own error
-            self._file.close()
-
-
 class Metrics:
     """Logs a run. What was logged after `first_step` is forgotten, so that a resumed run holds each step once."""
 
     def __init__(self, output: Path, first_step: int, last_step: int) -> None:
+        # tensorboardX imports PyTorch where that is installed, which takes seconds, so only the rank that logs does.
+        from mindone_opensora.training.board import Board
+
         self.output = output
         with writing(output / FILE):
             for name in (FILE, VALIDATION_FILE):
@@ -94,7 +62,7 @@ class Metrics:
                     write_text(output / name, "".join(map(json_line, kept)))
                     for listener in listeners:
                         listener(output / name, None)
-            self._board = _Board(output / "tensorboard", first_step)
+            self._board = Board(output / "tensorboard", first_step)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = ProgressBar(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
