@@ -93,8 +93,9 @@ def each_case(folder, *kinds, having=None, upstream=None):
         )
 
     cases = find_cases(folder, matches)
+    long = [pytest.mark.slow, pytest.mark.long]
     return pytest.mark.parametrize(
-        "case", [pytest.param(c, id=c.path.stem, marks=[pytest.mark.slow] if c.full_size else []) for c in cases]
+        "case", [pytest.param(c, id=c.path.stem, marks=long if c.full_size else []) for c in cases]
     )
 
 

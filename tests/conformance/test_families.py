@@ -12,6 +12,7 @@ from mindone_opensora import UserError, load_model, read_clip
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import train
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.families import registry
@@ -20,7 +21,7 @@ from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import checkpoint_path
 from mindone_opensora.weights.sources import open_weights
-from tests.conformance.cases import SIZE, Case, is_diffusion
+from tests.conformance.cases import FAST, SIZE, Case, is_diffusion
 from tests.distributed.jobs import (
     MIDWAY,
     PLUGIN,
@@ -32,6 +33,7 @@ from tests.distributed.jobs import (
     assert_identical,
     environment,
     logged,
+    mpirun,
     state_of,
 )
 from tests.virtual_card.cards import assert_follows, latents_in, needs_the_card, relative_error
@@ -49,9 +51,9 @@ def each(names, in_ci=None):
 
 every_family = each(registry.names())
 every_diffusion_family = each(filter(is_diffusion, registry.names()))
-# CI has time for the ranks, the dry run and the card of two families. Open-Sora 1.2 has tests of its own for them.
-every_family_in_time = each(registry.names(), in_ci=("wan", "toy"))
-every_diffusion_family_in_time = each(filter(is_diffusion, registry.names()), in_ci=("wan", "toy"))
+# CI has time for the ranks, the dry run and the card of one family. Open-Sora 1.2 has tests of its own for them.
+every_family_in_time = each(registry.names(), in_ci=["wan"])
+every_diffusion_family_in_time = each(filter(is_diffusion, registry.names()), in_ci=["wan"])
 
 
 @pytest.fixture(scope="session")
@@ -84,6 +86,7 @@ def test_help_config_errors_and_scan_need_no_mindspore(case, tmp_path):
         assert done.returncode == status, done.stderr
 
 
+@pytest.mark.slow
 @every_family
 def test_plan_counts_what_the_settings_change(case, script, tmp_path):
     large = {
@@ -214,6 +217,25 @@ def test_two_ranks_with_split_guidance_make_the_same_fast_videos(case):
     expected = latents_in(case.alone / "fast")
     np.testing.assert_allclose(latents_in(case.ranks / "halves"), expected, atol=TOLERANCE * np.abs(expected).max())
     assert json.loads((case.ranks / "halves" / "000-a.json").read_text())["computed_steps"] == 11
+
+
+@slow
+@pytest.mark.long
+@every_diffusion_family
+def test_two_ranks_share_the_tiles_of_decoding(case):
+    if "enable_tiling" not in open_recipe(case.config()).model.sampling_options:
+        pytest.skip("its VAE has no tiles to share")
+    one, two = case.job("tiles"), case.job("shared-tiles")
+    settings = FAST | {"use_vae_decode": True, "captions": ["a"], "num_frames": 1, "image_size": [272, 416]}
+    case.sample(one, "whole", case.export, **settings)
+    case.sample(one, "tiled", case.export, **settings, enable_tiling=True)
+    case.sample(two, "tiled", case.export, **settings, enable_tiling=True, split_guidance=True)
+    one.run(alone)
+    two.run(mpirun(2))
+    whole, tiled, shared = (
+        read_clip(folder / "000-a.png").astype(int) for folder in (one / "whole", one / "tiled", two / "tiled")
+    )
+    assert np.abs(shared - tiled).max() <= 1 < np.abs(whole - tiled).max()
 
 
 @slow

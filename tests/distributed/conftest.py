@@ -17,7 +17,7 @@ VARIANTS = {
     for stage in range(4)
     for offload in (False, True)
 }
-FURTHER = ("stage0-offload", "stage1", "stage2-offload")  # whose parts the other variants have too
+FURTHER = ("stage0-offload", "stage1", "stage2-offload", "stage3-offload")  # whose parts the other variants have too
 WATCHED = {
     **{"val_csv_path": str(TABLE), "val_steps": 2, "val_batches": 3, "num_eval_timesteps": 2},
     **{"preview_prompts": ["a red corner"], "preview_size": (5, 24, 24), "preview_steps": 2},

@@ -40,7 +40,7 @@ def assert_saved_its_last_step(folder):
     assert saved_steps(folder / "my run") == logged(folder / "my run", "step")[-1:], output_of(folder)
 
 
-@pytest.mark.parametrize("launcher", ["msrun", "mpirun"])
+@pytest.mark.parametrize("launcher", ["msrun", pytest.param("mpirun", marks=pytest.mark.long)])
 def test_sigterm_to_the_launch_script_saves_and_leaves_no_process(tmp_path, endless, launcher):
     with started([([LAUNCH, "--launcher", launcher, "--ranks_per_node=2", *endless], {})], tmp_path) as (script,):
         wait_for_a_step([script], tmp_path)
@@ -50,6 +50,7 @@ def test_sigterm_to_the_launch_script_saves_and_leaves_no_process(tmp_path, endl
     assert not processes_in(tmp_path)
 
 
+@pytest.mark.long
 def test_sigterm_to_msrun_itself_makes_its_ranks_save_and_stop(tmp_path, endless):
     options = ["--worker_num=2", "--local_worker_num=2", f"--master_port={free_port()}", "--join", "True"]
     with started([(["msrun", *options, *endless], {})], tmp_path) as (msrun,):

@@ -20,6 +20,7 @@ def test_5b_at_stage_3_keeps_its_memory_and_kernel_count():
     assert (launches(report, "FlashAttentionScore"), launches(report, "FlashAttentionScoreGrad")) == (2, 2)
 
 
+@pytest.mark.long
 def test_a_lora_of_1_5_shares_its_samples_and_its_frozen_model_among_8_cards():
     sizes_only = {"vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
     shared = {"zero_stage": 3, "sequence_parallel_shards": 8}

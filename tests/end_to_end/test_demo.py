@@ -63,6 +63,7 @@ def test_fast_is_as_near_to_the_converged_videos_as_the_default_and_nearer_than_
     assert fast >= max(default - 1, euler + 3)
 
 
+@pytest.mark.long
 @needs_the_card
 def test_the_virtual_card_gets_as_many_prompts_right_in_bf16(demo, tmp_path):
     request = ["--captions", *PROMPTS, "--num_samples", SAMPLES_PER_PROMPT, "--seed", 0, "--dtype", "bf16"]

@@ -40,6 +40,7 @@ def drawn(shapes, **config):
     return Weights("drawn", shapes, tensors.__getitem__, config)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("graph_mode")
 def test_adapters_compute_what_their_merged_weights_do():
     """The plain network is compiled first, so the adapted one must not inherit its blocks' graph."""

@@ -14,7 +14,11 @@ from mindone_opensora import load_model
 from tests.made_clips import write_table
 from tests.reference_cases import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("mindone"), reason="mindone is not installed")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.long,
+    pytest.mark.skipif(not find_spec("mindone"), reason="mindone is not installed"),
+]
 RUN = Path(__file__).parents[1] / "releases/485f155/runs/cogvideox"
 
 # In a process of its own, since mindone expects MindSpore's default mode and ours is the graph mode.

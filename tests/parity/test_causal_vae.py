@@ -35,6 +35,7 @@ def numbered(case, prefix):
     return found.items()
 
 
+@pytest.mark.slow
 @cases("blocks")
 def test_blocks(case):
     for name, sizes in case["config"].items():
@@ -44,12 +45,14 @@ def test_blocks(case):
         assert_close(result, case.tensors[f"out.{name}"], name=name)
 
 
+@pytest.mark.slow
 @cases("vae_encode")
 def test_encoding(case):
     for frames, expected in numbered(case, "out.moments_"):
         assert_close(codec_of(case).encode(case.tensors["in.video"][:, :, :frames]), expected)
 
 
+@pytest.mark.slow
 @cases("vae_decode")
 def test_decoding(case):
     for frames, expected in numbered(case, "out.video_"):
@@ -106,6 +109,7 @@ class WithStages(nn.Cell):
         return self.lpips.stages(first, second), self.lpips(first, second)
 
 
+@pytest.mark.slow
 @cases("lpips")
 def test_lpips(case):
     lpips, data = filled(Lpips(KERNELS), lpips_weights(case)), case.tensors
@@ -127,6 +131,7 @@ def test_lpips_and_its_gradient_in_uneven_chunks(case, dynamic):
     assert_near(slope[0].swapaxes(0, 1) * count, data["out.grad_b"], 1e-2)
 
 
+@pytest.mark.slow
 @cases("discriminator")
 def test_discriminator(case):
     """It keeps no running statistics, so those of the case are worked out here from what reaches each norm."""

@@ -96,6 +96,7 @@ class WithStages(nn.Cell):
         return condition, tokens, first[:, : text.shape[1]], first[:, text.shape[1] :], output
 
 
+@pytest.mark.slow
 @each_case(FOLDER, "cogvideox_transformer")
 def test_forward(case):
     model = transformer_of(case)
@@ -228,6 +229,7 @@ def unloaded_transformer(case):
     return CogVideoXTransformer(parsed(CogVideoXConfig, case["config"]["transformer"]), KERNELS)
 
 
+@pytest.mark.slow
 @cases("cogvideox_lora_forward")
 def test_merged_adapter(case):
     base, model = formula_weights(part(case, "transformer")), unloaded_transformer(case)

@@ -21,6 +21,7 @@ def conditions(case):
     return {name: case.tensors[f"in.{name}"] for name in CONDITIONS}
 
 
+@pytest.mark.slow
 @each_case("stdit2", "stdit2_forward")
 def test_forward(case):
     model = network_of(case, STDiT2Config, STDiT2)

@@ -72,6 +72,7 @@ def test_per_frame(case):
 shared_codec = cache(VideoCodec)
 
 
+@pytest.mark.slow
 @each_case("vae", "vae_pipeline", "vae_pipeline_mean")
 def test_pipeline(case):
     vae, data = network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case.tensors

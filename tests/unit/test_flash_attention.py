@@ -64,7 +64,7 @@ def eager(monkeypatch):
         (2048, 2, 2, 1, 16, False, [("BSND", 2048, 1, 16)]),
         (2049, 2, 3, 2, 8, True, [("BNSD", 17, 256, 16)]),
         (2, 3, 3, 300, 72, False, [("BNSD", 3, 256, 80)]),
-        (3, 2, 2, 180_000, 16, False, [("BNSD", 1055, 256, 16)] * 2),
+        pytest.param(3, 2, 2, 180_000, 16, False, [("BNSD", 1055, 256, 16)] * 2, marks=pytest.mark.slow),
     ],
 )
 def test_equals_plain_attention_within_the_contract(eager, batch, length, keys, heads, size, masked, calls):

@@ -31,12 +31,14 @@ def test_the_stages_fit_eight_cards_with_both_encoders(stage, script):
     assert "workspace" in report["caveat"] and report["budget_gib"] == 46.75
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_the_last_that_fits(script):
     largest = planned(script, "720x1280x51")["buckets"][0]["largest_batch"]
     fits = [planned(script, "720x1280x51", f"--batch_size {size}")["fits"] for size in (largest, largest + 1)]
     assert fits == [True, False]
 
 
+@pytest.mark.slow
 def test_the_suggested_settings_make_a_long_clip_fit(script):
     report = planned(script, "720x1280x51", "--num_frames 408")
     assert not report["fits"] and report["cheapest"]["sequence_parallel_shards"] == 4

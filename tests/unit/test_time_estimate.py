@@ -64,6 +64,7 @@ def seconds(script, flags=""):
     return planned(script, "720x1280x51", f"--cache_folder cache {flags}")["buckets"][0]["estimated_seconds"]
 
 
+@pytest.mark.slow
 def test_plan_counts_encoders_accumulation_and_what_is_kept(script):
     cached = seconds(script)
     assert cached == pytest.approx(4.2, rel=0.1)  # the dry run's kernels give that

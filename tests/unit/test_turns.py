@@ -46,6 +46,7 @@ class OneFails:
         return {}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("graph_mode")
 def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     config, recipe, shape = TrainConfig(optimizer={"max_skipped_updates": 3}), OneFails(), BatchShape(1, 1, 1, 1)

@@ -74,6 +74,7 @@ def test_doctor_names_the_chip_that_is_too_old():
     assert "FAIL  Ascend910ProB (virtual card) with 64.0 GiB; bf16 and fused attention need a 910B" in printed
 
 
+@pytest.mark.long
 def test_a_card_that_refuses_unpadded_heads_gets_a_warning_and_the_usual_kernels():
     found, printed = probe("fast_kernels_or_not", options=["--narrow_attention"])
     assert found == {"lenient": False, "passed": True}
