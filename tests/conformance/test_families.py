@@ -227,7 +227,7 @@ def test_two_ranks_share_the_tiles_of_decoding(case):
         pytest.skip("its VAE has no tiles to share")
     one, two = case.job("tiles"), case.job("shared-tiles")
     settings = FAST | {"use_vae_decode": True, "captions": ["a"], "num_frames": 1, "image_size": [272, 416]}
-    case.sample(one, "whole", case.export, **settings)
+    case.sample(one, "whole", case.export, **settings, enable_tiling=False)
     case.sample(one, "tiled", case.export, **settings, enable_tiling=True)
     case.sample(two, "tiled", case.export, **settings, enable_tiling=True, split_guidance=True)
     one.run(alone)
