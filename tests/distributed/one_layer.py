@@ -53,7 +53,10 @@ class OneLayerRecipe:
 
 
 def one_layer_recipe():
-    return patch("mindone_opensora.commands.train.open_recipe", OneLayerRecipe)
+    """Its input has one shape, so on a card there is no costliest bucket to try first."""
+    return patch.multiple(
+        "mindone_opensora.commands.train", open_recipe=OneLayerRecipe, _costliest_in_use=lambda _: None
+    )
 
 
 if __name__ == "__main__":
