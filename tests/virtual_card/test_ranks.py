@@ -27,6 +27,7 @@ def one_card(tmp_path_factory, shared):
     job = Job(tmp_path_factory.mktemp("one_card"))
     job.add("cache", "cache", TRAINING | shared)
     job.train("whole", gradient_accumulation_steps=2, **shared)
+    job.train("offloaded", gradient_accumulation_steps=2, offload_optimizer=True, **shared)
     job.train("one_layer", gradient_accumulation_steps=2, one_layer=True, **CARD)
     return job.run(cards(1))
 
@@ -53,10 +54,11 @@ def under_mpirun(tmp_path_factory, shared, under_msrun):
 
 @pytest.mark.parametrize("split", ["stage0", "stage1-offload", "stage2"])
 def test_stages_that_sum_in_fp32_match_one_card(under_msrun, one_card, split):
-    assert_equivalent(under_msrun / split, one_card / "whole")
+    """The host's AdamW and the card's can differ in a last digit, which tips a weight's rounding to bf16."""
+    assert_equivalent(under_msrun / split, one_card / ("offloaded" if "offload" in split else "whole"))
 
 
-@pytest.mark.parametrize("split", ["stage3-offload", "sequence"])
+@pytest.mark.parametrize("split", ["stage1-offload", "stage3-offload", "sequence"])
 def test_splits_that_round_differently_match_one_card_within_bf16(under_msrun, one_card, split):
     """In fp32 they match as closely as the others; test_everything.py shows that."""
     assert_follows(under_msrun / split, one_card / "whole", loss=0.002, norm=0.01)
