@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 from importlib import import_module
 
 import pytest
@@ -9,6 +10,11 @@ from tests.reference_cases import IN_BF16
 
 os.environ.setdefault("GLOG_v", "3")
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # or a test of `bench` would lift it for all tests after it
+
+
+def pytest_configure():
+    """A shell starts a background job with SIGINT ignored, and the programs that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
