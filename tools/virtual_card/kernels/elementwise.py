@@ -167,6 +167,13 @@ def add_all(*addends: Numbers, N: int) -> Tensor:
     return sum(addends[1:], addends[0])
 
 
+@kernel("Add")
+def add_pair(x: Numbers, other: Numbers) -> Tensor:
+    """In PyNative mode MindSpore launches this for an AddN of two."""
+    same_type(x, other)
+    return x + other
+
+
 @kernel("Sub")
 def difference(x: Numbers, other: Numbers) -> Tensor:
     same_type(x, other)
