@@ -211,7 +211,7 @@ class TestSeveralCards:
     def test_sharded_cards_validate_as_one_does(self, two_cards, one_card):
         losses, expected = (read_metrics(run / VALIDATION_FILE) for run in (two_cards / "stage3", one_card / "whole"))
         assert [entry["val_loss"] for entry in losses] == pytest.approx([e["val_loss"] for e in expected], rel=1e-5)
-        assert len(losses) == 3
+        assert [entry["step"] for entry in losses] == [0, 2, 4, 5]
 
     def test_all_ranks_skip_an_update_that_overflows(self, two_cards):
         assert logged(two_cards / "overflow", "skipped") == [True, None, None, None, None]
