@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing, suggest
@@ -79,6 +80,11 @@ def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> list[int 
     plain = [plain_name(name) for name in header]
     # A size that is given twice is probed, like one that is not given.
     return positions + [plain.index(name) if plain.count(name) == 1 else None for name in _SIZE_NAMES]
+
+
+def has_paths(header: Sequence[str], wanted: Wanted) -> bool:
+    names = [plain_name(wanted.video_column)] if wanted.video_column else [*chain(*_PATH_NAMES)]
+    return any(plain_name(name) in names for name in header)
 
 
 def find_extras(header: Sequence[str], wanted: Wanted, where: str) -> dict[str, int]:

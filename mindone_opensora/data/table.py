@@ -1,21 +1,20 @@
 """Reads a table of clips, in any of its forms, into columns."""
 
-import json
 import logging
 import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import (
     RANGES,
@@ -24,10 +23,12 @@ from mindone_opensora.data.columns import (
     Wanted,
     find_columns,
     find_extras,
+    has_paths,
     mention_unread,
     unread_columns,
 )
 from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
 from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
@@ -36,13 +37,21 @@ from mindone_opensora.media.frame_folder import frame_names
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 50_000_000
-MAX_JSON_BYTES = 1 << 30
 _MEDIA_SUFFIX = re.compile(
-    r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ts|m2?ts|3gp|ogv|mxf|y4m|gif|a?png|jpe?g|webp|bmp|tiff?|avif)", re.I
+    r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ts|m2?ts|3gp|ogv|mxf|y4m|vob|dv|m2[tv]"
+    r"|gif|a?png|jpe?g|jfif|webp|bmp|tiff?|avif|hei[cf]|hif)",
+    re.I,
+)
+# What trainers, editors and phones keep beside a clip or a note.
+_SIDECAR_SUFFIX = re.compile(
+    r"(\.(txt|caption|md|html?|pdf|jsonl?|[ct]sv|parquet|toml|ya?ml|xml|xmp|aae|srt|vtt|np[yz]|pth?|safetensors"
+    r"|py|sh|log|bak|zip|wav|mp3))?",
+    re.I,
 )
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt")
 _CLIP_LISTS = ("videos.txt", "images.txt")
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # as in Hugging Face's folders of videos
+# As in Hugging Face's folders of videos, and in diffusion-pipe's.
+CAPTION_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
 
 Rows = Iterator[tuple[int, Row]]
 
@@ -115,24 +124,29 @@ def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path)
     mention_unread(list(unread), printable(str(path)))
 
 
-def _parse_json(text: str, line: int, path: Path) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        where = line + getattr(error, "lineno", 1) - 1
-        cause = getattr(error, "msg", "nested too deeply, or a huge number")
-        raise UserError(f"Line {where} of {path} is not valid JSON ({cause}).", "Write one object per line.") from None
+def _mapped_records(mapping: dict[str, Any], folder: Path, wanted: Wanted) -> list[dict[str, Any]] | None:
+    """A row for each caption of an object from files' names to captions. None for any other object."""
+    files = {key: [key] for key in mapping if _MEDIA_SUFFIX.fullmatch(Path(key).suffix)}
+    if not files and not has_paths(list(mapping), wanted):  # sd-scripts may leave out the suffixes
+        for name in sorted(os.listdir(folder)):
+            if _MEDIA_SUFFIX.fullmatch(Path(name).suffix) and Path(name).stem in mapping:
+                files.setdefault(Path(name).stem, []).append(name)
+    if not files:
+        return None
+    records = []
+    for key, value in mapping.items():
+        for name, entry in product(files.get(key, [key]), (value or [""]) if isinstance(value, list) else [value]):
+            cells = entry if isinstance(entry, dict) else {wanted.caption_column or "caption": entry}
+            records.append(cells | {wanted.video_column or "path": name})
+    return records
 
 
-def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    numbered = enumerate(read_lines(path, encoding, longest=MAX_JSON_BYTES), 1)
-    for number, line in numbered:
-        if line.lstrip().startswith("["):
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise UserError(f"{path} is a JSON array of more than 1 GiB.", "Write one object per line instead.")
-            yield from enumerate(_parse_json("".join(chain([line], (rest for _, rest in numbered))), number, path), 1)
-        elif line.strip():
-            yield number, _parse_json(line.rstrip(), number, path)
+def _json_rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
+    records = json_records(path, encoding)
+    head = list(islice(records, 2))
+    if len(head) == 1 and isinstance(head[0][1], dict) and (mapped := _mapped_records(head[0][1], path.parent, wanted)):
+        head = list(enumerate(mapped, 1))
+    yield from _record_rows(chain(head, records), wanted, path)
 
 
 def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
@@ -175,31 +189,64 @@ def _holds_frames(folder: Path) -> bool:
     return bool(own) and len(frame_names(own)) == len(own)
 
 
-def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
+def _captioned_strays(files: list[str], clips: list[str], captions: Container[str]) -> list[str]:
+    """The files of other suffixes that have a caption to themselves. Their content decides whether they are clips."""
+    known, stems, strays = set(clips), {Path(name).stem for name in clips}, []
+    for name in sorted(files):
+        stem, suffix = os.path.splitext(name)
+        if name in known or name[0] == "." or _SIDECAR_SUFFIX.fullmatch(suffix):
+            continue
+        if name in captions or (stem in captions and stem not in stems):
+            strays.append(name)
+        elif stem in captions:
+            logger.info("%s is not read, as its caption belongs to a clip of the same name.", printable(name))
+    return strays
+
+
+def _walk(folder: Path) -> tuple[dict[str, Path | None], list[Path]]:
+    """Return each clip's name with its caption file, and the tables that lie among them."""
+
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}.", "Check its permissions.")
 
-    found, tables, visited = [], [], set()
+    found, tables, visited = {}, [], set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(f for f in folders if f[0] != "." and os.path.realpath(Path(parent, f)) not in visited)
         texts = {name[:-4]: Path(parent, name) for name in files if name.lower().endswith(".txt")}
-        tables += [Path(parent, name) for name in _METADATA if name in files][:1]
-        clips = [Path(parent, name) for name in files if name[0] != "." and _MEDIA_SUFFIX.fullmatch(Path(name).suffix)]
+        tables += [Path(parent, name) for name in CAPTION_TABLES if name in files][:1]
+        clips = [name for name in files if name[0] != "." and _MEDIA_SUFFIX.fullmatch(Path(name).suffix)]
         # A folder of images is one clip if a caption lies beside it, and is not that of a video of the same name.
-        captioned = texts.keys() - {clip.stem for clip in clips}
+        captioned = texts.keys() - {Path(name).stem for name in clips}
         of_frames = {name for name in folders if name in captioned and _holds_frames(Path(parent, name))}
         folders[:] = [name for name in folders if name not in of_frames]
-        for clip in (*clips, *(Path(parent, name) for name in of_frames)):
-            found.append((clip.relative_to(folder).as_posix(), texts.get(clip.name) or texts.get(clip.stem)))
-    tables = [table for table in tables if _lists_clips(table, wanted, encoding)]
-    if tables and not any(text for _, text in found):
-        yield from _metadata_rows(folder, tables, {name for name, _ in found}, wanted, encoding)
-        return
-    if tables:
-        logger.warning("%s is not read, as the clips have .txt captions.", printable(str(tables[0])))
-    for number, (name, text) in enumerate(sorted(found), 1):
-        yield number, (name, "".join(read_lines(text, encoding)).strip() if text else None, "", "", "", {})
+        clips += of_frames
+        for clip in (Path(parent, name) for name in clips + _captioned_strays(files, clips, texts)):
+            found[clip.relative_to(folder).as_posix()] = texts.get(clip.name) or texts.get(clip.stem)
+    return found, tables
+
+
+def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
+    """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
+    found, tables = _walk(folder)
+    own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
+    number, listed = 0, set()
+    for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
+        logger.info("Taking the captions from %s", printable(str(table)))
+        overruled = {}
+        asked = wanted._replace(captions=wanted.captions and not own)
+        for number, (name, caption, *cells) in _rows(table, asked, encoding):
+            name = name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
+            if not own.get(name):
+                listed.add(name)
+                yield number, (name, caption, *cells)  # type: ignore[misc]
+            elif caption and caption != own[name]:
+                overruled[printable(name)] = None
+        if overruled:
+            names = listing(list(overruled))
+            logger.warning("%s has other captions for %s; their .txt files are used.", printable(str(table)), names)
+    for later, name in enumerate(sorted(found.keys() - listed), number + 1):
+        yield later, (name, own.get(name), "", "", "", {})
 
 
 def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
@@ -210,17 +257,14 @@ def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
         return False
 
 
-def _metadata_rows(folder: Path, tables: list[Path], clips: set[str], wanted: Wanted, encoding: str | None) -> Rows:
-    """Yield the tables' rows, and then the clips that none of them lists."""
-    number, listed = 0, set()
-    for table in tables:
-        logger.info("Taking the captions from %s", printable(str(table)))
-        for number, (name, *cells) in _rows(table, wanted, encoding):
-            name = name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
-            listed.add(name)
-            yield number, (name, *cells)  # type: ignore[misc]
-    for later, name in enumerate(sorted(clips - listed), number + 1):
-        yield later, (name, None, "", "", "", {})
+def listed_captions(table: Path) -> dict[Path, list[str]]:
+    """Return the captions that one of the `CAPTION_TABLES` gives each file, by the file's path."""
+    captions: dict[Path, list[str]] = {}
+    if _lists_clips(table, wanted := Wanted(captions=False), None):
+        for _, (name, caption, *_cells) in _rows(table, wanted, None):
+            if name and caption:
+                captions.setdefault(Path(os.path.normpath(locate(table.parent, name))), []).append(caption)
+    return captions
 
 
 def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
@@ -241,8 +285,8 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
         return _list_rows(path, encoding)
     if path.suffix.lower() in (".parquet", ".pq"):
         return _record_rows(_parquet_records(path, wanted), wanted, path)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return _record_rows(_json_records(path, encoding), wanted, path)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return _json_rows(path, wanted, encoding)
     return delimited_rows(path, wanted, encoding)
 
 
