@@ -30,7 +30,7 @@ from mindone_opensora.media.video import probe_clip, remarks_on
 logger = logging.getLogger(__name__)
 
 _NO_CAPTION = "it has no caption"
-PROBE_VERSION = 2
+PROBE_VERSION = 3
 _DIGEST_ROWS = 10_000
 
 

@@ -48,6 +48,13 @@ def _srgb_levels() -> np.ndarray:
     return np.rint(255 * coded).astype(np.uint8)
 
 
+def conversion(transfer: int, primaries: int) -> str | None:
+    """Say what `to_srgb` does for these tags, or return None if they need nothing."""
+    if transfer in HDR_CURVES:
+        return f"it is HDR ({HDR_CURVES[transfer]}), and is tone-mapped"
+    return f"its colours are converted from {GAMUTS[primaries][0]}" if primaries in GAMUTS else None
+
+
 def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     """uint16 [H, W, 3] to uint8."""
     curve = HDR_CURVES.get(transfer, "sRGB")

@@ -8,7 +8,7 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.media.movie import Movie
-from mindone_opensora.media.source import BadClip, report_progress
+from mindone_opensora.media.source import DEINTERLACING, BadClip, report_progress
 
 
 def require_decord() -> None:
@@ -25,6 +25,9 @@ class DecordMovie(Movie):
         super().__init__(path, keeps_index)
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        if DEINTERLACING in self.corrections:  # decord cannot
+            yield from super().frames(indices)
+            return
         import decord
 
         advice = "set video_backend to av"

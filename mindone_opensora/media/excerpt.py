@@ -62,6 +62,7 @@ class CutSource:
         start, end, crop = excerpt.cut
         times, rate = source.times(), source.rate(0, source.num_frames - 1)
         self.source, self.is_still, self.remarks = source, source.is_still, list(source.remarks)
+        self.corrections = source.corrections
         self._first, stop = (
             start.first_frame(times, rate) if start else 0,
             end.first_frame(times, rate) if end else len(times),

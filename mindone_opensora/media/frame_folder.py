@@ -10,7 +10,7 @@ from PIL import UnidentifiedImageError
 from mindone_opensora.media.pictures import Picture
 from mindone_opensora.media.source import DEFAULT_RATE, BadClip, check_limits, report_progress
 
-_IMAGE = re.compile(r"[^.].*\.(png|jpe?g|webp|bmp|tiff?|avif)", re.I | re.S)
+_IMAGE = re.compile(r"[^.].*\.(png|jpe?g|webp|bmp|tiff?|avif|hei[cf]|hif)", re.I | re.S)
 
 
 def frame_names(names: Iterable[str]) -> list[str]:
@@ -36,6 +36,7 @@ class FrameFolder:
         self.num_frames, self.height, self.width = len(self._files), first.height, first.width
         self.is_still = self.num_frames == 1
         self.remarks = [f"it is a folder of frames, which is read at {DEFAULT_RATE:g} fps", *first.remarks]
+        self.corrections = first.corrections
 
     def _picture(self, index: int) -> Picture:
         try:

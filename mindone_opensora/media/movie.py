@@ -16,7 +16,8 @@ from av.video.stream import VideoStream
 
 from mindone_opensora.media import colours
 from mindone_opensora.media.container import PacketIndex, index_packets, kept_index, open_video, packets
-from mindone_opensora.media.source import BadClip, check_limits, measured_rate
+from mindone_opensora.media.fields import combed_frames, deinterlaced
+from mindone_opensora.media.source import COLOURS, DEINTERLACING, BadClip, check_limits, measured_rate
 from mindone_opensora.media.transforms import cv2
 
 # SWS_BILINEAR, SWS_FULL_CHR_H_INT and SWS_ACCURATE_RND of libswscale/swscale.h; PyAV 17 has no names for the last two.
@@ -72,39 +73,47 @@ class Movie:
                 int(stream.codec_context.color_trc),
                 int(stream.codec_context.color_primaries),
             )
+            self._is_wide = bool(colours.conversion(self._transfer, self._primaries))
             self.remarks = self._remarks(first)
+            self.corrections = [COLOURS] if self._is_wide or _has_alpha(first) else []
             self._tick = float(stream.time_base or 0)
             self._declared_rates = [float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
         self.height, self.width = self._stored_size[::-1] if self._transposed else self._stored_size
         check_limits(path, self.height, self.width)
         if self._index is None or first.pts != self._index.times[0] or first.interlaced_frame:
             self._index = None  # interlaced video may have a packet for each field
-            self._times = self._decoded_times()
+            self._times, self._combed = self._survey()
         else:
-            self._times = self._index.times
+            self._times, self._combed = self._index.times, np.zeros(0, bool)
         self.num_frames = len(self._times)
+        if self._combed.any():
+            self.remarks.append("it is interlaced, and each frame is made from its earlier field")
+            self.corrections.append(DEINTERLACING)
 
     def _remarks(self, first: av.VideoFrame) -> list[str]:
         remarks = (
             [colours.TRANSPARENCY] if _has_alpha(first) and first.to_ndarray(format="rgba")[..., 3].min() < 255 else []
         )
-        if self._transfer in colours.HDR_CURVES:
-            remarks.append(f"it is HDR ({colours.HDR_CURVES[self._transfer]}), and is tone-mapped")
-        elif self._primaries in colours.GAMUTS:
-            remarks.append(f"its colours are converted from {colours.GAMUTS[self._primaries][0]}")
+        if conversion := colours.conversion(self._transfer, self._primaries):
+            remarks.append(conversion)
         elif self._transfer in _LOG_CURVES:
             remarks.append("it is tagged as log footage, and is read without grading")
         return remarks
 
-    def _decoded_times(self) -> np.ndarray:
-        times = []
+    def _survey(self) -> tuple[np.ndarray, np.ndarray]:
+        """Decode the whole file, and return each frame's time and whether it is combed."""
+        times: list[int | None] = []
+
+        def timed(frame: av.VideoFrame) -> av.VideoFrame:
+            times.append(frame.pts)
+            check_limits(self.path, frames=len(times))
+            return frame
+
         with open_video(self.path) as (container, stream):
-            for frame in _decode(container, stream):
-                times.append(frame.pts)
-                check_limits(self.path, frames=len(times))
+            combed = combed_frames(map(timed, _decode(container, stream)))
         # Missing times, or a clock that restarts, say nothing about the rate; the declared one is then used.
         usable = None not in times and len(set(times)) == len(times)
-        return np.sort(np.array(times)) if usable else np.zeros(len(times))
+        return np.sort(np.array(times)) if usable else np.zeros(len(times)), combed
 
     def times(self) -> np.ndarray:
         if self._times[-1] == self._times[0]:
@@ -162,13 +171,14 @@ class Movie:
     def _decoded(
         self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
     ) -> Iterator[av.VideoFrame]:
+        if self._combed.any():
+            return map(self._intact, deinterlaced(_decode(container, stream), indices, self._combed))
         if self._index is None:
             return self._from_start(container, stream, indices)
         return self._by_time(container, stream, self._index, indices)
 
     def _pixels(self, frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
-        height, width = self._stored_size
-        is_wide = self._transfer in colours.HDR_CURVES or self._primaries in colours.GAMUTS
+        (height, width), is_wide = self._stored_size, self._is_wide
         # With these flags, FFmpeg 8 gives wrong colours in packed 16-bit RGB.
         layout = "rgba" if _has_alpha(frame) else "gbrp16le" if is_wide else "rgb24"
         # The usual format has a fast conversion. The general one darkens by two levels without these flags.
@@ -191,9 +201,10 @@ class Movie:
         pixels = cv2.flip(pixels, 0) if self._down < 0 else pixels
         return cv2.flip(pixels, 1) if self._across < 0 else pixels
 
-    def _check_intact(self, frame: av.VideoFrame) -> None:
+    def _intact(self, frame: av.VideoFrame) -> av.VideoFrame:
         if frame.is_corrupt:
             raise BadClip(self.path, f"the video is damaged at {(frame.pts or 0) * self._tick:.2f} s")
+        return frame
 
     def _from_start(
         self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
@@ -201,8 +212,7 @@ class Movie:
         wanted = set(indices)
         for position, frame in zip(range(indices[-1] + 1), _decode(container, stream), strict=False):
             if position in wanted:
-                self._check_intact(frame)
-                yield frame
+                yield self._intact(frame)
 
     def _by_time(
         self, container: InputContainer, stream: VideoStream, index: PacketIndex, indices: Sequence[int]
@@ -215,7 +225,7 @@ class Movie:
             if can_skip and packet is not None:
                 stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             for frame in stream.codec_context.decode(packet):
-                self._check_intact(frame)
+                self._intact(frame)
                 if frame.pts == times[position]:
                     yield frame
                     position += 1

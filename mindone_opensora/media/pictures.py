@@ -10,27 +10,48 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from mindone_opensora.media import heif
 from mindone_opensora.media.colours import TRANSPARENCY, on_white
-from mindone_opensora.media.source import MAX_PIXELS, BadClip, check_limits, measured_rate, report_progress
+from mindone_opensora.media.source import (
+    COLOURS,
+    MAX_PIXELS,
+    WHOLE_HEIF,
+    BadClip,
+    check_limits,
+    measured_rate,
+    report_progress,
+)
 
 # Pillow knows more formats, but one of them (EPS) starts an interpreter and another (MPEG) is video.
 _STILL_FORMATS = ("JPEG", "BMP", "TIFF", "PPM")
 _ANIMATED_FORMATS = ("PNG", "GIF", "WEBP", "AVIF")
 _UNTIMED_FRAME_MS = 100  # what browsers show a frame without a delay for
+_UNUSABLE_PROFILE = "its ICC profile cannot be used, so its colours are taken as sRGB"
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _STILL_FORMATS + _ANIMATED_FORMATS if name in Image.OPEN]
+    is_heif = heif.is_photo(path)
+    if is_heif and heif.is_cut_short(path):
+        raise BadClip(path, "the image is damaged (its end is missing)")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # check_limits is stricter
-            image = Image.open(path, formats=formats)
+            image = Image.open(path, formats=[*formats, "HEIF"] if is_heif else formats)
         with image:
             check_limits(path, image.height, image.width)
+            if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
+                raise BadClip(path, "it begins with a preview, as a camera's raw file does; export it as JPEG")
+            if image.format == "AVIF" and is_heif:  # Pillow does not pass on its colour tags
+                image.info["nclx_profile"] = heif.colour_tags(path)
             yield image
-    except (BadClip, Image.UnidentifiedImageError, MemoryError):
+    except Image.UnidentifiedImageError as error:
+        if is_heif:
+            raise BadClip(path, "the HEIF or AVIF image is damaged") from error
+        raise
+    except (BadClip, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise BadClip(path, f"it is above the limit of {MAX_PIXELS:,} pixels") from error
@@ -45,7 +66,9 @@ def _foreign_profile(stored: bytes) -> ImageCms.ImageCmsProfile | None:
     return None if "srgb" in ImageCms.getProfileDescription(profile).casefold() else profile
 
 
-def _in_srgb(image: Image.Image, remarks: list[str]) -> Image.Image:
+def _in_srgb(image: Image.Image, remarks: list[str], deep: np.ndarray | None = None) -> Image.Image:
+    if tagged := heif.by_colour_tags(image, remarks, deep):
+        return tagged
     plain = image.convert("RGB")
     try:
         if not image.info.get("icc_profile") or not (profile := _foreign_profile(image.info["icc_profile"])):
@@ -55,11 +78,11 @@ def _in_srgb(image: Image.Image, remarks: list[str]) -> Image.Image:
         remarks.append(f"its colours are converted from the profile {ImageCms.getProfileDescription(profile).strip()}")
         return converted or plain
     except (ImageCms.PyCMSError, OSError):
-        remarks.append("its ICC profile cannot be used, so its colours are taken as sRGB")
+        remarks.append(_UNUSABLE_PROFILE)
         return plain
 
 
-def upright_rgb(image: Image.Image, remarks: list[str] | None = None) -> np.ndarray:
+def upright_rgb(image: Image.Image, remarks: list[str] | None = None, deep: np.ndarray | None = None) -> np.ndarray:
     """Return the picture as it is displayed on a white page, and add to `remarks` what that took."""
     remarks = [] if remarks is None else remarks
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
@@ -68,7 +91,7 @@ def upright_rgb(image: Image.Image, remarks: list[str] | None = None) -> np.ndar
         grey = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
         return np.repeat(np.rint(grey.clip(0, 255)).astype(np.uint8)[..., None], 3, axis=2)
     if not image.has_transparency_data:
-        return np.asarray(_in_srgb(image, remarks))
+        return np.asarray(_in_srgb(image, remarks, deep))
     whole = image.convert("RGBA")
     pixels, alpha = np.asarray(_in_srgb(image if image.mode == "LA" else whole, remarks)), np.asarray(whole)[..., 3]
     if alpha.min() == 255:
@@ -85,7 +108,9 @@ class Picture:
         self._starts_ms = [0.0]
         self.remarks: list[str] = []
         with _opened(path) as image:
-            self._first = upright_rgb(image, self.remarks)
+            self._first = upright_rgb(image, self.remarks, heif.deep_pixels(path, image))
+            self.corrections = [COLOURS] if set(self.remarks) - {_UNUSABLE_PROFILE} else []
+            self.corrections += [WHOLE_HEIF] if image.format == "HEIF" else []
             self.num_frames = getattr(image, "n_frames", 1) if image.format in _ANIMATED_FORMATS else 1
             check_limits(path, frames=self.num_frames)
             self._tick = 0.01 if image.format == "GIF" else 0.001

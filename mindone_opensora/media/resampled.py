@@ -18,7 +18,7 @@ class Resampled:
     def __init__(self, source: Source, fps: float) -> None:
         self.source, self.fps = source, fps
         self.height, self.width, self.is_still = source.height, source.width, source.is_still
-        self.remarks = source.remarks
+        self.remarks, self.corrections = source.remarks, source.corrections
         last = source.num_frames - 1
         ratio = fps / source.rate(0, last)
         self.num_frames = max(math.floor(last * ratio + _SLACK) + 1, math.floor((last + 1) * ratio + _SLACK))

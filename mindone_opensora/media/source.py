@@ -12,6 +12,8 @@ MAX_PIXELS = 80_000_000
 MAX_ELONGATION = 100
 MAX_FRAMES = 2_000_000
 DEFAULT_RATE = 24.0
+# What is done to some files only. Caches are keyed by these words, so they must not change.
+COLOURS, DEINTERLACING, WHOLE_HEIF = "colours", "deinterlacing", "whole HEIF"
 
 # Called whenever a decoder gets further, so that a watcher can tell a long file from a hung one.
 progress_listeners: list[Callable[[], None]] = []
@@ -35,6 +37,7 @@ class Source(Protocol):
     width: int
     is_still: bool
     remarks: list[str]  # for `scan`: where the frames are not simply what the file stores
+    corrections: list[str]  # those of the three above that its pixels depend on
 
     def frames(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
         """uint8 [H, W, 3] for each of the strictly rising indices."""

@@ -70,6 +70,11 @@ def remarks_on(file: ClipFile) -> list[str]:
     return open_clip(file).remarks
 
 
+def corrections_to(file: ClipFile) -> list[str]:
+    """Name what is done to this file's pixels and not to every file's. The list is empty for most."""
+    return open_clip(file).corrections
+
+
 def read_clip(path: Path | str, size: tuple[int, int] | None = None) -> np.ndarray:
     """Every frame of a video or image, upright, as uint8 [T, H, W, 3]. `size` applies `resize_crop` on the way."""
     source = open_clip(Path(path))
