@@ -36,7 +36,11 @@ from mindone_opensora.weights.t5 import VOCABULARY_FILES, T5Format
 log = logging.getLogger(__name__)
 
 FORMATS = ("safetensors", "ckpt", "pth")
-_FORMAT_OF_SUFFIX = {".safetensors": "safetensors", ".ckpt": "ckpt", ".pth": "pth", ".pt": "pth", ".bin": "pth"}
+_FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".safetensors", ".sft"), "safetensors"),
+    **dict.fromkeys((".pth", ".pt", ".bin"), "pth"),
+    ".ckpt": "ckpt",
+}
 _WHICH_WEIGHTS = {
     True: "Taking the EMA weights of %s",
     False: "Taking the plain weights of %s, not EMA weights",
@@ -87,6 +91,8 @@ def _file_format(target: Path, to: str | None) -> str | None:
     """None stands for a folder."""
     if to not in (None, *FORMATS):
         raise UserError(f"'{to}' is not a format that can be written.", f"Choose one of {', '.join(FORMATS)}.")
+    if target.suffix == ".gguf":
+        raise UserError("GGUF is read, but not written.", "Write a .safetensors file, which GGUF's own tools take.")
     by_suffix = _FORMAT_OF_SUFFIX.get(target.suffix)
     if to and by_suffix and to != by_suffix:
         raise UserError(f"{target} is named like a {by_suffix} file, but {to} was asked for.", "Change one of them.")

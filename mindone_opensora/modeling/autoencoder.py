@@ -136,7 +136,7 @@ def open_vae(config: VaeConfig, fused_attention: bool | None, kind: str | None =
     """Open the VAE of the class `kind`. If that is None, the weights decide."""
     weights = None
     if kind is None and not config.vae_checkpoint.startswith(RANDOM_PREFIX):
-        weights = open_weights(config.vae_checkpoint, ema=ema)
+        weights = open_weights(config.vae_checkpoint, ema=ema, part=Vae.title)
         kind = format_of(weights).name
     stored_as = known_formats().get(kind or DEFAULT_VAE_CLASS)
     runner: type = pkgutil.resolve_name(stored_as.runner) if stored_as and stored_as.runner else object

@@ -52,7 +52,7 @@ class FrozenEncoder:
         if self.is_random:
             log.warning("The %s is randomly initialised, as the config asks (%s).", self.title, self.source)
             return loading.new_weights(self.architecture, _RANDOM_SEED)
-        return open_weights(self.source)
+        return open_weights(self.source, part=self.title)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -131,6 +131,8 @@ class TextEncoder(FrozenEncoder):
 
     @property
     def vocabulary_file(self) -> Path:
+        if self.weights.vocabulary:
+            return self.weights.files[0]
         candidates = [(self.weights.folder or Path(self.source).parent) / name for name in VOCABULARY_FILES]
         return next(filter(Path.is_file, candidates), candidates[0])
 
@@ -138,6 +140,8 @@ class TextEncoder(FrozenEncoder):
     def vocabulary(self) -> tokenizer.Vocabulary:
         if self.is_random:
             return tokenizer.hashed_words(self.architecture.vocab_size)
+        if stored := self.weights.vocabulary:
+            return tokenizer.sentence_pieces(self.vocabulary_file, stored().tobytes())
         return tokenizer.open_vocabulary(self.vocabulary_file)
 
     def files(self) -> tuple[Path, ...]:

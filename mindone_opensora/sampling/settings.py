@@ -11,6 +11,7 @@ from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionM
 from mindone_opensora.modeling.flow import END_TIME
 from mindone_opensora.modeling.multistep import fast_steps
 from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
+from mindone_opensora.weights.parts import is_all_in_one
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ def with_defaults(
     config: AnySampleConfig, model: type[DiffusionModel], architecture: DenoiserArchitecture, remembered: Layer
 ) -> AnySampleConfig:
     """Put the model's defaults, and then what its run remembers, under what the user has set."""
-    video = config.video
-    defaults = model.sampling_defaults(architecture, video, is_run=bool(remembered.settings))
+    video, record = config.video, dict(remembered.settings)
+    if "model_path" not in model.sampling_options and is_all_in_one(record.get("model_path", "")):
+        record |= dict.fromkeys(("vae_checkpoint", "t5_model_name_or_path"), record.pop("model_path"))
+    defaults = model.sampling_defaults(architecture, video, is_run=bool(remembered.settings.keys() - {"model_path"}))
     left_out = set(model.recorded_facts)
     if video.resolution or "aspect_ratio" in video.model_fields_set:
         left_out.add("image_size")
@@ -38,7 +41,7 @@ def with_defaults(
         left_out.add("guidance_scale_2")
     layers = [
         Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
-        for origin, settings in (Layer(model.name, defaults), remembered)
+        for origin, settings in (Layer(model.name, defaults), Layer(remembered.origin, record))
     ]
     completed = resolve(type(config), [*layers, Layer("The settings", config.model_dump(exclude_unset=True))])
     for name, (section, field) in options_of(SampleConfig).items():

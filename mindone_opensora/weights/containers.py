@@ -1,5 +1,6 @@
-"""One file, or the shards of an index, to tensors under the names that they are stored with."""
+"""One file, or the shards of one model, to tensors under the names that they are stored with."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ from mindone_opensora.weights.ckpt import read_ckpt
 from mindone_opensora.weights.identify import known_formats, named_class
 from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
 from mindone_opensora.weights.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
+from mindone_opensora.weights.shards import shard_names, whole_name
 from mindone_opensora.weights.t5 import unused_t5_names
 
 INDEX_SUFFIX = ".index.json"
-WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", INDEX_SUFFIX)
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pth", ".pt", ".bin", ".ckpt", INDEX_SUFFIX)
 # What a model folder calls its weights, in order of preference.
 STANDARD_NAMES = (
     *(
@@ -41,7 +43,28 @@ def weight_names(folder: Path) -> tuple[str, ...]:
 
 
 def read_container(path: Path, ema: bool = True) -> Contents:
-    return _read_shards(path) if path.name.endswith(INDEX_SUFFIX) else read_file(path, ema)
+    """One shard stands for all, with or without their index."""
+    if path.name.endswith(INDEX_SUFFIX):
+        return _read_shards(path)
+    if not (names := shard_names(path.name)):
+        return read_file(path, ema)
+    index = path.with_name(whole_name(path.name) + INDEX_SUFFIX)
+    if index.is_file() and path.name in needed_shards(index):
+        return _read_shards(index)
+    return _read_numbered([path.with_name(name) for name in names])
+
+
+def distinct_models(files: Sequence[Path]) -> list[Path]:
+    """Return one file for each model. Its index, or else its first shard, stands for all of its shards."""
+    indexed = {
+        path.with_name(path.name.removesuffix(INDEX_SUFFIX)) for path in files if path.name.endswith(INDEX_SUFFIX)
+    }
+    models: dict[Path, Path] = {}
+    for path in files:
+        names = shard_names(path.name)
+        if not (names and path.with_name(whole_name(path.name)) in indexed):
+            models.setdefault(path.with_name(names[0]) if names else path, path)
+    return list(models.values())
 
 
 def read_file(path: Path, ema: bool = True) -> Contents:
@@ -57,6 +80,10 @@ def read_file(path: Path, ema: bool = True) -> Contents:
             raise UserError(f"{path} is a Git LFS pointer, not the weights.", "Run `git lfs pull` in its repository.")
         if start.startswith(ZIP_MAGIC) or (start.startswith(b"\x80") and LEGACY_MAGIC in start[:32]):
             return read_pth(path, ema, _one_network)
+        if start.startswith(b"GGUF"):
+            from mindone_opensora.weights.gguf_file import read_gguf  # its library is slow to import
+
+            return read_gguf(path)
         if start[4:9] == b"\0\0\0\0{" or path.suffix == ".safetensors":
             return _read_safetensors(path)
         if start[257:263] == b"ustar\0":
@@ -69,7 +96,7 @@ def read_file(path: Path, ema: bool = True) -> Contents:
     except OSError as error:
         raise unreadable(path, error) from error
     raise UserError(
-        f"{path} is not a safetensors, PyTorch or MindSpore (.ckpt) file.",
+        f"{path} is not a safetensors, PyTorch or MindSpore (.ckpt) file, nor GGUF.",
         "If it should be one, it is damaged: download or copy it again.",
     )
 
@@ -87,7 +114,7 @@ def _read_safetensors(path: Path) -> Contents:
         for name, shape in file.shapes.items()
     }
     note = read_note(file.metadata[NOTE_KEY], path) if NOTE_KEY in file.metadata else None
-    return Contents(tensors, (path,), note, from_mindspore=file.metadata.get("format") == "ms")
+    return Contents(tensors, (path,), note, from_mindspore=file.metadata.get("format") == "ms", header=file.metadata)
 
 
 def needed_shards(index: Path) -> dict[str, list[str]]:
@@ -112,9 +139,31 @@ def needed_shards(index: Path) -> dict[str, list[str]]:
 def _read_shards(index: Path) -> Contents:
     shards = needed_shards(index)
     tensors: Tensors = {}
+    header: dict[str, str] = {}
     for shard, names in shards.items():
-        held = read_file(index.parent / shard).tensors
+        contents = read_file(index.parent / shard)
+        held, header = contents.tensors, header | dict(contents.header)
         if absent := [name for name in names if name not in held]:
             raise damaged(index.parent / shard, f"it lacks {listing(absent)}, which {index.name} places in it")
         tensors = held | tensors | {name: held[name] for name in names}  # the index decides between copies
-    return Contents(tensors, tuple(index.parent / shard for shard in shards))
+    return Contents(tensors, tuple(index.parent / shard for shard in shards), header=header)
+
+
+def _read_numbered(shards: Sequence[Path]) -> Contents:
+    if absent := [shard.name for shard in shards if not shard.exists()]:
+        raise UserError(
+            f"{shards[0].parent} lacks {len(absent)} of a model's {len(shards)} shards: {listing(absent)}.",
+            "Download or copy all of them into that folder.",
+        )
+    tensors: Tensors = {}
+    header: dict[str, str] = {}
+    for shard in shards:
+        contents = read_file(shard)
+        if twice := sorted(tensors.keys() & contents.tensors.keys()):
+            raise UserError(
+                f"{shard} and an earlier shard both hold {listing(twice, 3)}.",
+                "Check that all shards are of one model, or put their index beside them.",
+            )
+        tensors |= contents.tensors
+        header |= contents.header
+    return Contents(tensors, tuple(shards), header=header)

@@ -27,7 +27,7 @@ from mindone_opensora.weights.lazy import (
 from mindone_opensora.weights.names import to_port
 from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.store import Weights
-from mindone_opensora.weights.t5 import T5Format
+from mindone_opensora.weights.t5 import VOCABULARY_FILES, T5Format
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 TOKENIZER_FILES = ("spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -64,6 +64,9 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
         for source in filter(Path.is_file, (weights.folder / file for file in TOKENIZER_FILES)):
             with atomic_path(folder / source.name) as temporary:
                 shutil.copyfile(source, temporary)
+    if weights.vocabulary:
+        with atomic_path(folder / VOCABULARY_FILES[0]) as temporary:
+            temporary.write_bytes(weights.vocabulary().tobytes())
     write_json(folder / "config.json", config)
 
 

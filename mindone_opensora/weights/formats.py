@@ -34,6 +34,7 @@ class Format(ABC):
     file_names: ClassVar[tuple[str, ...]] = ()  # of its weights in a folder, besides the standard names
     config_section: ClassVar[str] = "model"  # that describes it in a training config
     lora_layers: ClassVar[str] = ""  # for a denoiser whose LoRAs diffusers loads: a pattern of the layers' names
+    image_layers: ClassVar[str] = ""  # a pattern in any name of the layers that only its forms with CLIP have
     expert_folders: ClassVar[tuple[str, ...]] = ()  # from noise to data, in its makers' own layout of a pipeline
 
     released: ClassVar[Fields]  # every field, with the released model's value

@@ -5,15 +5,23 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
-from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.weights.containers import INDEX_SUFFIX, WEIGHT_SUFFIXES, needed_shards, weight_names
+from mindone_opensora.base.errors import UserError, listing, suggest
+from mindone_opensora.weights.containers import (
+    INDEX_SUFFIX,
+    WEIGHT_SUFFIXES,
+    distinct_models,
+    needed_shards,
+    weight_names,
+)
 from mindone_opensora.weights.hub_client import HubClient
 from mindone_opensora.weights.hub_errors import DownloadFailed, Fault, HubError
 from mindone_opensora.weights.hugging_face import HuggingFace
 from mindone_opensora.weights.modelscope import ModelScope, name_on_modelscope
+from mindone_opensora.weights.shards import is_pattern, shard_names
 from mindone_opensora.weights.t5 import VOCABULARY_FILES
 
 log = logging.getLogger(__name__)
@@ -28,12 +36,17 @@ _records: list[set[Path]] = []
 
 
 def locate(source: str) -> Path:
-    """The local file or folder for a path, or for a hub name after fetching it. A local path comes first."""
+    """The local file or folder for a path, a pattern of shards, or a hub name, which is fetched. A path comes first."""
     path = Path(source).expanduser()
     if source and path.exists():
         return path
     if is_hub_name(source):
         return HubSource(source).fetch()
+    if is_pattern(path.name) and (found := _matches(path)):
+        if len(found) > 1:
+            names = listing([each.name for each in found])
+            raise UserError(f"'{source}' matches more than the shards of one model.", f"Name one of {names}.")
+        return found[0]
     advice = f"If it is a hub name, write {HUB_SCHEME}{source} or modelscope:{source}." if _parsed(source) else ""
     nearest = suggest(path.name, [entry.name for entry in path.parent.iterdir()]) if path.parent.is_dir() else ""
     raise UserError(
@@ -42,9 +55,19 @@ def locate(source: str) -> Path:
     )
 
 
+def _matches(pattern: Path) -> list[Path]:
+    files = sorted(path for path in pattern.parent.glob("[!.]*") if fnmatchcase(path.name, pattern.name))
+    return distinct_models([path for path in files if path.name.endswith(WEIGHT_SUFFIXES)])
+
+
 def absolute_source(source: str) -> str:
     """A local path as it can be found from any folder; any other name as it is."""
-    return str(Path(source).resolve()) if Path(source).exists() else source
+    path = Path(source)
+    # In the hub's cache a file is a link into another folder, where its fellow shards have no names.
+    needs_its_folder = path.exists() and (shard_names(path.name) or path.name.endswith(INDEX_SUFFIX))
+    if needs_its_folder or (is_pattern(path.name) and _matches(path)):
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if path.exists() else source
 
 
 @contextmanager
@@ -133,7 +156,7 @@ class HubSource:
             if not (weights := next(filter(exists, standard), "")):
                 refused = next(iter(self._refusals), None)
                 raise self._unavailable("it has no weights under a standard name", refused)
-        yield weights
+        yield from shard_names(weights) or [weights]
         if weights.endswith(INDEX_SUFFIX):
             index = self._require(weights)
             yield from (weights.removesuffix(index.name) + shard for shard in needed_shards(index))

@@ -5,7 +5,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Contents:
     note: dict[str, Any] | None = None  # the format version, config and `ema` of a file that we wrote
     ema: bool | None = None
     from_mindspore: bool = False
+    header: Mapping[str, str] = field(default_factory=dict)  # the metadata of a safetensors file
 
 
 @dataclass(frozen=True)

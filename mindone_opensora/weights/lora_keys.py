@@ -1,7 +1,8 @@
 """Finds the place in a model of each tensor of a LoRA, whichever trainer named it."""
 
+import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, UP
 from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.wrappers import INNER, OUTER, without_inner
+
+log = logging.getLogger(__name__)
 
 PREFIX = "transformer."  # diffusers'
 _KEY = re.compile(
@@ -81,11 +84,24 @@ def _check_method(stored: Collection[str], path: Path) -> None:
         raise UserError(f"{path} holds the adapters {listing(sorted(adapters))}.", "Save each in a file of its own.")
 
 
+def _without_image_layers(stored: Collection[str], base: Weights, path: Path) -> Collection[str]:
+    """A LoRA may come from a form of the model that reads CLIP's tokens, which this form is never given."""
+    stored_as = recognise(base.shapes)
+    if not (stored_as and stored_as.image_layers) or any(re.search(stored_as.image_layers, n) for n in base.shapes):
+        return stored
+    found = [match for key in stored if re.search(stored_as.image_layers, key) and (match := _KEY.fullmatch(key))]
+    halves = Counter(match["layer"] for match in found if match["half"])
+    left_out = {match.string for match in found if halves[match["layer"]] in (0, 2)}  # half a pair is damage
+    if left_out:
+        log.warning("%d tensors of image layers in %s are left out: %s has none.", len(left_out), path, base.origin)
+    return [key for key in stored if key not in left_out]
+
+
 def placed_keys(stored: Collection[str], base: Weights | None, path: Path) -> dict[str, str]:
     """Return the file's key for each of our names, after checking that every tensor has a place."""
     _check_method(stored, path)
     names, keys = _tensor_names(base) if base else None, defaultdict(list)
-    for key in stored:
+    for key in _without_image_layers(stored, base, path) if base else stored:
         keys[_own_name(key, names)].append(key)
     odd = [f"{key} is unexpected" for key in keys.pop(None, ())]
     odd += [f"{' and '.join(same)} are the same tensor" for same in keys.values() if len(same) > 1]
@@ -97,6 +113,6 @@ def placed_keys(stored: Collection[str], base: Weights | None, path: Path) -> di
         raise UserError(
             f"{path} cannot be applied to {base.origin if base else 'a model'}: "
             f"{listing(sorted(odd), 5) or 'it is empty'}.",
-            f"{remedy}. No tensor is ever left out.",
+            f"{remedy}.",
         )
     return placed

@@ -17,6 +17,7 @@ from mindone_opensora.weights.formats import USUAL_PARTS
 from mindone_opensora.weights.hub import HubSource, absolute_source, is_hub_name, locate
 from mindone_opensora.weights.hub_errors import DownloadFailed
 from mindone_opensora.weights.identify import known_formats, named_class
+from mindone_opensora.weights.parts import is_all_in_one
 from mindone_opensora.weights.t5 import VOCABULARY_FILES
 
 PARTS = ("transformer", "vae", "text_encoder", "tokenizer", "scheduler")
@@ -58,6 +59,8 @@ def denoiser_sources(pipeline: str) -> list[str]:
 
     Of two experts one may be absent, since training needs only the other.
     """
+    if is_all_in_one(pipeline):
+        return [pipeline]
     root, formats = pipeline.rstrip("/"), known_formats().values()
     top: dict[str, Any] = {}
     config = small_file(pipeline, "config.json")
@@ -136,7 +139,7 @@ class PipelineConfig(StartConfig):
             return str(given)
         if not self.model_path:
             raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
-        return part_source(self.model_path, part)
+        return self.model_path if is_all_in_one(self.model_path) else part_source(self.model_path, part)
 
     def text_stand_in(self) -> dict[str, str | None]:
         """Return the setting that spares `plan` the download of the text encoder."""

@@ -1,6 +1,7 @@
 """Any source of weights, opened under PyTorch's names and layouts."""
 
 import logging
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,16 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import unreadable
 from mindone_opensora.weights import deepspeed, names
-from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_container, weight_names
-from mindone_opensora.weights.fp8 import without_fp8
+from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, distinct_models, read_container, weight_names
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.lazy import as_weights
+from mindone_opensora.weights.parts import DENOISER, part_of
+from mindone_opensora.weights.quantised import dequantised
 from mindone_opensora.weights.run import is_run, open_run
+from mindone_opensora.weights.shards import whole_name
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX
 from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.t5 import VOCABULARY_TENSOR
 from mindone_opensora.weights.wrappers import unwrapped
 
 log = logging.getLogger(__name__)
@@ -23,16 +27,17 @@ _UPSTREAM_EMA = "ema.pt"
 _PORT_PLAIN = "_nonema"
 
 
-def open_weights(source: str | Path, *, ema: bool = True) -> Weights:
+def open_weights(source: str | Path, *, ema: bool = True, part: str = DENOISER) -> Weights:
     """Open a file, a folder, a training run or a hub name. Tensors are read later, one at a time.
 
     `ema` chooses between averaged and plain weights where the source has both; `Weights.ema` says what was taken.
+    `part` is the title of the network to take from an all-in-one checkpoint.
     """
     try:
         path = locate(str(source))
         if is_run(path):
             return open_run(path, ema)
-        return _open_file(_file_in(path, ema) if path.is_dir() else path, str(source), ema, path.is_dir())
+        return _open_file(_file_in(path, ema) if path.is_dir() else path, str(source), ema, path.is_dir(), part)
     except OSError as error:
         raise unreadable(Path(source), error) from error
 
@@ -40,7 +45,8 @@ def open_weights(source: str | Path, *, ema: bool = True) -> Weights:
 def _standard_file(folder: Path) -> Path | None:
     # A broken link counts, so that it is reported rather than passed over.
     paths = (folder / name for name in weight_names(folder))
-    return next((path for path in paths if path.exists() or path.is_symlink()), None)
+    shards = (path for path in sorted(folder.glob("*-of-*")) if whole_name(path.name) in weight_names(folder))
+    return next((path for path in chain(paths, shards) if path.exists() or path.is_symlink()), None)
 
 
 def _holds_a_model(folder: Path) -> bool:
@@ -56,19 +62,21 @@ def _file_in(folder: Path, ema: bool) -> Path:
     if plain:
         return plain
     visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    files = [path for path in visible if path.name.endswith(WEIGHT_SUFFIXES)]
+    files = distinct_models([path for path in visible if path.name.endswith(WEIGHT_SUFFIXES)])
     if len(files) == 1:
         return files[0]
     inner = [path for path in visible if path.is_dir() and _holds_a_model(path)]
     if choices := [str(path.relative_to(folder)) for path in (*files, *inner, *sorted(folder.glob("ckpt/*.ckpt")))]:
         raise UserError(f"{folder} is not the folder of one model.", f"Name one of these in it: {listing(choices)}.")
-    raise UserError(f"{folder} holds no weights.", "Expected model.safetensors, an index of shards, .pth or .ckpt.")
+    raise UserError(f"{folder} holds no weights.", "Expected model.safetensors, shards, .gguf, .pth or .ckpt.")
 
 
-def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights:
+def _open_file(path: Path, origin: str, ema: bool, from_folder: bool, part: str) -> Weights:
     contents = deepspeed.read_states(path) if deepspeed.is_states_file(path) else read_container(path, ema)
     deepspeed.refuse_placeholders(contents.tensors, origin)
-    tensors, averaged = unwrapped(without_fp8(contents.tensors, origin), origin), contents.ema
+    tensors = dequantised(part_of(contents.tensors, part, origin), contents.header, origin)
+    vocabulary = tensors.pop(VOCABULARY_TENSOR).read if VOCABULARY_TENSOR in tensors else None
+    tensors, averaged = unwrapped(tensors, origin), contents.ema
     if contents.from_mindspore or names.has_port_leaves(tensors):
         tensors, port_averaged = names.unwrap_port(tensors, ema, origin)
         tensors = names.from_port(tensors, origin)
@@ -87,7 +95,8 @@ def _open_file(path: Path, origin: str, ema: bool, from_folder: bool) -> Weights
     if "vae_temporal" not in config and all(name.startswith(SPATIAL_PREFIX) for name in tensors):
         # The per-frame half alone, as the port's converter writes it with --from_vae2d.
         tensors = {name.removeprefix(SPATIAL_PREFIX): tensor for name, tensor in tensors.items()}
-    return as_weights(origin, tensors, config=config, files=contents.files, folder=path.parent, ema=averaged)
+    details = {"config": config, "files": contents.files, "folder": path.parent, "vocabulary": vocabulary}
+    return as_weights(origin, tensors, ema=averaged, **details)
 
 
 def _config_beside(path: Path, from_folder: bool) -> dict[str, Any]:
@@ -98,7 +107,8 @@ def _config_beside(path: Path, from_folder: bool) -> dict[str, Any]:
     if deepspeed.is_states_file(path):
         places = (config, path.absolute().parent.with_name(config.name))
         return next((read_json(place) for place in places if place.exists()), {})
-    return read_json(config) if (from_folder or path.name in weight_names(path.parent)) and config.exists() else {}
+    applies = from_folder or whole_name(path.name) in weight_names(path.parent)
+    return read_json(config) if applies and config.exists() else {}
 
 
 def _averaged_by_name(path: Path) -> bool | None:

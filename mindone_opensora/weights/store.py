@@ -19,3 +19,4 @@ class Weights:
     files: tuple[Path, ...] = ()  # the files that hold the tensors
     folder: Path | None = None  # where config.json and a tokenizer are found
     ema: bool | None = None  # whether these are averaged weights; None if the source does not tell
+    vocabulary: Callable[[], np.ndarray] | None = None  # the bytes of a spiece.model, if the weights' file holds one

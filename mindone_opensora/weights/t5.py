@@ -10,6 +10,7 @@ from mindone_opensora.weights.lazy import Tensors
 T5 = "T5EncoderModel"
 # The first that is there counts, and is part of a cache's keys. transformers 5 saves only the second.
 VOCABULARY_FILES = ("spiece.model", "tokenizer.json")
+VOCABULARY_TENSOR = "spiece_model"  # ComfyUI's name for that file among the weights
 _TABLE, _TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
 
 

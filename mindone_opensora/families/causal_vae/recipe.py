@@ -28,6 +28,7 @@ from mindone_opensora.training.autoencoder_recipe import PixelRecipe
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import format_of, named_class
+from mindone_opensora.weights.parts import VAE
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_VAE
 from mindone_opensora.weights.store import Weights
@@ -71,7 +72,7 @@ class CausalVaeRecipe(PixelRecipe):
         self.config, self.resumes = config, bool(resumed)
         model = config.model
         path = None if resumed else model.pretrained_model_path
-        self.pretrained = open_weights(path) if path else None
+        self.pretrained = open_weights(path, part=VAE) if path else None
         self.inflates = self.pretrained is not None and format_of(self.pretrained).name == SPATIAL_VAE
         self.architecture = PRESETS[model.preset or "full"]
         if resumed:

@@ -30,11 +30,14 @@ class PromptEncoder(TextEncoder):
         source = config.part("t5_model_name_or_path", "text_encoder")
         super().__init__(TextConfig(t5_model_name_or_path=source, t5_dtype=config.t5_dtype), max_tokens)
         self.settings = {"max_tokens": max_tokens, "attends_to_padding": True}
-        self._pipeline = None if config.t5_model_name_or_path else config.model_path
+        self._pipeline, self._is_the_pipelines = config.model_path, not config.t5_model_name_or_path
 
     @property
     def vocabulary_file(self) -> Path:
-        return pipeline.tokenizer_file(self._pipeline) if self._pipeline else super().vocabulary_file
+        """A single file, as ComfyUI's T5 is, may come without a tokenizer."""
+        if self._pipeline and (self._is_the_pipelines or not super().vocabulary_file.is_file()):
+            return pipeline.tokenizer_file(self._pipeline)
+        return super().vocabulary_file
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
         """Return [max_tokens, channels] for each caption."""

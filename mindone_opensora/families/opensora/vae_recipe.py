@@ -25,6 +25,7 @@ from mindone_opensora.training.recipe import Objective
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.lazy import tensors_of, with_tensors
+from mindone_opensora.weights.parts import VAE
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
 
@@ -39,7 +40,7 @@ class OpenSoraVaeRecipe(PixelRecipe):
         self.config = config
         model = config.model
         path = None if resumed else model.pretrained_model_path
-        self.pretrained = open_weights(path) if path else None
+        self.pretrained = open_weights(path, part=VAE) if path else None
         base = PRESETS[model.preset or "full"]
         self.new_parts: tuple[str, ...] = ()
         if self.pretrained and identify(self.pretrained)[0] == SPATIAL_VAE:  # the first stage starts from this half

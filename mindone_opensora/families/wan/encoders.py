@@ -13,13 +13,12 @@ from PIL import Image
 from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.tensorfile import TensorFile
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.families.wan import clip
-from mindone_opensora.families.wan.formats import VOCABULARY_TENSOR
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.modeling import loading, t5, tokenizer
 from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.weights.parts import is_all_in_one
 
 _TINY_UMT5 = t5.UMT5Config(4096, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)
 
@@ -40,14 +39,14 @@ class PromptEncoder(TextEncoder):
 
     @cached_property
     def vocabulary_file(self) -> Path:
-        beside, first = self.weights.folder or Path(self.source).parent, self.weights.files[0]
-        if first.suffix == ".safetensors" and VOCABULARY_TENSOR in TensorFile(first).shapes:
-            return first
+        if self.weights.vocabulary:
+            return self.weights.files[0]
+        beside = self.weights.folder or Path(self.source).parent
         for folder in (beside, beside / "google/umt5-xxl"):
             for name in ("tokenizer.json", "spiece.model"):
                 if (folder / name).is_file():
                     return folder / name
-        if not self.folder.path:
+        if not self.folder.path or is_all_in_one(self.folder.path):
             raise UserError(
                 f"{self.source} has no tokenizer.", "Put UMT5's tokenizer.json beside it, or set model_path."
             )
@@ -62,7 +61,7 @@ class PromptEncoder(TextEncoder):
         elif path.suffix == ".json":
             return tokenizer.whole_tokenizer(path, self.max_tokens)
         else:
-            stored = TensorFile(path).read(VOCABULARY_TENSOR).tobytes() if path.suffix == ".safetensors" else None
+            stored = self.weights.vocabulary().tobytes() if self.weights.vocabulary else None
             words = tokenizer.sentence_pieces(path, stored)
         return lambda text: [*words(text)[: self.max_tokens - 1], tokenizer.END]
 

@@ -24,14 +24,23 @@ from mindone_opensora.weights.lazy import LazyTensor, Tensors, renamed
 from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.t5 import T5Format
 
-VOCABULARY_TENSOR = "spiece_model"  # in ComfyUI's UMT5
 _ORIGINAL_FIELDS = {"in_dim": "in_channels", "out_dim": "out_channels", "num_heads": "num_attention_heads"}
+
+
+def _with_all_axes(tensors: Tensors) -> Tensors:
+    """GGML's own writers drop leading axes of length 1, and join the first two axes of five."""
+    tables = {n: t.reshaped((1, *t.shape)) for n, t in tensors.items() if n.endswith("_table") and len(t.shape) == 2}
+    kernel, bias = tensors["patch_embedding.weight"], tensors.get("patch_embedding.bias")
+    if len(kernel.shape) == 4 and bias and (width := math.prod(bias.shape)) and not kernel.shape[0] % width:
+        kernel = kernel.reshaped((width, kernel.shape[0] // width, *kernel.shape[1:]))
+    return tensors | tables | {"patch_embedding.weight": kernel}
 
 
 class TransformerFormat(Format):
     name, aliases, library = "WanTransformer3DModel", ("WanModel", "t2v", "i2v", "ti2v"), "diffusers"
     network, runner = f"{__package__}.transformer:WanTransformer", f"{__package__}.model:Wan"
     lora_layers, expert_folders = r"blocks\.\d+\.(attn[12]|ffn)\.", ("high_noise_model", "low_noise_model")
+    image_layers = r"[._](norm_)?[kv]_img\.|img_emb[._]|add_[kv]_proj\.|norm_added_k\.|image_embedder[._]"
     released, may_be_none = releases.TRANSFORMER_WITH_CLIP, ("image_dim", "added_kv_proj_dim")
     limits = {"num_layers": lambda count, _: count <= MAX_BLOCKS, "eps": lambda value, _: value > 0}
 
@@ -42,8 +51,9 @@ class TransformerFormat(Format):
     def to_current_layout(self, tensors: Tensors, origin: str) -> Tensors:
         tensors = renamed(tensors, naming.without_comfy_prefix, origin)
         if matching(r"blocks\.0\.cross_attn\.", tensors):
-            return renamed(tensors, naming.transformer_name, origin)
-        return {name: tensor for name, tensor in tensors.items() if ".norm_added_q." not in name}  # never used
+            tensors = renamed(tensors, naming.transformer_name, origin)
+        used = {name: tensor for name, tensor in tensors.items() if ".norm_added_q." not in name}
+        return _with_all_axes(used)
 
     def original_name(self, name: str) -> str:
         return naming.original_transformer_name(name)
@@ -204,7 +214,7 @@ class Umt5Format(T5Format):
     def to_current_layout(self, tensors: Tensors, origin: str) -> Tensors:
         if "token_embedding.weight" in tensors:
             tensors = renamed(tensors, naming.umt5_name, origin)
-        return super().to_current_layout({n: t for n, t in tensors.items() if n != VOCABULARY_TENSOR}, origin)
+        return super().to_current_layout(tensors, origin)
 
     def exported_config(self, config: Fields) -> Fields:
         return config | {"model_type": "umt5"}
