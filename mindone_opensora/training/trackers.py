@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,20 @@ def require_trackers(run: RunConfig) -> None:
         require_client()
 
 
+def _send(run: Any, entry: dict[str, Any]) -> None:
+    run.log({key: value for key, value in entry.items() if isinstance(value, float)}, step=entry["step"])
+
+
 def _start(name: str, config: TrainConfig, output: Path) -> Any:
-    """Each job is a new run there, in a group that is named after the folder."""
+    """Each job is a new run there, in a group that is named after the folder. It gets the earlier steps too."""
     title = output.resolve().name
     shared = {"project": config.run.tracker_project, "group": title, "config": config.model_dump(mode="json")}
     if name == "wandb":
-        return import_module(name).init(name=title, dir=str(output), **shared)
+        run = import_module(name).init(name=title, dir=str(output), **shared)
+        files = (output / metrics.FILE, output / metrics.VALIDATION_FILE)
+        for entry in sorted(chain(*map(metrics.read_metrics, files)), key=itemgetter("step")):  # it cannot go back
+            _send(run, entry)
+        return run
     return SwanLabProcess(output, name=title, log_dir=str(output / "swanlog"), **shared)
 
 
@@ -51,7 +61,7 @@ def tracking(config: TrainConfig, output: Path) -> Iterator[None]:
         for name, run in list(runs.items()) if entry else ():
             with guarded(name):
                 assert entry
-                run.log({key: value for key, value in entry.items() if isinstance(value, float)}, step=entry["step"])
+                _send(run, entry)
 
     for name in dict.fromkeys(map(str, config.run.trackers)):
         with guarded(name), doing(f"Connecting to {name}"):
