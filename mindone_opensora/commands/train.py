@@ -27,7 +27,7 @@ from mindone_opensora.parallel.topology import Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
 from mindone_opensora.planning.memory import cap_gib, choose_kept
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
-from mindone_opensora.training import checkpoint, resume
+from mindone_opensora.training import checkpoint, recovery, resume
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import writing
@@ -174,7 +174,7 @@ class _Outline(NamedTuple):
     progress: Progress
 
 
-def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) -> _Outline | None:
+def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, unvalidated: bool) -> _Outline | None:
     """Read the table and check the settings, with no collective, so that a rank that fails can tell the others why.
 
     Return None if the run is complete.
@@ -201,11 +201,12 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology) 
         )
         if not resume.check_changes(found, config, dataset, group) and progress.cursor.index:
             progress.cursor = Cursor(progress.cursor.epoch + 1)
+        progress.unvalidated = unvalidated
         resumed = record["objectives"][found.main_objective]["config"]
         log.info("Resuming at step %d from %s", progress.step, found.path)
     log.info("%s", batcher.describe(progress.cursor.epoch))
     progress.last_step = _last_step(config.run, batcher, progress.step, progress.cursor)
-    if progress.step >= progress.last_step:
+    if progress.step >= progress.last_step and not unvalidated:
         log.info("The run has done its %d steps. Raise train_steps or epochs to go on.", progress.step)
         return None
     if found:
@@ -266,8 +267,9 @@ def train(config: TrainConfig) -> int:
     with resume.claim(output, exchange):
         with topology.log_on_rank_zero():
             found = resume.find_start(config.run.resume, output, exchange)
+            unvalidated = recovery.lacks_validation(config, found, output, exchange)
             with exchange.fail_together():
-                outline = _outline(config, found, topology)
+                outline = _outline(config, found, topology, unvalidated)
             with exchange.fail_together():
                 trainer = _prepare(config, outline, found, topology, exchange) if outline else None
         digests = exchange.texts(trainer.dataset.digest if trainer else "")
@@ -280,4 +282,5 @@ def train(config: TrainConfig) -> int:
             batches = config.optimizer.gradient_accumulation_steps
             with topology.log_on_rank_zero():
                 try_shape(trainer.recipe, trainer.steps, shape, batches, trainer.progress.last_step)
+        recovery.finish_marking_and_pruning(found, output, exchange)
         return trainer.run() if trainer else 0

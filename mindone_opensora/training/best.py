@@ -1,6 +1,7 @@
 """Marks the checkpoint with the best validation, in best.json and by the link `best`."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,8 @@ class Best(NamedTuple):
     held_out: str  # the digest of what was scored
 
     def beats(self, other: "Best | None") -> bool:
+        if not math.isfinite(self.value):
+            return False
         if other is None or (other.measure, other.held_out) != (self.measure, self.held_out):
             return True
         return _SIGNS[self.measure] * self.value < _SIGNS[self.measure] * other.value
@@ -49,6 +52,21 @@ def read_best(output: Path) -> Best | None:
 
 def mark(output: Path, best: Best) -> None:
     write_json(output / FILE, {"format_version": FORMAT_VERSION, **best._asdict()})
+    _link(output, best)
+
+
+def renew_link(output: Path) -> None:
+    """Make the link agree with the file, and remove both if their checkpoint is gone: its step may be saved anew."""
+    link = output / LINK
+    if not (best := read_best(output)):
+        if link.is_symlink() and not link.exists():
+            link.unlink()
+        (output / FILE).unlink(missing_ok=True)
+    elif link.resolve() != run.checkpoint_path(output, best.step).resolve():
+        _link(output, best)
+
+
+def _link(output: Path, best: Best) -> None:
     try:
         with atomic_path(output / LINK, durable=False) as temporary:
             os.symlink(run.checkpoint_path(Path(), best.step), temporary)

@@ -17,11 +17,12 @@ class Board:
     """Writes TensorBoard events in the caller's thread. SummaryWriter's dies on a full disk, and then blocks."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
+        """What earlier jobs logged from `first_step` on is hidden."""
         folder.mkdir(exist_ok=True)
         self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
         self._flushed_at = time.monotonic()
         self._write(file_version="brain.Event:2")
-        self._write(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))  # hides later old events
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
     def _write(self, **fields: Any) -> None:
         self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import stat
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -25,17 +24,6 @@ from mindone_opensora.weights.run import Checkpoint
 log = logging.getLogger(__name__)
 
 _UNFINISHED = ".unfinished-"  # being written or being deleted
-
-
-def share_with_group(path: Path) -> None:
-    """Let the group read it whatever the umask, since a run is often sampled or resumed by a colleague."""
-    mode = path.stat().st_mode
-    wanted = stat.S_IRGRP | (stat.S_IXGRP if stat.S_ISDIR(mode) else 0)
-    if mode & wanted != wanted:
-        try:
-            path.chmod(stat.S_IMODE(mode) | wanted)
-        except OSError as error:
-            log.warning("Cannot let the group read %s: %s.", path, error.strerror)
 
 
 def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.ndarray:
@@ -61,12 +49,13 @@ def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dic
         if specs:
             name = f"{kind}-{rank:05d}.safetensors"
             checksums[name] = write_tensors(folder / name, specs, partial(_finite, readers=readers))
-            share_with_group(folder / name)
     return checksums
 
 
-def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], exchange: Exchange, keep: int) -> Path:
-    """Save, and prune older checkpoints. The folder gets its name only when all ranks' files are on the disk."""
+def save(
+    output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], exchange: Exchange, keep: int | None
+) -> Path:
+    """Save, and prune unless `keep` is None. The folder gets its name only when all ranks' files are on the disk."""
     target, is_rank_zero = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
     staging = target.with_name(_UNFINISHED + target.name)
     try:
@@ -79,18 +68,28 @@ def save(output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], e
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
+    log.info("Saved %s", target)
     with exchange.fail_together(), writing(target.parent):
-        if is_rank_zero:
+        if is_rank_zero and keep:
             prune(output, keep)
     return target
 
 
 def prune(output: Path, keep: int) -> None:
-    """Keep the newest ones, and the best."""
-    best = read_best(output)
-    for old in run.list_checkpoints(output)[:-keep]:
-        if not best or run.checkpoint_step(old) != best.step:
+    """Keep the newest ones and the best whole. Of a LoRA's other checkpoints only the optimizer state goes."""
+    best, paths = read_best(output), run.list_checkpoints(output)
+    older = [path for path in paths[:-keep] if not best or run.checkpoint_step(path) != best.step]
+    is_lora = bool(older) and (paths[-1] / run.RECORD).is_file() and Checkpoint(paths[-1]).is_lora
+    for old in older:
+        if not is_lora:
             old.rename(old.with_name(_UNFINISHED + old.name))
+            log.info("Removed %s, as ckpt_max_keep is %d.", old, keep)
+        elif files := list(old.glob("optimizer-*.safetensors")):
+            (old / run.PRUNED).touch()  # first, so that a missing file is never taken for damage
+            flush_to_disk(old)
+            for file in files:
+                file.unlink()
+            log.info("Removed the optimizer state of %s, as ckpt_max_keep is %d. Its LoRA stays.", old, keep)
     remove_unfinished(output)
 
 
@@ -101,8 +100,6 @@ def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str
             f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share."
         )
     write_json(staging / run.RECORD, run.sealed({**record, "files": files}))
-    for path in (staging / run.RECORD, staging, staging.parent):
-        share_with_group(path)
     flush_to_disk(staging)
     staging.rename(target)
     flush_to_disk(target.parent)
@@ -113,10 +110,19 @@ def remove_unfinished(output: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def remove_leftovers(output: Path) -> None:
+    """Remove what a killed job was writing. The folder must be locked."""
+    remove_unfinished(output)
+    for path in output.glob(".partial-*"):
+        if path.suffix in ("", ".json", ".jsonl", ".yaml"):  # `report` may be writing its page
+            path.unlink(missing_ok=True)
+
+
 def open_verified(path: Path, exchange: Exchange) -> Checkpoint:
     """Open a checkpoint and verify its checksums. The ranks share the reading."""
     with exchange.fail_together():
         checkpoint = Checkpoint(path)
+        checkpoint.require_optimizer_state()
         checkpoint.verify(checkpoint.files()[exchange.group.rank :: exchange.group.size])
     return checkpoint
 

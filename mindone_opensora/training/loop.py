@@ -13,28 +13,28 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.profiler import profiled
-from mindone_opensora.base.errors import listing
+from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
-from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
-from mindone_opensora.training import best, checkpoint, resume
+from mindone_opensora.training import best, checkpoint, recovery, resume
 from mindone_opensora.training.batches import load_in_agreement
+from mindone_opensora.training.failures import failing_together
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
+from mindone_opensora.training.outcomes import averaged, suspect_clips
 from mindone_opensora.training.recipe import Recipe
-from mindone_opensora.training.schedule import learning_rates
+from mindone_opensora.training.schedule import is_due, learning_rates
 from mindone_opensora.training.skipped import SkippedClips
-from mindone_opensora.training.step import Outcome, TrainStep
+from mindone_opensora.training.step import TrainStep
 from mindone_opensora.training.stopping import collecting_stop_requests
 from mindone_opensora.training.trackers import tracking
 from mindone_opensora.training.trial import naming_the_bucket
@@ -55,6 +55,7 @@ class Progress:
     step: int = 0  # updates so far, skipped ones included
     cursor: Cursor = Cursor()  # noqa: RUF009
     skipped_in_a_row: int = 0
+    unvalidated: bool = False  # the job that saved this step ended before its validation did
 
 
 @dataclass(kw_only=True)
@@ -69,78 +70,96 @@ class Trainer:
     topology: Topology
     exchange: Exchange
     progress: Progress
-    ended_epoch: bool = False  # with the latest update
-    ahead: Prepared | None = None  # the first batch of the next update
-    saved_step: int | None = None
+    ahead: Prepared | Exception | None = None  # the first batch of the next update, or why there is none
+    saved_step: int = 0
+    can_save: bool = True  # False in the middle of an update or of a save
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Only rank 0 writes the record, so the others need not read the files."""
         return resume.identity(self.config, self.dataset) if self.topology.is_rank_zero else {}
 
+    def agreeing_ranks(self, backward: bool) -> Exchange:
+        """The ranks that can learn of a pass that failed on one. If it holds collectives, the others wait in them."""
+        is_shared = self.topology.sequence.size > 1 or self.config.parallel.zero_stage >= (2 if backward else 3)
+        return ONE_RANK if is_shared else self.exchange
+
     def run(self) -> int:
         """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
-        settings, topology, progress = self.config.run, self.topology, self.progress
-        rate_of = learning_rates(self.config.optimizer, progress.last_step)
-        updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
-        own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
+        topology, progress = self.topology, self.progress
+        validates_first, self.saved_step = progress.step == 0 or progress.unvalidated, progress.step
         with ExitStack() as stack:
             metrics, skipped = None, SkippedClips(self.output, self.exchange)
             with self.exchange.fail_together():
                 stored = (self.recipe.cache, self.recipe.start_files)
-                loader = stack.enter_context(Loader(self.dataset, self.config.data, settings.seed, *stored))
+                loader = stack.enter_context(Loader(self.dataset, self.config.data, self.config.run.seed, *stored))
                 skipped.start(progress.step, self.dataset.rejected)
                 if topology.is_rank_zero:
-                    metrics = stack.enter_context(closing(Metrics(self.output, progress.step, progress.last_step)))
+                    metrics = Metrics(self.output, progress.step, progress.last_step, validates_first)
+                    stack.enter_context(closing(metrics))
+                    recovery.forget_previews(self.output, progress.step + (not validates_first))
                     stack.enter_context(tracking(self.config, self.output))
             stop_requests = stack.enter_context(collecting_stop_requests(topology.world.size == 1 and os.isatty(0)))
-            batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
-            if progress.step == 0:
+            if validates_first:
                 self.validate(metrics)
-            if settings.profile and topology.is_rank_zero:
-                updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
-            for update in updates:
-                entry = self.train_once(
-                    batches, rate_of(progress.step), skipped, progress.step + 1 < progress.last_step
-                )
-                self.ended_epoch = update.next.epoch > progress.cursor.epoch
-                progress.step, progress.cursor = progress.step + 1, update.next
-                overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
-                news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
-                stop, overdue, failures = self.exchange.numbers(news).max(0)
-                if failures:
-                    skipped.gather(progress.step)
-                stopping = stop and progress.step < progress.last_step
-                if metrics:
-                    metrics.advance(entry.get("loss"), entry["samples_per_s"])
-                if self.is_due(settings.log_interval) or "skipped" in entry:
-                    self.log(metrics, entry)
-                if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
-                    self.save(metrics)
-                    saved_at = time.monotonic()
-                # After the save, so that a preview which runs out of memory costs no training.
-                if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
-                    self.validate(metrics)
-                if stopping:
-                    name = "Ctrl-C or SIGTERM" if stop == signal.SIGTERM else signal.Signals(int(stop)).name
-                    log.info("Stopped at step %d by %s. Continue with --resume auto.", progress.step, name)
-                    return int(stop)
+            if progress.step >= progress.last_step:
+                return 0
+            try:
+                return self.train(loader, metrics, skipped, stop_requests)
+            except Exception as error:
+                if topology.world.size == 1 or isinstance(error, SharedError):
+                    self.save_before_ending(metrics)
+                raise
+
+    def train(self, loader: Loader, metrics: Metrics | None, skipped: SkippedClips, stop_requests: list[int]) -> int:
+        settings, topology, progress = self.config.run, self.topology, self.progress
+        rate_of = learning_rates(self.config.optimizer, progress.last_step)
+        updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
+        own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
+        batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
+        if settings.profile and topology.is_rank_zero:
+            updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
+        for update in updates:
+            entry = self.train_once(batches, rate_of(progress.step), skipped, progress.step + 1 < progress.last_step)
+            progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
+            overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
+            news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
+            stop, overdue, failures = self.exchange.numbers(news).max(0)
+            if failures:
+                skipped.gather(progress.step)
+            stopping = stop and progress.step < progress.last_step
+            if metrics:
+                metrics.advance(entry.get("loss"), entry["samples_per_s"])
+            if self.is_due(settings.log_interval) or "skipped" in entry:
+                self.log(metrics, entry)
+            self.limit_skips(entry)
+            if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
+                self.save(metrics)
+                saved_at = time.monotonic()
+            if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
+                self.validate(metrics)
+            if stopping:
+                name = "Ctrl-C or SIGTERM" if stop == signal.SIGTERM else signal.Signals(int(stop)).name
+                log.info("Stopped at step %d by %s. Continue with --resume auto.", progress.step, name)
+                return int(stop)
         return 0
 
     def is_due(self, interval: int | None, epochs: int | None = None) -> bool:
-        if epochs and self.ended_epoch and self.progress.cursor.epoch % epochs == 0:
-            return True
-        return self.progress.step == self.progress.last_step or (
-            interval is not None and self.progress.step % interval == 0
-        )
+        return is_due(self.progress.step, self.progress.last_step, self.progress.cursor, interval, epochs)
 
-    def prepare(self, batches: Iterator[LoadedBatch]) -> Prepared:
-        asked = time.perf_counter()
-        batch = next(batches)
-        waited = time.perf_counter() - asked
-        with naming_the_bucket(batch):
-            rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
-            return Prepared(batch, self.recipe.prepare(batch, rng), waited)
+    def prepare(self, batches: Iterator[LoadedBatch]) -> Prepared | Exception:
+        """A failure is returned, so that an update which is under way can finish."""
+        asked, batch = time.perf_counter(), None
+        try:
+            batch = next(batches)
+            waited = time.perf_counter() - asked
+            with naming_the_bucket(batch):
+                rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
+                return Prepared(batch, self.recipe.prepare(batch, rng), waited)
+        except Exception as error:
+            if batch and self.topology.sequence.size > 1:  # the others may wait in the VAE's collectives
+                raise
+            return error
 
     def train_once(
         self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips, goes_on: bool = False
@@ -150,67 +169,50 @@ class Trainer:
         names: list[list[str]] = []
         offered = {name: step.objective.inputs_for_step(self.progress.step + 1) for name, step in self.steps.items()}
         due = {name: own_inputs for name, own_inputs in offered.items() if own_inputs is not None}
-        for _ in range(self.config.optimizer.gradient_accumulation_steps):
-            (batch, inputs, wait), self.ahead = self.ahead or self.prepare(batches), None
-            waited += wait
-            names.append(list(batch.names))
-            skipped.note(batch.failures)
-            with naming_the_bucket(batch):
-                for name, own_inputs in due.items():
-                    self.steps[name].accumulate(inputs | own_inputs)
+        agreeing = self.agreeing_ranks(backward=True)
+        with failing_together(agreeing):
+            for _ in range(self.config.optimizer.gradient_accumulation_steps):
+                prepared, self.ahead = self.ahead or self.prepare(batches), None
+                with failing_together(self.exchange if agreeing is ONE_RANK else ONE_RANK):
+                    if isinstance(prepared, Exception):
+                        raise prepared
+                batch, waited = prepared.batch, waited + prepared.waited
+                names.append(list(batch.names))
+                skipped.note(batch.failures)
+                with naming_the_bucket(batch):
+                    for name, own_inputs in due.items():
+                        self.steps[name].accumulate(prepared.inputs | own_inputs)
+        self.can_save = False
         with naming_the_bucket(batch):
             for name in due:
                 self.steps[name].start_update(rate)
-            if goes_on:
-                early = self.prepare(batches)
-                self.ahead, waited = early._replace(waited=0.0), waited + early.waited
+            self.ahead = self.prepare(batches) if goes_on else None
+            if isinstance(self.ahead, Prepared):
+                self.ahead, waited = self.ahead._replace(waited=0.0), waited + self.ahead.waited
             outcomes = {name: self.steps[name].finish_update() for name in due}
-        entry = self.averaged(outcomes, sum(map(len, names)))
+        entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
         entry.update(lr=rate, epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
         entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
         if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
-            entry.update(skipped=True, clips=self.note_skip(outcomes, names))
+            entry.update(skipped=True, clips=suspect_clips(outcomes, names, self.exchange))
+            self.progress.skipped_in_a_row += 1
         elif not any(step.was_skipped for step in self.steps.values()):  # one objective must not cover for another
             self.progress.skipped_in_a_row = 0
         return entry
 
-    def averaged(self, outcomes: dict[str, Outcome], samples: int) -> dict[str, Any]:
-        """Average over all ranks. The first objective's values have plain names, and the others' carry theirs."""
-        local, norms = {}, {}
-        for name, outcome in outcomes.items():
-            prefix = "" if name == next(iter(self.steps)) else f"{name}_"
-            local[f"{prefix}loss"] = float(np.mean(outcome.losses))
-            local.update(
-                zip((prefix + key for key in self.steps[name].objective.details), outcome.details, strict=True)
-            )
-            norms[f"{prefix}grad_norm"] = outcome.grad_norm
-        *means, mean_samples = self.exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()
-        return {
-            **dict(zip(local, means, strict=True)),
-            **norms,
-            "samples": round(mean_samples * self.topology.replicas),
-        }
-
-    def note_skip(self, outcomes: dict[str, Outcome], names: list[list[str]]) -> list[str]:
-        """Name the batches whose loss is not finite; all of them, if only the gradient overflowed."""
-        finite = np.isfinite([outcome.losses for outcome in outcomes.values()]).all(0)
-        blameless = self.exchange.numbers([finite.all()]).all()
-        own = [name for batch, fine in zip(names, finite, strict=True) if blameless or not fine for name in batch]
-        clips = list(dict.fromkeys(filter(None, "\0".join(self.exchange.texts("\0".join(own))).split("\0"))))
-        self.progress.skipped_in_a_row += 1
+    def limit_skips(self, entry: dict[str, Any]) -> None:
+        if "skipped" not in entry:
+            return
+        clips, streak = listing(entry["clips"]), self.progress.skipped_in_a_row
         if self.topology.is_rank_zero:
-            log.warning(
-                "Skipped step %d, whose gradient is not finite. Clips: %s", self.progress.step + 1, listing(clips)
-            )
-        if self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates:
+            log.warning("Skipped step %d, whose gradient is not finite. Clips: %s", self.progress.step, clips)
+        if streak >= self.config.optimizer.max_skipped_updates:
             raise SharedError(
-                f"The gradient was not finite in {self.progress.skipped_in_a_row} updates in a row, "
-                f"last on {listing(clips)}.",
+                f"The gradient was not finite in {streak} updates in a row, last on {clips}.",
                 "Check those clips, lower the learning rate, or try --dtype bf16 or --enable_flash_attention False. "
                 "If a frozen VAE computes in fp16, try --vae_dtype bf16.",
             )
-        return clips
 
     def log(self, metrics: Metrics | None, entry: dict[str, Any], file: str = FILE) -> None:
         with self.exchange.fail_together():
@@ -222,12 +224,15 @@ class Trainer:
         first, results = next(iter(self.steps.values())), {}
         if not (self.validation or self.recipe.has_previews):
             return
-        folder, averages = self.output / "previews" / f"step-{self.progress.step:08d}", "ema" in first.slots
+        agreeing = self.agreeing_ranks(backward=False)
+        if agreeing.group != self.exchange.group and self.saved_step != self.progress.step:
+            self.save(metrics)  # since a rank that fails below cannot tell the others
+        folder, averages = recovery.previews_path(self.output, self.progress.step), "ema" in first.slots
         both = bool(averages and first.objective.score)  # an autoencoder is scored with either weights
 
         def score(prefix: str, videos: Path) -> None:
             if self.validation:
-                means = self.validation.run(self.recipe, first, self.topology, self.exchange, videos)
+                means = self.validation.run(self.recipe, first, self.topology, self.exchange, videos, agreeing)
                 results.update({prefix + name: value for name, value in means.items()})
 
         with doing("Validating"):
@@ -237,15 +242,17 @@ class Trainer:
                 score("val_ema_" if both else "val_", folder / "ema" if both else folder)
                 if results:
                     self.log(metrics, results, VALIDATION_FILE)
-                with writing(folder):
-                    self.recipe.write_previews(folder, self.topology.is_rank_zero)
+                with failing_together(agreeing), writing(folder):
+                    unfinished = folder.with_name(f".partial-{folder.name}")
+                    self.recipe.write_previews(unfinished, self.topology.is_rank_zero)
+                    if self.topology.is_rank_zero and self.recipe.has_previews:
+                        unfinished.rename(folder)
         if self.validation:
             self.keep_if_best(metrics, best.candidate(self.progress.step, results, self.validation.digest))
 
     def keep_if_best(self, metrics: Metrics | None, latest: best.Best) -> None:
         with self.exchange.fail_together():
-            can_win = self.topology.is_rank_zero and latest.step > 0 and math.isfinite(latest.value)
-            wins = can_win and latest.beats(best.read_best(self.output))
+            wins = self.topology.is_rank_zero and latest.step > 0 and latest.beats(best.read_best(self.output))
         if self.topology.is_rank_zero:
             log.info("At step %d, %s is %.5g%s.", *latest[:3], ", the best of any checkpoint" if wins else "")
         if not self.exchange.numbers([wins]).any():
@@ -257,7 +264,17 @@ class Trainer:
                 best.mark(self.output, latest)
                 checkpoint.prune(self.output, self.config.run.ckpt_max_keep)
 
+    def save_before_ending(self, metrics: Metrics | None) -> None:
+        if self.can_save and self.progress.step - self.progress.skipped_in_a_row > self.saved_step:
+            try:
+                for step in self.steps.values():
+                    step.forget_gradients()
+                self.save(metrics)
+            except UserError as error:  # the first error is the one to end with
+                log.warning("Step %d could not be saved before the job ends: %s", self.progress.step, error.message)
+
     def save(self, metrics: Metrics | None) -> None:
+        self.can_save = False
         with self.exchange.fail_together():
             if metrics:
                 metrics.flush()
@@ -274,7 +291,8 @@ class Trainer:
             "recipe": self.recipe.record(),
             **device.label(),
         }
+        has_diverged = self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates
+        keep = None if has_diverged else self.config.run.ckpt_max_keep  # such weights must not replace sound ones
         with doing("Saving a checkpoint"):
-            path = checkpoint.save(self.output, record, self.steps, self.exchange, self.config.run.ckpt_max_keep)
-        self.saved_step = self.progress.step
-        log.info("Saved %s", path)
+            checkpoint.save(self.output, record, self.steps, self.exchange, keep)
+        self.saved_step, self.can_save = self.progress.step, True

@@ -48,21 +48,24 @@ def json_line(values: dict[str, Any]) -> str:
 class Metrics:
     """Logs a run. What was logged after `first_step` is forgotten, so that a resumed run holds each step once."""
 
-    def __init__(self, output: Path, first_step: int, last_step: int) -> None:
+    def __init__(self, output: Path, first_step: int, last_step: int, validates_first: bool = False) -> None:
+        """If the job `validates_first`, the validation of `first_step` is forgotten too."""
         # tensorboardX imports PyTorch where that is installed, which takes seconds, so only the rank that logs does.
         from mindone_opensora.training.board import Board
 
         self.output = output
+        repeats = validates_first or first_step == 0
         with writing(output / FILE):
-            for name in (FILE, VALIDATION_FILE):
+            for name, last in ((FILE, first_step), (VALIDATION_FILE, first_step - repeats)):
                 if name == FILE or (output / name).exists():
-                    kept = (
-                        entry for entry in read_metrics(output / name) if entry["step"] <= first_step and first_step
-                    )
+                    kept = (entry for entry in read_metrics(output / name) if entry["step"] <= last)
                     write_text(output / name, "".join(map(json_line, kept)))
                     for listener in listeners:
                         listener(output / name, None)
-            self._board = Board(output / "tensorboard", first_step)
+            self._board = Board(output / "tensorboard", first_step + (not repeats))
+            for entry in read_metrics(output / FILE) if repeats else ():
+                if entry["step"] == first_step:  # TensorBoard can only hide whole steps
+                    self._board.add(entry)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = ProgressBar(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
@@ -73,12 +76,14 @@ class Metrics:
         self._bar.update()
 
     def log(self, values: dict[str, Any], file: str = FILE) -> None:
+        with writing(self.output / "tensorboard"):
+            self._board.add(values)
+            if file == VALIDATION_FILE:  # no save may follow, and a validation that has its line is not repeated
+                self._board.flush()
         with writing(self.output / file), (self.output / file).open("a", encoding="utf-8") as stream:
             stream.write(json_line(values))
         for listener in listeners:
             listener(self.output / file, values)
-        with writing(self.output / "tensorboard"):
-            self._board.add(values)
 
     def flush(self) -> None:
         """Flush the logs. Call before a checkpoint, so that even after a power cut no saved step lacks its line."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import lock_folder, unwritable
+from mindone_opensora.base.files import lock_folder
 from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
@@ -61,19 +61,9 @@ def claim(output: Path, exchange: Exchange) -> Iterator[None]:
     with ExitStack() as stack:
         with exchange.fail_together():
             if exchange.group.rank == 0:
-                _make_folder(output)
                 stack.enter_context(lock_folder(output))
-                checkpoint.remove_unfinished(output)
+                checkpoint.remove_leftovers(output)
         yield
-
-
-def _make_folder(output: Path) -> None:
-    try:
-        for folder in reversed([path for path in (output, *output.parents) if not path.exists()]):
-            folder.mkdir(exist_ok=True)
-            checkpoint.share_with_group(folder)
-    except OSError as error:
-        raise unwritable(output, error) from error
 
 
 def _choose_source(resume: str | None, output: Path) -> Path | None:

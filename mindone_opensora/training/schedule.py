@@ -5,6 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mindone_opensora.config.schema import OptimizerConfig
+from mindone_opensora.data.batching import Cursor
+
+
+def is_due(step: int, last_step: int, cursor: Cursor, steps: int | None, epochs: int | None = None) -> bool:
+    """Whether work that comes every so many steps or epochs follows the update that led to `cursor`."""
+    ends_epochs = epochs is not None and cursor.index == 0 and cursor.epoch % epochs == 0
+    return step == last_step or ends_epochs or (steps is not None and step % steps == 0)
 
 
 def learning_rates(config: OptimizerConfig, total_steps: int) -> Callable[[int], float]:

@@ -1,7 +1,8 @@
 """The loss on held-out clips, at fixed noise and noise levels; and their scores, if the objective has any."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.training.batches import load_in_agreement
+from mindone_opensora.training.failures import failing_together
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.step import TrainStep
 
@@ -43,11 +45,13 @@ class Validation:
         """Two validations' results can be compared if this is the same."""
         return value_digest([self.dataset.portable_digest, self.seed, self.levels, repr(self.batches)])
 
-    def own_batches(self, topology: Topology) -> Iterator[tuple[int, LoadedBatch]]:
+    def _places(self, topology: Topology) -> range:
         """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""
-        places = range(
-            topology.replica, -(-len(self.batches) // topology.replicas) * topology.replicas, topology.replicas
-        )
+        replicas = topology.replicas
+        return range(topology.replica, -(-len(self.batches) // replicas) * replicas, replicas)
+
+    def own_batches(self, topology: Topology) -> Generator[tuple[int, LoadedBatch], None, None]:
+        places = self._places(topology)
         with Loader(self.dataset, self.data, self.seed) as loader:
             planned = (self.batches[place % len(self.batches)] for place in places)
             yield from zip(places, load_in_agreement(loader, planned, Exchange(topology.sequence)), strict=True)
@@ -61,17 +65,23 @@ class Validation:
         return step.score(batch, first, folder if place < len(self.batches) else None)
 
     def run(
-        self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange, folder: Path
+        self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange, folder: Path, agreeing: Exchange
     ) -> dict[str, float]:
-        """Return means over the clips, for the weights that the network holds. Videos go into `folder`."""
+        """Return means over the clips, for the weights that the network holds. Videos go into `folder`.
+
+        The ranks of `agreeing` learn of a pass that fails on one of them.
+        """
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        for place, batch in self.own_batches(topology):
-            clips = []
-            if inputs := self.inputs(recipe, place, batch):
-                clips = [{"loss": float(np.mean([step.evaluate(one) for one in inputs]))}] * len(batch.clips)
-            for name, value in (
-                pair for clip in (*clips, *self._scores(step, place, batch, folder)) for pair in clip.items()
-            ):
-                sums[name] += (value, 1) if place < len(self.batches) else 0
+        with closing(self.own_batches(topology)) as batches:
+            for _ in self._places(topology):
+                with failing_together(exchange):
+                    place, batch = next(batches)
+                with failing_together(agreeing):
+                    clips = []
+                    if inputs := self.inputs(recipe, place, batch):
+                        clips = [{"loss": float(np.mean([step.evaluate(one) for one in inputs]))}] * len(batch.clips)
+                    clips += self._scores(step, place, batch, folder)
+                for name, value in (pair for clip in clips for pair in clip.items()):
+                    sums[name] += (value, 1) if place < len(self.batches) else 0
         totals = exchange.numbers(np.concatenate(list(sums.values()))).sum(0).reshape(-1, 2)
         return {name: float(total / clips) for name, (total, clips) in zip(sums, totals, strict=True)}

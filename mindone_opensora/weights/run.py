@@ -19,11 +19,13 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, read_json, value_digest
 from mindone_opensora.base.tensorfile import TensorFile
+from mindone_opensora.weights.lazy import LazyTensor, as_weights
 from mindone_opensora.weights.store import Weights
 
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
 FOLDER = "checkpoints"
+PRUNED = "pruned"  # an empty file that stands in place of the optimizer's
 # Sampling reads, and so verifies, only the files of the weights that it uses.
 FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}
 
@@ -40,10 +42,14 @@ def checkpoint_step(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first. A save in progress has another name."""
-    found = [path for path in (run / FOLDER).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+def steps_in(folder: Path) -> list[Path]:
+    """Oldest first. What is still being written has another name."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=checkpoint_step)
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    return steps_in(run / FOLDER)
 
 
 def is_run(path: Path) -> bool:
@@ -62,6 +68,23 @@ def sealed(record: dict[str, Any]) -> dict[str, Any]:
 
 class UnusableError(UserError):
     """The checkpoint may well be whole, so an older one must not be taken in its place."""
+
+
+class RemovedError(UserError):
+    """The checkpoint was there when it was chosen, and is gone."""
+
+
+@contextmanager
+def _while_present(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if folder.exists():
+            raise
+        raise RemovedError(
+            f"{folder} was removed while it was in use, as a run does with its older checkpoints.",
+            "Take a newer one. `convert` makes a copy that stays.",
+        ) from error
 
 
 @contextmanager
@@ -91,7 +114,8 @@ def _read_record(path: Path) -> dict[str, Any]:
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = _read_record(path / RECORD)
+        with _while_present(path):
+            self.record = _read_record(path / RECORD)
         files = self.record.get("files")
         if not isinstance(files, dict) or not all(re.fullmatch(r"[a-z]+-\d+\.safetensors", name) for name in files):
             raise UserError(f"{path / RECORD} is damaged: its list of files is not valid.", "Use another checkpoint.")
@@ -100,10 +124,18 @@ class Checkpoint:
     def files(self, slot: str | None = None) -> list[str]:
         return sorted(name for name in self.record["files"] if slot is None or name.startswith(FILE_OF_SLOT[slot]))
 
+    def require_optimizer_state(self) -> None:
+        if (self.path / PRUNED).exists():
+            raise UnusableError(
+                f"{self.path} cannot be resumed: its optimizer state was removed, as it is older than the newest "
+                "ckpt_max_keep checkpoints.",
+                "Name the newest or the best one in --resume. This one can still be sampled, evaluated and converted.",
+            )
+
     def verify(self, names: Iterable[str]) -> None:
         for name in names:
             path = self.path / name
-            with _reading(path):
+            with _while_present(self.path), _reading(path):
                 if not path.is_file():
                     raise UserError(f"{path} is missing.", "All ranks must save to one shared folder.")
                 if file_digest(path) != self.record["files"][name]:
@@ -122,11 +154,12 @@ class Checkpoint:
     def read(self, objective: str, slot: str, name: str, start: int, stop: int) -> np.ndarray:
         """Elements start to stop of a flattened tensor."""
         values, filled = np.empty(stop - start, np.float32), 0
-        for first, last, file, key in self._index(slot)[f"{objective}/{slot}/{name}"]:
-            low, high = max(first, start), min(last, stop)
-            if low < high:
-                values[low - start : high - start] = file.read_range(key, low - first, high - first)
-                filled += high - low
+        with _while_present(self.path):
+            for first, last, file, key in self._index(slot)[f"{objective}/{slot}/{name}"]:
+                low, high = max(first, start), min(last, stop)
+                if low < high:
+                    values[low - start : high - start] = file.read_range(key, low - first, high - first)
+                    filled += high - low
         if filled != stop - start:
             raise UserError(f"{self.path} lacks the {slot} of {name}.", "Use a checkpoint of the same model.")
         return values
@@ -135,18 +168,30 @@ class Checkpoint:
     def main_objective(self) -> str:
         return str(next(iter(self.record["objectives"])))
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config.json of the network that the run produces."""
+        return dict(self.record["objectives"][self.main_objective]["config"])
+
+    @property
+    def is_lora(self) -> bool:
+        return self.config.get("architectures") == ["LoRA"]
+
     def weights(self, ema: bool) -> Weights:
         entry: dict[str, Any] = self.record["objectives"][self.main_objective]
         shapes = {name: tuple(shape) for name, shape in entry["shapes"].items()}
         averaged = ema and entry["has_ema"]
         slot = "ema" if averaged else "weights"
         self.verify(self.files(slot))
-        read = partial(self._read_whole, slot, shapes)
+        tensors = {name: self._tensor(slot, name, shape) for name, shape in shapes.items()}
         files = tuple(self.path / name for name in self.files(slot))
-        return Weights(str(self.path), shapes, read, entry["config"], files, self.path, averaged)
+        return as_weights(str(self.path), tensors, config=entry["config"], files=files, folder=self.path, ema=averaged)
 
-    def _read_whole(self, slot: str, shapes: dict[str, tuple[int, ...]], name: str) -> np.ndarray:
-        return self.read(self.main_objective, slot, name, 0, math.prod(shapes[name])).reshape(shapes[name])
+    def _tensor(self, slot: str, name: str, shape: tuple[int, ...]) -> LazyTensor:
+        read_range = partial(self.read, self.main_objective, slot, name)
+        return LazyTensor(
+            shape, np.dtype(np.float32), lambda: read_range(0, math.prod(shape)).reshape(shape), read_range
+        )
 
 
 def newest_checkpoint(path: Path) -> Checkpoint:

@@ -23,6 +23,14 @@ WATCHED = {
     **{"preview_prompts": ["a red corner"], "preview_size": (5, 24, 24), "preview_steps": 2},
     "ckpt_max_keep": 9,  # the best ones come in addition
 }
+_VALIDATED = {"val_csv_path": str(TABLE), "val_steps": 2, "val_batches": 1}
+# Faults of one rank that end the job after two updates.
+ENDINGS = {
+    "lost-entry": ("lost_entry", 3, {"zero_stage": 3}),
+    "lost-entry-shared": ("lost_entry", 3, {"sequence_parallel_shards": 2}),
+    "no-memory": ("out_of_memory", 3, {}),
+    "bad-validation": ("failing_validation", 2, _VALIDATED),
+}
 # 9 sites in a frame, which 2 ranks cannot share evenly.
 SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 5, "save_latent": True, "save_format": "png"}
 SAMPLING |= {"reference_path": [str(TABLE.parent / "clips/still.png")], "use_timestep_transform": False}
@@ -99,6 +107,10 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     faulty("broken", "broken_weights", [2], ckpt_max_keep=1, offload_optimizer=True)
     faulty("full", "full_disk", [2], ckpt_max_keep=1)
     faulty("stopped", "sigterm", [2], ckpt_save_steps=None)
+    for name, (kind, call, settings) in ENDINGS.items():
+        settings = {"ckpt_save_steps": None, "one_layer": True, **settings}
+        job.train(name, {"kind": kind, "rank": 1, "at": [call]}, **settings)
+        job.train(f"{name}-resumed", resume=job.folder / name, **settings)
     for name, rank in (("flaky-on-one", 1), ("flaky-on-all", "all")):
         job.train(
             name, {"kind": "unreadable_once", "rank": rank, "at": [1]}, sequence_parallel_shards=2, one_layer=True
@@ -133,5 +145,7 @@ def four_ranks(tmp_path_factory, cached, one_process, saved_by_two):
     job.add("sample", "sample", sampling(one_process, sequence_parallel_shards=2))
     job.add("halves", "sample", sampling(one_process, sequence_parallel_shards=2, split_guidance=True))
     job.train("two-by-two-stage3", sequence_parallel_shards=2, **cached, **VARIANTS["stage3"])
-    job.train("lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, one_layer=True)
+    job.train(
+        "lone-failure", {"kind": "out_of_memory", "rank": 2, "at": [2]}, ckpt_save_steps=1, zero_stage=2, one_layer=True
+    )
     return job.run(jobs.bare_variables(4), ends_well=False)

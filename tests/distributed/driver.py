@@ -98,6 +98,20 @@ def unreadable_once(reads):
     return patch.object(Loader, "_start", start)
 
 
+def lost_entry(batches):
+    def refuse(*_):
+        raise UserError("A cache entry is missing.")
+
+    return before_calls(Loader, "_report_failures", batches, refuse)
+
+
+def failing_validation(passes):
+    def refuse(*_):
+        raise ValueError("a fault in the validation")
+
+    return before_calls(TrainStep, "score", passes, refuse)
+
+
 def _reducing_wrongly(updates, takes_part):
     """From the first of these updates on, this rank goes on with its own gradients in place of their sum."""
 
@@ -133,7 +147,7 @@ def replayed():
 
 
 FAULTS = {f.__name__: f for f in (infinite_batch, broken_weights, full_disk, sigterm, out_of_memory, dead_decoder)}
-FAULTS |= {f.__name__: f for f in (unreadable_once, own_gradient, no_reduction)}
+FAULTS |= {f.__name__: f for f in (unreadable_once, own_gradient, no_reduction, lost_entry, failing_validation)}
 # Each holds for the whole of a scenario that names it.
 PATCHES = {"one_layer": one_layer_recipe, "no_zeros": no_zeros, "replayed": replayed, **faults.FAULTS}
 

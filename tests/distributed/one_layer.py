@@ -48,6 +48,12 @@ class OneLayerRecipe:
     def prepare(self, batch, rng):
         return {"latents": rng.standard_normal((2, WIDTH), np.float32) + np.float32(sum(batch.clips) / 100)}
 
+    def validation_inputs(self, batch, rng, levels):
+        return [self.prepare(batch, rng)]
+
+    def write_previews(self, folder, write):
+        """It has none."""
+
     def record(self):
         return {}
 

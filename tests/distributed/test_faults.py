@@ -34,6 +34,24 @@ def test_a_failed_save_tells_every_rank_why_and_leaves_the_only_checkpoint(under
     assert state_of(folder, 1)["exp_avg"].any()
 
 
+@pytest.mark.parametrize(
+    ("scenario", "cause", "undisturbed"),
+    [
+        ("lost-entry", "cache entry is missing", "uneven-stage3"),
+        ("lost-entry-shared", "cache entry is missing", None),
+        ("no-memory", "Out of memory", "uneven-stage0"),
+        ("bad-validation", "a fault in the validation", "uneven-stage0"),
+    ],
+)
+def test_all_ranks_save_before_a_fault_on_one_ends_the_job(under_mpirun, scenario, cause, undisturbed):
+    assert all(cause in under_mpirun.report(scenario, rank)["error"] for rank in range(2))
+    assert saved_steps(under_mpirun.folder / scenario) == [2]
+    resumed = under_mpirun / f"{scenario}-resumed"
+    assert logged(resumed, "step") == [3, 4, 5]
+    if undisturbed:
+        assert_same_state(state_of(resumed, 5), state_of(under_mpirun / undisturbed, 5))
+
+
 def test_the_clips_that_any_rank_replaced_are_listed_once(under_mpirun):
     assert all("Replacing gone" in under_mpirun.said("gone", rank) for rank in range(2))
     listed = read_metrics(under_mpirun / "gone" / SKIPPED_FILE)

@@ -1,9 +1,7 @@
 """Saving, finding and refusing checkpoints, with small arrays in place of a network."""
 
 import json
-import os
 import shutil
-import stat
 
 import numpy as np
 import pytest
@@ -58,17 +56,6 @@ def test_weights_that_are_not_finite_never_replace_the_only_checkpoint(tmp_path)
     with pytest.raises(UserError, match="no longer finite"):
         save(tmp_path, 2, keep=1, value=np.nan)
     assert names(tmp_path) == ["step-00000001"] and start(tmp_path) == 1
-
-
-def test_the_group_can_read_a_checkpoint_whatever_the_umask(tmp_path):
-    output, umask = tmp_path / "runs" / "a", os.umask(0o077)
-    try:
-        with resume.claim(output, EXCHANGE):
-            saved = save(output, 1)
-    finally:
-        os.umask(umask)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in saved.iterdir()} == {0o640}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (saved, saved.parent, output, output.parent)} == {0o750}
 
 
 def flip_a_bit(folder):

@@ -66,5 +66,5 @@ def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
         for trainer.progress.step in range(9):
-            trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1, skipped)
+            trainer.limit_skips(trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1, skipped))
     assert (trainer.progress.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)
