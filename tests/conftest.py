@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 
 from tests import shares
+from tests.flags import overridden
 from tests.reference_cases import IN_BF16
 
 os.environ.setdefault("GLOG_v", "3")
@@ -88,7 +89,9 @@ def script(capsys, monkeypatch):
             if name == "plan":  # it would ask the hub for the sizes of released weights
                 import_module("huggingface_hub.constants")  # which reads the variable once, and for all later tests
                 patch.setenv("HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "1"))
-            result = scripts.main(name, arguments) if name in scripts.SCRIPTS else main.main([name, *arguments])
+            result = (
+                scripts.main(name, arguments) if name in scripts.SCRIPTS else main.main(overridden([name, *arguments]))
+            )
         printed = capsys.readouterr()
         assert result == status, printed.err
         return printed

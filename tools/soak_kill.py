@@ -20,6 +20,10 @@ from mindone_opensora.training.metrics import FILE, read_metrics
 from mindone_opensora.weights import run
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tests.flags import overridden  # noqa: E402
+
 SAVE_EVERY = 2
 STEPS_PER_KILL = 6  # more than a job gets through before its kill, so that the run outlasts them all
 COMPARED = ("step", "loss", "grad_norm", "lr", "epoch", "bucket", "samples")
@@ -113,7 +117,7 @@ def soak(folder: Path, kills: int, ranks: int, seed: int, extra: Sequence[str]) 
     settings += ["--device_target=CPU", "--depth=1", "--image_size", "24", "40", "--num_frames=5", "--batch_size=2"]
     settings += ["--drop_remainder=True", "--gradient_accumulation_steps=2", "--zero_stage=2", "--resume=auto"]
     settings += [f"--train_steps={steps}", f"--ckpt_save_steps={SAVE_EVERY}", "--ckpt_max_keep=1"]
-    settings += [f"--cache_folder={folder / 'cache'}", *extra]
+    settings = overridden([*settings, f"--cache_folder={folder / 'cache'}", *extra])
     calm, killed = folder / "calm", folder / "killed"
     finish(["cache", *settings], 1, folder / "cache.log")
     finish(["train", *settings, f"--output_path={calm}"], ranks, calm.with_suffix(".log"))

@@ -1,30 +1,62 @@
 """Turns a config's options into flags, so that each is declared once."""
 
 import argparse
+import logging
 import types
 import typing
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NoReturn
 
-from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.files import read_any_layers
 from mindone_opensora.cli.usual import USUAL
-from mindone_opensora.config.aliases import ALIASES, option_named
-from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve
+from mindone_opensora.config.aliases import ALIASES, SIDES, option_named
+from mindone_opensora.config.hints import option_hint
+from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve, takes_sides
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import parse_yaml
 from mindone_opensora.families.registry import DEFAULT_FAMILY
 
+log = logging.getLogger(__name__)
+
 _CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULT_FAMILY}/tiny; flags override it."
+_REMEDIES = {
+    "csv_path": "Join the tables, or name a folder that holds all the clips.",
+    "config": "Keep one. A config can name another as its `base`.",
+}
+
+
+class _Store(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if flag:
+            parser.note(self.dest, flag, values)
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
+    """A repeated flag adds to a list of texts. Any other is refused, since one of its values would be lost."""
+
+    takes_the_last = False  # as the old scripts do, whose launchers rely on it
     shown: Sequence[str] | None = None  # the options of a config that the help lists, if not all
 
     def __init__(self, command: str, description: str = "", add_help: bool = True) -> None:
         super().__init__(f"mindone-opensora {command}", description=description, add_help=add_help, allow_abbrev=False)
+        self.register("action", None, _Store)
+        self._given: dict[str, tuple[str, Any]] = {}
+
+    def note(self, name: str, flag: str, value: Any) -> None:
+        earlier_flag, earlier = self._given.get(name, (flag, value))
+        self._given[name] = flag, value
+        if earlier == value:
+            return
+        is_one_flag = earlier_flag == flag or not earlier_flag.startswith("--")
+        subject = f"{flag} is" if is_one_flag else f"{earlier_flag} and {flag} are one option, which is"
+        problem = f"{subject} given twice, as {earlier!r:.200} and as {value!r:.200}."
+        if not self.takes_the_last:
+            raise UserError(problem, _REMEDIES.get(name, "Keep one."))
+        log.warning("%s The last one counts.", problem)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}.", f"See {self.prog} --help.")
@@ -38,7 +70,8 @@ class Parser(argparse.ArgumentParser):
             word = unknown[0].partition("=")[0]
             known = [flag for action in self._actions for flag in action.option_strings]
             kind = "option" if word.startswith("-") else "argument"
-            raise UserError(f"The {kind} '{word}' is unknown.", suggest(word, known) or f"See {self.prog} --help.")
+            hint = option_hint(word, known) if kind == "option" else ""
+            raise UserError(f"The {kind} '{word}' is unknown.", hint or f"See {self.prog} --help.")
         return vars(values)
 
 
@@ -62,7 +95,8 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return (annotation,)
 
 
-def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | None = None) -> None:
+def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | None = None, adds: bool = False) -> None:
+    """With `adds`, a list of texts grows when its flag is repeated."""
     kind, *others = _alternatives(annotation)
     origin = typing.get_origin(kind)
     shape: dict[str, Any] = {"metavar": "VALUE"}
@@ -77,8 +111,8 @@ def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | N
         shape["metavar"] = "|".join(map(str, typing.get_args(kind)))
     elif origin is dict:
         shape["metavar"] = "YAML"
-    if alias and origin is list:
-        shape["action"] = "extend"  # elsewhere these flags are repeated
+    if adds and origin is list and _alternatives(typing.get_args(kind)[0])[0] not in (int, float):
+        shape["action"] = "extend"
     group.add_argument(
         f"--{alias or name}", dest=name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape
     )
@@ -100,11 +134,13 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
         default = option.field.default
         text = f"{option.field.description}" + ("" if default in (None, [], {}) else f" [{default}]")
         shown = argparse.SUPPRESS if name in schema.unused or name not in (parser.shown or [name]) else text
-        add_option(groups[option.section], name, option.field.annotation, shown)
+        add_option(groups[option.section], name, option.field.annotation, shown, adds=True)
     options = options_of(schema)
     for alias in ALIASES.keys() - options.keys():
         if (name := option_named(alias, options)) in options and f"--{alias}" not in parser._option_string_actions:
-            add_option(parser, name, options[name].field.annotation, argparse.SUPPRESS, alias)
+            add_option(parser, name, options[name].field.annotation, argparse.SUPPRESS, alias, adds=True)
+    for side in SIDES if takes_sides(options) else ():
+        add_option(parser, side, int, argparse.SUPPRESS)
 
 
 def parse_config(
@@ -124,4 +160,5 @@ def parse_config(
     values, options = parser.parse(arguments), options_of(schema)
     given = [name for name in options if name in values]
     flags = {name: flag_value(name, options[name].field.annotation, values.pop(name)) for name in given}
+    flags |= {side: values.pop(side) for side in SIDES if side in values}
     return resolve(schema, [*layers, Layer(COMMAND_LINE, flags)]), values

@@ -26,6 +26,7 @@ ALIASES = {
     "target_modules": ("lora_targets",),
     "report_to": ("trackers",),
 }
+SIDES = ("height", "width")  # together they are image_size
 
 
 def option_named(name: str, options: Container[str]) -> str:

@@ -8,8 +8,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.config.aliases import option_named
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.aliases import SIDES, option_named
+from mindone_opensora.config.hints import option_hint
 from mindone_opensora.config.names import find_config
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
@@ -69,16 +70,32 @@ def train_schema(layers: list[Layer]) -> type[TrainConfig]:
     return registry.family(family).options
 
 
+def takes_sides(options: dict[str, Option]) -> bool:
+    return "image_size" in options and options.keys().isdisjoint(SIDES)
+
+
+def _with_image_size(settings: Mapping[str, Any], origin: str, options: dict[str, Option]) -> Mapping[str, Any]:
+    sides = [settings.get(side) for side in SIDES]
+    if settings.keys().isdisjoint(SIDES) or not takes_sides(options):
+        return settings
+    if None in sides:
+        raise UserError(f"{origin} has only one of height and width.", "Give both, or image_size HEIGHT WIDTH.")
+    if "image_size" in settings:
+        raise UserError(f"{origin} gives the size twice, as image_size and as height and width.", "Keep one.")
+    return {name: value for name, value in settings.items() if name not in SIDES} | {"image_size": sides}
+
+
 def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     sections = {option.section for option in options.values() if option.section}
     flat: dict[str, Any] = {}
-    for key, value in layer.settings.items():
+    for key, value in _with_image_size(layer.settings, layer.origin, options).items():
         if key in sections and not isinstance(value, dict | None):
             raise UserError(f"{layer.origin}: '{key}' is a section.", "Give it indented `name: value` lines.")
-        for name, setting in (value or {}).items() if key in sections else [(key, value)]:
+        inner = _with_image_size(value or {}, layer.origin, options) if key in sections else {key: value}
+        for name, setting in inner.items():
             name = option_named(name, options)
             if name not in options:
-                hint = suggest(str(name), [*options, *sections]) or "See --help for the options."
+                hint = option_hint(str(name), [*options, *sections]) or "See --help for the options."
                 raise UserError(f"{layer.origin}: the option '{name}' is unknown.", hint)
             if key in sections and options[name].section != key:
                 home = f"under '{options[name].section}'" if options[name].section else "to the top level"

@@ -16,13 +16,14 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.store import Weights
+from tests.flags import overridden
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ["-c", REPOSITORY / "configs/opensora-v1-1/tiny.yaml", "--csv_path", REPOSITORY / "tests/footage/all.csv"]
 
 
 def run(*arguments):
-    return main(list(map(str, arguments)))
+    return main(overridden(arguments))
 
 
 def test_a_lora_whose_model_has_gone_says_how_to_name_it(tmp_path, capsys):

@@ -16,6 +16,7 @@ from mindone_opensora.cli.main import main
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.metrics import read_metrics
+from tests.flags import overridden
 
 REPOSITORY = Path(__file__).parents[2]
 FOOTAGE = REPOSITORY / "tests" / "footage"
@@ -24,7 +25,7 @@ STEPS = 16
 
 
 def run(*arguments):
-    return main(list(map(str, arguments)))
+    return main(overridden(arguments))
 
 
 @pytest.fixture(scope="module")

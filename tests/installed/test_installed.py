@@ -14,6 +14,7 @@ from mindone_opensora import read_clip
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests import mock_hubs
 from tests.distributed.jobs import logged
+from tests.flags import overridden
 from tests.pages import REPOSITORY, walkthrough
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def test_the_walkthrough_for_a_card_runs_on_a_pipeline_from_a_hub(user, tmp_path
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "downloads")}
         for words in walkthrough("NPU"):
             words = words[words.index("mindone-opensora") :]  # one process takes the place of the cards
-            user.run([*words, *SMALLER.get(words[1], [])], tmp_path, **variables)
+            user.run(overridden([*words, *SMALLER.get(words[1], [])]), tmp_path, **variables)
             if words[1] == "download":
                 hub.stop()
     assert ("huggingface", f"{RELEASED}/tokenizer/tokenizer.json") in hub.served

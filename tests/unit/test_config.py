@@ -21,6 +21,7 @@ from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
 from mindone_opensora.families import registry
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.families.opensora.vae_loss import TERMS
+from tests.flags import overridden
 from tests.reference_cases import BUNDLED
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
@@ -28,7 +29,7 @@ TINY = str(CONFIGS / "tiny.yaml")
 
 
 def printed(capsys, *arguments):
-    assert main([*map(str, arguments), "--print_config"]) == 0
+    assert main([*overridden(arguments), "--print_config"]) == 0
     return capsys.readouterr().out
 
 

@@ -11,6 +11,7 @@ import pytest
 from mindone_opensora.backend import standins
 from tests import no_zeros
 from tests.distributed.jobs import HANG_SECONDS, ROOT, TABLE, environment, logged, saved_steps, tensors_of
+from tests.flags import overridden
 
 TOOL = [sys.executable, str(ROOT / "tools/virtual_card")]
 _OBSTACLE = standins.obstacle("The virtual card") or (not importlib.util.find_spec("torch") and "It needs PyTorch.")
@@ -28,8 +29,13 @@ SMALLEST_IN_A_VAE = 0.03
 def run(*words, status=0, **variables):
     """Returns all that the command printed."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    own = next((at for at, word in enumerate(words) if word in ("train", "sample", "reconstruct")), len(words))
     done = subprocess.run(
-        list(map(str, words)), cwd=ROOT, env=environment(**variables), timeout=HANG_SECONDS, **streams
+        [*map(str, words[:own]), *overridden(words[own:])],
+        cwd=ROOT,
+        env=environment(**variables),
+        timeout=HANG_SECONDS,
+        **streams,
     )
     assert done.returncode == status, done.stdout[-8000:]
     return done.stdout

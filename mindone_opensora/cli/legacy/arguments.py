@@ -30,6 +30,7 @@ def parse_flags(
     parser: Parser, arguments: Sequence[str], table: Table, options: dict[str, Option]
 ) -> tuple[dict[str, Any], str | None, bool]:
     """The options that were given, the config file, and whether to print the config."""
+    parser.takes_the_last = True
     parser.usage = "%(prog)s [-c FILE] [--print_config] [--OPTION VALUE ...]"
     parser.add_argument("-c", "--config", metavar="FILE", help="Old flat YAML, today's YAML or upstream's Python.")
     parser.add_argument(

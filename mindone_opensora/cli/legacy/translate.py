@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.rules import Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.cli.legacy.tables.families import V1_2
+from mindone_opensora.config.hints import option_hint
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
@@ -73,7 +74,7 @@ def _sort(table: Table, layers: Sequence[Layer], schema: type[Section]) -> tuple
             elif name in options:
                 new.append(Layer(origin, {name: value}))
             else:
-                hint = suggest(str(name), [*table, *options]) or "See --help for the options."
+                hint = option_hint(str(name), [*table, *options]) or "See --help for the options."
                 raise UserError(f"{origin}: the option '{name}' is unknown.", hint)
     return Context("", values, origins), new
 
