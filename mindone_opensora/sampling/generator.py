@@ -78,7 +78,7 @@ class Generator:
         experts = adapted.merged()
         weights = experts[adapted.place]
         record = sampling_defaults(weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
-        named = record | settings.model_dump(include={"model_path"}, exclude_none=True)
+        named = record | settings.model_dump(include={"model_path"}, exclude_none=True) | {"ckpt_path": weights.origin}
         record = self._class.pipeline_defaults(self._architecture, named, len(experts)) | record
         if len(experts) == 1:
             record.pop("boundary_ratio", None)

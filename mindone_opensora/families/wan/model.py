@@ -62,8 +62,8 @@ def _architecture(parts: PartsConfig, start: Start) -> WanConfig:
 
 
 def _release(architecture: shared.DenoiserArchitecture, has_experts: bool, record: Fields) -> releases.Release:
-    name = str(record.get("model_path") or record.get("preset"))
-    return releases.find_release(loading.describe_architecture(architecture), has_experts, Path(name).name)
+    sources = [str(record.get(name)) for name in ("ckpt_path", "model_path", "preset")]
+    return releases.find_release(loading.describe_architecture(architecture), has_experts, sources)
 
 
 def _boundary(architecture: WanConfig, folder: Folder) -> float | None:

@@ -76,4 +76,4 @@ class Folder:
         for field, value in assumed.items():
             if config.get(field, value) != value:
                 log.warning("The scheduler of %s has %s %s, and ours has %s.", self.path, field, config[field], value)
-        return {"sampler": sampler, "flow_shift": config.get(shift, 1.0)}
+        return {"sampler": sampler, "flow_shift": config.get(shift, config.get("shift", 1.0))}

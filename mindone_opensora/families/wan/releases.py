@@ -1,5 +1,8 @@
 """The released Wan models: their networks, and the settings that their makers sample them with."""
 
+import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.weights.formats import Fields
@@ -62,10 +65,19 @@ RELEASES = {
 UNRELEASED = Release("", {}, (81, 480, 832))  # the defaults of diffusers' call
 
 
-def find_release(transformer: Fields, has_experts: bool, name: str) -> Release:
+def _is_720p(sources: Sequence[str]) -> bool:
+    """The first source that names a size counts: in its own name, or in a folder that is called after the model."""
+    for path in (Path(source.lower()) for source in sources):
+        for name in (path.name, *(part for part in reversed(path.parts) if "i2v" in part)):
+            if size := re.search("(480|720)p", name):
+                return size[1] == "720"
+    return False
+
+
+def find_release(transformer: Fields, has_experts: bool, sources: Sequence[str]) -> Release:
     """The tensors do not tell one expert from the T2V-14B, nor 720P from 480P. The other arguments do."""
     alike = [each for each in RELEASES.values() if each.transformer.items() <= transformer.items()]
-    is_720p = "720p" in name.lower()
+    is_720p = _is_720p(sources)
 
     def misfit(release: Release) -> tuple[bool, bool]:
         return bool(release.boundary) != has_experts, release.repository.endswith("720P") != is_720p
