@@ -51,14 +51,17 @@ def _layer(origin: str, options: dict[str, Any]) -> Layer:
     for name in ("reference_path", "mask_strategy"):
         if name in settings and not isinstance(settings[name], list):
             settings[name] = [] if settings[name] is None else [settings[name]]
-    for paths, strength, usual in (("lora_path", "lora_strength", 1.0), ("lora_path_2", "lora_strength_2", None)):
-        if paths in settings and origin != "from_pretrained":  # the loaded LoRAs' strengths are not for others
-            settings.setdefault(strength, usual)
     if {"height", "width"} & settings.keys():
         settings["image_size"] = [settings.pop("height", None), settings.pop("width", None)]
         if None in settings["image_size"]:
             raise UserError(f"{origin} has only one of height and width.", "Give both, or resolution.")
     return Layer(origin, settings)
+
+
+def _under(loaded: Layer, call: Layer) -> Layer:
+    """The loaded LoRAs' strengths are not for those that a call names."""
+    replaced = {name.replace("path", "strength") for name in call.settings.keys() & {"lora_path", "lora_path_2"}}
+    return Layer(loaded.origin, {name: value for name, value in loaded.settings.items() if name not in replaced})
 
 
 def _with_files(layer: Layer, folder: Path) -> Layer:
@@ -117,7 +120,8 @@ class Pipeline:
             raise UserError(f"callback is {callback!r:.60}.", "Give a function of step, steps and latents.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
         with interruptible(), device.running_as(self._generator.runtime), TemporaryDirectory() as folder:
-            layers = [_with_files(each, Path(folder)) for each in (*self._layers, layer)]
+            loaded = [_under(each, layer) for each in self._layers]
+            layers = [_with_files(each, Path(folder)) for each in (*loaded, layer)]
             config = resolve(SampleConfig, [*layers, prompts])
             self._generator.change_loras(config.sampling)
             generation = Generation(self._generator, config, latents, keeps_videos=True)

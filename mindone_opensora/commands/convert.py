@@ -23,7 +23,14 @@ from mindone_opensora.weights.export import (
 )
 from mindone_opensora.weights.identify import identify, known_formats
 from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
-from mindone_opensora.weights.lora_files import FILE_NAME, format_of_lora, read_lora, write_comfy_lora, write_lora
+from mindone_opensora.weights.lora_files import (
+    FILE_NAME,
+    format_of_lora,
+    read_lora,
+    refuse_unknown_strength,
+    write_comfy_lora,
+    write_lora,
+)
 from mindone_opensora.weights.model import Paths, Strengths, is_local_lora_file, open_model
 from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.pipeline import denoiser_sources
@@ -58,7 +65,7 @@ def convert(
     dtype: str | None = None,
     ema: bool = True,
     lora_path: Paths = None,
-    lora_strength: Strengths = 1.0,
+    lora_strength: Strengths | None = None,
     layout: str = "diffusers",
 ) -> None:
     """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
@@ -109,7 +116,7 @@ def _open(
     dtype: str | None,
     ema: bool,
     lora_path: Paths = None,
-    lora_strength: Strengths = 1.0,
+    lora_strength: Strengths | None = None,
 ) -> tuple[Weights, str, dict[str, Any]]:
     """Everything that can be refused before a download is refused first."""
     if dtype is not None:
@@ -122,12 +129,13 @@ def _open(
             raise UserError(f"{source} has two experts.", f"Convert one at a time: {' or '.join(denoisers)}.")
         log.info("%s is a whole pipeline, of which the transformer is taken.", source)
         source = denoisers[0]
-    if lora_path or lora_strength != 1:
+    if lora_path or lora_strength not in (None, 1, [1]):
         weights = open_model(source, lora_path, lora_strength, ema)
     else:
         weights = read_lora(source) if is_local_lora_file(source) else open_weights(source, ema=ema)
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
     if lora.is_adapter(weights):
+        refuse_unknown_strength(weights)
         kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
     else:
         kind, settings = identify(weights, read_overrides(config, weights) if config else None)

@@ -55,7 +55,7 @@ class SamplingConfig(Section):
     dynamic_guidance: bool = option(False, "Vary the guidance from step to step, if the model has a curve for it.")
     guidance_channels: int | None = option(None, "Guide only the first channels; by default the model's own.", ge=1)
     use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
-    aes: float | None = option(None, "Aesthetic score to append to prompts; the released weights expect 6.5.")
+    aes: float | None = option(None, "Aesthetic score to append to prompts; by default the model's own, or none.")
     flow: float | None = option(None, "Motion score to append to prompts.")
     camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
 
@@ -123,7 +123,7 @@ class SampleConfig(CommandConfig):
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
         *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
         *("condition_frame_length", "negative_prompt", "guidance_scale_2", "boundary_ratio", "flow_shift"),
-        *("image_encoder_path", "enable_tiling"),
+        *("image_encoder_path", "enable_tiling", "aes", "lora_strength"),
     )
 
     sampling: SamplingConfig = SamplingConfig()

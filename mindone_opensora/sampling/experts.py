@@ -7,8 +7,26 @@ from typing import NamedTuple
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.sampling import SamplingConfig
 from mindone_opensora.weights import lora
+from mindone_opensora.weights.expert_names import (
+    SIDES,
+    recorded_side,
+    refuse_both_sides,
+    side_of_model,
+    sides_of_loras,
+    sure_side,
+)
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.model import Lora, listed, merge_all, open_loras, open_model, open_unmerged, strengths_for
+from mindone_opensora.weights.model import (
+    Lora,
+    Strengths,
+    listed,
+    merge_all,
+    open_loras,
+    open_model,
+    open_unmerged,
+    remembered_by,
+    strengths_for,
+)
 from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
@@ -30,21 +48,20 @@ class Experts(NamedTuple):
         return {name for adapter, _ in self.loras[expert] for name in lora.changed_tensors(adapter)}
 
 
-def _side(weights: Weights) -> str | None:
-    """Return which expert a run trained, if it trained one of two."""
-    return sampling_defaults(weights).get("expert")
-
-
 def _with_partner(named: Weights, record: Fields, settings: SamplingConfig, own_sources: list[str]) -> list[Weights]:
-    side = None if own_sources else _side(named) or record.get("expert")
+    own_side = recorded_side(named) if record else side_of_model(named)  # a run knows better than a file's name
+    side = None if own_sources else own_side or record.get("expert")
     if settings.ckpt_path_2:
-        if _side(named) == "low":
+        if side_of_model(named) == "low":
             raise UserError(
                 f"{named.origin} is a low-noise expert.", "Give it as ckpt_path_2, and the other as ckpt_path."
             )
         if side == "low" and not settings.lora_path:
             raise UserError(f"{settings.ckpt_path} adapts a low-noise expert.", "Give it as lora_path_2.")
-        return [named, open_model(settings.ckpt_path_2, ema=settings.use_ema)]
+        second = open_model(settings.ckpt_path_2, ema=settings.use_ema)
+        if side_of_model(second) == "high":
+            raise UserError(f"{second.origin} is a high-noise expert.", "Name the low-noise one in ckpt_path_2.")
+        return [named, second]
     pipeline = settings.model_path or record.get("model_path")
     sources = own_sources or (denoiser_sources(pipeline) if side and pipeline else [])
     if len(sources) == 2:
@@ -59,31 +76,64 @@ def _with_partner(named: Weights, record: Fields, settings: SamplingConfig, own_
     return [named]
 
 
-def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
-    """A LoRA goes into the expert that it was trained on. One that does not say goes into the one that was named."""
-    bases, place, second_paths = experts.bases, experts.place, listed(settings.lora_path_2)
-    named = open_loras(bases[place], experts.own_lora, settings.lora_path, settings.lora_strength, settings.use_ema)
-    if not named and not second_paths and settings.lora_strength != 1:
-        raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
-    loras: tuple[list[Lora], ...] = ([], [])
-    for adapter, strength in named:
-        place = int(_side(adapter) == "low") if len(bases) == 2 and _side(adapter) else experts.place
-        if place and second_paths:
+def _given_strength(settings: SamplingConfig) -> Strengths | None:
+    return settings.lora_strength if "lora_strength" in settings.model_fields_set else None
+
+
+def _second_loras(experts: Experts, settings: SamplingConfig) -> list[Lora]:
+    paths, strength = listed(settings.lora_path_2), settings.lora_strength_2
+    if not paths and strength is not None:
+        raise UserError("lora_strength_2 is set, and there is no lora_path_2.", "Name the LoRA, or unset it.")
+    if not paths:
+        return []
+    if len(experts.bases) == 1:
+        raise UserError("lora_path_2 is set, and there is no second expert.", "Use lora_path, or set ckpt_path_2.")
+    strengths = (
+        _given_strength(settings) if strength is None else strengths_for(len(paths), strength, "lora_strength_2")
+    )
+    return open_loras(experts.bases[1], None, paths, strengths, settings.use_ema)
+
+
+def _as_placed(first: list[Lora], second: list[Lora], usual: str) -> tuple[list[Lora], list[Lora]]:
+    """With lora_path_2 the options say where each LoRA goes. One that both name is meant for both experts."""
+    in_both = {adapter.files for adapter, _ in first} & {adapter.files for adapter, _ in second}
+    for adapter, _ in first:
+        if adapter.files not in in_both and (sure_side(adapter) or usual) == "low":
             raise UserError(
                 f"{adapter.origin} and lora_path_2 are both for the low-noise expert.", "Name both in lora_path_2."
             )
-        loras[place].append((adapter, strength))
-    if second_paths and len(bases) == 1:
-        raise UserError("lora_path_2 is set, and there is no second expert.", "Use lora_path, or set ckpt_path_2.")
-    if second_paths:
-        option = "lora_strength" if settings.lora_strength_2 is None else "lora_strength_2"
-        strengths = strengths_for(len(second_paths), getattr(settings, option), option)
-        loras[1].extend(open_loras(bases[1], None, second_paths, strengths, settings.use_ema))
-        for adapter, _ in loras[1]:
-            if _side(adapter) == "high":
-                log.warning("%s was trained on the high-noise expert, and goes into the other.", adapter.origin)
-    elif settings.lora_strength_2 is not None:
-        raise UserError("lora_strength_2 is set, and there is no lora_path_2.", "Name the LoRA, or unset it.")
+    for adapter, _ in second:
+        if adapter.files not in in_both and sure_side(adapter) == "high":
+            raise UserError(
+                f"{adapter.origin} is for the high-noise expert, and lora_path_2 is for the low-noise one.",
+                "Give it as lora_path, or in both options to use it in both experts.",
+            )
+    return first, second
+
+
+def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
+    """A LoRA goes into the expert that it is for. One that does not say goes into the one that was named."""
+    bases, usual = experts.bases, SIDES[experts.place]
+    named = open_loras(
+        bases[experts.place], experts.own_lora, settings.lora_path, _given_strength(settings), settings.use_ema
+    )
+    second, adapters = _second_loras(experts, settings), [adapter for adapter, _ in named]
+    if not named and not second and settings.lora_strength != 1:
+        raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
+    if len(bases) == 1:
+        refuse_both_sides(bases[0], adapters, "Name the low-noise expert in ckpt_path_2, or leave one of them out.")
+        return experts._replace(loras=(named, ()))
+    if second:
+        loras, place = _as_placed(named, second, usual), 0 if named else experts.place
+    else:
+        sides = sides_of_loras(adapters, usual)
+        high, low = ([each for each, own in zip(named, sides, strict=True) if own == side] for side in SIDES)
+        # The settings of the last LoRA's run count.
+        loras, place = (high, low), SIDES.index(sides[-1]) if sides and recorded_side(adapters[-1]) else experts.place
+    if any(loras):
+        for side, own in zip(SIDES, loras, strict=True):
+            names = ", ".join(f"{adapter.origin} at strength {strength:g}" for adapter, strength in own)
+            log.info("The %s-noise expert takes %s.", side, names or "no LoRA")
     return experts._replace(place=place, loras=loras)
 
 
@@ -91,8 +141,8 @@ def open_experts(settings: SamplingConfig) -> Experts:
     sources = denoiser_sources(settings.ckpt_path)
     pipeline, source = (settings.ckpt_path, sources[0]) if sources else ("", settings.ckpt_path)
     named, own = open_unmerged(source, settings.use_ema)
-    record = sampling_defaults(named)
-    for adapter, _ in open_loras(named, own, settings.lora_path, 1.0, settings.use_ema):
-        record |= sampling_defaults(adapter)
+    record = sampling_defaults(named) | (sampling_defaults(own) if own else {})
+    for path in listed(settings.lora_path):
+        record |= remembered_by(path, settings.use_ema)
     bases = _with_partner(named, record, settings, sources)
     return Experts(bases, int(bases[0] is not named), pipeline, own)

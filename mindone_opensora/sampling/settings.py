@@ -37,6 +37,8 @@ def with_defaults(
     left_out = set(model.recorded_facts)
     if video.resolution or "aspect_ratio" in video.model_fields_set:
         left_out.add("image_size")
+    if config.sampling.text_embed_folder:
+        left_out.add("aes")
     if "guidance_scale" in config.sampling.model_fields_set:
         left_out.add("guidance_scale_2")
     layers = [

@@ -111,6 +111,10 @@ class Format(ABC):
         """Return where a pipeline keeps the encoders of a denoiser with this config.json, by the option for each."""
         return dict(USUAL_PARTS)
 
+    def unrecorded_alpha(self, layers: Collection[str], rank: int) -> float | None:
+        """Return the default alpha of its makers' trainer, if that records none and has likely made this LoRA."""
+        return None
+
     def why_partial(self, names: Collection[str]) -> str:
         """Explain in a sentence, if these are the tensors of a simpler model that training can start from."""
         return ""

@@ -4,16 +4,17 @@ import json
 import logging
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
-from mindone_opensora.base.tensorfile import TensorFile, damaged
+from mindone_opensora.base.tensorfile import damaged
 from mindone_opensora.weights.containers import STANDARD_NAMES, WEIGHT_SUFFIXES
 from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.lazy import Contents
 from mindone_opensora.weights.lora_keys import PREFIX
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ _UNSUPPORTED = ("use_dora", "lora_bias", "use_qalora", "layer_replication", "alo
 _CHANGES_THE_MODEL = ("pissa", "olora", "corda", "loftq")  # ways to initialise, after which the base is another
 
 
-def _json_entry(header: dict[str, str], name: str, path: Path) -> Fields:
+def _json_entry(header: Mapping[str, str], name: str, path: Path) -> Fields:
     try:
         stored = json.loads(header.get(name, "{}"))
     except (ValueError, RecursionError) as error:
@@ -36,8 +37,8 @@ def _json_entry(header: dict[str, str], name: str, path: Path) -> Fields:
     return {key.removeprefix(PREFIX): value for key, value in stored.items()}
 
 
-def _in_header(path: Path, keys: Collection[str]) -> list[Fields]:
-    header = TensorFile(path).metadata if path.suffix == ".safetensors" else {}
+def _in_header(path: Path, contents: Contents) -> list[Fields]:
+    header, keys = contents.header, contents.tensors
     places = [_json_entry(header, name, path) for name in (DIFFUSERS_SETTINGS, _FINETRAINERS_SETTINGS)]
     # Converters from kohya's names fold alpha into the matrices, and may keep the header that states it.
     kohyas = ("ss_network_alpha",) if any(".lora_down." in key for key in keys) else ()
@@ -72,10 +73,11 @@ def _refuse_other_methods(settings: Fields, path: Path) -> None:
 
 
 class StatedAlphas:
-    """The header comes before a config beside the file. `note` is that of a file which we wrote."""
+    """The header comes before a config beside the file."""
 
-    def __init__(self, path: Path, keys: Collection[str], note: Fields | None) -> None:
-        places = [*_in_header(path, keys), *_beside(path), *([note["config"]] if note else [])]
+    def __init__(self, path: Path, contents: Contents) -> None:
+        keys, note = contents.tensors, contents.note
+        places = [*_in_header(path, contents), *_beside(path), *([note["config"]] if note else [])]
         for place in places:
             _refuse_other_methods(place, path)
         stated = [alpha for alpha in map(_alpha_in, places) if alpha is not None]
@@ -113,10 +115,14 @@ class StatedAlphas:
         alpha: float = stated or rank
         return alpha * math.sqrt(rank) if self._is_rank_stabilised else alpha
 
+    @property
+    def is_unknown(self) -> bool:
+        return self._guessed and not self._needs_none
+
     def report(self) -> None:
         if self._unused:
             log.warning("In the alpha_pattern of %s, no layer fits %s.", self.path, listing(sorted(self._unused)))
-        if self._guessed and not self._needs_none:
+        if self.is_unknown:
             log.warning(
                 "%s does not record its alpha, so its rank is taken, as in diffusers. If it was trained with "
                 "another, set lora_strength to alpha / rank.",

@@ -28,6 +28,7 @@ from mindone_opensora.weights.wrappers import BASE_LAYER
 FILE_NAME = "pytorch_lora_weights.safetensors"
 _FILE_NAMES = (FILE_NAME, f"{PEFT_STEM}.safetensors", "pytorch_lora_weights.bin", f"{PEFT_STEM}.bin")
 _COMFY_PREFIX = "diffusion_model."
+_LIKELY_STRENGTH = "likely_strength"  # in the config of a LoRA whose alpha is probably not its rank
 
 
 def format_of_lora(adapter: Weights) -> Format | None:
@@ -145,7 +146,7 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
     contents = read_file(path)
     tensors, note = contents.tensors, _note(contents)
     refuse_placeholders(tensors, str(path))
-    stated = StatedAlphas(path, tensors, contents.note)
+    stated = StatedAlphas(path, contents)
     keys = placed_keys(tensors, base, path)
     shapes = {name: tensors[key].shape for name, key in keys.items()}
     alphas: dict[str, float] = {}
@@ -170,4 +171,19 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
         return tensors[keys[name]].read().reshape(shapes[name])
 
     config = {**note["config"], "architectures": [LORA], "lora_alpha": usual}
-    return Weights(str(source), shapes, read, config, (path,), ema=note["ema"])
+    adapter = Weights(str(source), shapes, read, config, (path,), ema=note["ema"])
+    stored_as = format_of_lora(adapter)
+    if stored_as and stated.is_unknown and all(key.startswith(PREFIX) for key in tensors):
+        rank = shapes[next(iter(alphas)) + DOWN][0]
+        if (alpha := stored_as.unrecorded_alpha(alphas, rank)) not in (None, rank):
+            config[_LIKELY_STRENGTH] = alpha / rank
+    return adapter
+
+
+def refuse_unknown_strength(adapter: Weights) -> None:
+    if likely := adapter.config.get(_LIKELY_STRENGTH):
+        raise UserError(
+            f"{adapter.origin} records no alpha, and has the form of a trainer whose alpha is usually not the rank.",
+            f"Set lora_strength to alpha / rank: {likely:g} for that trainer's default alpha, or 1 if they were equal. "
+            f"Or state lora_alpha in an {PEFT_SETTINGS} beside it, in a folder of its own.",
+        )

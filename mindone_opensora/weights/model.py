@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.weights.expert_names import refuse_both_sides
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import is_adapter, merge, open_base
-from mindone_opensora.weights.lora_files import is_lora_file, origin_of, read_lora
+from mindone_opensora.weights.lora_files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
+from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
@@ -17,6 +20,13 @@ Lora = tuple[Weights, float]
 
 def open_adapter(source: str | Path, base: Weights, ema: bool = True) -> Weights:
     return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
+
+
+def remembered_by(adapter: str | Path, ema: bool) -> Fields:
+    """Return what a LoRA's run remembers for `sample`, which needs no model."""
+    if is_lora_file(adapter):
+        return dict(origin_of(adapter).get("sampling_defaults", {}))
+    return sampling_defaults(open_weights(adapter, ema=ema))
 
 
 def is_local_lora_file(source: str | Path) -> bool:
@@ -47,12 +57,16 @@ def strengths_for(count: int, strength: Strengths, option: str = "lora_strength"
     return given if len(given) == count else given * count
 
 
-def open_loras(base: Weights, own: Weights | None, paths: Paths, strength: Strengths, ema: bool) -> list[Lora]:
+def open_loras(base: Weights, own: Weights | None, paths: Paths, strength: Strengths | None, ema: bool) -> list[Lora]:
     """`own` is a LoRA that was named as the model. Beside others it counts as part of the model, at strength 1."""
     adapters = [open_adapter(path, base, ema) for path in listed(paths)]
     if own and not adapters:
         adapters, own = [own], None
-    return [*([(own, 1.0)] if own else []), *zip(adapters, strengths_for(len(adapters), strength), strict=True)]
+    if strength is None:
+        for adapter in adapters:
+            refuse_unknown_strength(adapter)
+    strengths = strengths_for(len(adapters), 1.0 if strength is None else strength)
+    return [*([(own, 1.0)] if own else []), *zip(adapters, strengths, strict=True)]
 
 
 def merge_all(base: Weights, loras: Sequence[Lora]) -> Weights:
@@ -62,9 +76,10 @@ def merge_all(base: Weights, loras: Sequence[Lora]) -> Weights:
     return merged
 
 
-def open_model(source: str | Path, lora: Paths = None, strength: Strengths = 1.0, ema: bool = True) -> Weights:
+def open_model(source: str | Path, lora: Paths = None, strength: Strengths | None = None, ema: bool = True) -> Weights:
     weights, own = open_unmerged(source, ema)
     loras = open_loras(weights, own, lora, strength, ema)
-    if not loras and strengths_for(1, strength) != [1]:
+    if not loras and strength is not None and strengths_for(1, strength) != [1]:
         raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
+    refuse_both_sides(weights, [adapter for adapter, _ in loras], "Merge each LoRA into its own expert.")
     return merge_all(weights, loras)

@@ -115,6 +115,11 @@ class TransformerFormat(_DiffusersFormat):
     def recognises(self, names: Collection[str]) -> bool:
         return "patch_embed.text_proj.weight" in names and "norm_final.weight" in names
 
+    def unrecorded_alpha(self, layers: Collection[str], rank: int) -> float | None:
+        """Upstream's trainer has rank 128 and alpha 64 by default, and adapts these four layers."""
+        has_its_layers = {layer.partition(".attn1.")[2] for layer in layers} == {"to_q", "to_k", "to_v", "to_out.0"}
+        return 64 if has_its_layers or rank == 128 else None
+
     def measure(self, shapes: Shapes) -> Fields:
         width, text_width = shapes["patch_embed.text_proj.weight"]
         (head_size,) = shapes["transformer_blocks.0.attn1.norm_q.weight"]

@@ -13,6 +13,7 @@ from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
 from mindone_opensora.weights import pipeline
+from mindone_opensora.weights.expert_names import side_in_name
 
 
 def frames_problem(frames: int) -> str | None:
@@ -71,6 +72,11 @@ class PartsConfig(pipeline.PipelineConfig):
         return self
 
     def source(self) -> str | None:
+        if self.expert and (side := side_in_name(self.pretrained_model_path or "")) not in (None, self.expert):
+            raise UserError(
+                f"{self.pretrained_model_path} is named as the {side}-noise expert, and expert is {self.expert}.",
+                f"Pass --expert {side}, or name the other expert's file.",
+            )
         if self.pretrained_model_path or not self.model_path:
             return self.pretrained_model_path
         sources = pipeline.denoiser_sources(self.model_path)
