@@ -1,5 +1,6 @@
 """Which card this is, and whether its chip and memory suit the job."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,19 @@ def chip() -> str:
     return str(ms.hal.get_device_name(0))
 
 
+def number() -> int:
+    """This process's card among the visible ones. Only the context knows what msrun's DEVICE_ID has chosen."""
+    rank = os.environ.get("MS_NODE_ID", "")
+    if rank.isdecimal() and "DEVICE_ID" not in os.environ:  # a rank that was started by hand, and has not joined yet
+        return int(rank) % int(ms.device_context.ascend.device_count())
+    return int(ms.get_current_device().device_id or ms.get_context("device_id"))
+
+
+def number_on_the_host() -> str:
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").replace(",", " ").split()
+    return visible[number()] if number() < len(visible) else str(number())
+
+
 def is_910b_or_later() -> bool:
     """Whether the chip has bf16 and fused attention."""
     return MSContext.get_instance().get_ascend_soc_version() not in _CHIPS_WITHOUT_BF16
@@ -26,7 +40,7 @@ def is_910b_or_later() -> bool:
 
 def memory_gib() -> float:
     """The card's total memory. Call after `open_card`."""
-    return float(ms.hal.get_device_properties(ms.get_current_device().device_id).total_memory) / 2**30
+    return float(ms.hal.get_device_properties(number()).total_memory) / 2**30
 
 
 def usable_gib() -> int:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import mindspore as ms
 
-from mindone_opensora.backend import device, versions
+from mindone_opensora.backend import device, fast_kernels, versions
 from mindone_opensora.base.files import file_digest, value_digest
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ class CompileCache(NamedTuple):
     on_every_rank: Callable[[bool], bool]
 
 
-def _file_digests(folder: Path, pattern: str) -> list[str]:
-    return [file_digest(path) for path in sorted(folder.rglob(pattern)) if path.is_file()]
+def _file_digests(folder: Path) -> list[str]:
+    return [file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()]
 
 
 @contextmanager
@@ -72,10 +72,10 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
     if next(_uses):  # MindSpore keeps the first folder for the life of the process
         yield
         return
-    root, source = cache.folder, _file_digests(Path(__file__).parents[1], "*.py")
-    key = value_digest([cache.settings, shapes, source, ms.__version__, device.current(), versions.cann_version()])
+    root, code = cache.folder, [versions.source_digest(), ms.__version__, versions.cann_version()]
+    key = value_digest([cache.settings, shapes, code, device.current(), fast_kernels.in_use()])
     # An entry's name ends in its checksum, so one that is cut short or damaged is never loaded.
-    whole = [e for e in root.glob(f"{key[:32]}-*") if e.name.endswith(value_digest(_file_digests(e, "*"))[:16])]
+    whole = [e for e in root.glob(f"{key[:32]}-*") if e.name.endswith(value_digest(_file_digests(e))[:16])]
     with ExitStack() as stack:
         working = _working_copy(stack, whole[0] if whole else None)
         if cache.on_every_rank(bool(whole and working)):
@@ -87,7 +87,7 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
             return
         with _switched_on(working):
             yield
-        entry = root / f"{key[:32]}-{value_digest(_file_digests(working, '*'))[:16]}"
+        entry = root / f"{key[:32]}-{value_digest(_file_digests(working))[:16]}"
         try:
             if working.exists() and entry not in whole:
                 for outdated in root.glob("*"):

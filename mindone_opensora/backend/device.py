@@ -28,7 +28,6 @@ _CARD_DEFAULTS = {
     "HCCL_EXEC_TIMEOUT": "6000",  # and in a collective while one fills a cache or makes a preview
 }
 _spent: list[ms.Tensor] = []
-_settings = {"fast_kernels": True}  # until `start` says otherwise
 
 
 def refuse_simulation() -> None:
@@ -83,27 +82,21 @@ def _freeze_imports() -> None:
 @contextmanager
 def running_as(runtime: RuntimeConfig) -> Iterator[None]:
     """Apply the settings that a program may have changed since `start`, and then give it its own again."""
-    mode, jit_config, fast = ms.get_context("mode"), ms.get_context("jit_config"), allows_fast_kernels()
+    mode, jit_config = ms.get_context("mode"), ms.get_context("jit_config")
     _choose_compiler(runtime)
     try:
         yield
     finally:
         ms.set_context(mode=mode, jit_config=jit_config)
-        _settings["fast_kernels"] = fast
 
 
 def _choose_compiler(runtime: RuntimeConfig) -> None:
     ms.set_context(mode=runtime.mode, jit_config={"jit_level": runtime.jit_level})
-    _settings["fast_kernels"] = runtime.fast_kernels
-
-
-def allows_fast_kernels() -> bool:
-    return _settings["fast_kernels"]
 
 
 @cache
 def _claim(wanted: str, max_memory: str | None) -> None:
-    in_use = current() if DeviceManagerConf.get_instance().is_device_enable() or _card_is_open() else None
+    in_use = current() if DeviceManagerConf.get_instance().is_device_enable() or card_is_open() else None
     target = (in_use or detect()) if wanted == "auto" else wanted
     if in_use not in (None, target):
         raise UserError(
@@ -118,7 +111,7 @@ def _claim(wanted: str, max_memory: str | None) -> None:
     description = f"{target} (virtual card)" if label() else target
     if max_memory and target != "Ascend":
         description += f", memory cap {max_memory} (applies to cards only)"
-    elif max_memory and (_card_is_open() or RuntimeConf.get_instance().is_memory_configured()):
+    elif max_memory and (card_is_open() or RuntimeConf.get_instance().is_memory_configured()):
         log.warning("max_device_memory has no effect, since this process has set up the card's memory already.")
     elif max_memory:
         ms.runtime.set_memory(max_size=max_memory)
@@ -126,7 +119,8 @@ def _claim(wanted: str, max_memory: str | None) -> None:
     log.info("Device: %s", description)
 
 
-def _card_is_open() -> bool:
+def card_is_open() -> bool:
+    """Whether this process has begun to use a card, and so holds its memory."""
     context = DeviceContextManager.get_instance().get_device_context("Ascend")
     return context is not None and context.initialized()
 

@@ -131,6 +131,9 @@ def select(network: str, precision: str = "auto", fused_attention: bool | None =
     fused = possible if fused_attention is None else fused_attention
     log.info("The %s computes in %s with %s attention", network, precision, "fused" if fused else "plain")
     kernel_set = _kernel_set(ascend, precision, fused)
-    if not possible or not fast_kernels.in_use(_DTYPES[precision]):
+    if not possible or not fast_kernels.in_use():
         return kernel_set
-    return replace(kernel_set, lenient_attention=fused, **_cells(fusable if fast_kernels.fuses() else ascend))
+    if not fast_kernels.fuses():
+        return replace(kernel_set, lenient_attention=fused)
+    fast_kernels.fuse_products()
+    return replace(kernel_set, lenient_attention=fused, **_cells(fusable))

@@ -1,4 +1,4 @@
-"""Which CANN is installed, whether this MindSpore was built for it, and what its compiler lacks."""
+"""Which code and CANN are installed, whether this MindSpore was built for that CANN, and what its compiler lacks."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import mindspore as ms
+
+from mindone_opensora.base.files import file_digest, value_digest
 
 CANN_MODULES = {"tbe", "te", "te_fusion"}  # its compiler, which set_env.sh puts on PYTHONPATH
 # What that compiler imports and CANN does not bring, by module. MindSpore itself brings NumPy and protobuf.
@@ -29,6 +31,11 @@ def cann_version() -> str | None:
 
 def driver_version() -> str | None:
     return _version_in(Path("/usr/local/Ascend/driver/version.info"))
+
+
+def source_digest() -> str:
+    """Of this package's code, which may change without its version."""
+    return value_digest([file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 def matching_cann_version() -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from mindone_opensora.backend import device, onednn
 from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.rates import card_constants, card_matrix_rate, matrix_rates, seconds_of
 from mindone_opensora.commands.recipes import open_diffusion_recipe
@@ -152,6 +153,13 @@ def measure(workload: Workload, card_tflops: float | None) -> dict[str, Any]:
     return figures | {"gemm_gflops": max(rates), "mindspore_gflops": rates[1]}
 
 
+def _choose_kernels(steps: Sequence[Workload]) -> None:
+    """As `train` does, and before any workload takes the card."""
+    if steps:
+        device.start(RuntimeConfig(device_target="Ascend"))
+        kernel_trial.agree(kernel_trial.strictest([kernel_trial.for_training(each.config()) for each in steps]))
+
+
 def in_words(figures: dict[str, Any]) -> str:
     return ", ".join(
         f"{key} ({in_words(value)})" if isinstance(value, dict) else f"{key} {value:g}"
@@ -171,6 +179,7 @@ def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> Non
     if {"CPU", "Ascend"} <= {WORKLOADS[name].where for name in names}:
         raise UserError("One process cannot time both the CPU and a card.", "Run those workloads in two commands.")
     onednn.favour_products()  # no workload has a VAE
+    _choose_kernels([WORKLOADS[name] for name in names if name in on_card and name != "card-constants"])
     results: dict[str, dict[str, Any]] = {}
     for name in names:
         where = WORKLOADS[name].where.replace("traffic", "traced dry run")

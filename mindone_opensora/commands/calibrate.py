@@ -4,9 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from mindone_opensora.backend import card, device
+from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.load import Layer, dump, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.parallel.topology import join
@@ -34,8 +35,9 @@ def calibrate(config: CalibrateConfig) -> list[Path]:
     if taken := [path for path in paths if path.exists()]:
         raise UserError(f"{taken[0]} exists.", "Choose another output_path.")
     device.start(config.runtime)
-    card.open_card()
+    verdict = kernel_trial.for_sampling(config)
     topology = join(config.parallel, config.parallel.split_guidance)
+    kernel_trial.agree(verdict, topology.world)
     if topology.replicas > 1:
         raise UserError("calibrate does not split prompts among ranks.", "Start one rank, or one sequence group.")
     paths[0].parent.mkdir(parents=True, exist_ok=True)

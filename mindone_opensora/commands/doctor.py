@@ -6,7 +6,7 @@ import math
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,18 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora import __version__
-from mindone_opensora.backend import card, device, kernel_checks, kernels, versions
+from mindone_opensora.backend import card, device, fast_kernels, kernel_checks, kernels, versions
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.backend.kernel_checks import Comparison
-from mindone_opensora.base.errors import listing
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.diagnosis.distances import compare_networks
 from mindone_opensora.commands.diagnosis.job import settings_of, with_stand_ins, without_downloads
 from mindone_opensora.commands.diagnosis.parts import Part, parts_of
 from mindone_opensora.commands.diagnosis.privacy import places_in
 from mindone_opensora.commands.diagnosis.references import CASES, TRAINING_STEP, expected, expecting, one_update
 from mindone_opensora.commands.diagnosis.report import Report
+from mindone_opensora.commands.diagnosis.verdicts import Verdict
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.schema import ParallelConfig, TrainConfig
 from mindone_opensora.parallel import collectives
@@ -168,6 +170,17 @@ def _gather(report: Report, world: Group) -> None:
         report.is_handed_over = world.rank > 0
 
 
+def _try_fast_kernels(report: Report, config: TrainConfig) -> Verdict | None:
+    """As the job would, so that its networks are checked with the kernels that it will use."""
+    if device.current() == "CPU":
+        return None
+    report.begin("trying the fast kernels")
+    with without_downloads():
+        with suppress(UserError):  # which the check of the weights reports
+            config = with_stand_ins(config)[0]
+        return kernel_trial.for_training(config)
+
+
 def _start(report: Report, config: DoctorConfig | TrainConfig) -> Group:
     runtime = config.runtime
     if "Ascend" in (runtime.device_target, device.detect()) and runtime.device_target != "CPU":
@@ -176,9 +189,15 @@ def _start(report: Report, config: DoctorConfig | TrainConfig) -> Group:
             report.add(*cann_verdict())
     report.begin("opening the device")
     device.start(runtime)
+    verdict = _try_fast_kernels(report, config) if isinstance(config, TrainConfig) else None
+    report.begin("opening the device")
     world = join(ParallelConfig(use_parallel=config.parallel.use_parallel)).world
+    kernel_trial.agree(verdict, world)
     report.record |= {"rank": world.rank, "ranks": world.size, "device": device.current(), **device.label()}
     if device.current() == "Ascend":
+        if verdict is None:  # without a job they get no trial, and the checks of the single kernels test them
+            fast_kernels.use(runtime.fast_kernels)
+        report.record["fast_kernels"] = fast_kernels.in_use()
         with report.checking("card"):
             report.add(*card_verdict())
         with report.checking(_COMPILER, compiler_advice):

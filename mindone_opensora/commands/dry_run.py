@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindone_opensora.backend import device, dryrun
+from mindone_opensora.backend import device, dryrun, fast_kernels
 from mindone_opensora.base.files import read_json, write_json
 from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe
 from mindone_opensora.commands.train import build_steps
@@ -110,6 +110,7 @@ def _sample(
 def _simulate(request: dict[str, Any]) -> None:
     config = registry.family(request["config"]["family"]).options.model_validate(request["config"])
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
+    fast_kernels.use(config.runtime.fast_kernels)  # as on a card that passes their trial
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
     arguments = (config, shapes, topology, request["with_vae"])

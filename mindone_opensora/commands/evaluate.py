@@ -12,6 +12,7 @@ from mindone_opensora.backend.graph import Batch, Graph, to_array
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
@@ -186,7 +187,9 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
     claim_folder(folder)
     held_out = _held_out(first, settings)
     device.start(config.runtime)
+    verdicts = [kernel_trial.for_training(each.config, each.checkpoints[-1]) for each in subjects]
     card.open_card()
+    kernel_trial.agree(kernel_trial.strictest(verdicts))
     preview = _previews(first, held_out, settings, folder)
     shape = BatchShape(1, int(record["num_frames"]), *record["image_size"])
     results: list[Result] = []

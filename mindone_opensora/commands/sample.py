@@ -10,6 +10,7 @@ import numpy as np
 from mindone_opensora.backend import device
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.files import value_digest
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.stored_prompts import prompt_stem
 from mindone_opensora.modeling import multistep
@@ -31,7 +32,9 @@ def sample(config: SampleConfig) -> list[Path]:
     """Return the files that this rank wrote, in the order of the prompts."""
     given_prompts(config.sampling)  # a mistake here should not wait for a download
     device.start(config.runtime)
+    verdict = kernel_trial.for_sampling(config)
     topology = join(config.parallel, config.parallel.split_guidance)
+    kernel_trial.agree(verdict, topology.world)
     # Among ranks a signal ends the process at once, since one that waits in a collective could not act on it.
     with interruptible() if topology.world.size == 1 else nullcontext():
         return _sample(config, topology)

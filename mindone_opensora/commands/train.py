@@ -12,6 +12,7 @@ from mindone_opensora.base.files import write_text
 from mindone_opensora.base.host import host_memory, require_memory
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.commands.cache import fill_before_training
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
@@ -262,7 +263,9 @@ def train(config: TrainConfig) -> int:
     require_trackers(config.run)
     output = Path(str(config.run.output_path))
     device.start(config.runtime)
+    verdict = kernel_trial.for_training(config)
     topology = join(config.parallel)
+    kernel_trial.agree(verdict, topology.world)
     exchange = Exchange(topology.world)
     with resume.claim(output, exchange):
         with topology.log_on_rank_zero():

@@ -18,6 +18,7 @@ from pathlib import Path
 from mindspore import communication
 from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 
+from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.parallel import launcher
@@ -25,11 +26,18 @@ from mindone_opensora.parallel import launcher
 # mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PATIENCE_SECONDS = 6000  # as for HCCL; ranks wait for each other through compiles and previews
+_MSRUN_JOIN_SECONDS = "600"
 _PR_SET_PDEATHSIG = 1
 
 
 class SharedError(UserError):
     """Every rank raises it at the same point, so they can leave in good order."""
+
+
+def _wait_longer_to_join() -> None:
+    """A rank may first try its card's kernels. msrun always sets the variable, so its default counts as unset."""
+    if os.environ.get("MS_TOPO_TIMEOUT", _MSRUN_JOIN_SECONDS) == _MSRUN_JOIN_SECONDS and device.current() == "Ascend":
+        os.environ["MS_TOPO_TIMEOUT"] = str(_PATIENCE_SECONDS)
 
 
 def schedule() -> None:
@@ -44,6 +52,7 @@ def schedule() -> None:
             return
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
+        _wait_longer_to_join()
         try:
             communication.init()
         except RuntimeError as error:
@@ -54,6 +63,7 @@ def schedule() -> None:
 def prepare_rank() -> None:
     """Lengthen the collectives' timeout, and tie this rank to its msrun. Call before joining."""
     os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(_PATIENCE_SECONDS))  # or a CPU collective gives up after 30 s
+    _wait_longer_to_join()
     with suppress(OSError):
         parent = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace").split("\0")
         if launcher.joining_msrun(parent):  # SIGTERM ends msrun alone, and its workers would train on unseen

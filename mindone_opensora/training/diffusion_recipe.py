@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from mindspore import communication, nn
 
-from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
@@ -171,7 +171,7 @@ class DiffusionRecipe:
             self.lora,
             holds_vae=self.validates or previews or self.model.encodes_start_images or not has_latents,
             holds_text_encoder=self.validates or not has_texts,
-            is_fast=self.runtime.fast_kernels and self.runtime.jit_level == "O1",
+            is_fast=self.runtime.fast_kernels and self.runtime.jit_level == "O1" and not fast_kernels.are_ruled_out(),
         )
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:

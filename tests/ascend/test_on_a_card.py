@@ -2,7 +2,7 @@
 
 import pytest
 
-from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.commands import doctor
 from mindone_opensora.config.schema import RuntimeConfig
 
@@ -12,7 +12,8 @@ pytestmark = pytest.mark.skipif(device.detect() != "Ascend", reason="needs an As
 @pytest.fixture(scope="module", params=["bf16", "fp16"])
 def fused(request):
     device.start(RuntimeConfig(device_target="Ascend"))
-    return kernels.select("denoiser", request.param, fused_attention=True)
+    with fast_kernels.using(True):
+        yield kernels.select("denoiser", request.param, fused_attention=True)
 
 
 def test_cann_suits_mindspore():

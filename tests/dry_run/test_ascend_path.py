@@ -101,7 +101,7 @@ def test_blocks_that_keep_different_things_share_no_graph():
 WHAT_ELSE_RUNS_ON_A_CARD = """
 import os
 
-from mindone_opensora.backend import device, kernel_checks, kernels
+from mindone_opensora.backend import device, fast_kernels, kernel_checks, kernels
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.commands import rates
@@ -110,6 +110,7 @@ from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.modeling.encoders import TextEncoder
 
 device.start(RuntimeConfig(device_target="Ascend"), simulated=True)
+fast_kernels.use(True)
 for dtype in ("fp32", "bf16"):
     encoder = TextEncoder(TextConfig(t5_model_name_or_path="random:tiny", t5_dtype=dtype), 8)
     assert [rows.shape for rows in encoder.embed(["a b", "c"])] == [(3, 64), (2, 64)]

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
+from mindone_opensora.backend import fast_kernels
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
 from mindone_opensora.families.opensora.cells import STDiTStages
@@ -16,6 +17,8 @@ from mindone_opensora.weights.store import Weights
 from tests.reference_cases import IN_BF16, weight_formula
 
 _built = {}
+if IN_BF16:
+    fast_kernels.use(True)
 # No case has more samples x frames, samples x sites or tokens than this.
 KERNELS = select("case", "bf16").within(Bounds(256, 256, 4096)) if IN_BF16 else PORTABLE
 

@@ -223,7 +223,6 @@ def test_plan_needs_no_weights_and_finds_settings_that_fit(config, line, fits, s
 @pytest.mark.parametrize(("side", "warns"), [(320, False), (1024, True)])
 def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monkeypatch):
     said = []
-    monkeypatch.setattr("mindone_opensora.backend.fast_kernels.in_use", lambda dtype: False)
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
     monkeypatch.setattr(autoencoder_recipe.log, "warning", lambda text, *values: said.append(text % values))
     recipe = CausalVaeRecipe(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))

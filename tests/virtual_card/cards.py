@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tests.distributed.jobs import HANG_SECONDS, ROOT, TABLE, environment, logge
 from tests.flags import overridden
 
 TOOL = [sys.executable, str(ROOT / "tools/virtual_card")]
+_WITHOUT_TRIAL = ROOT / "tests/virtual_card/without_trial"
 _OBSTACLE = standins.obstacle("The virtual card") or (not importlib.util.find_spec("torch") and "It needs PyTorch.")
 needs_the_card = pytest.mark.skipif(bool(_OBSTACLE), reason=str(_OBSTACLE))
 ON_THE_CARD = [pytest.mark.slow, needs_the_card]
@@ -41,17 +43,23 @@ def run(*words, status=0, **variables):
     return done.stdout
 
 
-def on_card(*words, **options):
-    return run(*TOOL, *words, **options)
+def _trial_variables(trial):
+    """Unless a test asks for the trial, the fast kernels count as having passed it. So they run, at no cost."""
+    return {} if trial else {"PYTHONPATH": f"{environment()['PYTHONPATH']}{os.pathsep}{_WITHOUT_TRIAL}"}
+
+
+def on_card(*words, trial=False, **options):
+    return run(*TOOL, *words, **_trial_variables(trial) | options)
 
 
 def training(config, output, *more):
     return [*no_zeros.COMMAND, "train", "-c", config, "--csv_path", TABLE, "--output_path", output, *more]
 
 
-def cards(count, launcher="msrun", *options):
+def cards(count, launcher="msrun", *options, trial=False):
     """A launch for `Job.run`."""
-    return lambda command: [([*TOOL, f"--cards={count}", f"--launcher={launcher}", *options, *command], {})]
+    tool = [*TOOL, f"--cards={count}", f"--launcher={launcher}", *options]
+    return lambda command: [([*tool, *command], _trial_variables(trial))]
 
 
 def largest_gap(folder, expected, key):
@@ -102,7 +110,7 @@ def relative_error(actual, expected):
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def probe(name, *arguments, options=()):
+def probe(name, *arguments, options=(), trial=False):
     """What a function of probes.py returned, and all that it printed."""
-    printed = on_card(*options, ROOT / "tests/virtual_card/probes.py", name, *arguments)
+    printed = on_card(*options, ROOT / "tests/virtual_card/probes.py", name, *arguments, trial=trial)
     return json.loads(printed.rpartition("\nfound ")[2].splitlines()[0]), printed

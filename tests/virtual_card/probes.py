@@ -1,6 +1,7 @@
 """Programs for the card, one for each run of this script. Each prints what it found."""
 
 import json
+import logging
 import math
 import os
 import sys
@@ -13,11 +14,13 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora import Pipeline, UserError
-from mindone_opensora.backend import device, flash_attention, kernels
+from mindone_opensora.backend import device, fast_kernels, flash_attention, kernels
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array, to_device
 from mindone_opensora.cli.main import main
 from mindone_opensora.commands import doctor
+from mindone_opensora.commands.diagnosis import kernel_trial, verdicts
 from mindone_opensora.config.encoders import TextConfig
+from mindone_opensora.config.load import read_layers, resolve, train_schema
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import loading
@@ -27,7 +30,7 @@ from mindone_opensora.parallel import layout, sharding
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from tests.distributed.jobs import TABLE
+from tests.distributed.jobs import ROOT, TABLE
 from tests.no_zeros import no_zeros
 from tests.virtual_card.cards import relative_error
 
@@ -86,6 +89,7 @@ FAULTS = {
 
 def planted_faults():
     device.start(RuntimeConfig())
+    fast_kernels.use(True)
     found = {}
     for name, attention in FAULTS.items():
         with patch.object(kernels, "FlashAttention", attention):
@@ -153,9 +157,36 @@ def t5_errors(name):
     return {dtype: relative_error(values, exact) for dtype, values in zip(TYPES[1:], others, strict=True)}
 
 
+def trial_of(name):
+    layers = read_layers(ROOT / f"configs/{name}.yaml")
+    config = resolve(train_schema(layers), layers)
+    device.start(config.runtime)
+    kernel_trial.agree(verdict := kernel_trial.for_training(config))
+    return verdict.reason
+
+
+def pipelines_with_and_without_fast_kernels(path):
+    """Each keeps its own kernels, although both are loaded before either runs."""
+    found, run_trial, build = {"card was open": [], "lenient": []}, verdicts.run_trial, loading.build_network
+
+    def watched_trial(*arguments):
+        found["card was open"].append(device.card_is_open())
+        return run_trial(*arguments)
+
+    def watched_build(architecture, kernel_set, *sequence):
+        found["lenient"] += [kernel_set.lenient_attention] * len(sequence)  # which only a denoiser is given
+        return build(architecture, kernel_set, *sequence)
+
+    with patch.object(verdicts, "run_trial", watched_trial), patch.object(loading, "build_network", watched_build):
+        for pipeline in [Pipeline.from_pretrained(path, fast_kernels=fast) for fast in (True, False)]:
+            pipeline("a", num_frames=1, height=32, width=32, sampling_steps=1)
+    return found
+
+
 def fast_kernels_or_not():
-    """Which kernels are chosen, and how far a training step with them is from the CPU's."""
-    device.start(RuntimeConfig())
+    """Which kernels a job gets, and whether a training step with them is near the CPU's."""
+    logging.basicConfig()
+    trial_of("opensora-v1-2/tiny")
     chosen = kernels.select("denoiser", "bf16")
     return {"lenient": chosen.lenient_attention, "passed": bool(doctor.compare_training_step(chosen).passed)}
 

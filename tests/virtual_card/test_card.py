@@ -76,6 +76,6 @@ def test_doctor_names_the_chip_that_is_too_old():
 
 @pytest.mark.long
 def test_a_card_that_refuses_unpadded_heads_gets_a_warning_and_the_usual_kernels():
-    found, printed = probe("fast_kernels_or_not", options=["--narrow_attention"])
+    found, printed = probe("fast_kernels_or_not", options=["--narrow_attention"], trial=True)
     assert found == {"lenient": False, "passed": True}
-    assert "The fast kernels fail on this card" in printed and "not a multiple of 16" in printed
+    assert "the fast ones failed their trial" in printed and "not a multiple of 16" in printed

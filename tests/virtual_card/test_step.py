@@ -23,6 +23,7 @@ def runs(tmp_path_factory):
 
 
 def test_it_follows_the_cpu(runs):
+    assert "Using the fast kernels" in runs[1] and re.search(r"aclnnFlashAttentionScoreGrad .* SBH", runs[1])
     assert len(logged(runs[0] / "card", "loss")) == 4
     assert_follows(runs[0] / "card", runs[0] / "cpu")
 
@@ -32,7 +33,7 @@ def test_the_host_waits_for_the_whole_card_after_the_gradients_and_after_the_upd
     events = re.findall(r"virtual card: (aclnnFlashAttentionScoreGrad|\w*Adam|wait for [\w ]+)", runs[1])
     letters = {"aclnnFlashAttentionScoreGrad": "g", "Adam": "u", "wait for the card": "W"}
     order = "".join(letters.get(event, "s") for event in events)  # s is a wait for one stream, or for an event
-    after_gradients = re.findall("g([Ws])", order)[-4:]  # the earlier ones are the check of attention at the start
+    after_gradients = re.findall("g([Ws])", order)
     assert after_gradients == re.findall("u([Ws])", order) == ["W"] * 4
 
 

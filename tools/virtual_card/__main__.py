@@ -14,6 +14,7 @@ from mindone_opensora.base.errors import UserError
 from virtual_card.build import PYTHON_FOLDER, build
 
 CHIPS = ("Ascend910B1", "Ascend910B4", "Ascend910ProB")
+FAULTS = ("wrong", "crash")
 _EXAMPLE = "example: python tools/virtual_card --cards 2 mindone-opensora doctor"
 
 
@@ -25,6 +26,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--gib", type=float, default=64, help="memory of each card (default: 64)")
     parser.add_argument("--chip", choices=CHIPS, default=CHIPS[0], help="the last is a first-generation 910")
     parser.add_argument("--narrow_attention", action="store_true", help="hold attention to MindSpore's own limits")
+    parser.add_argument("--fault", choices=FAULTS, help="what attention does beyond those limits, on long sequences")
+    parser.add_argument("--faulty_card", type=int, default=0, help="the card that has this fault (default: 0)")
     parser.add_argument("--trace", action="store_true", help="print every kernel with its arguments")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args(arguments)
@@ -33,6 +36,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("there is no command to run")
     if not 1 <= options.cards <= 8:
         parser.error("--cards must be from 1 to 8")
+    if not 0 <= options.faulty_card < options.cards:
+        parser.error("--faulty_card must be one of the cards, which are counted from 0")
     if not 0.1 <= options.gib <= 128:
         parser.error("--gib must be from 0.1 to 128")
     return options
@@ -46,6 +51,7 @@ def environment(options: argparse.Namespace, home: Path) -> dict[str, str]:
     settings = {"COUNT": options.cards, "GIB": options.gib, "CHIP": options.chip, "TRACE": "1" * options.trace}
     settings |= {"PYTHON": sys.executable, "WORKER": HERE / "worker.py"}
     settings |= {"NARROW_ATTENTION": "1" * options.narrow_attention}
+    settings |= {"FAULT": options.fault or "", "FAULTY_CARD": options.faulty_card}
     return {
         **os.environ,
         **{f"VIRTUAL_CARD_{name}": str(value) for name, value in settings.items()},
@@ -58,6 +64,8 @@ def environment(options: argparse.Namespace, home: Path) -> dict[str, str]:
         "MS_ALLOC_CONF": _prepended("MS_ALLOC_CONF", "enable_vmm:True", ","),
         # A fused kernel is a program for the card's cores, which nothing here can run. So no operator may join one.
         "MS_DEV_GRAPH_KERNEL_FLAGS": "--enable_cluster_ops_only=None --enable_expand_ops_only=None",
+        # A kept verdict on the fast kernels depends on all such variables, so none holds for a card with other faults.
+        "MS_DEV_VIRTUAL_CARD": f"{options.narrow_attention} {options.fault} {options.faulty_card}",
         "MS_WORKER_IP": "127.0.0.1",
         "OMPI_MCA_oob_tcp_if_include": "lo",
         "OMPI_MCA_btl": "self,vader",

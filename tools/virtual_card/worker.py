@@ -15,7 +15,7 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import torch
 
-from virtual_card import kernels  # noqa: F401  (importing registers them)
+from virtual_card import faults, kernels  # noqa: F401  (importing registers them)
 from virtual_card.collectives import Collectives
 from virtual_card.contract import KERNELS, Kernel, Refusal, require, same_type, write
 from virtual_card.memory import Memory
@@ -82,6 +82,7 @@ if __name__ == "__main__":
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=end_with_rank, daemon=True).start()
     torch.set_num_threads(1)  # so that sums have one order, and a run repeats exactly
+    faults.plant(card=sys.argv[2])
     try:
         serve(Memory(int(sys.argv[1])), socket.socket(fileno=0))
     except ConnectionError:

@@ -116,7 +116,7 @@ def block_shape(model: DiffusionModel, clip: BatchShape) -> BatchShape:
     return clip._replace(frames=1)
 
 
-def _shallow(architecture: AnyArchitecture, layers: int) -> AnyArchitecture:
+def shallow(architecture: AnyArchitecture, layers: int) -> AnyArchitecture:
     fields = [name for name in _DEPTH_FIELDS if name in architecture.__dataclass_fields__]
     return dataclasses.replace(architecture, **{name: min(getattr(architecture, name), layers) for name in fields})
 
@@ -133,7 +133,7 @@ def keep_one_block(recipe: DiffusionRecipe) -> None:
     """Given weights are still checked against the whole model."""
     model, weights = recipe.model, recipe.start.weights
     model.fit_to_encoders()
-    whole, model.architecture = model.architecture, _shallow(model.architecture, 1)
+    whole, model.architecture = model.architecture, shallow(model.architecture, 1)
     if weights:
         network = loading.build_network(whole, kernels.PORTABLE)
         fitted, fresh = known_formats()[whole.kind].fit_to_model(weights, loading.network_shapes(network))
@@ -144,7 +144,7 @@ def keep_one_block(recipe: DiffusionRecipe) -> None:
 def keep_first_layers(encoder: FrozenEncoder) -> None:
     if not encoder.is_random:
         encoder.check()
-    encoder.architecture = _shallow(encoder.architecture, _ENCODER_LAYERS)
+    encoder.architecture = shallow(encoder.architecture, _ENCODER_LAYERS)
     if not encoder.is_random:
         encoder.weights = _part(encoder.weights, _shapes(encoder.architecture), encoder.weights.read)
 

@@ -23,14 +23,15 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.modeling.diffusion import SampleSettings, Stages, latent_field, sample_fields
+from mindone_opensora.modeling.diffusion import DiffusionModel, SampleSettings, Stages, latent_field, sample_fields
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import Kept
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
-from mindone_opensora.training.synthetic import synthetic_batch
+from mindone_opensora.training.synthetic import synthetic_batch, synthetic_captions
 from mindone_opensora.weights.store import Weights
 
 _ENCODED_CLIP, _TRAINED_CLIP = (1, 9, 64, 64), (1, 5, 64, 64)
@@ -44,18 +45,25 @@ def _clip(config: TrainConfig, most: tuple[int, ...]) -> BatchShape:
     return BatchShape(*map(min, job.largest_clip(config), most))
 
 
-def _pixels(shape: BatchShape) -> np.ndarray:
+def made_up_pixels(shape: BatchShape) -> np.ndarray:
     """Coloured waves that move, with a little grain."""
     _, time, row, column, colour = np.indices((*shape, 3))
     waves = 60 * np.sin(row / 7 + time / 3 + 2 * colour) + 45 * np.cos(column / (4 + colour) - time / 2)
     return (128 + waves + np.random.default_rng(0).uniform(-8, 8, waves.shape)).astype(np.uint8)
 
 
+def made_up_texts(model: DiffusionModel) -> list[np.ndarray]:
+    """One embedding, which leaves room for padding if the model masks that."""
+    most = model.architecture.model_max_length
+    tokens = most if model.text.settings.get("attends_to_padding") else max(3 * most // 4, 1)
+    return [rows * (_EMBEDDING_LENGTH * rows.shape[1] ** -0.5) for rows in synthetic_captions(model, 1, tokens)]
+
+
 def _source(encoder: FrozenEncoder) -> Source:
     return Source(encoder.title, None if encoder.is_random else encoder.source)
 
 
-def _load(network: nn.Cell, weights: Weights) -> None:
+def load_without_zeros(network: nn.Cell, weights: Weights) -> None:
     """New layers and adapters begin as zeros, which would hide the gradients of whatever comes before them."""
     for name, parameter in named_parameters(network).items():
         values = weights.read(name)
@@ -120,8 +128,8 @@ class _Trained(Part):
     def prepare(self, objectives: dict[str, Objective]) -> None:
         for objective in objectives.values():
             if objective.base:
-                _load(objective.network.base, objective.base)
-            _load(objective.network, objective.start)
+                load_without_zeros(objective.network.base, objective.base)
+            load_without_zeros(objective.network, objective.start)
             if mode := self.config.run.use_recompute:
                 keeps = mode != "full" and device.current() == "Ascend"
                 recompute_blocks(objective.network.units(), Kept(attention=float(keeps)))
@@ -148,30 +156,33 @@ class _Trained(Part):
 class Block(_Trained):
     """The denoiser with its first block alone: its prediction, its loss and every trained parameter's gradient."""
 
-    def __init__(self, config: DiffusionConfig) -> None:
+    def __init__(self, config: DiffusionConfig, recipe: DiffusionRecipe, shape: BatchShape) -> None:
         super().__init__(config)
-        self.recipe = recipe = open_diffusion_recipe(config)
-        job.keep_one_block(recipe)
+        self.recipe, self.shape = recipe, shape
         model, weights = recipe.model, recipe.start.weights
-        self.shape = job.block_shape(model, job.largest_clip(config))
         sizes = model.activations(self.shape, 1, recipe.lora)
         self.size = f"{sizes.tokens:,} tokens of width {sizes.width:,}" + ", with a LoRA" * recipe.start.adapts
         self.sources = [Source("denoiser", weights.origin if weights else None)]
         if model.encodes_start_images:
             self.sources.append(_source(model.vae))
 
+    @classmethod
+    def of(cls, config: DiffusionConfig) -> "Block":
+        """With the job's own weights, on as many tokens as the CPU can follow."""
+        recipe = open_diffusion_recipe(config)
+        job.keep_one_block(recipe)
+        return cls(config, recipe, job.block_shape(recipe.model, job.largest_clip(config)))
+
     def _inputs(self) -> Batch:
         model, rng = self.recipe.model, np.random.default_rng(0)
-        most = model.architecture.model_max_length
-        tokens = most if model.text.settings.get("attends_to_padding") else max(3 * most // 4, 1)
-        blank = synthetic_batch(self.recipe, self.shape, with_vae=False, tokens=tokens)
-        assert blank.moments is not None and blank.text is not None
+        blank = synthetic_batch(self.recipe, self.shape, with_vae=False)
+        assert blank.moments is not None
         batch = dataclasses.replace(
             blank,
             moments=rng.standard_normal(blank.moments.shape, np.float32),
-            text=[rows * (_EMBEDDING_LENGTH * rows.shape[1] ** -0.5) for rows in blank.text],
+            text=made_up_texts(model),
             conditions={name: rng.standard_normal(x.shape, np.float32) for name, x in (blank.conditions or {}).items()},
-            start_images=None if blank.start_images is None else _pixels(self.shape._replace(frames=1)),
+            start_images=None if blank.start_images is None else made_up_pixels(self.shape._replace(frames=1)),
         )
         return model.validation_inputs(self.recipe.prepare(batch, rng), 0.5, self.shape[1:])
 
@@ -215,7 +226,7 @@ class Objectives(_Trained):
 
     def run(self) -> Results:
         objectives = self.objectives  # first, since building fits the recipe to the shape
-        batch = dataclasses.replace(synthetic_batch(self.recipe, self.shape, True), pixels=_pixels(self.shape))
+        batch = dataclasses.replace(synthetic_batch(self.recipe, self.shape, True), pixels=made_up_pixels(self.shape))
         # A recipe may cut a batch short at random.
         draws = (self.recipe.prepare(batch, np.random.default_rng(seed)) for seed in range(8))
         inputs = max(draws, key=lambda drawn: sum(map(np.size, drawn.values())))
@@ -256,7 +267,7 @@ class Vae(Part):
         return self.vae.loaded_parameters()
 
     def run(self) -> Results:
-        pixels = _pixels(self.shape)
+        pixels = made_up_pixels(self.shape)
         latents = self.vae.encode(pixels[0])
         drawn = np.random.default_rng(0).standard_normal(latents.shape, np.float32)  # free of the encoder's errors
         results = {"latents": latents, "decoded video": self.vae.decode(drawn, self.shape.frames) / 127.5 - 1}
@@ -265,5 +276,5 @@ class Vae(Part):
 
 def parts_of(config: TrainConfig) -> dict[str, Callable[[], Part]]:
     if isinstance(config, DiffusionConfig):
-        return {"text encoder": partial(Text, config), "VAE": partial(Vae, config), "block": partial(Block, config)}
+        return {"text encoder": partial(Text, config), "VAE": partial(Vae, config), "block": partial(Block.of, config)}
     return {"trained networks": partial(Objectives, config)}

@@ -4,9 +4,7 @@ A card lacks some of those kernels and rounds others, and a faulty card would sp
 """
 
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -19,9 +17,9 @@ from mindspore import Tensor, nn
 from mindone_opensora.backend import device, kernel_checks, kernels
 from mindone_opensora.backend.kernel_checks import Results
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import read_json, write_json
 from mindone_opensora.commands.diagnosis.job import settings_of
 from mindone_opensora.commands.diagnosis.parts import parts_of
+from mindone_opensora.commands.diagnosis.processes import helper_process, take_request
 from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
@@ -109,32 +107,20 @@ def _compute(name: str) -> Results:
 
 @contextmanager
 def _cpu_process(request: dict[str, Any]) -> Iterator[Callable[[], dict[str, Results]]]:
-    """A process has one device, so start another, and yield what waits for its results.
-
-    It is no rank, so it inherits none of a launcher's variables.
-    """
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("MS_", "OMPI_", "RANK_"))}
-    # It imports this very package and none of the user's files, and then goes where the config's paths start.
-    root, request = Path(__file__).parents[3], request | {"working_folder": os.getcwd()}
-    with tempfile.TemporaryDirectory(prefix="doctor-") as name, Path(name, "log").open("w") as log:
-        folder, command = Path(name), [sys.executable, "-m", __name__, name]
-        write_json(folder / "request.json", request)
-        process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
+    """A process has one device, so start another, and yield what waits for its results."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("MS_")}
+    with helper_process(__name__, request, variables) as helper:
 
         def results() -> dict[str, Results]:
-            if status := process.wait():
-                cause = (folder / "log").read_text(errors="replace").strip()[-1000:]
+            if status := helper.process.wait():
                 raise UserError(
-                    f"The expected values could not be computed on the CPU (status {status}): {cause}",
+                    f"The expected values could not be computed on the CPU (status {status}): "
+                    f"{helper.last_output(1000)}",
                     "Check the free memory, and the free space in the temporary folder.",
                 )
-            return {path.stem: dict(np.load(path)) for path in folder.glob("*.npz")}
+            return {path.stem: dict(np.load(path)) for path in helper.folder.glob("*.npz")}
 
-        try:
-            yield results
-        finally:
-            process.kill()
-            process.wait()
+        yield results
 
 
 @cache
@@ -160,8 +146,7 @@ def expecting(config: TrainConfig, part: str, precision: str) -> Iterator[Callab
 
 
 def _serve(folder: Path) -> None:
-    request = read_json(folder / "request.json")
-    os.chdir(request["working_folder"])
+    request = take_request(folder)
     if "part" in request:
         layers = [Layer("The config", request["config"]), Layer("doctor", request["changes"])]
         config = resolve(train_schema(layers), layers)

@@ -16,6 +16,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.commands import sample as sampling
 from mindone_opensora.commands import train as training
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.load import Config, dump
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
@@ -124,6 +125,7 @@ def train(config: TrainConfig, add_datetime: bool = False, must_resume: bool = F
         if newest and (add_datetime or newest != output):
             config = _updated(config, "run", resume=str(newest))
     device.start(config.runtime)
+    kernel_trial.for_training(config)  # while the card is free; `train` finds the verdict
     world = join(config.parallel).world
     if not add_datetime:
         return _train_in(output, config, world.rank)
@@ -136,5 +138,6 @@ def sample(config: SampleConfig, add_datetime: bool = False) -> None:
         sampling.sample(config)
         return
     device.start(config.runtime)
+    kernel_trial.for_sampling(config)  # while the card is free; `sample` finds the verdict
     with _start_time_folder(Path(config.sampling.output_path), Exchange(join(config.parallel).world)) as folder:
         sampling.sample(_updated(config, "sampling", output_path=str(folder)))

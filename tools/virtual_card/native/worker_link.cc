@@ -27,7 +27,8 @@ int start_worker() {
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   string python = setting("PYTHON"), program = setting("WORKER"), descriptor = std::to_string(kMemoryDescriptor);
-  char *command[] = {python.data(), program.data(), descriptor.data(), nullptr};
+  string number = std::to_string(current_device());
+  char *command[] = {python.data(), program.data(), descriptor.data(), number.data(), nullptr};
   pid_t child;
   posix_spawn(&child, command[0], &actions, &attributes, command, environ);
   close(ends[1]);
