@@ -109,7 +109,8 @@ def translate(
     old = replace(old, family=str(loosely_flat(named, schema)["family"]))
     options = options_of(chosen_schema(schema, [*base, *named, *new]))
 
-    translated = []
+    # The old scripts append no score unless they are given one.
+    translated = [Layer(DEFAULTS, {"aes": None})] if defaults and "aes" in options.keys() - current.keys() else []
     for name in filter(old.values.__contains__, table):
         own = replace(old, name=name)
         settings = dict(_apply(table, own))

@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
@@ -14,11 +15,12 @@ from mindone_opensora.families.opensora.cells import DenoisingLoss
 from mindone_opensora.families.opensora.model import OpenSora
 from mindone_opensora.families.opensora.options import FlowConfig
 from mindone_opensora.modeling import flow
-from mindone_opensora.modeling.diffusion import Noise, Predict, SampleSettings, Step
+from mindone_opensora.modeling.diffusion import DenoiserArchitecture, Noise, Predict, SampleSettings, Step
 from mindone_opensora.modeling.process import Process
 from mindone_opensora.weights.formats import Fields
 
 _CHUNK, _CHUNK_LATENTS = 17, 5
+_RELEASED_AESTHETIC_SCORE = 6.5  # their captions ended in scores, and upstream samples with this one
 # TeaCache's fit to the released Open-Sora 1.2 weights (Liu et al., arXiv 2411.19108), highest power first.
 _PUBLISHED_POLYNOMIAL = (217.546007, -118.329252, 26.8662585, -0.0459364272, 0.0484426240)
 
@@ -60,6 +62,10 @@ class OpenSoraV12(OpenSora):
     temporal_names = r"temporal_blocks\."
     working_set, kept_by_a_block, traffic = 28.2, 24.0, (13, 36)
     denoising: FlowConfig
+
+    @classmethod
+    def sampling_defaults(cls, architecture: DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
+        return {} if is_run else {"aes": _RELEASED_AESTHETIC_SCORE}
 
     def teacache_polynomial(self) -> Sequence[float]:
         return _PUBLISHED_POLYNOMIAL if self.architecture == self.presets["XL/2"] else ()
