@@ -12,6 +12,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.reports.charts import chart, embedded
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
+from mindone_opensora.weights.places import for_display, told_apart
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,12 @@ def write_evaluation(folder: Path, results: Sequence[Result], facts: dict[str, A
     curves = {f"#{row['number']}": np.stack([levels, np.nan_to_num(row["loss_by_level"])], 1) for row in in_order}
     picture = embedded(chart(curves, "held-out loss", "noise level, from data (0) to noise (1)"), "image/svg+xml")
     caveat = INCOMPARABLE if has_groups else ""
-    shown = {"rows": rows, "columns": in_order, "levels": levels, "chart": picture, "caveat": caveat}
-    write_page(folder / "index.html", _KIND, title="Evaluation", facts=facts, **shown)
+    names = told_apart([result.run for result in results])  # the page is passed on, so it names no folder
+    titles = [result._replace(run=name).title for result, name in zip(results, names, strict=True)]
+    ranked = [row | {"title": titles[row["number"] - 1]} for row in rows]
+    columns = sorted(ranked, key=lambda row: row["number"])
+    shown = {"rows": ranked, "columns": columns, "levels": levels, "chart": picture, "caveat": caveat}
+    write_page(folder / "index.html", _KIND, title="Evaluation", facts=for_display(facts), **shown)
     print(f"{'rank':>4}  {'loss':>9}  {'change':>7}  {'motion':>6}  {'flicker':>7}  weights")
     for row in rows:
         scores = f"{row['loss']:9.4g}  {row['change']:+7.1%}  {row['motion']:6.2f}  {row['flicker']:7.2f}"

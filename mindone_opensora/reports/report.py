@@ -17,6 +17,7 @@ from mindone_opensora.reports.charts import Series, chart, embedded
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
+from mindone_opensora.weights.places import told_apart, without_folders
 
 log = logging.getLogger(__name__)
 
@@ -144,15 +145,16 @@ def _free_page(runs: Sequence[Path], page: Path, kind: str) -> Path:
 def compare(runs: Sequence[Path], page: Path | None = None) -> Path:
     page, settings = _free_page(runs, page or runs[0] / "comparison.html", "comparison"), list(map(_settings, runs))
     rows = [[name, *(str(each.get(name, "")) for each in settings)] for name in dict.fromkeys(chain(*settings))]
+    names = told_apart(list(map(str, runs)))
     steps = [max((entry["step"] for entry in read_metrics(run / FILE)), default=0) for run in runs]
     write_page(
         page,
         "comparison",
         title="Runs compared",
-        runs=[(f"#{place + 1}", run, f"{steps[place]:,}", _best(run)) for place, run in enumerate(runs)],
+        runs=[(f"#{place + 1}", names[place], f"{steps[place]:,}", _best(run)) for place, run in enumerate(runs)],
         training=_overlaid(runs, FILE),
         validation=_overlaid(runs, VALIDATION_FILE),
-        differences=[row for row in rows if len(set(row[1:])) > 1],
+        differences=[list(map(without_folders, row)) for row in rows if len(set(row[1:])) > 1],
     )
     log.info("Wrote %s", page)
     return page
@@ -172,11 +174,18 @@ def report(run: Path, page: Path | None = None) -> Path:
         training=_training(entries),
         speed=_speed(entries),
         validation=_validation(read_metrics(run / VALIDATION_FILE)),
-        skipped_clips=[(clip["step"] or "left out", clip.get("clip"), clip.get("reason")) for clip in clips],
-        skipped_updates=[(e["step"], ", ".join(map(str, e.get("clips", ())))) for e in entries if "skipped" in e],
+        skipped_clips=[
+            (clip["step"] or "left out", *(without_folders(str(clip.get(key))) for key in ("clip", "reason")))
+            for clip in clips
+        ],
+        skipped_updates=[
+            (e["step"], ", ".join(without_folders(str(clip)) for clip in e.get("clips", ())))
+            for e in entries
+            if "skipped" in e
+        ],
         previews=previews,
         previews_left_out=previews_left_out,
-        settings=config.read_text("utf-8", "replace") if config.is_file() else None,
+        settings=without_folders(config.read_text("utf-8", "replace")) if config.is_file() else None,
         metrics_file=FILE,
         skipped_file=SKIPPED_FILE,
     )

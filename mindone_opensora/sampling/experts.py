@@ -28,6 +28,7 @@ from mindone_opensora.weights.model import (
     strengths_for,
 )
 from mindone_opensora.weights.pipeline import denoiser_sources
+from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
 
@@ -143,6 +144,6 @@ def open_experts(settings: SamplingConfig) -> Experts:
     named, own = open_unmerged(source, settings.use_ema)
     record = sampling_defaults(named) | (sampling_defaults(own) if own else {})
     for path in listed(settings.lora_path):
-        record |= remembered_by(path, settings.use_ema)
+        record |= {name: v for name, v in remembered_by(path, settings.use_ema).items() if not is_unknown(v)}
     bases = _with_partner(named, record, settings, sources)
     return Experts(bases, int(bases[0] is not named), pipeline, own)

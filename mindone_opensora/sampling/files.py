@@ -12,8 +12,9 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, read_json, write_json
 from mindone_opensora.base.tensorfile import TensorFile, write_tensors
 from mindone_opensora.media.write import write_clip
+from mindone_opensora.weights.places import for_display, hidden, revealed
 
-FORMAT_VERSION = 1  # of the settings and latents that are stored beside a sample
+FORMAT_VERSION = 2  # of the settings and latents that are stored beside a sample; 1 has whole paths
 LATENT_FOLDER = "denoised_latents"
 MEDIA_ENDINGS = (".mp4", ".gif", ".png", "-00000.png")
 
@@ -37,11 +38,18 @@ class _Settings(BaseModel):
 def read_settings(path: Path) -> dict[str, Any]:
     """Those that the file states; none if there is no file."""
     try:
-        return _Settings.model_validate(read_json(path) if path.is_file() else {}).model_dump(exclude_unset=True)
+        stated = _Settings.model_validate(read_json(path) if path.is_file() else {}).model_dump(exclude_unset=True)
     except ValidationError as error:
         problem = error.errors()[0]
         remedy = "Upgrade mindone-opensora." if problem["loc"] == ("format_version",) else "Correct or remove the file."
         raise UserError(f"{path} has {problem['loc'][0]} {problem['input']!r:.60}.", remedy) from None
+    return {name: revealed(value) if name == "vae_checkpoint" else value for name, value in stated.items()}
+
+
+def _for_others(settings: dict[str, Any]) -> dict[str, Any]:
+    """Samples are passed on with their settings, so those name no folder. `decode` must still find the VAE."""
+    vae = {name: hidden(value, name) for name, value in settings.items() if name == "vae_checkpoint"}
+    return {"format_version": FORMAT_VERSION, **for_display(settings), **vae}
 
 
 def latent_files(stem: Path) -> tuple[Path, Path]:
@@ -96,7 +104,7 @@ def reserve_stem(folder: Path, name: str, settings: dict[str, Any]) -> Path:
             except FileExistsError:
                 continue
             try:
-                write_json(with_ending(stem, ".json"), {"format_version": FORMAT_VERSION, **settings})
+                write_json(with_ending(stem, ".json"), _for_others(settings))
             except BaseException:
                 with_ending(stem, ".json").unlink()
                 raise

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import atomic_path, write_json
+from mindone_opensora.base.files import atomic_path, read_json, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
 from mindone_opensora.weights.ckpt import write_ckpt
 from mindone_opensora.weights.formats import Fields, Format
@@ -25,6 +25,7 @@ from mindone_opensora.weights.lazy import (
     write_note,
 )
 from mindone_opensora.weights.names import to_port
+from mindone_opensora.weights.places import for_export
 from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.t5 import VOCABULARY_FILES, T5Format
@@ -49,7 +50,7 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
     stored_as = known_formats().get(str(named_class(config)))  # a LoRA has none
     name, other_name = FOLDER_WEIGHTS[::-1] if stored_as and stored_as.library == "diffusers" else FOLDER_WEIGHTS
     tensors = _cast_all(weights, dtype)
-    config = _for_pytorch(config, stored_as, tensors)
+    config = _for_pytorch(for_export(config), stored_as, tensors)
     is_new = not folder.exists()
     try:
         # config.json is the only copy of the settings, so that editing it has the expected effect.
@@ -62,17 +63,25 @@ def write_folder(weights: Weights, config: Mapping[str, Any], folder: Path, dtyp
     (folder / other_name).unlink(missing_ok=True)  # of a model of another kind that was written here before
     if isinstance(stored_as, T5Format) and weights.folder:
         for source in filter(Path.is_file, (weights.folder / file for file in TOKENIZER_FILES)):
-            with atomic_path(folder / source.name) as temporary:
-                shutil.copyfile(source, temporary)
+            _copy_tokenizer_file(source, folder / source.name)
     if weights.vocabulary:
         with atomic_path(folder / VOCABULARY_FILES[0]) as temporary:
             temporary.write_bytes(weights.vocabulary().tobytes())
     write_json(folder / "config.json", config)
 
 
+def _copy_tokenizer_file(source: Path, target: Path) -> None:
+    """transformers notes in a tokenizer's config where it was loaded from."""
+    if source.name == "tokenizer_config.json" and (public := for_export(settings := read_json(source))) != settings:
+        write_json(target, public)
+    else:
+        with atomic_path(target) as temporary:
+            shutil.copyfile(source, temporary)
+
+
 def write_file(weights: Weights, config: Mapping[str, Any], path: Path, to: str, dtype: str | None = None) -> None:
     """Write one `safetensors`, `pth` or `ckpt` file, with the config inside. A `ckpt` gets the old port's names."""
-    tensors, note = _cast_all(weights, dtype), write_note(config, weights.ema)
+    tensors, note = _cast_all(weights, dtype), write_note(for_export(config), weights.ema)
     if to == "ckpt":
         write_ckpt(path, to_port(tensors), note)
     elif to == "pth":
@@ -86,6 +95,7 @@ def write_original(
     weights: Weights, config: Fields, stored_as: Format, target: Path, is_file: bool, dtype: str | None
 ) -> None:
     """Write the names of the model's makers, as their folder or as the single file that ComfyUI reads."""
+    config = for_export(config)
     tensors = renamed(_cast_all(weights, dtype), lambda name: str(stored_as.original_name(name)), weights.origin)
     _write_safetensors(target if is_file else target / FOLDER_WEIGHTS[1], tensors, write_note(config, weights.ema))
     if not is_file:

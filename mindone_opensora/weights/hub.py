@@ -31,6 +31,7 @@ _PART = r"\w[\w.-]*"
 _HUB_NAME = re.compile(
     rf"(?P<scheme>hf://|modelscope:(?://)?)?(?P<name>{_PART}/{_PART})(?P<inside>(/{_PART})*)/?", re.A
 )
+HIDDEN_PLACE = re.compile(r"local:(?P<option>\w+):(?P<digest>[0-9a-f]{32})")  # see places.py
 _BRIEF_SECONDS = 4
 _records: list[set[Path]] = []
 
@@ -42,6 +43,11 @@ def locate(source: str) -> Path:
         return path
     if is_hub_name(source):
         return HubSource(source).fetch()
+    if place := HIDDEN_PLACE.match(source):
+        raise UserError(
+            f"The file was made with local weights, and this account has no note of where they are ({place[0]}).",
+            f"Name them in --{place['option']}.",
+        )
     if is_pattern(path.name) and (found := _matches(path)):
         if len(found) > 1:
             names = listing([each.name for each in found])

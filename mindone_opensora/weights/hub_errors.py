@@ -11,6 +11,7 @@ from mindone_opensora.base.errors import UserError
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REPEATED_STATUS = re.compile(r"too many (\d{3}) error responses")  # urllib3 keeps the status only in its text
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")  # in a mirror's or a proxy's address; logs are passed on
 
 
 class Fault(Enum):
@@ -27,7 +28,7 @@ class HubError(Exception):
     """A request failed. The text says why."""
 
     def __init__(self, reason: str, fault: Fault = Fault.OTHER) -> None:
-        super().__init__(reason)
+        super().__init__(_LOGIN.sub("", reason))
         self.fault = fault
 
     @classmethod

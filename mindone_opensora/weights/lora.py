@@ -18,6 +18,7 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.lazy import LazyTensor, tensors_of, with_tensors
+from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
@@ -116,6 +117,13 @@ def changed_tensors(adapter: Weights) -> set[str]:
     return {*(f"{layer}.weight" for layer in adapted_layers(adapter)), *_differing(adapter)}
 
 
+def _remembered(adapter: Weights, base: Weights) -> dict[str, Any]:
+    """The model's own encoders stand in for those that lie on another user's machine."""
+    own, of_base = sampling_defaults(adapter), sampling_defaults(base)
+    known = {name: value for name, value in own.items() if not is_unknown(value)}
+    return {name: of_base[name] for name in own if name in of_base} | known if own else of_base
+
+
 def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weights | None = None) -> Weights:
     """Lazily, and in fp32, so that a small change is not rounded away before the weights are loaded.
 
@@ -143,5 +151,5 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weig
         tensors[name] = LazyTensor(base.shapes[name], np.dtype(np.float32), partial(merged, name))
     kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
     log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)
-    config = {**base.config, "sampling_defaults": sampling_defaults(adapter) or sampling_defaults(base)}
+    config = {**base.config, "sampling_defaults": _remembered(adapter, base)}
     return dataclasses.replace(with_tensors(base, tensors), config=config, files=(*base.files, *adapter.files))

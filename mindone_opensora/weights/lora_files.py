@@ -21,6 +21,7 @@ from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers,
 from mindone_opensora.weights.lora_alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
 from mindone_opensora.weights.lora_keys import PREFIX, is_adapter_key, placed_keys, spellings
 from mindone_opensora.weights.pipeline import small_file
+from mindone_opensora.weights.places import for_export, with_places
 from mindone_opensora.weights.run import is_run
 from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.wrappers import BASE_LAYER
@@ -38,7 +39,7 @@ def format_of_lora(adapter: Weights) -> Format | None:
 
 
 def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str], origin: Mapping[str, Any]) -> None:
-    metadata |= {"format": "pt", NOTE_KEY: write_note(origin, None)}
+    metadata |= {"format": "pt", NOTE_KEY: write_note(for_export(origin), None)}
     write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
 
 
@@ -129,7 +130,8 @@ def is_lora_file(source: str | Path) -> bool:
 
 
 def _note(contents: Contents) -> Fields:
-    return contents.note or {"config": {}, "ema": None}
+    note = contents.note or {"config": {}, "ema": None}
+    return note | {"config": with_places(note["config"])}
 
 
 def origin_of(source: str | Path) -> Fields:

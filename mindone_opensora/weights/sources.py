@@ -13,6 +13,7 @@ from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, distinct_models
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.parts import DENOISER, part_of
+from mindone_opensora.weights.places import with_places
 from mindone_opensora.weights.quantised import dequantised
 from mindone_opensora.weights.run import is_run, open_run
 from mindone_opensora.weights.shards import whole_name
@@ -95,7 +96,7 @@ def _open_file(path: Path, origin: str, ema: bool, from_folder: bool, part: str)
     if "vae_temporal" not in config and all(name.startswith(SPATIAL_PREFIX) for name in tensors):
         # The per-frame half alone, as the port's converter writes it with --from_vae2d.
         tensors = {name.removeprefix(SPATIAL_PREFIX): tensor for name, tensor in tensors.items()}
-    details = {"config": config, "files": contents.files, "folder": path.parent, "vocabulary": vocabulary}
+    details = {"config": with_places(config), "files": contents.files, "folder": path.parent, "vocabulary": vocabulary}
     return as_weights(origin, tensors, ema=averaged, **details)
 
 
