@@ -122,7 +122,7 @@ class _Scorer:
     ) -> None:
         self.subject, self.held_out = subject, held_out
         newest = subject.checkpoints[-1]
-        described = newest.record["objectives"][newest.main_objective]["config"]
+        described = newest.resumed_config
         # A LoRA's checkpoint names its model. A whole model's would stand in for the starting weights.
         self.recipe: DiffusionRecipe = open_diffusion_recipe(
             subject.config, described if subject.config.adapters().lora_rank else None

@@ -203,7 +203,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
         if not resume.check_changes(found, config, dataset, group) and progress.cursor.index:
             progress.cursor = Cursor(progress.cursor.epoch + 1)
         progress.unvalidated = unvalidated
-        resumed = record["objectives"][found.main_objective]["config"]
+        resumed = found.resumed_config
         log.info("Resuming at step %d from %s", progress.step, found.path)
     log.info("%s", batcher.describe(progress.cursor.epoch))
     progress.last_step = _last_step(config.run, batcher, progress.step, progress.cursor)
@@ -221,6 +221,8 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
     if config.validation.val_csv_path:
         validation = Validation(config.validation, config.data, config.run.seed, config.needs_captions)
     recipe.check_settings(dataset, shapes)
+    if isinstance(recipe, DiffusionRecipe) and topology.is_rank_zero:
+        recipe.start.keep_base(Path(str(config.run.output_path)))  # before a cache takes hours to fill
     if config.fills_cache and config.data.cache_folder and isinstance(recipe, DiffusionRecipe):
         fill_before_training(recipe.model, dataset, config.data, topology.world)
     return _Outline(recipe, dataset, batcher, validation, shapes, progress)
@@ -232,6 +234,8 @@ def _prepare(
     """Check the encoders and load the weights, with no collective. Every rank must have filled its share of a cache."""
     recipe, dataset, batcher, validation, shapes, progress = outline
     output = Path(str(config.run.output_path))
+    if isinstance(recipe, DiffusionRecipe):
+        recipe.start.use_kept_base(output)
     recipe.check_inputs(dataset)
     steps = build_steps(config, recipe, shapes, topology, found)
     if config.run.compile_cache:

@@ -1,21 +1,23 @@
 """Where a denoiser's training starts: new weights, given ones, a checkpoint, or a frozen model under a LoRA."""
 
 from functools import cached_property
+from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import StartConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.loading import AnyArchitecture
-from mindone_opensora.weights import lora
+from mindone_opensora.weights import lora, lora_base
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.run import Checkpoint
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 
 class Start:
-    """`resumed` is the config.json of a checkpoint that will supply the trained weights."""
+    """`resumed` is the `resumed_config` of a checkpoint that will supply the trained weights."""
 
     def __init__(self, config: StartConfig, adapts: bool, resumed: Fields | None) -> None:
         if resumed and adapts != (named_class(resumed) == lora.LORA):
@@ -25,11 +27,13 @@ class Start:
 
     @cached_property
     def weights(self) -> Weights | None:
-        """The weights to train, or to adapt. A LoRA's model is in no checkpoint, so its run remembers where it is."""
+        """The weights to train, or to adapt."""
         if self.resumes_whole_model:
             return None
+        if self.resumed:
+            return lora_base.base_of_run(Checkpoint(Path(self.resumed["checkpoint"])), self.config)
         if not (path := self.config.source()):
-            return lora.open_base(self.resumed, "that is being resumed") if self.resumed else None
+            return None
         if not self.adapts:
             return open_model(path)
         base = open_weights(path)
@@ -39,6 +43,14 @@ class Start:
                 "Continue that run with --resume, or merge it first with `convert --lora_path`.",
             )
         return base
+
+    def keep_base(self, output: Path) -> None:
+        if self.adapts and self.weights:
+            lora_base.keep(self.weights, output)
+
+    def use_kept_base(self, output: Path) -> None:
+        if self.adapts and self.weights:
+            self.weights = lora_base.as_kept(self.weights, output)
 
     def architecture(self, config_class: type[AnyArchitecture]) -> AnyArchitecture | None:
         """Return that of the checkpoint or of the given weights, or None for a new model."""

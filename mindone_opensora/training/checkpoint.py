@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_UNFINISHED = ".unfinished-"  # being written or being deleted
+_BASES_ARE_KEPT = "loras_keep_their_base"  # absent from the records of releases whose LoRAs did not
 
 
 def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.ndarray:
@@ -57,14 +58,15 @@ def save(
 ) -> Path:
     """Save, and prune unless `keep` is None. The folder gets its name only when all ranks' files are on the disk."""
     target, is_rank_zero = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
-    staging = target.with_name(_UNFINISHED + target.name)
+    staging = run.unfinished_path(output, target.name)
     try:
         with exchange.fail_together(), writing(target):
             own = _write_share(staging, steps, exchange.group.rank)
         files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
         with exchange.fail_together(), writing(target):
             if is_rank_zero:
-                _commit(staging, target, {**record, "objectives": {k: s.record() for k, s in steps.items()}}, files)
+                objectives = {name: step.record() for name, step in steps.items()}
+                _commit(staging, target, {**record, "objectives": objectives, _BASES_ARE_KEPT: True}, files)
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
@@ -75,14 +77,32 @@ def save(
     return target
 
 
+def _files_that_a_lora_may_need(path: Path) -> list[str]:
+    with suppress(UserError):  # nothing can rest on a damaged one
+        found = Checkpoint(path)
+        if found.main_objective == "denoiser" and _BASES_ARE_KEPT not in found.record:
+            return found.files("ema") or found.files("weights")
+    return []
+
+
+def _retire(path: Path, needed: list[str]) -> None:
+    retired = path.rename(run.retired_path(path))
+    for file in retired.glob("*.safetensors"):
+        if file.name not in needed:
+            file.unlink()
+    log.info("Removed %s but for its weights, on which an older LoRA may rest. If none does, delete %s.", path, retired)
+
+
 def prune(output: Path, keep: int) -> None:
     """Keep the newest ones and the best whole. Of a LoRA's other checkpoints only the optimizer state goes."""
     best, paths = read_best(output), run.list_checkpoints(output)
     older = [path for path in paths[:-keep] if not best or run.checkpoint_step(path) != best.step]
     is_lora = bool(older) and (paths[-1] / run.RECORD).is_file() and Checkpoint(paths[-1]).is_lora
     for old in older:
-        if not is_lora:
-            old.rename(old.with_name(_UNFINISHED + old.name))
+        if not is_lora and (needed := _files_that_a_lora_may_need(old)):
+            _retire(old, needed)
+        elif not is_lora:
+            old.rename(run.unfinished_path(output, old.name))
             log.info("Removed %s, as ckpt_max_keep is %d.", old, keep)
         elif files := list(old.glob("optimizer-*.safetensors")):
             (old / run.PRUNED).touch()  # first, so that a missing file is never taken for damage
@@ -106,7 +126,7 @@ def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str
 
 
 def remove_unfinished(output: Path) -> None:
-    for path in (output / run.FOLDER).glob(_UNFINISHED + "*"):
+    for path in (output / run.FOLDER).glob(run.unfinished_path(output, "*").name):
         shutil.rmtree(path, ignore_errors=True)
 
 

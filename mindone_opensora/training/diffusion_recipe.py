@@ -141,13 +141,7 @@ class DiffusionRecipe:
     def _frozen_base(self, adapters: Adapters, base: Weights) -> tuple[Weights, Fields]:
         """Return the values for the frozen model, and the adapters' config.json."""
         values = loading.completed(base, adapters.network, tuple(loading.network_shapes(adapters)))
-        config = lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha)
-        if (resumed := self.start.resumed) and resumed["base_digest"] != config["base_digest"]:
-            raise UserError(
-                f"This LoRA run began on other weights than {base.origin} holds.",
-                f"Set pretrained_model_path to those that were at {resumed['base_model']}.",
-            )
-        return values, config
+        return values, lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha)
 
     def _expects(self, kind: str) -> bool:
         """Whether it is stored. `plan` has not opened the cache, and takes it to hold both kinds."""

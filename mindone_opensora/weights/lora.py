@@ -17,10 +17,9 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
-from mindone_opensora.weights.lazy import LazyTensor, tensors_of, with_tensors
+from mindone_opensora.weights.lazy import COMPUTED, LazyTensor, tensors_of, with_tensors
 from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.run import sampling_defaults
-from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -28,6 +27,7 @@ log = logging.getLogger(__name__)
 LORA = "LoRA"
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 ALPHA, DIFFERENCE = ".alpha", ".diff"
+_SAMPLED_VALUES = 4096
 
 
 def is_adapter(weights: Weights) -> bool:
@@ -41,21 +41,34 @@ def _fingerprint(base: Weights, layers: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
+def sampled_digest(base: Weights) -> str:
+    """A digest of the beginning of every tensor. Reading all of a 14B model would hold up every start."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors_of(base).items()):
+        if name not in COMPUTED:
+            count = min(math.prod(tensor.shape), _SAMPLED_VALUES)
+            values = tensor.read_range(0, count) if tensor.read_range else tensor.read().reshape(-1)[:count]
+            digest.update(values.astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
 def adapter_config(base: Weights, layers: Sequence[str], rank: int, alpha: float) -> dict[str, Any]:
-    """Remembers the base by its place, and by a digest of two of its tensors."""
+    """Remembers the base by its place, and by digests of two whole tensors and of a part of all."""
     source = absolute_source(base.origin)
     origin = {"base_model": source, "base_ema": base.ema is not False, "base_digest": _fingerprint(base, layers)}
-    return {"architectures": [LORA], "r": rank, "lora_alpha": alpha, **origin}
+    sampled = {"base_sampled_digest": sampled_digest(base)} if base.files else {}  # a dry run's are made up
+    return {"architectures": [LORA], "r": rank, "lora_alpha": alpha, **origin, **sampled}
 
 
-def open_base(config: dict[str, Any], origin: str) -> Weights:
-    remedy = "Name the model in ckpt_path or pretrained_model_path; sampling then takes the LoRA as lora_path."
-    if not isinstance(config.get("base_model"), str):
-        raise UserError(f"The LoRA {origin} does not say which model it belongs to.", remedy)
-    try:
-        return open_weights(config["base_model"], ema=config.get("base_ema") is not False)
-    except UserError as error:
-        raise UserError(f"The model of the LoRA {origin} cannot be opened: {error.message}", remedy) from error
+def is_base_of(base: Weights, config: dict[str, Any], layers: Sequence[str]) -> bool:
+    """Whether the weights have every digest that the LoRA's config states."""
+    if "base_digest" not in config:
+        return True
+    if any(f"{layer}.weight" not in base.shapes for layer in layers):
+        return False
+    if config["base_digest"] != _fingerprint(base, layers):
+        return False
+    return "base_sampled_digest" not in config or config["base_sampled_digest"] == sampled_digest(base)
 
 
 def adapted_layers(adapter: Weights) -> list[str]:
@@ -135,7 +148,7 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weig
             f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
             f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
         )
-    if "base_digest" in adapter.config and adapter.config["base_digest"] != _fingerprint(original or base, layers):
+    if not is_base_of(original or base, adapter.config, layers):
         log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
 
     def merged(name: str) -> np.ndarray:

@@ -7,7 +7,8 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.expert_names import refuse_both_sides
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.lora import is_adapter, merge, open_base
+from mindone_opensora.weights.lora import is_adapter, merge
+from mindone_opensora.weights.lora_base import layers_of, open_base
 from mindone_opensora.weights.lora_files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights
@@ -39,8 +40,10 @@ def open_unmerged(source: str | Path, ema: bool) -> tuple[Weights, Weights | Non
     weights = None if is_local_lora_file(source) else open_weights(source, ema=ema)
     if weights and not is_adapter(weights):
         return weights, None
-    base = open_base(weights.config, weights.origin) if weights else open_base(origin_of(source), str(source))
-    return base, weights or read_lora(source, base)
+    if weights:
+        return open_base(weights.config, weights.origin, lambda _: layers_of(weights.shapes)), weights
+    base = open_base(origin_of(source), str(source), lambda model: layers_of(read_lora(source, model).shapes))
+    return base, read_lora(source, base)
 
 
 def listed(paths: Paths) -> list[str | Path]:

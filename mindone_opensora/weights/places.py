@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # The fields that are opened again, each with the option that replaces it.
 _SOURCES = {
     "base_model": "ckpt_path",
+    "kept_base": "ckpt_path",
     **{name: name for name in ("model_path", "vae_checkpoint", "t5_model_name_or_path", "image_encoder_path")},
 }
 _NAMES_WEIGHTS = re.compile(r"(ckpt|lora|model|encoder|name_or)_path(_2)?$|checkpoint$|^weights$|^from_pretrained$")

@@ -6,6 +6,7 @@ flat fp32 pieces of tensors under the keys `<objective>/<slot>/<tensor name>@<of
 
 import json
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ from mindone_opensora.weights.store import Weights
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
 FOLDER = "checkpoints"
+LORA_BASE = "lora_base"  # beside the checkpoints of a LoRA; see lora_base.py
 PRUNED = "pruned"  # an empty file that stands in place of the optimizer's
 # Sampling reads, and so verifies, only the files of the weights that it uses.
 FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}
@@ -40,6 +42,16 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def checkpoint_step(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
+
+
+def unfinished_path(run: Path, name: str) -> Path:
+    """For a folder that is being written or deleted. The next job removes what is left of it."""
+    return run / FOLDER / f".unfinished-{name}"
+
+
+def retired_path(checkpoint: Path) -> Path:
+    """Where a pruned checkpoint's weights stay, if a LoRA that keeps no base may rest on them."""
+    return checkpoint.parent / f"base-{checkpoint.name}"
 
 
 def steps_in(folder: Path) -> list[Path]:
@@ -169,13 +181,22 @@ class Checkpoint:
         return str(next(iter(self.record["objectives"])))
 
     @property
-    def config(self) -> dict[str, Any]:
-        """The config.json of the network that the run produces."""
-        return dict(self.record["objectives"][self.main_objective]["config"])
+    def is_lora(self) -> bool:
+        return bool(self.record["objectives"][self.main_objective]["config"].get("architectures") == ["LoRA"])
 
     @property
-    def is_lora(self) -> bool:
-        return self.config.get("architectures") == ["LoRA"]
+    def config(self) -> dict[str, Any]:
+        """The config.json of the network that the run produces. A LoRA's also says where the run keeps its base."""
+        config = dict(self.record["objectives"][self.main_objective]["config"])
+        output = self.record.get("config", {}).get("run", {}).get("output_path")  # if this was copied out of its run
+        places = [Path(run) / LORA_BASE for run in (self.path.resolve().parent.parent, output) if run and self.is_lora]
+        kept = next(filter(os.path.exists, places), None)
+        return config | ({"kept_base": str(kept.absolute())} if kept else {})
+
+    @property
+    def resumed_config(self) -> dict[str, Any]:
+        """What a recipe is told of the checkpoint that will supply its weights."""
+        return self.config | ({"checkpoint": str(self.path)} if self.is_lora else {})
 
     def weights(self, ema: bool) -> Weights:
         entry: dict[str, Any] = self.record["objectives"][self.main_objective]
@@ -185,7 +206,7 @@ class Checkpoint:
         self.verify(self.files(slot))
         tensors = {name: self._tensor(slot, name, shape) for name, shape in shapes.items()}
         files = tuple(self.path / name for name in self.files(slot))
-        return as_weights(str(self.path), tensors, config=entry["config"], files=files, folder=self.path, ema=averaged)
+        return as_weights(str(self.path), tensors, config=self.config, files=files, folder=self.path, ema=averaged)
 
     def _tensor(self, slot: str, name: str, shape: tuple[int, ...]) -> LazyTensor:
         read_range = partial(self.read, self.main_objective, slot, name)

@@ -112,7 +112,7 @@ def for_training(config: TrainConfig, found: run.Checkpoint | None = None) -> Ve
     if not isinstance(config, DiffusionConfig):
         return verdicts.not_tried("the fast ones are for denoisers")
     found = found or _resumed(config.run)
-    resumed = found.record["objectives"][found.main_objective]["config"] if found else None
+    resumed = found.resumed_config if found else None
     use = {
         "lora": config.adapters().model_dump(mode="json", include={"lora_rank", "lora_targets"}),
         "recomputes": bool(config.run.use_recompute),

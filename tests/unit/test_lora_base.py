@@ -1,0 +1,192 @@
+"""A LoRA keeps the model that it was trained on. These runs stop before a graph is compiled."""
+
+import errno
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.commands import train as training
+from mindone_opensora.commands.convert import convert
+from mindone_opensora.commands.evaluate import evaluate
+from mindone_opensora.config.evaluation import EvaluateConfig
+from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.training.loop import Trainer
+from mindone_opensora.weights import lora_base, run
+from mindone_opensora.weights.model import open_model
+from mindone_opensora.weights.sources import open_weights
+
+TESTS = Path(__file__).parents[1]
+PIPELINE = TESTS / "inputs/pipeline"
+FILE = "diffusion_pytorch_model.safetensors"
+WEIGHTS = load_file(PIPELINE / "transformer" / FILE)
+UNADAPTED = "proj_out.weight"
+
+
+@pytest.fixture(autouse=True)
+def only_saving(monkeypatch):
+    """A job loads its weights as ever, and then saves them as its last step. It returns the frozen ones."""
+
+    def save_at_once(trainer):
+        trainer.progress.step = trainer.progress.last_step
+        trainer.save(None)
+        base = trainer.steps["denoiser"].objective.base
+        return base and base.read(UNADAPTED)
+
+    monkeypatch.setattr(Trainer, "run", save_at_once)
+    monkeypatch.setattr(training, "fill_before_training", lambda *_: None)
+    monkeypatch.setattr("mindone_opensora.training.diffusion_recipe.open_cache", lambda *_: None)
+
+
+def train(output, start=None, steps=1, **changes):
+    table = output.with_name("table.csv")
+    table.write_text(f"path,text,num_frames,height,width\n{TESTS}/footage/clips/still.png,a kite,1,32,32\n")
+    settings = {"family": "wan", "model_path": str(PIPELINE), "pretrained_model_path": start and str(start)}
+    settings |= {"csv_path": str(table), "val_csv_path": None, "output_path": str(output), "device_target": "CPU"}
+    settings |= {"image_size": (32, 32), "num_frames": 1, "train_steps": steps, "resume": "auto", "ckpt_max_keep": 1}
+    layers = [Layer("The test", settings | {"offload_optimizer": True, "lora_rank": 2} | changes)]
+    return training.train(resolve(train_schema(layers), layers))
+
+
+def assert_rests_on_its_base(lora):
+    assert np.array_equal(open_model(lora).read(UNADAPTED), WEIGHTS[UNADAPTED])
+
+
+def write_other_weights(path):
+    """They differ only in a tensor that no LoRA adapts."""
+    save_file(WEIGHTS | {UNADAPTED: WEIGHTS[UNADAPTED] + 1}, path.with_name("new"))
+    return path.with_name("new")
+
+
+def as_the_release_stored(output):
+    shutil.rmtree(output / "lora_base", ignore_errors=True)
+    for path in run.list_checkpoints(output):
+        record = json.loads((path / run.RECORD).read_text())
+        record.pop("loras_keep_their_base", None)
+        record["objectives"]["denoiser"]["config"].pop("base_sampled_digest", None)
+        (path / run.RECORD).write_text(json.dumps(run.sealed(record)))
+
+
+@pytest.fixture
+def base(tmp_path):
+    return shutil.copytree(PIPELINE / "transformer", tmp_path / "base")
+
+
+@pytest.fixture
+def no_links_to_the_base(monkeypatch, base):
+    link = os.link
+
+    def within_one_file_system(source, target):
+        if base in source.parents:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", within_one_file_system)
+
+
+@pytest.mark.parametrize("by_the_release", [False, True])
+def test_it_outlasts_the_pruning_of_its_base(tmp_path, by_the_release):
+    whole, lora = tmp_path / "whole", tmp_path / "lora"
+    train(whole, lora_rank=None)
+    train(lora, whole)
+    if by_the_release:
+        as_the_release_stored(whole)
+        as_the_release_stored(lora)
+    convert(str(lora), tmp_path / "exported")
+    train(whole, steps=2, lora_rank=None)
+    assert run.list_checkpoints(whole) == [run.checkpoint_path(whole, 2)]
+    assert len(list(whole.rglob("*.safetensors"))) == len(run.newest_checkpoint(whole).files()) + by_the_release
+    assert_rests_on_its_base(lora)
+    assert_rests_on_its_base(tmp_path / "exported")
+    assert np.array_equal(train(lora, whole, steps=2), WEIGHTS[UNADAPTED])
+    shutil.rmtree(whole)
+    assert_rests_on_its_base(lora.rename(tmp_path / "moved"))
+
+
+@pytest.mark.parametrize("fate", ["moved", "replaced"])
+def test_it_outlasts_a_move_or_a_replacement_without_a_copy(tmp_path, base, fate):
+    train(lora := tmp_path / "lora", base)
+    assert (base / FILE).stat().st_nlink == 2
+    if fate == "moved":
+        base.rename(tmp_path / "elsewhere")
+    else:
+        write_other_weights(base / FILE).replace(base / FILE)
+    assert_rests_on_its_base(lora)
+    assert_rests_on_its_base(shutil.copytree(run.checkpoint_path(lora, 1), tmp_path / "alone"))
+    assert np.array_equal(train(tmp_path / "next", base, steps=2, resume=str(lora)), WEIGHTS[UNADAPTED])
+    shutil.rmtree(lora)
+    assert_rests_on_its_base(tmp_path / "next")
+
+
+def test_a_base_that_is_replaced_while_the_cache_fills_is_not_trained_on(tmp_path, base, monkeypatch):
+    monkeypatch.setattr(
+        training, "fill_before_training", lambda *_: write_other_weights(base / FILE).replace(base / FILE)
+    )
+    assert np.array_equal(train(tmp_path / "lora", base, cache_folder=str(tmp_path / "cache")), WEIGHTS[UNADAPTED])
+
+
+def test_weights_that_were_written_over_its_base_are_refused_unless_they_are_named(tmp_path, base):
+    train(lora := tmp_path / "lora", base)
+    shutil.copyfile(write_other_weights(base / FILE), base / FILE)
+    with pytest.raises(UserError, match="other weights"):
+        open_model(lora)
+    with pytest.raises(UserError, match="other weights"):
+        train(lora, base, steps=2)
+    with pytest.raises(UserError, match="other weights") as refusal:
+        evaluate([lora], EvaluateConfig(evaluation={"val_csv_path": str(tmp_path / "table.csv")}))
+    assert "_path" not in refusal.value.remedy and "lora_base" in refusal.value.remedy
+    assert np.array_equal(open_model(base, lora).read(UNADAPTED), WEIGHTS[UNADAPTED] + 1)
+    train(lora, PIPELINE / "transformer", steps=2)
+    assert_rests_on_its_base(lora)
+
+
+def test_naming_other_weights_on_resuming_does_not_cost_the_kept_ones(tmp_path, base):
+    train(lora := tmp_path / "lora", base)
+    other = write_other_weights(base / FILE).rename(tmp_path / "other.safetensors")
+    shutil.rmtree(base)
+    with pytest.raises(UserError, match="began on other weights"):
+        train(lora, other, steps=2)
+    assert_rests_on_its_base(lora)
+
+
+@pytest.mark.usefixtures("no_links_to_the_base")
+def test_runs_on_another_file_system_share_one_copy(tmp_path, base):
+    for name in "ab":
+        train(tmp_path / name, base)
+    shutil.copyfile(write_other_weights(base / FILE), base / FILE)
+    lora_base.keep(open_weights(base), tmp_path / "c")
+    assert [(tmp_path / name / "lora_base" / FILE).stat().st_nlink for name in "abc"] == [2, 2, 1]
+    assert_rests_on_its_base(tmp_path / "b")
+
+
+def test_the_kept_files_hold_to_the_umask(tmp_path, base):
+    (base / FILE).chmod(0o644)
+    previous = os.umask(0o077)
+    try:
+        lora_base.keep(open_weights(base), tmp_path / "run")
+    finally:
+        os.umask(previous)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "run/lora_base").iterdir()} == {0o600}
+    assert stat.S_IMODE((base / FILE).stat().st_mode) == 0o644
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"inputs/weights/{name}" for name in ("shards", "model-Q8_0.gguf", "all-in-one.safetensors")),
+        *(f"reference/checkpoints/{name}" for name in ("hf_folder", "epoch0-global_step200", "legacy_fp32.pth")),
+    ],
+)
+def test_every_container_opens_as_it_did(tmp_path, source):
+    copy = shutil.copytree if (TESTS / source).is_dir() else shutil.copy
+    original = open_weights(copy(TESTS / source, tmp_path / Path(source).name))
+    lora_base.keep(original, tmp_path / "run")
+    kept = lora_base.as_kept(original, tmp_path / "run")
+    assert (kept.config, kept.shapes, kept.folder) == (original.config, original.shapes, tmp_path / "run/lora_base")
+    assert all(np.array_equal(kept.read(name), original.read(name)) for name in original.shapes)
