@@ -22,7 +22,6 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RunConfig, RuntimeConfig, TrainConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.parallel import launcher
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.sampling.experts import open_experts
@@ -85,8 +84,7 @@ def _tried(facts: Fields, request: Fields) -> Verdict:
 
 
 def _has_a_card() -> bool:
-    launched = launcher.detect()
-    return device.current() == "Ascend" and not (launched and launched.schedules)
+    return device.current() == "Ascend" and os.environ.get("MS_ROLE") != "MS_SCHED"  # a scheduler computes nothing
 
 
 def _verdict(

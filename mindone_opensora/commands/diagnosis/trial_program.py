@@ -38,7 +38,9 @@ from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
 
 _FEW_FRAMES, _MOST_FRAMES, _SIDE_STEP, _LONGEST_SIDE = (5, 9), 256, 32, 4096
-_GAIN = 2.0  # of norms. On queries and keys it gives the scores a deviation of 4
+_NORM_GAIN = 2.0  # on queries and keys, it gives the scores a deviation of 4
+_MATRIX_GAIN = 1.5  # with which the gates come near 1
+_SHARE_OF_LIMITS = 0.5  # of those against the CPU, since here both sides have the same rounded weights
 
 Run = Callable[[], Results]
 
@@ -79,9 +81,9 @@ def lively_weights(architecture: loading.Architecture) -> Weights:
     def read(name: str) -> np.ndarray:
         if len(shape := new.shapes[name]) > 1:
             values = generator(0, "weights", zlib.crc32(name.encode())).standard_normal(shape, np.float32)
-            return values * math.prod(shape[1:]) ** -0.5
+            return values * (_MATRIX_GAIN * math.prod(shape[1:]) ** -0.5)
         values = new.read(name)
-        return _GAIN * values if (values == 1).all() else values
+        return _NORM_GAIN * values if (values == 1).all() else values
 
     return dataclasses.replace(new, read=read)
 
@@ -153,8 +155,9 @@ def compare(runs: Sequence[Run], precision: str, tokens: int, folder: Path) -> V
                 found += compare_networks(run(), expected, {}, precision)
         except (RuntimeError, ValueError, TypeError) as error:  # in which MindSpore reports a kernel's refusal
             return (verdicts.undecided if is_out_of_memory(error) else verdicts.failed)(_short(error))
+    found = [each._replace(tolerance=_SHARE_OF_LIMITS * each.tolerance) for each in found]
     worst = max(found, key=lambda each: each.gap / each.tolerance)
-    gap = f"on {tokens:,} tokens the {worst.name} was off by {worst.gap:.1%}, where {worst.tolerance:.0%} is allowed"
+    gap = f"on {tokens:,} tokens the {worst.name} was off by {worst.gap:.1%}, where {worst.tolerance:.1%} is allowed"
     return Verdict(True, f"they passed their trial ({gap})") if worst.passed else verdicts.failed(gap)
 
 
