@@ -14,7 +14,7 @@ usage: launch.sh [OPTION ...] [--] COMMAND [ARGUMENT ...]
   --master_addr HOST       [the first host]
   --master_port PORT       [a free one on one node; otherwise one from the Slurm job's number, or 8118]
   --host_timeout SECONDS   [600] For msrun on several nodes: how long to wait for --master_addr to resolve.
-  --log_dir DIR            [logs/<date and time>] For msrun, which writes a file for each rank.
+  --log_dir DIR            [logs/<date, time and port>] For msrun, which writes a file for each rank.
   --launcher_arg ARG       Passed on to the launcher, as in --launcher_arg=--bind_core=True. May be repeated.
   --print                  Print the variables and the launcher's command line, and start nothing.
 END
@@ -138,7 +138,7 @@ if [[ ${MA_NUM_HOSTS-} && ${RANK_TABLE_FILE-} ]]; then
 fi
 
 if [[ $launcher == msrun ]]; then
-  log_dir=${log_dir:-logs/$(date +%Y%m%d-%H%M%S)}
+  log_dir=${log_dir:-logs/$(date +%Y%m%d-%H%M%S)-$master_port} # msrun would overwrite the logs of a job begun in the same second
   start=(msrun "--worker_num=$((nodes * ranks_per_node))" "--local_worker_num=$ranks_per_node" "--node_rank=$node_rank")
   start+=("--master_addr=$master_addr" "--master_port=$master_port" "--log_dir=$log_dir" --join=True)
   # msrun takes any other command for a Python script.

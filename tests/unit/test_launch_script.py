@@ -201,3 +201,10 @@ def test_each_stage_script_gives_a_valid_command_line(launch, capsys, stage):
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["data"]["csv_path"], config["model"]["pretrained_model_path"]) == ("my clips.csv", "start")
     assert [config["run"][key] for key in ("output_path", "resume", "seed")] == ["out", "auto", 3]
+
+
+def test_jobs_that_start_in_the_same_second_keep_their_own_logs(launch, tmp_path):
+    (tmp_path / "bin/date").write_text("#!/bin/sh\necho 20260101-120000\n")
+    (tmp_path / "bin/date").chmod(0o755)
+    jobs = [launch("--ranks_per_node=2", f"--master_port={port}", "a.py").words for port in (9, 10)]
+    assert len({word for words in jobs for word in words if word.startswith("--log_dir=logs/")}) == 2
