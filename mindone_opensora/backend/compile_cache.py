@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import mindspore as ms
 
-from mindone_opensora.backend import device, fast_kernels, versions
+from mindone_opensora.backend import card, device, fast_kernels, versions
 from mindone_opensora.base.files import file_digest, value_digest
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,9 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
         yield
         return
     root, code = cache.folder, [versions.source_digest(), ms.__version__, versions.cann_version()]
-    key = value_digest([cache.settings, shapes, code, device.current(), fast_kernels.in_use()])
+    # The chip and the trial of its kernels decide on the graph's operators, whatever the settings are.
+    hardware = [card.chip(), fast_kernels.in_use()] if device.current() == "Ascend" else device.current()
+    key = value_digest([cache.settings, shapes, code, hardware])
     # An entry's name ends in its checksum, so one that is cut short or damaged is never loaded.
     whole = [e for e in root.glob(f"{key[:32]}-*") if e.name.endswith(value_digest(_file_digests(e))[:16])]
     with ExitStack() as stack:

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mindone_opensora.backend import card, device, fast_kernels, kernels, versions
+from mindone_opensora.backend import card, compile_cache, device, fast_kernels, kernels, versions
+from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.diagnosis import kernel_trial, trial_program, verdicts
 from mindone_opensora.commands.diagnosis.job import largest_clip
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
@@ -169,6 +171,18 @@ def test_recomputation_is_chosen_for_the_kernels_that_run(trials):
         kernel_trial.agree(verdict)
         peaks.append(open_diffusion_recipe(config).memory([shape]).peak_gib(shape, Setup.of(config, 1)))
     assert peaks[1] > peaks[0]
+
+
+def test_a_graph_that_was_compiled_for_other_kernels_or_another_chip_is_not_reused(trials, tmp_path, monkeypatch):
+    reused = []
+    for is_fast, chip in ((True, "910B1"), (True, "910B1"), (False, "910B1"), (False, "910ProB")):
+        fast_kernels.use(is_fast)
+        monkeypatch.setattr(card, "chip", chip.upper)
+        monkeypatch.setattr(compile_cache, "_uses", count())
+        cache = compile_cache.CompileCache(tmp_path / "graphs", {}, lambda found: reused.append(found) or found)
+        with compile_cache.cached_compilation(cache, ()):
+            write_json(Path(os.environ["MS_COMPILER_CACHE_PATH"], "graph"), 0)
+    assert reused == [False, True, False, False]
 
 
 @pytest.mark.parametrize(("given", "used"), [("600", "6000"), ("90", "90")])
