@@ -1,7 +1,9 @@
 """Chooses the device and applies the process-wide settings."""
 
+import ctypes
 import gc
 import logging
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -190,6 +192,20 @@ def discard(tensors: Iterable[ms.Tensor]) -> None:
         ms.runtime.synchronize()
         for tensor in tensors:
             tensor.untyped_storage().resize_(0)
+
+
+def discard_weights(parameters: Iterable[ms.Parameter]) -> None:
+    """Free parameters whose graph is kept. They need new data before it runs again."""
+    if current() == "Ascend":
+        discard(parameters)
+        return
+    # On the CPU the graph holds their memory until its next call. The system can still have the pages back.
+    advise = ctypes.CDLL(None).madvise
+    for parameter in parameters:
+        values = parameter.asnumpy()
+        skipped = -values.ctypes.data % mmap.PAGESIZE
+        if (size := (values.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            advise(ctypes.c_void_p(values.ctypes.data + skipped), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def discard_later(tensors: Iterable[ms.Tensor]) -> None:

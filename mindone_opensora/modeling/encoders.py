@@ -123,6 +123,7 @@ class TextEncoder(FrozenEncoder):
         super().__init__(config.t5_model_name_or_path, config.t5_dtype, settings)
         self.max_tokens, self.cleans = max_tokens, config.clean_captions
         self._warned: set[str] = set()
+        self._unloaded: Graph | None = None
 
     @cached_property
     def channels(self) -> int:
@@ -153,12 +154,25 @@ class TextEncoder(FrozenEncoder):
 
     @cached_property
     def codec(self) -> Graph:
+        if self._unloaded and self._network is not None:
+            loading.load_into(self._network, self.weights)
+            return self._unloaded
         network = self.load(kernels.select(self.title, self.precision, fused_attention=False))
         return Graph(
             network,
             [Field(name, "int32", ("B", "L")) for name in ("input_ids", "attention_mask")],
             title="the text encoder",
         )
+
+    def unload(self) -> None:
+        """Free the weights and keep the graph. The next text reads them again, and compiles nothing."""
+        if graph := self.__dict__.pop("codec", None):
+            self._unloaded = graph
+        device.discard_weights(self.loaded_parameters())
+
+    def release(self) -> None:
+        self._unloaded = None
+        super().release()
 
     def warn_of(self, caption: str, loss: str) -> None:
         if caption not in self._warned and len(self._warned) < _MOST_WARNINGS:

@@ -152,7 +152,7 @@ class Generator:
                 self.model.check_embedding(embeddings[text], str(text))
         finally:
             if not keep_encoder:
-                encoder.release()
+                encoder.unload()
         excess = sum(rows.nbytes for rows in known.values()) - _KEPT_EMBEDDING_BYTES
         for oldest in list(known):
             if excess > 0:

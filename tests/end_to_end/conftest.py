@@ -26,7 +26,6 @@ def command(script, model, pipe, monkeypatch, tmp_path):
     """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
     for job in ("sample", "calibrate"):
         monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_generator", lambda *_: pipe._generator)
-    monkeypatch.setattr(pipe._generator.model.text, "release", lambda: None)
     line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
     return lambda *more, name="sample", status=0: script(
         name, line, model, "--output_path", tmp_path / "out", *more, status=status
