@@ -22,7 +22,7 @@ from mindone_opensora.sampling.files import latent_files, read_latents, reserve_
 from mindone_opensora.sampling.generation import Denoised, Generation, join_clips
 from mindone_opensora.sampling.generator import Embeddings, open_generator
 from mindone_opensora.sampling.requests import SampleRequest, given_prompts
-from mindone_opensora.sampling.unfinished import Left, job_digest, what_is_left
+from mindone_opensora.sampling.unfinished import Left, Remains, job_digest, what_is_left
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
     folder = Path(config.sampling.output_path)
     folder.mkdir(parents=True, exist_ok=True)
     job = job_digest(generation)
-    left = what_is_left(generation, folder, job)
+    left, remains = what_is_left(generation, folder, job), Remains(folder)
     left = _agreed(left, generation, topology.world)
     if done := len(generation.requests) - len(left.requests):
         log.info("%d of %d samples are in %s already; making the rest.", done, len(generation.requests), folder)
@@ -54,7 +54,7 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
     own = left.requests[topology.replica :: topology.replicas]
     requests = [request for request in own if request.number not in left.latents]
     embeddings, batches = generation.embed(requests), generation.batches(requests)
-    writer = _Writer(generation, folder, job, left.stems, writes=topology.sample.rank == 0)
+    writer = _Writer(generation, folder, job, left.stems, remains, writes=topology.sample.rank == 0)
     try:
         for request in own:
             if request.number in left.latents:
@@ -68,6 +68,8 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
         raise
     written = [writer.written[number] for number in sorted(writer.written)]
     total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done
+    if topology.sample.rank == 0:
+        remains.remove_partial_files()
     log.info("Wrote %d sample(s) to %s", total, folder)
     if topology.is_rank_zero and (page := write_gallery(folder)):
         log.info("See them all in %s", page)
@@ -109,7 +111,10 @@ def _reserve(generation: Generation, request: SampleRequest, computed: int, fold
 class _Writer:
     """Every rank of a replica computes with it, and the first one `writes`."""
 
-    def __init__(self, generation: Generation, folder: Path, job: str, stems: dict[int, Path], writes: bool) -> None:
+    def __init__(
+        self, generation: Generation, folder: Path, job: str, stems: dict[int, Path], remains: Remains, writes: bool
+    ) -> None:
+        self.remains = remains
         self.generation, self.folder, self.job, self.stems, self.writes = generation, folder, job, dict(stems), writes
         self.settings, video = generation.config.sampling, generation.config.video
         self.fps = video.save_fps or video.fps
@@ -134,6 +139,7 @@ class _Writer:
             by_sample = np.stack([clips.latents for clips in loops], 1)
             for request, computed, own in zip(batch, loops[0].computed.tolist(), by_sample, strict=True):
                 if request.number not in self.stems:
+                    self.remains.free_name(prompt_stem(request.number, request.prompt))
                     self.stems[request.number] = _reserve(self.generation, request, computed, self.folder, self.job)
                 stored[request.number] = write_latents(self.stems[request.number], own, self.keeps_latents)
 

@@ -1,14 +1,14 @@
 """Finds what an interrupted `sample` has left, so that the same command makes only the rest."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import value_digest
-from mindone_opensora.sampling.files import latent_files, media_file, read_latents, read_settings
+from mindone_opensora.base.files import stamp, value_digest
+from mindone_opensora.sampling.files import LATENT_FOLDER, latent_files, media_file, read_latents, read_settings
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.requests import SampleRequest
 
@@ -35,6 +35,32 @@ def job_digest(generation: Generation) -> str:
     return value_digest([settings, generation.config.runtime.dtype, repr(generation.requests), _stamps(files)])
 
 
+class Remains:
+    """Half-written files, and names that were claimed and never filled, as a kill leaves them.
+
+    They are listed when a job starts, and removed later if they have not changed, since a live job's would have.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        partial = [*folder.glob(".partial-*"), *(folder / LATENT_FOLDER).glob(".partial-*")]
+        stems = Counter(path.stem for path in partial)  # files that share one are a whole sample
+        self._partial = {path: stamp(path) for path in partial if stems[path.stem] == 1}
+        self._claims: dict[str, list[tuple[Path, str | None]]] = defaultdict(list)  # by the sample's number
+        for path in folder.glob("[0-9][0-9][0-9]*-*.json"):
+            if (then := stamp(path)) and then.startswith("0 "):  # which is its size
+                self._claims[path.name.partition("-")[0]].append((path, then))
+
+    def free_name(self, name: str) -> None:
+        for path, then in self._claims.pop(name.partition("-")[0], ()):
+            if path.name.startswith(name) and stamp(path) == then:
+                path.unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
+        for path, then in self._partial.items():
+            if stamp(path) == then:
+                path.unlink(missing_ok=True)
+
+
 class Left(NamedTuple):
     """What there is to do."""
 
@@ -47,13 +73,13 @@ def what_is_left(generation: Generation, folder: Path, job: str) -> Left:
     """Each request is made equally often, so a command that has finished makes all of them again."""
     finished: dict[int, int] = defaultdict(int)
     stems, latents = {}, {}
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(folder.glob("[!.]*.json")):
         with suppress(UserError):  # another program's file
             settings, stem = read_settings(path), path.with_suffix("")
             if settings.get("job") != job:
                 continue
             number, stored = settings["number"], [each for each in latent_files(stem) if each.is_file()]
-            if media_file(stem):
+            if media_file(stem) and not latent_files(stem)[0].exists():  # their removal is the last step
                 finished[number] += 1
             elif not stored or len(read_latents(stored[0])) < generation.conditioning.loop:
                 stems[number] = stem
