@@ -1,8 +1,8 @@
 """The Python API for sampling."""
 
+import hashlib
 import os
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -51,10 +51,6 @@ def _layer(origin: str, options: dict[str, Any]) -> Layer:
     for name in ("reference_path", "mask_strategy"):
         if name in settings and not isinstance(settings[name], list):
             settings[name] = [] if settings[name] is None else [settings[name]]
-    if {"height", "width"} & settings.keys():
-        settings["image_size"] = [settings.pop("height", None), settings.pop("width", None)]
-        if None in settings["image_size"]:
-            raise UserError(f"{origin} has only one of height and width.", "Give both, or resolution.")
     return Layer(origin, settings)
 
 
@@ -66,12 +62,13 @@ def _under(loaded: Layer, call: Layer) -> Layer:
 
 def _with_files(layer: Layer, folder: Path) -> Layer:
     """Write references that are in memory to files, without loss, so that they are read as any other."""
-    numbers = count()
 
     def file_of(reference: Any) -> str:
         if reference is None or isinstance(reference, str):
             return reference or ""
-        return str(write_lossless(folder / str(next(numbers)), as_frames(reference, "A reference")))
+        frames = as_frames(reference, "A reference")
+        name = hashlib.sha256(str(frames.shape).encode() + frames.tobytes()).hexdigest()  # the same picture is one file
+        return str(write_lossless(folder / name, frames))
 
     if "reference_path" not in layer.settings:
         return layer

@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import os
 import types
 import typing
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from mindone_opensora.base.errors import UserError
@@ -14,6 +16,7 @@ from mindone_opensora.cli.usual import USUAL
 from mindone_opensora.config.aliases import ALIASES, SIDES, option_named
 from mindone_opensora.config.hints import option_hint
 from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve, takes_sides
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import parse_yaml
@@ -146,7 +149,7 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
 def parse_config(
     parser: Parser, arguments: Sequence[str], choose_schema: Callable[[list[Layer]], type[Config]]
 ) -> tuple[Config, dict[str, Any]]:
-    """The config from -c and the flags, and the values of the parser's other arguments."""
+    """The config from -c, a file of prompts and the flags, and the values of the parser's other arguments."""
     first = Parser("", add_help=False)
     for each in (first, parser):
         each.add_argument("-c", "--config", metavar="CONFIG", help=_CONFIG_HELP)
@@ -161,4 +164,12 @@ def parse_config(
     given = [name for name in options if name in values]
     flags = {name: flag_value(name, options[name].field.annotation, values.pop(name)) for name in given}
     flags |= {side: values.pop(side) for side in SIDES if side in values}
-    return resolve(schema, [*layers, Layer(COMMAND_LINE, flags)]), values
+    config = resolve(schema, [*layers, Layer(COMMAND_LINE, flags)])
+    if isinstance(config, SampleConfig) and os.path.isfile(path := config.sampling.prompt_path or ""):
+        from mindone_opensora.data.prompt_files import shared_settings
+
+        sizes = {*SIDES, "image_size", "resolution"}
+        decided = {*flags, *(sizes if sizes & flags.keys() else ())}
+        of_prompts = Layer(path, shared_settings(Path(path), decided))
+        return resolve(schema, [*layers, of_prompts, Layer(COMMAND_LINE, flags)]), values
+    return config, values

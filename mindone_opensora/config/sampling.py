@@ -12,6 +12,12 @@ from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.registry import DEFAULT_WEIGHTS
 
 MAX_SAMPLES = 1_000_000
+MAX_PROMPT_LENGTH = 10_000
+
+
+def check_prompt_length(prompt: str, where: str) -> None:
+    if len(prompt) > MAX_PROMPT_LENGTH:
+        raise UserError(f"{where} has {len(prompt):,} characters.", f"Shorten it to {MAX_PROMPT_LENGTH:,}.")
 
 
 class SamplingConfig(Section):
@@ -27,7 +33,7 @@ class SamplingConfig(Section):
     lora_path_2: str | list[str] | None = option(None, "LoRAs for the low-noise expert.")
     lora_strength_2: float | list[float] | None = option(None, "Factor on those; by default lora_strength.")
     captions: list[str] = option([], "Prompts.")
-    prompt_path: str | None = option(None, "Prompts from a .txt file, one to a line, or a .csv with a caption column.")
+    prompt_path: str | None = option(None, "Prompts from a file: the lines of a .txt, or a .csv, .json or .toml.")
     text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
     output_path: str = option("samples", "Folder for the results.")
     save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.")
@@ -70,6 +76,9 @@ class SamplingConfig(Section):
             raise UserError(f"Both {given[0]} and {given[1]} are set.", "Keep one of them.")
         if not given:
             raise UserError("There is no prompt.", 'Pass --captions "..." or --prompt_path FILE.')
+        for number, prompt in enumerate(self.captions, 1):
+            check_prompt_length(prompt, f"Prompt {number}")
+        check_prompt_length(self.negative_prompt, "negative_prompt")
 
 
 class VideoConfig(Section):

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, suggest
-from mindone_opensora.data.columns import REFERENCES, Wanted
-from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.prompt_files import prompt_rows
 from mindone_opensora.data.table import locate
-from mindone_opensora.data.text_files import filled_lines
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +23,7 @@ class Prompt(NamedTuple):
 
 def _with_settings(text: str, cells: dict[str, str], path: Path, number: int) -> str:
     """Turn a row's reference and strategy into the prompt's trailing JSON."""
-    settings = {label: cell for label, cell in cells.items() if cell}
+    settings = dict(cells)
     if settings and (not text or "{" in text):
         problem = "a prompt that has braces" if text else "no prompt"
         raise UserError(f"Line {number} of {path} has a {next(iter(settings))} and {problem}.", "Correct the row.")
@@ -39,16 +37,12 @@ def _with_settings(text: str, cells: dict[str, str], path: Path, number: int) ->
 
 
 def read_prompts(path: Path | str, with_references: bool = True) -> list[str]:
-    """The lines of a text file, or the rows of a CSV file. Blank ones are passed over."""
+    """The prompts of a file, each with its references as trailing JSON."""
     path = Path(path)
-    if path.suffix.lower() in (".csv", ".tsv"):
-        rows = delimited_rows(path, Wanted(paths=False, extras=REFERENCES if with_references else ()), None)
-        prompts = list(filter(None, (_with_settings(row[1] or "", row[5], path, number) for number, row in rows)))
-    else:
-        prompts = filled_lines(path, None)
-    if not prompts:
-        raise UserError(f"{path} holds no prompt.", "Write one on each line.")
-    return prompts
+    rows = prompt_rows(path)
+    if not with_references:
+        return [row.text for row in rows if row.text]
+    return [_with_settings(row.text, row.references, path, row.number) for row in rows]
 
 
 def split_json(prompt: str, lenient: bool = False) -> Prompt:

@@ -19,7 +19,7 @@ from mindone_opensora.sampling.capacity import require_room
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
-from mindone_opensora.sampling.requests import SampleRequest, list_requests
+from mindone_opensora.sampling.requests import SampleRequest, list_requests, warn_of_overruled_settings
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import noise_source
 from mindone_opensora.sampling.settings import reuse_rule, settings_of
@@ -54,6 +54,7 @@ class Generation:
         if self.rule is not None and sampling.fast:
             raise UserError("fast leaves too few steps for step reuse to skip any.", "Use one of the two.")
         self.requests = list_requests(sampling, self.conditioning, self.model.lenient_json)
+        warn_of_overruled_settings(self.config)
         require_room(self.model, self.settings, self.config, len(self.requests), len(self.requests) * keeps_videos)
         self.negative = sampling.negative_prompt or (None if self.model.has_null_caption else "")
         if not self.settings.is_guided and self.config.parallel.split_guidance:

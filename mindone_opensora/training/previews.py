@@ -1,5 +1,6 @@
 """The videos that a run samples at each validation, as `sample` would make them from its checkpoint."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import PreviewConfig
 from mindone_opensora.config.load import Layer, resolve
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import SampleConfig, check_prompt_length
 from mindone_opensora.data.start_images import listed_images, read_images
 from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.media.video import open_clip
@@ -40,6 +41,8 @@ class Previews:
                 self.images = listed_images(lists[1], len(self.prompts), lists[0], data.table_encoding)
         elif model.takes_image and not self.images:
             raise UserError("This model starts from an image, and preview_prompts has none.", "Set preview_images.")
+        for number, prompt in enumerate(self.prompts, 1):
+            check_prompt_length(prompt, f"Preview prompt {number}")
         chosen: Fields = {"sampling_steps": config.preview_steps}
         if config.preview_guidance_scale is not None:
             chosen["guidance_scale"] = config.preview_guidance_scale
@@ -61,8 +64,11 @@ class Previews:
     def latents(self, denoiser: nn.Cell) -> Iterator[np.ndarray]:
         settings = self.settings
         self._sampler = self._sampler or LatentSampler(self.model, denoiser, dynamic=False)
+        asked: Counter[tuple] = Counter()
         for index, (prompt, text) in enumerate(zip(self.prompts, self._texts, strict=True)):
-            files, sources = self.images[index : index + 1], [noise_source(self.seed, prompt)]
+            files = self.images[index : index + 1]
+            sources = [noise_source(self.seed, prompt, asked[same := (prompt, *files)])]
+            asked[same] += 1
             images = read_images(files, settings[1:3], self.transform) if files else None
             guided = self._sampler.guided(settings, Prompts([text], sources, self._negative, images, start_files=files))
             start = None
