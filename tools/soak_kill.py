@@ -1,22 +1,32 @@
 """Kills a training job with SIGKILL again and again, and checks that it still ends as an undisturbed one does.
 
-It trains the tiny config on CPU ranks. Further arguments go to `mindone-opensora cache` and `train`.
+It trains a LoRA on a tiny Wan, with a cache and validation, on CPU ranks. Each kill falls at a seeded moment of a
+seeded phase. Further arguments go to `mindone-opensora train`.
 """
 
 import argparse
+import json
 import os
+import pkgutil
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
 
+from mindone_opensora.base.files import file_digest, write_json
+from mindone_opensora.cli.main import main as command_line
 from mindone_opensora.parallel.launcher import free_port
-from mindone_opensora.training.metrics import FILE, read_metrics
+from mindone_opensora.training import best
+from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
 from mindone_opensora.weights import run
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,123 +34,170 @@ sys.path.insert(0, str(ROOT))
 
 from tests.flags import overridden  # noqa: E402
 
-SAVE_EVERY = 2
-STEPS_PER_KILL = 6  # more than a job gets through before its kill, so that the run outlasts them all
-COMPARED = ("step", "loss", "grad_norm", "lr", "epoch", "bucket", "samples")
-Processes = list[subprocess.Popen]
+PHASES = {
+    "caching": "mindone_opensora.data.cache:write_entry",
+    "step": "mindone_opensora.training.loop:Trainer.train_once",
+    "save": "mindone_opensora.training.loop:Trainer.save",
+    "pruning": "mindone_opensora.training.checkpoint:prune",
+    "validation": "mindone_opensora.training.loop:Trainer.validate",
+}
+STEPS_PER_KILL = 5  # more than a job gets through on average, so that the run outlasts all kills
+TIMES = ("step_s", "data_wait_s", "samples_per_s")
+SETTINGS = [
+    *("-c", "wan/tiny-t2v", f"--model_path={ROOT}/tests/inputs/pipeline", "--lora_rank=2", "--use_ema=True"),
+    *("--vae_checkpoint=None", "--t5_model_name_or_path=None", "--device_target=CPU", "--zero_stage=2"),
+    *(f"--csv_path={ROOT}/tests/footage/all.csv", "--image_size", "16", "16", "--num_frames=1", "--batch_size=1"),
+    *(f"--val_csv_path={ROOT}/tests/footage/all.csv", "--val_batches=2", "--num_eval_timesteps=1", "--val_steps=8"),
+    *("--views_per_clip=4", "--start_learning_rate=0.03", "--ckpt_save_steps=2", "--ckpt_max_keep=1", "--resume=auto"),
+    "--lora_targets=attn1.to_v",  # one layer of each block, which compiles soonest
+]
 
 
-@contextmanager
-def job(arguments: Sequence[str], ranks: int, log: Path) -> Iterator[Processes]:
-    """Whatever still runs when the block ends is killed, as when a node is lost."""
+class Kill(NamedTuple):
+    phase: str
+    rank: int
+    turn: int  # how many times the job enters the phase before this one
+    delay: float  # seconds into it
+    at_last_step: bool = False
+
+
+def be_a_process_of_the_job(notes: Path, kill: Kill | None, arguments: Sequence[str]) -> int:
+    """Run the command line. A rank notes how long its phases take, and kills the job if that is its task."""
+    from mindone_opensora.commands import train  # noqa: F401
+
+    rank, turns = os.environ.get("MS_NODE_ID", "0" if "MS_ROLE" not in os.environ else "none"), Counter[str]()
+
+    def kill_the_job(_number: int, frame: FrameType | None) -> None:
+        ours = [each for each in traceback.extract_stack(frame) if "mindone_opensora" in Path(each.filename).parts]
+        (notes / "killed").write_text(" > ".join(f"{Path(each.filename).stem}.{each.name}" for each in ours[-3:]))
+        for process in sorted(json.loads((notes / "processes").read_text()), key=lambda each: each == os.getpid()):
+            os.kill(process, signal.SIGKILL)
+
+    def watched(phase: str, function: Callable) -> Callable:
+        def call(*given: Any) -> Any:
+            misses = -1
+            if kill and (kill.phase, str(kill.rank)) == (phase, rank):
+                misses, turns[phase] = turns[phase] - kill.turn, turns[phase] + 1
+                if kill.at_last_step:
+                    misses = 0 if given[0].progress.step == given[0].progress.last_step else -1
+                if misses >= 0:  # if the phase ends too soon, its next turn is tried with a shorter delay
+                    signal.setitimer(signal.ITIMER_REAL, max(kill.delay / 2**misses, 1e-6))
+            started, result = time.perf_counter(), function(*given)
+            if misses >= 0:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            if rank == "0" and not kill:
+                with (notes / phase).open("a") as stream:
+                    print(time.perf_counter() - started, file=stream)
+            return result
+
+        return call
+
+    signal.signal(signal.SIGALRM, kill_the_job)
+    for phase, name in PHASES.items():
+        owner, attribute = name.replace(":", ".").rsplit(".", 1)
+        setattr(pkgutil.resolve_name(owner), attribute, watched(phase, pkgutil.resolve_name(name)))
+    return command_line(arguments)
+
+
+def run_job(folder: Path, arguments: Sequence[str], ranks: int, kill: Kill | None = None) -> str:
+    """Return where the job was when it was killed."""
     roles: list[dict[str, str]] = [{}]
     if ranks > 1:
         shared = {"MS_WORKER_NUM": str(ranks), "MS_SCHED_HOST": "127.0.0.1", "MS_SCHED_PORT": str(free_port())}
         shared["MS_WORKER_IP"] = "127.0.0.1"
         roles = [{**shared, "MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)} for rank in range(ranks)]
         roles.append({**shared, "MS_ROLE": "MS_SCHED"})
-    command = [sys.executable, "-m", "mindone_opensora", *arguments]
-    with log.open("a") as stream:
-        options = {"stdout": stream, "stderr": stream, "cwd": log.parent, "start_new_session": True}
-        processes = [subprocess.Popen(command, env=os.environ | role, **options) for role in roles]
+    folder.mkdir(exist_ok=True)
+    log, place = folder / "log", folder / "killed"
+    place.unlink(missing_ok=True)
+    command = [sys.executable, __file__, "--job", json.dumps(kill), *arguments, f"--output_path={folder / 'run'}"]
+    command.append(f"--cache_folder={folder / 'cache'}")
+    processes: list[subprocess.Popen] = []
     try:
-        yield processes
+        with log.open("a") as stream:
+            for role in roles:
+                options = {"stdin": subprocess.DEVNULL, "stdout": stream, "stderr": stream, "cwd": folder}
+                environment = os.environ | role | {"GLOG_v": "3", "TMPDIR": str(folder)}  # a killed job cannot tidy up
+                processes.append(subprocess.Popen(command, env=environment, start_new_session=True, **options))
+        write_json(folder / "processes", [process.pid for process in processes])
+        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+            time.sleep(0.1)
     finally:
         for process in processes:
             process.kill()
-        for process in processes:
             process.wait()
+    if place.exists() if kill else not any(statuses):
+        return place.read_text() if kill else ""
+    sys.exit(f"The job ended by itself, with {statuses}:\n{log.read_text(errors='replace')[-4000:]}")
 
 
-def wait_for(condition: Callable[[], object], processes: Processes, log: Path) -> None:
-    while not condition():
-        statuses = [process.poll() for process in processes]
-        if (any(statuses) or None not in statuses) and not condition():
-            sys.exit(f"The job ended by itself, with {statuses}:\n{log.read_text(errors='replace')[-4000:]}")
-        time.sleep(0.002)
+def planned_kills(count: int, ranks: int, rng: random.Random, notes: Path) -> list[Kill]:
+    """Up to five fall while the cache is filled, the next in a save, and the last in the last step's validation."""
+    seconds = {phase: list(map(float, (notes / phase).read_text().split())) for phase in PHASES}
+    phases = ["caching"] * min(count // 10, 5) + ["save"]
+    while len(phases) < count:
+        phases += rng.sample(list(PHASES)[1:], len(PHASES) - 1)
+    kills = []
+    for phase in phases[: count - 1]:
+        rank = 0 if phase in ("caching", "pruning") else rng.randrange(ranks)
+        turn = rng.randrange(1, 4) if phase == "step" else rng.randrange(2)  # a job's first step is its compilation
+        kills.append(Kill(phase, rank, turn, rng.random() * statistics.median(seconds[phase])))
+    return [*kills, Kill("validation", 0, 0, rng.random() * min(seconds["validation"]) / 2, at_last_step=True)]
 
 
-def finish(arguments: Sequence[str], ranks: int, log: Path) -> None:
-    with job(arguments, ranks, log) as processes:
-        wait_for(lambda: all(process.poll() == 0 for process in processes), processes, log)
+def outcome(output: Path) -> dict[str, Any]:
+    checkpoints = {}
+    for checkpoint in map(run.Checkpoint, run.list_checkpoints(output)):
+        checkpoint.verify(present := [path.name for path in checkpoint.path.glob("*.safetensors")])
+        checkpoints[checkpoint.path.name] = {name: checkpoint.record["files"][name] for name in present}
+    files = [path for path in output.rglob("*") if not {"tensorboard", "compile_cache"} & set(path.parts)]
+    return {
+        "logged steps": [{k: v for k, v in entry.items() if k not in TIMES} for entry in read_metrics(output / FILE)],
+        "validations": read_metrics(output / VALIDATION_FILE),
+        "skipped clips": read_metrics(output / SKIPPED_FILE),
+        "best checkpoint": [(best.read_best(output), os.readlink(output / best.LINK))],
+        "checkpoints' checksums": checkpoints,
+        "previews": {str(p.relative_to(output)): file_digest(p) for p in output.glob("previews/*/*") if p.is_file()},
+        "names of files": sorted(path.relative_to(output) for path in files),
+    }
 
 
-def saved_step(output: Path) -> int:
-    return max(map(run.checkpoint_step, run.list_checkpoints(output)), default=0)
-
-
-def is_saving(output: Path, step: int) -> bool:
-    return any((output / run.FOLDER).glob(f".*step-{step:08d}"))
-
-
-def catch_a_save(output: Path, after: int, delay: float, processes: Processes, log: Path) -> None:
-    """Freeze the job in a save of a later step. A save that has ended by then is passed over for the next."""
-    while True:
-        step = max(after, saved_step(output)) // SAVE_EVERY * SAVE_EVERY + SAVE_EVERY
-        wait_for(lambda step=step: is_saving(output, step) or saved_step(output) >= step, processes, log)
-        time.sleep(delay)
-        for process in processes:
-            process.send_signal(signal.SIGSTOP)
-        if is_saving(output, step):
-            return
-        for process in processes:
-            process.send_signal(signal.SIGCONT)
-        delay = 0
-
-
-def kill_once(moment: str, rng: random.Random, arguments: Sequence[str], ranks: int, output: Path) -> str:
-    log, start = output.with_suffix(".log"), saved_step(output)
-    steps, share = rng.randint(1, 3), rng.random()
-    with job(arguments, ranks, log) as processes:
-        if moment == "save":
-            catch_a_save(output, start + steps, share * 0.03, processes, log)
-        elif moment == "start":
-            time.sleep(share * 20)
-        else:
-            before = len(read_metrics(output / FILE))  # these may be replaced, and do not show this job's progress
-            target = max(start + steps, before + 1)
-            wait_for(lambda: len(read_metrics(output / FILE)) >= target, processes, log)
-            time.sleep(share * 0.1)
-    unfinished = ", and an unfinished one" if any((output / run.FOLDER).glob(".*step-*")) else ""
-    return f"{len(read_metrics(output / FILE))} steps logged, checkpoint {saved_step(output)}{unfinished}"
-
-
-def outcome(output: Path) -> tuple[list[list[object]], dict[str, str]]:
-    final = run.newest_checkpoint(output)
-    final.verify(final.files())
-    return [[entry[key] for key in COMPARED] for entry in read_metrics(output / FILE)], final.record["files"]
-
-
-def soak(folder: Path, kills: int, ranks: int, seed: int, extra: Sequence[str]) -> bool:
-    steps = STEPS_PER_KILL * (kills + 2)
-    settings = ["-c", f"{ROOT}/configs/opensora-v1-2/tiny.yaml", f"--csv_path={ROOT}/tests/footage/all.csv"]
-    settings += ["--device_target=CPU", "--depth=1", "--image_size", "24", "40", "--num_frames=5", "--batch_size=2"]
-    settings += ["--drop_remainder=True", "--gradient_accumulation_steps=2", "--zero_stage=2", "--resume=auto"]
-    settings += [f"--train_steps={steps}", f"--ckpt_save_steps={SAVE_EVERY}", "--ckpt_max_keep=1"]
-    settings = overridden([*settings, f"--cache_folder={folder / 'cache'}", *extra])
+def soak(folder: Path, count: int, ranks: int, seed: int, extra: Sequence[str]) -> bool:
+    arguments = ["train", *overridden([*SETTINGS, f"--train_steps={STEPS_PER_KILL * (count + 2)}", *extra])]
     calm, killed = folder / "calm", folder / "killed"
-    finish(["cache", *settings], 1, folder / "cache.log")
-    finish(["train", *settings, f"--output_path={calm}"], ranks, calm.with_suffix(".log"))
-    arguments, rng = ["train", *settings, f"--output_path={killed}"], random.Random(seed)
-    for number in range(kills):
-        moment = rng.choices(("save", "step", "start"), (2, 2, 1))[0] if number else "save"
-        print(f"Kill {number + 1}, in a {moment}: {kill_once(moment, rng, arguments, ranks, killed)}", flush=True)
-    finish(arguments, ranks, killed.with_suffix(".log"))
-    same = outcome(killed) == outcome(calm)
-    verdict = "are the same" if same else "DIFFER"
-    print(f"After {kills} kill(s), the {steps} logged steps and the final checkpoint's checksums {verdict}.")
-    return same
+    run_job(calm, arguments, ranks)
+    kills = planned_kills(count, ranks, random.Random(seed), calm)
+    for number, kill in enumerate(kills, 1):
+        place = run_job(killed, arguments, ranks, kill)
+        saved = max(map(run.checkpoint_step, run.list_checkpoints(killed / "run")), default=0)
+        logged = len(read_metrics(killed / "run" / FILE))
+        print(f"Kill {number}, {kill.phase}, {logged} steps logged and {saved} saved; rank {kill.rank} was in {place}")
+    run_job(killed, arguments, ranks)
+    print("Kills by phase:", ", ".join(f"{phase} {n}" for phase, n in Counter(kill.phase for kill in kills).items()))
+    ours, expected = outcome(killed / "run"), outcome(calm / "run")
+    for name, values in expected.items():
+        print(f"{name} ({len(values)}): {'the same' if ours[name] == values else 'DIFFERENT'}")
+    print(f"After {count} kill(s) the run {'equals' if ours == expected else 'DIFFERS from'} the undisturbed one.")
+    return ours == expected
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["--job"]:
+        kill = json.loads(sys.argv[2])
+        return be_a_process_of_the_job(Path.cwd(), kill and Kill(*kill), sys.argv[3:])
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--kill_seed", type=int, default=0, help="Decides the moments. The first is always in a save.")
+    parser.add_argument("--kill_seed", type=int, default=0, help="Decides the moments.")
+    parser.add_argument("--folder", type=Path, help="A new folder that keeps both runs and their logs.")
     values, extra = parser.parse_known_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the jobs end too
-    with tempfile.TemporaryDirectory(prefix="soak-kill-") as folder:
-        return 0 if soak(Path(folder), values.kills, values.ranks, values.kill_seed, extra) else 1
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory(prefix="soak-kill-") as scratch:
+        if values.folder:
+            values.folder.mkdir(parents=True)
+        folder = (values.folder or Path(scratch)).resolve()
+        return 0 if soak(folder, values.kills, values.ranks, values.kill_seed, extra) else 1
 
 
 if __name__ == "__main__":

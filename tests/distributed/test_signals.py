@@ -74,8 +74,8 @@ def test_a_killed_rank_ends_the_others_with_a_message(tmp_path, endless):
 
 
 @pytest.mark.long
-def test_a_job_that_is_killed_during_a_save_resumes_to_the_undisturbed_result(tmp_path):
-    command = [sys.executable, str(jobs.ROOT / "tools/soak_kill.py"), "--kills=1"]
+def test_a_job_that_is_killed_in_a_save_and_in_a_validation_resumes_to_the_undisturbed_result(tmp_path):
+    command = [sys.executable, str(jobs.ROOT / "tools/soak_kill.py"), "--kills=2"]
     with started(jobs.alone(command), tmp_path) as (soak,):
         assert soak.wait(HANG_SECONDS) == 0, output_of(tmp_path)
-    assert "and an unfinished one" in output_of(tmp_path) and "are the same" in output_of(tmp_path)
+    assert "save 1, validation 1" in output_of(tmp_path) and "the run equals" in output_of(tmp_path)
