@@ -70,7 +70,8 @@ class OptimizerConfig(Section):
     scale_window: int = option(2000, "Finite updates in a row after which a dynamic scale grows.", ge=1)
     max_skipped_updates: int = option(20, "Stop after this many non-finite updates in a row.", ge=1)
     use_ema: bool = option(True, "Keep a moving average of the weights, in host memory.")
-    ema_decay: Fraction = option(0.99, "Share of the average that each update keeps.")
+    ema_decay: Fraction = option(0.99, "Share of the average that each update keeps, after the warm-up.")
+    ema_warmup: bool = option(True, "Update n keeps at most n / (n + 9), so that the starting weights fade out.")
 
 
 class RunConfig(Section):

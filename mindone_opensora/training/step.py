@@ -94,7 +94,8 @@ class TrainStep:
         self.loss_scale = LossScale.from_config(self.config, fp16)
         self.updates = 0  # those that were applied
         self.was_skipped = False  # its latest update
-        self._average = MovingAverage(self.config.ema_decay) if self.config.use_ema and objective.averaged else None
+        averages = config.use_ema and objective.averaged
+        self._average = MovingAverage(config.ema_decay, config.ema_warmup) if averages else None
         self._average_is_behind = False
         self._copies_weights = device.current() == "Ascend" and not parallel.offload_optimizer  # to average them
         self._frozen: list[np.ndarray] = []  # this rank's part, so that checkpoints keep them unrounded
@@ -171,7 +172,7 @@ class TrainStep:
             self._average.wait()
             with device.side_stream():
                 for index in range(len(self.sharding.buffers)):
-                    self._average.follow(index, self._own_part("weights", index))
+                    self._average.follow(index, self._own_part("weights", index), self.updates)
 
     def evaluate(self, batch: Batch) -> float:
         loss = float(to_array(self._loss_only(batch)[0]))

@@ -144,9 +144,9 @@ def test_a_full_disk_under_the_metrics_is_explained(tmp_path):
 
 def test_the_background_average_has_the_bits_of_the_plain_formula():
     expected, *updates = np.random.default_rng(0).standard_normal((4, 150_001), np.float32)
-    average = MovingAverage(0.99)
+    average = MovingAverage(0.99, warms_up=False)
     average.add(expected.copy())
     for weights in updates:
-        average.follow(0, weights)
+        average.follow(0, weights, 1)
         expected += np.float32(1 - 0.99) * (weights - expected)
     assert average.part(0).tobytes() == expected.tobytes()
