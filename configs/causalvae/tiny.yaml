@@ -17,6 +17,7 @@ data:
   num_frames: 5
   batch_size: 2
   drop_remainder: true
+  max_lost_share: 0.4  # a trial may use a table with some broken files
   num_parallel_workers: 1
 optimizer:
   start_learning_rate: 5e-4

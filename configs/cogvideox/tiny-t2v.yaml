@@ -18,6 +18,7 @@ tuning:
   lora_alpha: 4
 data:
   train_resolution: 9x32x48
+  max_lost_share: 0.4  # a trial may use a table with some broken files
   num_parallel_workers: 1
 preview:
   preview_steps: 4

@@ -4,6 +4,8 @@ base: base.yaml
 model:
   pretrained_model_path: PixArt-XL-2-1024-MS.pth  # download it from PixArt-alpha/PixArt-alpha
 data:
+  small_clips: drop  # as the published stage did
+  short_clips: drop
   # resolution: {frames: [probability, batch size]}; docs/data.md explains the zeros.
   bucket_config:
     "144p": {1: [0.5, 48], 16: [1.0, 6], 32: [1.0, 3], 96: [1.0, 1]}

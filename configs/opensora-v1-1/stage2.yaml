@@ -4,6 +4,8 @@ base: base.yaml
 model:
   pretrained_model_path: hpcai-tech/OpenSora-STDiT-v2-stage2  # or your own stage 1 run
 data:
+  small_clips: drop  # as the published stage did
+  short_clips: drop
   # resolution: {frames: [probability, batch size]}; docs/data.md explains the zeros.
   bucket_config:
     "144p": {1: [1.0, 48], 16: [1.0, 17], 32: [1.0, 9], 64: [1.0, 4], 128: [1.0, 1]}

@@ -20,6 +20,8 @@ flow:
     image_tail: 0.025
     image_head_tail: 0.025
 data:
+  small_clips: drop  # as the published stage did
+  short_clips: drop
   # resolution: {frames: [probability, batch size]}; docs/data.md explains the pairs and the zeros.
   bucket_config:
     "144p": {1: [1.0, 475], 51: [1.0, 51], 102: [[1.0, 0.33], 27], 204: [[1.0, 0.1], 13], 408: [[1.0, 0.1], 6]}

@@ -19,6 +19,7 @@ data:
     "32": {1: [1.0, 2], 5: [1.0, 2], 17: [1.0, 2]}
   short_clips: repeat_last
   views_per_clip: 2  # the same windows with and without a cache
+  max_lost_share: 0.4  # a trial may use a table with some broken files
   num_parallel_workers: 1
 optimizer:
   start_learning_rate: 1e-3

@@ -15,6 +15,7 @@ data:
   num_frames: 4
   batch_size: 4
   drop_remainder: true
+  max_lost_share: 0.4  # a trial may use a table with some broken files
   num_parallel_workers: 1
 optimizer:
   start_learning_rate: 6e-4

@@ -14,6 +14,7 @@ model:
   t5_model_name_or_path: random:tiny
 data:
   bucket_config: {"32x64": {1: [1.0, 2], 9: [1.0, 1]}}
+  max_lost_share: 0.4  # a trial may use a table with some broken files
   num_parallel_workers: 1
 preview:
   preview_steps: 4

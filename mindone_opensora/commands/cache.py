@@ -1,32 +1,36 @@
 """`cache`: stores what the frozen encoders give, and shows what the model will be fed."""
 
 import logging
-from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.recipes import open_diffusion_recipe
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
-from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.data.unread_captions import warn_of_caption_losses
+from mindone_opensora.data.cache_claims import predates_claims
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.losses import require_most_of_the_table
+from mindone_opensora.data.unread_captions import load_training_set, warn_of_caption_losses
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.training.cached import cache_encoder, open_cache
+from mindone_opensora.training.cached import cache_encoder, open_cache, text_needs
 
 log = logging.getLogger(__name__)
 
 
-def _fill(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Group) -> FillSummary:
-    store = Cache(str(data.cache_folder))
+def _fill(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> FillSummary:
+    data = config.data
+    store = Cache(str(data.cache_folder), text_needs(config))
     text = None if data.text_embed_folder else cache_encoder(model.text, model.text.embed, store)
 
     def encode_video(pixels: np.ndarray) -> np.ndarray:
@@ -39,13 +43,23 @@ def _fill(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Grou
     return fill_cache(dataset, data, store, text=text, video=video, rank=world.rank, ranks=world.size)
 
 
-def fill_before_training(model: DiffusionModel, dataset: Dataset, data: DataConfig, world: Group) -> None:
-    """Fill it, and leave no encoder on the card. A complete cache needs neither weights nor a writable folder."""
-    with suppress(UserError):
-        found = open_cache(data, dataset, model.text, model.vae)
-        if found.encoder_record("text") and found.encoder_record("latent"):
+def fill_before_training(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> None:
+    """Fill it, and leave no encoder on the card. A complete cache needs neither weights nor a writable folder.
+
+    A family that leaves the filling to `cache` still fills one of an earlier release, or for a run of one.
+    """
+    data = config.data
+    if not data.cache_folder:
+        return
+    if not (config.fills_cache or data.data_rules < DATA_RULES or predates_claims(Path(data.cache_folder))):
+        return
+    try:
+        found = open_cache(data, text_needs(config), dataset, model.text, model.vae)
+        if not config.fills_cache or (found.encoder_record("text") and found.encoder_record("latent")):
             return
-    log.info("%s", _fill(model, dataset, data, world))
+    except UserError as error:
+        log.info("Filling the cache first. %s", error.message)
+    log.info("%s", _fill(model, dataset, config, world))
     model.text.release()
     model.vae.release()
 
@@ -56,13 +70,14 @@ def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> Fill
     data = config.data
     device.start(config.runtime)
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
-    store = Cache(str(data.cache_folder))
-    dataset = load_dataset(data)
+    store = Cache(str(data.cache_folder), text_needs(config))
+    dataset = load_training_set(config)
+    require_most_of_the_table(dataset, Buckets(dataset.sizes, data))
     if world.rank == 0:
         warn_of_caption_losses(dataset, config)
     model = open_diffusion_recipe(config).model
     with Exchange(world).fail_together():
-        summary = _fill(model, dataset, data, world)
+        summary = _fill(model, dataset, config, world)
     for rank, share in enumerate(Exchange(world).texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
     if prune and world.rank == 0:
@@ -72,7 +87,7 @@ def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> Fill
                 "Restore them, or remove their rows. Nothing was deleted.",
             )
         count, size = store.prune(dataset, data)
-        log.info("Deleted %d entries (%.1f MB) that this table and config do not use.", count, size / 1e6)
+        log.info("Deleted %d entries (%.1f MB) that no table uses.", count, size / 1e6)
     if decode and world.rank == 0:
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):

@@ -17,8 +17,9 @@ from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.evaluation import EvaluateConfig, EvaluationConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.stored import stored_config
 from mindone_opensora.data.start_images import read_images
+from mindone_opensora.data.unread_captions import caption_fault
 from mindone_opensora.media import scores
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
@@ -67,8 +68,7 @@ def _subject(path: Path, count: int, config: EvaluateConfig) -> Subject:
             f"{path} holds no checkpoint.", "Name the output_path of a training run, or a checkpoint in it."
         )
     checkpoints = list(map(Checkpoint, paths))
-    stored = Layer(str(paths[-1] / run.RECORD), checkpoints[-1].record["config"])
-    own = resolve(train_schema([stored]), [stored])
+    own = stored_config(str(paths[-1] / run.RECORD), checkpoints[-1].record["config"])
     if not isinstance(own, DiffusionConfig):
         raise UserError(f"{path} trained an autoencoder.", "Score it with `reconstruct`.")
     own = own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})
@@ -82,7 +82,7 @@ def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
     held_out = first.validation.model_copy(update=({"val_video_folder": None} if settings.val_csv_path else {}) | given)
     if not held_out.val_csv_path:
         raise UserError("The run had no held-out clips.", "Name a table of clips that it never saw in --val_csv_path.")
-    return Validation(held_out, first.data, first.run.seed, needs_captions=True)
+    return Validation(held_out, first.data, first.run.seed, needs_captions=True, caption_fault=caption_fault(first))
 
 
 def _previews(first: DiffusionConfig, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewConfig:

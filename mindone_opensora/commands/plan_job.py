@@ -10,8 +10,9 @@ from mindone_opensora.base.host import GIB
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
-from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.data.windows import Shape, fixed_starts
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.unread_captions import load_training_set
+from mindone_opensora.data.windows import Shape, window_starts
 from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.planning.seconds import DenoiserTime
@@ -26,8 +27,7 @@ def _views(dataset: Dataset, batcher: Batcher, config: TrainConfig) -> Counter[S
     _, clips, counts = np.unique(dataset.sizes, axis=0, return_index=True, return_counts=True)
     for clip, count in zip(clips.tolist(), counts.tolist(), strict=True):
         for shape in {bucket.shape for bucket in batcher.buckets.odds(clip)}:
-            extent = int(dataset.sizes[clip, 0]), shape[0], config.data.frame_stride
-            views[shape] += count * len(fixed_starts(*extent, config.data.views_per_clip or 1))
+            views[shape] += count * len(window_starts(int(dataset.sizes[clip, 0]), shape[0], config.data))
     return views
 
 
@@ -67,7 +67,7 @@ def job_report(
 ) -> dict[str, Any]:
     """`parameters` are those that a checkpoint holds, and the trained ones among them."""
     data, run = config.data, config.run
-    dataset = load_dataset(data, need_captions=config.needs_captions)
+    dataset = load_training_set(config)
     replicas = setup.cards // config.parallel.sequence_parallel_shards
     group = replicas * config.optimizer.gradient_accumulation_steps
     batcher = Batcher(dataset, data, run.seed, group, registry.family(config.family).cost)

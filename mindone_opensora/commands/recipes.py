@@ -8,6 +8,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.start import Start
+from mindone_opensora.training.cached import text_needs
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.weights.formats import Fields
@@ -30,6 +31,8 @@ def open_diffusion_recipe(config: DiffusionConfig, resumed: Fields | None = None
         seed=config.run.seed,
         fps=config.frame_rate(),
         validates=bool(config.validation.val_csv_path),
+        text_needs=text_needs(config),
+        empty_caption_share=config.empty_caption_share(),
     )
 
 

@@ -16,12 +16,15 @@ from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import dump
 from mindone_opensora.config.schema import RunConfig, RuntimeConfig, TrainConfig
+from mindone_opensora.config.stored import as_it_began
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
-from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.data.unread_captions import warn_of_caption_losses
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.losses import require_most_of_the_table
+from mindone_opensora.data.unread_captions import caption_fault, load_training_set, warn_of_caption_losses
 from mindone_opensora.families import registry
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology, join
@@ -59,7 +62,8 @@ def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replica
     if static and stage >= 2 and replicas > 1 and _shapes_vary(config.data, shapes):
         raise UserError(
             f"At zero_stage {stage} all ranks must run one graph, and dynamic_shapes False compiles one per shape.",
-            "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder.",
+            "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder and "
+            "short_clips drop.",
         )
 
 
@@ -180,7 +184,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
 
     Return None if the run is complete.
     """
-    dataset = load_dataset(config.data, need_captions=config.needs_captions)
+    dataset = load_training_set(config)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
     if topology.is_rank_zero:
         warn_of_caption_losses(dataset, config)
@@ -194,6 +198,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
     if found and found.record.get("cost_model") != cost_model.name:
         cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
     batcher = Batcher(dataset, config.data, config.run.seed, group, cost_model)
+    require_most_of_the_table(dataset, batcher.buckets)
     progress, resumed = Progress(), None
     if found:
         record = found.record
@@ -219,12 +224,13 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
     require_one_graph(config, shapes, topology.replicas)
     recipe, validation = open_recipe(config, resumed), None
     if config.validation.val_csv_path:
-        validation = Validation(config.validation, config.data, config.run.seed, config.needs_captions)
+        seed, fault = config.run.seed, caption_fault(config)
+        validation = Validation(config.validation, config.data, seed, config.needs_captions, fault)
     recipe.check_settings(dataset, shapes)
     if isinstance(recipe, DiffusionRecipe) and topology.is_rank_zero:
         recipe.start.keep_base(Path(str(config.run.output_path)))  # before a cache takes hours to fill
-    if config.fills_cache and config.data.cache_folder and isinstance(recipe, DiffusionRecipe):
-        fill_before_training(recipe.model, dataset, config.data, topology.world)
+    if isinstance(config, DiffusionConfig) and isinstance(recipe, DiffusionRecipe):
+        fill_before_training(recipe.model, dataset, config, topology.world)
     return _Outline(recipe, dataset, batcher, validation, shapes, progress)
 
 
@@ -274,6 +280,7 @@ def train(config: TrainConfig) -> int:
     with resume.claim(output, exchange):
         with topology.log_on_rank_zero():
             found = resume.find_start(config.run.resume, output, exchange)
+            config = as_it_began(config, found.record["config"]) if found else config
             unvalidated = recovery.lacks_validation(config, found, output, exchange)
             with exchange.fail_together():
                 outline = _outline(config, found, topology, unvalidated)

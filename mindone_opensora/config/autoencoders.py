@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, Frames, Side
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig, ValidationConfig
 from mindone_opensora.config.section import Section, option
 
@@ -49,11 +50,16 @@ class DistanceConfig(Section):
     perceptual_loss_weight: float = option(0.0, "LPIPS distance of each frame, added to each of its values.", ge=0)
 
 
+class PixelDataConfig(DataConfig):
+    short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
+
+
 class VaeTrainConfig(TrainConfig):
     """What every family that trains a VAE has."""
 
     unused = ("num_eval_timesteps", "cache_folder", "text_embed_folder", "vae_latent_folder")
 
+    data: PixelDataConfig = PixelDataConfig()
     validation: ScoredValidationConfig = ScoredValidationConfig()
     model: VaeModelConfig = VaeModelConfig()
     loss: DistanceConfig = DistanceConfig()

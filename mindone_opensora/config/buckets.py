@@ -42,6 +42,11 @@ class Resolution(NamedTuple):
 
         return self._replace(sizes={ratio: (nearest(h), nearest(w)) for ratio, (h, w) in self.sizes.items()})
 
+    def with_size(self, height: int, width: int) -> "Resolution":
+        """Put this size in place of the one with the nearest aspect ratio."""
+        ratio = min(self.sizes, key=lambda key: abs(float(key) - height / width))
+        return self._replace(sizes=self.sizes | {ratio: (height, width)})
+
 
 def exact_size(name: str) -> tuple[int, int] | None:
     """Return the height and width of a resolution that is written as in 480x720."""

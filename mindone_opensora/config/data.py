@@ -1,7 +1,7 @@
 """The `data` section: the table, its buckets and the loader."""
 
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import field_validator, model_validator
 
@@ -14,14 +14,21 @@ from mindone_opensora.config.buckets import (
     Entry,
     Resolution,
     Side,
+    named_resolutions,
     resolution,
 )
 from mindone_opensora.config.section import Section, option
 
 Transform = Literal["resize_crop", "center", "crop", "stretch"]
+ShortClips = Literal["keep", "drop", "repeat_last"]
+DATA_RULES = 2
+MAX_VIEWS = 2_000_000  # the frames that a file may have
 
 
 class DataConfig(Section):
+    frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
+    released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
+
     csv_path: str | None = option(None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.")
     video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
     video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
@@ -45,9 +52,17 @@ class DataConfig(Section):
         "resize_crop", "How frames are fitted; crop only ever enlarges, and stretch also spreads over the whole clip."
     )
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
-    short_clips: Literal["drop", "repeat_last"] = option("drop", "What becomes of a clip shorter than every bucket.")
+    small_clips: Literal["keep", "drop"] = option("keep", "Train a clip below every resolution at its own size.")
+    short_clips: ShortClips = option("keep", "For a video shorter than every bucket; keep takes its own length.")
     views_per_clip: int | None = option(
-        None, "Choose each window among this many fixed ones; by default any, or one if latents are cached.", ge=1
+        None, "Choose each window among this many fixed ones; by default they cover the clip.", ge=1, le=MAX_VIEWS
+    )
+    max_views_per_clip: int = option(16, "The most windows with which a cache covers a clip.", ge=1, le=MAX_VIEWS)
+    data_rules: int = option(
+        DATA_RULES,
+        "Version of the rules that make samples of clips; a run keeps its own.",
+        ge=1,
+        le=DATA_RULES,
     )
 
     cache_folder: str | None = option(None, "Train from the embeddings and latents that `cache` stored here.")
@@ -60,8 +75,9 @@ class DataConfig(Section):
     num_parallel_workers: int = option(2, "Decoding processes per rank.", ge=1, le=256)
     prefetch_size: int = option(4, "Batches that each rank loads ahead.", ge=1, le=256)
     decode_timeout: float = option(60.0, "Seconds without progress after which a decoder is killed.", gt=0, le=86_400)
+    max_lost_share: float = option(0.1, "Stop when a larger share of the table cannot be trained on.", ge=0, le=1)
     max_bad_clips: int | None = option(
-        None, "Stop when more clips than this fail on one rank; by default 1% of the table, and at least 10.", ge=0
+        None, "Clips that may fail on one rank; by default 1% of the table or 10, within max_lost_share.", ge=0
     )
 
     def resolutions(self) -> list[tuple[str, Resolution, dict[int, Entry]]]:
@@ -70,9 +86,16 @@ class DataConfig(Section):
             return [("fixed", Resolution(0, {"1": self.image_size}), {self.num_frames: (1.0, self.batch_size)})]
         if not self.bucket_config:
             raise UserError("The size to train at is not given.", "Set bucket_config, or image_size and num_frames.")
-        return [
-            (name, resolution(name).rounded(self.side_step), lengths) for name, lengths in self.bucket_config.items()
-        ]
+        return [(name, self._sizes_of(name), lengths) for name, lengths in self.bucket_config.items()]
+
+    def _sizes_of(self, name: str) -> Resolution:
+        """Each released size takes the place of its aspect ratio, in the named resolution that is nearest to it."""
+        table, named = resolution(name).rounded(self.side_step), named_resolutions()
+        for height, width in self.released_sizes if self.data_rules > 1 else ():
+            nearest = min(named, key=lambda each: abs(named[each].pixels - height * width))
+            if nearest == name.lower() and not (height % self.side_step or width % self.side_step):
+                table = table.with_size(height, width).with_size(width, height)
+        return table
 
     def batch_shapes(self) -> list[tuple[str, list[BatchShape]]]:
         """For each length of each resolution that can be drawn, return its name and a shape for each aspect ratio."""
@@ -87,6 +110,11 @@ class DataConfig(Section):
     def side_step(self) -> int:
         """The sides of bucket_config's resolutions are rounded to its multiples."""
         return 1
+
+    @property
+    def has_exact_sizes(self) -> bool:
+        """Whether a small clip that is kept must be enlarged, because the model may know no other size."""
+        return False
 
     @property
     def is_cached_by_default(self) -> bool:

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import model_validator
 
 from mindone_opensora.config.buckets import Frames, Side
 from mindone_opensora.config.encoders import TextConfig, VaeConfig, text_stand_in
-from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.config.schema import Fraction, TrainConfig
 from mindone_opensora.config.section import Section, option
 
 
@@ -31,6 +32,14 @@ class LoraConfig(Section):
         return self
 
 
+class DropoutConfig(Section):
+    """A family puts this option into a section of its own, by subclassing."""
+
+    class_dropout_prob: Fraction | None = option(
+        None, "Share of samples trained without their caption, for guidance; by default 0.1, and 0 for a LoRA."
+    )
+
+
 class PreviewConfig(Section):
     preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
     preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
@@ -51,12 +60,23 @@ class PreviewConfig(Section):
 
 class DiffusionConfig(TrainConfig):
     needs_captions = splits_samples = True
+    has_null_caption: ClassVar[bool] = False  # or else a dropped caption is the empty text
 
     model: StartConfig = StartConfig()
     preview: PreviewConfig = PreviewConfig()
 
     @abstractmethod
     def adapters(self) -> LoraConfig: ...
+
+    def caption_dropout(self) -> float:
+        section = next((part for _, part in self if isinstance(part, DropoutConfig)), DropoutConfig())
+        if section.class_dropout_prob is None:
+            return 0.0 if self.adapters().lora_rank else 0.1
+        return section.class_dropout_prob
+
+    def empty_caption_share(self) -> float:
+        """Return the share of samples that are trained with the empty text's embedding."""
+        return 0.0 if self.has_null_caption else self.caption_dropout()
 
     def frame_rate(self) -> float:
         """Return the rate of the previews, and of the run's samples unless they are given another."""
@@ -80,3 +100,6 @@ class StandardDiffusionConfig(DiffusionConfig):
 
     def cleans_captions(self) -> bool:
         return self.text.clean_captions
+
+    def keeps_words(self) -> bool:
+        return self.text.clean_captions and self.text.keep_words

@@ -128,7 +128,7 @@ class SampleConfig(CommandConfig):
         ("teacache_threshold", "computed_steps"),
     )
     deferred = (
-        *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "use_timestep_transform"),
+        *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "keep_words", "use_timestep_transform"),
         *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
         *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
         *("condition_frame_length", "negative_prompt", "guidance_scale_2", "boundary_ratio", "flow_shift"),

@@ -149,6 +149,10 @@ class TrainConfig(CommandConfig):
     def cleans_captions(self) -> bool:
         return False
 
+    def keeps_words(self) -> bool:
+        """Whether the cleaning of captions is the one that deletes no words."""
+        return False
+
     def offline_settings(self) -> dict[str, str | None]:
         """Return settings that give networks of the same sizes without a download, if the family knows any."""
         return {}

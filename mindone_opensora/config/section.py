@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from mindone_opensora.base.errors import UserError
+
+AnySection = TypeVar("AnySection", bound="Section")
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -43,6 +45,12 @@ class Section(BaseModel):
     def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """One file's settings with the options that they imply, so that a later file can change one of those."""
         return settings
+
+    def with_default(self: AnySection, name: str, value: Any) -> AnySection:
+        """Return a copy with another default for this option, which still counts as unset."""
+        if name in self.model_fields_set:
+            return self
+        return self.model_construct(self.model_fields_set, **(dict(self) | {name: value}))
 
     def require(self, *names: str) -> None:
         for name in names:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,19 +17,20 @@ from mindone_opensora.base.files import file_digest, read_json, stamp, value_dig
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.buckets import Buckets
+from mindone_opensora.data.cache_claims import claim, delete_unclaimed
 from mindone_opensora.data.cache_store import (
     CACHE_VERSION,
     CacheKey,
     Entry,
-    all_entries,
     has_entry,
     read_entry,
     write_entry,
 )
-from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.captions import has_words_at_risk
+from mindone_opensora.data.dataset import Dataset, file_corrections
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import Shape, View, Window, fixed_starts, read_window
+from mindone_opensora.data.windows import Shape, View, Window, read_window, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
@@ -37,6 +39,20 @@ logger = logging.getLogger(__name__)
 
 _CAPTIONS_PER_CALL = 8
 _REFILL = "Run `cache` with this config and table; it redoes only what is needed. All nodes must share its folder."
+
+# The options that decide which entries a table needs.
+_CLAIMED_BY = {
+    *("video_folder", "video_column", "caption_column", "use_ranges", "bucket_config", "image_size", "num_frames"),
+    *("target_fps", "frame_stride", "transform_name", "small_clips", "short_clips", "views_per_clip"),
+    *("max_views_per_clip", "data_rules", "video_backend", "image_column", "side_multiple"),
+}
+
+
+class TextNeeds(NamedTuple):
+    """What a job needs of the embeddings, besides their encoder."""
+
+    keeps_words: bool = False
+    drops_captions: bool = False  # for the empty text
 
 
 class Encoder(NamedTuple):
@@ -83,8 +99,8 @@ def _content_digest(path: Path) -> str | None:
 
 
 class Cache:
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder).expanduser()
+    def __init__(self, folder: Path | str, needs: TextNeeds | None = None) -> None:
+        self.folder, self.needs = Path(folder).expanduser(), needs or TextNeeds()
         self._pinned: dict[str, tuple[str, dict] | None] = {}
 
     def pin(self) -> None:
@@ -108,7 +124,21 @@ class Cache:
         try:
             write_json(self.folder / f"{kind}.json", record)
         except OSError as error:
-            raise UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.", "Check its path.") from error
+            raise self.unwritable(error) from error
+
+    def unwritable(self, error: OSError) -> UserError:
+        return UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.", "Check its path.")
+
+    def text_key(self, caption: str, encoder: str) -> CacheKey:
+        differs = self.needs.keeps_words and has_words_at_risk(caption)
+        return CacheKey("text", caption, encoder, ("all words",) if differs else ())
+
+    def empty_text(self) -> np.ndarray:
+        record = self.encoder_record("text")
+        entry = record and read_entry(self.folder, self.text_key("", record[0]))
+        if not entry:
+            raise UserError(f"The cache {self.folder} lacks the empty caption, for class_dropout_prob.", _REFILL)
+        return entry.values
 
     def clip_digests(
         self, dataset: Dataset, clips: list[int], threads: int
@@ -140,25 +170,21 @@ class Cache:
         for kind, clips in missing.items():
             if clips:
                 raise contents.stale(kind, list(dict.fromkeys(clips)))
+        if contents.text_encoder and self.needs.drops_captions:
+            self.empty_text()
+        with suppress(UserError):  # a complete cache may be read-only
+            contents.claim()
 
     def prune(self, dataset: Dataset, config: DataConfig) -> tuple[int, int]:
-        """Delete the entries that this table and config do not use. Return their number and their bytes."""
+        """Delete the entries that no table uses. Return their number and their bytes."""
         contents = Contents(self, dataset, config)
-        keys = [*map(contents.text_key, contents.captioned())]
         for clip, _, key in contents.views():
             if key is None:
                 raise UserError(
                     f"{dataset.name(clip)!r} cannot be read, so its entries cannot be told from unused ones.",
                     "Restore the file, or remove its row. Nothing was deleted.",
                 )
-            keys.append(key)
-        used = {key.path(self.folder) for key in keys}
-        sizes = []
-        for path in all_entries(self.folder):
-            if path not in used:
-                sizes.append(path.stat().st_size)
-                path.unlink()
-        return len(sizes), sum(sizes)
+        return delete_unclaimed(self.folder, contents.claim())
 
     def entries(self, dataset: Dataset, config: DataConfig) -> Iterator[CachedView]:
         """Every cached view that training can be fed, in table order."""
@@ -179,7 +205,7 @@ class Contents:
     def __init__(
         self, cache: Cache, dataset: Dataset, config: DataConfig, encoders: tuple[str, str] | None = None
     ) -> None:
-        self.folder, self.dataset, self.config = cache.folder, dataset, config
+        self.cache, self.folder, self.dataset, self.config = cache, cache.folder, dataset, config
         self.text_encoder, self.latent_encoder = encoders or (
             (cache.encoder_record(kind) or [""])[0] for kind in ("text", "latent")
         )
@@ -193,15 +219,32 @@ class Contents:
         self._digests = (
             cache.clip_digests(dataset, self.clips, config.num_parallel_workers) if self.latent_encoder else {}
         )
+        is_corrected = self.latent_encoder and config.data_rules > 1
+        self._corrections = file_corrections(dataset, self.clips, config, self.folder) if is_corrected else {}
 
     def text_key(self, clip: int) -> CacheKey:
-        return CacheKey("text", self.dataset.caption(clip), self.text_encoder)
+        return self.cache.text_key(self.dataset.caption(clip), self.text_encoder)
+
+    def text_keys(self) -> list[CacheKey]:
+        has_empty = bool(self.text_encoder) and self.cache.needs.drops_captions
+        return [*map(self.text_key, self.captioned()), *[self.cache.text_key("", self.text_encoder)] * has_empty]
+
+    def claim(self) -> Path:
+        keys = [*self.text_keys(), *(key for _, _, key in self.views() if key)]
+        options = self.config.model_dump(mode="json", include=_CLAIMED_BY)
+        settings = [options, self.cache.needs, self.text_encoder, self.latent_encoder]
+        try:
+            return claim(self.folder, Path(str(self.config.csv_path)).resolve(), settings, (key.digest for key in keys))
+        except OSError as error:
+            raise self.cache.unwritable(error) from error
 
     def latent_key(self, clip: int, view: View) -> CacheKey | None:
         digest, _ = self._digests[clip]
         fields: tuple = view if view.fps else view[:-1]  # a view that is not resampled has no rate in its key
         if clip in self.dataset.cuts:
             fields = (*view, self.dataset.cuts[clip])
+        if clip in self._corrections:  # an entry without them may hold the pixels as they are stored
+            fields = (*fields, *self._corrections[clip])
         return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
 
     def has_changed(self, clip: int) -> bool:
@@ -216,7 +259,7 @@ class Contents:
         for clip in self.clips if self.latent_encoder else []:
             total = int(self.dataset.sizes[clip, 0])
             for shape in dict.fromkeys(bucket.shape for bucket in self.buckets.odds(clip)):
-                for start in fixed_starts(total, shape[0], config.frame_stride, config.views_per_clip or 1):
+                for start in window_starts(total, shape[0], config):
                     view = View(
                         shape,
                         start,
@@ -256,14 +299,13 @@ def _finite(values: Any, name: str, dtype_option: str = "vae_dtype") -> np.ndarr
 
 
 def _fill_texts(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
-    clips = [clip for clip in contents.captioned() if mine(contents.text_key(clip))]
-    due = [clip for clip in clips if read_entry(contents.folder, contents.text_key(clip)) is None]
-    summary.texts_kept, summary.texts_written = len(clips) - len(due), len(due)
+    keys = list(filter(mine, contents.text_keys()))
+    due = [key for key in keys if read_entry(contents.folder, key) is None]
+    summary.texts_kept, summary.texts_written = len(keys) - len(due), len(due)
     for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
         batch = due[start : start + _CAPTIONS_PER_CALL]
-        for clip, values in zip(batch, encoder.encode([contents.dataset.caption(c) for c in batch]), strict=True):
-            entry = Entry(_finite(values, contents.dataset.name(clip), "t5_dtype"), {})
-            write_entry(contents.folder, contents.text_key(clip), entry)
+        for key, values in zip(batch, encoder.encode([key.source for key in batch]), strict=True):
+            write_entry(contents.folder, key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
 
 
 def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
@@ -318,6 +360,7 @@ def fill_cache(
 
     contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
     summary = FillSummary()
+    contents.claim()
     # Both records come first: an interrupted run then fails `check`, instead of passing with the previous encoder's.
     for kind, encoder in (("text", text), ("latent", video)):
         if encoder:

@@ -25,13 +25,16 @@ from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.excerpt import ClipFile, Cut
 from mindone_opensora.media.source import MAX_FRAMES, MAX_PIXELS, BadClip
-from mindone_opensora.media.video import probe_clip, remarks_on
+from mindone_opensora.media.video import corrections_to, probe_clip, remarks_on
 
 logger = logging.getLogger(__name__)
 
 _NO_CAPTION = "it has no caption"
 PROBE_VERSION = 3
 _DIGEST_ROWS = 10_000
+UNREAD_CAPTION = "its caption is not read"
+
+CaptionFault = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,13 @@ def file_remarks(table: Table, rows: list[int], config: DataConfig) -> dict[int,
     return {row: remarks for row, remarks in found if remarks and isinstance(remarks, list)}
 
 
+def file_corrections(dataset: Dataset, clips: list[int], config: DataConfig, folder: Path) -> dict[int, list[str]]:
+    """Return what is done to the pixels of those clips whose files need more than decoding."""
+    whole_files = Table(dataset.root, dataset.names, dataset.captions, dataset.sizes, has_captions=True)
+    found = _look_at_files(whole_files, clips, config, folder, corrections_to)
+    return {clip: corrections for clip, corrections in found if corrections and isinstance(corrections, list)}
+
+
 def _probe_old_latents(table: Table, rows: list[int], config: DataConfig) -> Iterator[tuple[int, list[int] | str]]:
     latents = OldLatents(config)
     for row in rows:
@@ -150,6 +160,13 @@ def inspect_table(
     return sizes, dict(sorted(reasons.items()))
 
 
+def with_caption_faults(table: Table, reasons: dict[int, str], fault_of: CaptionFault | None) -> dict[int, str]:
+    if fault_of is None:
+        return reasons
+    faults = {row: f"{UNREAD_CAPTION}: {why}" for row, text in enumerate(table.captions) if (why := fault_of(text))}
+    return dict(sorted((faults | reasons).items()))
+
+
 def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Dataset:
     names, captions = table.names, table.captions
     if reasons:
@@ -160,18 +177,27 @@ def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Da
     return Dataset(table.root, names, captions, sizes, [(table.label(row), why) for row, why in reasons.items()], cuts)
 
 
-def load_dataset(config: DataConfig, *, state_folder: Path | None = None, need_captions: bool = True) -> Dataset:
+def load_dataset(
+    config: DataConfig,
+    *,
+    state_folder: Path | None = None,
+    need_captions: bool = True,
+    caption_fault: CaptionFault | None = None,
+) -> Dataset:
     """Read the table and probe the sizes that it lacks. They are remembered in `state_folder` or the user's cache."""
     need_captions = need_captions and not config.text_embed_folder
     with doing(f"Reading {config.csv_path}"):
         table = read_table(config, need_captions)
     if not table.names:
         raise UserError(f"{config.csv_path} lists no clips.", "Add a row for each clip.")
-    dataset = usable_clips(table, *inspect_table(table, config, need_captions, state_folder))
+    sizes, reasons = inspect_table(table, config, need_captions, state_folder)
+    dataset = usable_clips(table, sizes, with_caption_faults(table, reasons, caption_fault))
     if not len(dataset):
         name, reason = dataset.rejected[0]
         if reason == _NO_CAPTION:
             remedy = "Give every clip a caption, or name the column that holds them with caption_column."
+        elif reason.startswith(UNREAD_CAPTION):
+            remedy = "Write the captions in English, or train a family whose text encoder is multilingual."
         else:
             remedy = f"Paths start from {table.root}, which video_folder changes."
         raise UserError(

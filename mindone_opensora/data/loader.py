@@ -16,10 +16,10 @@ from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, Contents
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.old_caches import OldLatents, OldTexts
-from mindone_opensora.data.start_images import read_images
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import View, Window, fixed_starts, last_start, read_window
+from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.decord_movie import require_decord
 from mindone_opensora.media.excerpt import ClipFile
@@ -56,7 +56,7 @@ class _Sample(NamedTuple):
 
 
 class Loader:
-    """Loads planned batches. `start_files` holds, for each clip, a file whose first frame is to come with it."""
+    """Loads planned batches. `start_files` holds, for each clip, the file of the image that is to come with it."""
 
     def __init__(
         self,
@@ -68,7 +68,6 @@ class Loader:
     ) -> None:
         self.dataset, self.config, self.seed, self._start_files = dataset, config, seed, start_files
         self.bad_clips: dict[str, str] = {}
-        self._limit = max(10, len(dataset) // 100) if config.max_bad_clips is None else config.max_bad_clips
         contents = Contents(cache, dataset, config) if cache else None
         self._texts = contents if contents and contents.text_encoder else None
         self._latents = contents if contents and contents.latent_encoder else None
@@ -119,44 +118,59 @@ class Loader:
         return batch
 
     def _check_limit(self, bad_clips: dict[str, str]) -> None:
-        if len(bad_clips) > self._limit:
-            raise self._too_many(f"{len(bad_clips)} clips have failed, and max_bad_clips is {self._limit}", bad_clips)
+        if bad_clips and len(bad_clips) > self._limit:
+            problem = f"{len(bad_clips)} clips have failed, and max_bad_clips is {self._limit}"
+            raise self._too_many(problem, bad_clips, "a higher --max_bad_clips accepts them")
+
+    @cached_property
+    def _limit(self) -> int:
+        if self.config.max_bad_clips is not None:
+            return self.config.max_bad_clips
+        return min(max(10, len(self.dataset) // 100), max(0, spare_clips(self.dataset, self._buckets)))
 
     @staticmethod
-    def _too_many(problem: str, bad_clips: dict[str, str]) -> UserError:
+    def _too_many(problem: str, bad_clips: dict[str, str], remedy: str) -> UserError:
         examples = listing([f"{name!r} ({printable(reason)})" for name, reason in bad_clips.items()], 3)
-        return UserError(f"{problem}: {examples}.", "`scan` finds bad files, and filter_data leaves them out.")
+        return UserError(f"{problem}: {examples}.", f"`scan` finds bad files, and {remedy}.")
 
     @cached_property
     def _buckets(self) -> Buckets:
         return Buckets(self.dataset.sizes, self.config)
 
-    def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
-        config, name = self.config, self.dataset.name(clip)
+    def _view(self, micro: MicroBatch, slot: int, clip: int) -> View:
+        config, total, frames = self.config, int(self.dataset.sizes[clip, 0]), micro.bucket[0]
         rng = generator(self.seed, "window", micro.epoch, micro.index, slot)
         stride = int(rng.integers(config.frame_stride)) + 1 if config.random_stride else config.frame_stride
-        extent = int(self.dataset.sizes[clip, 0]), micro.bucket[0], stride
-        if config.views_per_clip or self._latents:
-            start = rng.choice(fixed_starts(*extent, config.views_per_clip or 1))
+        if self._latents and covers_clips(config):  # by turns, so that a few epochs see all of the clip
+            starts = window_starts(total, frames, config)
+            start = generator(self.seed, "turns", clip).permutation(starts)[micro.epoch % len(starts)]
+        elif config.views_per_clip or config.image_list or self._latents:
+            start = rng.choice(window_starts(total, frames, config))
         else:
-            start = rng.integers(last_start(*extent) + 1)
-        view = View(micro.bucket, int(start), stride, config.transform_name, config.video_backend, config.target_fps)
+            start = rng.integers(last_start(total, frames, stride) + 1)
+        return View(micro.bucket, int(start), stride, config.transform_name, config.video_backend, config.target_fps)
+
+    def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
+        name, view = self.dataset.name(clip), self._view(micro, slot, clip)
         if self._latents:
             return self._readers.submit(self._latents.window, clip, view)
         if self._old_latents:
             return self._readers.submit(self._old_latents.read, name, view)
         return self.pool.submit(name, read_window, self.dataset.file(clip), view)
 
-    def _start_image(self, micro: MicroBatch, clip: int) -> np.ndarray | None:
+    def _start_image(self, micro: MicroBatch, slot: int, clip: int) -> np.ndarray | None:
+        """A listed image, or the window's first frame."""
         if self._start_files is None:
             return None
-        arguments = ([self._start_files[clip]], micro.bucket[1:], self.config.transform_name)
-        images = self.pool.submit(self.dataset.name(clip), read_images, *arguments).result()
-        if isinstance(images, BadClip):
-            raise images
-        return images[0]
+        view = self._view(micro, slot, clip)._replace(shape=(1, *micro.bucket[1:]), stride=1)
+        if self.config.image_list:
+            view = view._replace(start=0, backend="av")
+        image = self.pool.submit(self.dataset.name(clip), read_window, self._start_files[clip], view).result()
+        if isinstance(image, BadClip):
+            raise image
+        return image.values
 
-    def _finish(self, micro: MicroBatch, clip: int, read: Future, failures: Failures) -> _Sample | None:
+    def _finish(self, micro: MicroBatch, slot: int, clip: int, read: Future, failures: Failures) -> _Sample | None:
         name, frames = self.dataset.name(clip), micro.bucket[0]
         if name in dict(failures):
             return None
@@ -165,11 +179,11 @@ class Loader:
             if isinstance(window, BadClip):
                 raise window
             needed = frames * self.config.frame_stride if frames > 1 else 1
-            if window.source_frames < needed and self.config.short_clips == "drop":
+            if window.source_frames < needed and self.config.short_clips != "repeat_last":
                 raise BadClip(
                     name, f"it has {window.source_frames} frames, not the table's {self.dataset.sizes[clip, 0]}"
                 )
-            image = self._start_image(micro, clip)
+            image = self._start_image(micro, slot, clip)
             if self._old_texts:
                 return _Sample(clip, window, self._old_texts.read(name), image)
             return _Sample(clip, window, self._texts.text(clip) if self._texts else None, image)
@@ -194,12 +208,12 @@ class Loader:
         for clip, moved in self._replacements(micro, slot, same_bucket):
             if self.dataset.name(clip) in dict(failures):
                 continue
-            if sample := self._finish(moved, clip, self._start(moved, slot, clip), failures):
+            if sample := self._finish(moved, slot, clip, self._start(moved, slot, clip), failures):
                 return sample, moved
         return None
 
     def _assemble(self, micro: MicroBatch, reads: list[Future], failures: Failures) -> LoadedBatch:
-        found = [self._finish(micro, clip, read, failures) for clip, read in zip(micro.clips, reads, strict=True)]
+        found = [self._finish(micro, slot, micro.clips[slot], read, failures) for slot, read in enumerate(reads)]
         for slot in range(len(found)):
             if found[slot] is None and (replacement := self._replace(micro, slot, failures, same_bucket=True)):
                 found[slot] = replacement[0]
@@ -208,7 +222,7 @@ class Loader:
             # The other ranks are waiting for this step, so even a bucket of only bad clips has to yield a batch.
             replacement = self._replace(micro, 0, failures, same_bucket=False)
             if replacement is None:
-                raise self._too_many("No clip of this epoch can be read", dict(failures))
+                raise self._too_many("No clip of this epoch can be read", dict(failures), "filter_data leaves them out")
             samples, micro = [replacement[0]], replacement[1]
         values = np.stack([sample.window.values for sample in samples])
         images = [sample.start_image for sample in samples if sample.start_image is not None]

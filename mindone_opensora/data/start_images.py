@@ -1,4 +1,4 @@
-"""The image that each clip starts from in image-to-video training: a listed one, or the clip's first frame."""
+"""The image that each clip starts from in image-to-video training: a listed one, or its window's first frame."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,13 +28,8 @@ def listed_images(image_list: Path, count: int, partner: str | Path, encoding: s
 
 
 def start_files(dataset: Dataset, config: DataConfig) -> list[ClipFile]:
-    """Return, for each clip, the file whose first frame it starts from."""
+    """Return, for each clip, its listed image, or else its own file."""
     if not config.image_list:
-        if config.transform_name != "stretch":
-            raise UserError(
-                f"With transform_name {config.transform_name} a window need not begin at its video's first frame.",
-                "Use transform_name stretch, or list the images in image_column.",
-            )
         return [dataset.file(clip) for clip in range(len(dataset))]
     table = read_table(config)
     images = listed_images(config.image_list, len(table.names), str(config.csv_path), config.table_encoding)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.media.transforms import fit_frames
 from mindone_opensora.media.video import open_clip
 
 STILL_RATE = 120.0
+_ENOUGH = 0.95  # of a clip; a further window for the rest would be nearly a copy
 
 Shape = tuple[int, int, int]  # frames, height, width
 
@@ -41,6 +43,30 @@ def fixed_starts(total: int, frames: int, stride: int, views: int) -> list[int]:
     choices = last_start(total, frames, stride) + 1
     views = min(views, choices)
     return [(2 * view + 1) * choices // (2 * views) for view in range(views)]
+
+
+def covering_starts(total: int, frames: int, stride: int, most: int) -> list[int]:
+    """The starts of the fewest windows that cover the clip, or of `most` that are spread over it."""
+    last = last_start(total, frames, stride)
+    count = min(math.ceil(_ENOUGH * total / (frames * stride)), most, last + 1)
+    if count == 1:
+        return fixed_starts(total, frames, stride, 1)
+    return [view * last // (count - 1) for view in range(count)]
+
+
+def covers_clips(config: DataConfig) -> bool:
+    """Whether a cache holds windows that cover each clip."""
+    has_one = config.transform_name == "stretch" or config.image_list or config.data_rules == 1
+    return not (has_one or config.views_per_clip)
+
+
+def window_starts(total: int, frames: int, config: DataConfig) -> list[int]:
+    """The starts of the windows that a cache holds of a clip."""
+    if covers_clips(config):
+        return covering_starts(total, frames, config.frame_stride, config.max_views_per_clip)
+    if config.image_list and config.transform_name != "stretch" and config.data_rules > 1:
+        return [0]  # where the listed image belongs
+    return fixed_starts(total, frames, config.frame_stride, config.views_per_clip or 1)
 
 
 def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarray:

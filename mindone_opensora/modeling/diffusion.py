@@ -182,7 +182,10 @@ class DiffusionModel(ABC):
     lora_targets: ClassVar[tuple[str, ...]]
     samplers: ClassVar[tuple[str, ...]]
     # Those of `sampling.settings.MODEL_OPTIONS` that it takes:
-    sampling_options: ClassVar[tuple[str, ...]] = ("clean_captions", "vae_tile_size", "vae_micro_batch_size")
+    sampling_options: ClassVar[tuple[str, ...]] = (
+        *("clean_captions", "keep_words"),
+        *("vae_tile_size", "vae_micro_batch_size"),
+    )
     recorded_facts: ClassVar[tuple[str, ...]] = ()  # the keys of `record` that are no options
     has_null_caption: ClassVar[bool] = False  # which then stands in for an empty negative prompt
     # Upstream's habits, which a seed's video depends on:
@@ -216,7 +219,7 @@ class DiffusionModel(ABC):
     def record(self) -> Fields:
         """Return what a checkpoint must remember for `sample`, under the names of its options."""
         sources = {"vae_checkpoint": self.vae.source, "t5_model_name_or_path": self.text.source}
-        return sources | {"clean_captions": self.text.cleans}
+        return sources | {"clean_captions": self.text.cleans, "keep_words": self.text.keeps_words}
 
     def fit_to_encoders(self) -> None:  # noqa: B027
         """Called before training, for a family whose new networks take their input widths from the encoders."""

@@ -122,6 +122,7 @@ class TextEncoder(FrozenEncoder):
         settings = {"max_tokens": max_tokens, "clean_captions": config.clean_captions}
         super().__init__(config.t5_model_name_or_path, config.t5_dtype, settings)
         self.max_tokens, self.cleans = max_tokens, config.clean_captions
+        self.keeps_words = config.keep_words  # not among the settings, as it changes few captions
         self._warned: set[str] = set()
         self._unloaded: Graph | None = None
 
@@ -183,7 +184,7 @@ class TextEncoder(FrozenEncoder):
     def warn_of_losses(self, captions: Sequence[str], texts: Sequence[str], cleans: bool) -> None:
         """`texts` are what the tokenizer gets of the captions."""
         for caption, ids in zip(captions, map(self.vocabulary, texts), strict=True):
-            losses = [caption_loss(caption, cleans)]
+            losses = [caption_loss(caption, cleans, self.keeps_words)]
             if not losses[0] and tokenizer.UNKNOWN in ids:
                 losses.append(f"T5 has no token for {ids.count(tokenizer.UNKNOWN)} part(s) of it")
             if len(ids) >= self.max_tokens:
@@ -193,7 +194,7 @@ class TextEncoder(FrozenEncoder):
 
     def tokens(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and their mask."""
-        texts = [clean_caption(caption, self.cleans) for caption in captions]
+        texts = [clean_caption(caption, self.cleans, self.keeps_words) for caption in captions]
         self.warn_of_losses(captions, texts, self.cleans)
         return tokenizer.tokenize(self.vocabulary, texts, self.max_tokens)
 

@@ -19,7 +19,8 @@ AnySampleConfig = TypeVar("AnySampleConfig", bound=SampleConfig)
 # These mean something only for a model that lists them in `sampling_options`.
 MODEL_OPTIONS = (
     *("model_path", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
-    *("text_embed_folder", "clean_captions", "aes", "flow", "camera_motion", "vae_tile_size", "vae_micro_batch_size"),
+    *("text_embed_folder", "clean_captions", "keep_words", "aes", "flow", "camera_motion"),
+    *("vae_tile_size", "vae_micro_batch_size"),
     *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
     *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
     *("flow_shift", "image_encoder_path"),

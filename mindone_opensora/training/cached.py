@@ -8,7 +8,8 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.cache import Cache, Encoder
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.modeling import loading
@@ -51,9 +52,15 @@ def _difference(encoder: FrozenEncoder, info: dict[str, Any], cache: Cache) -> s
     return None if same else f"other weights ({info['source']}) than {encoder.source} holds now"
 
 
-def open_cache(data: DataConfig, dataset: Dataset, text: FrozenEncoder, video: FrozenEncoder) -> Cache:
+def text_needs(config: DiffusionConfig) -> TextNeeds:
+    return TextNeeds(config.keeps_words(), config.empty_caption_share() > 0)
+
+
+def open_cache(
+    data: DataConfig, needs: TextNeeds, dataset: Dataset, text: FrozenEncoder, video: FrozenEncoder
+) -> Cache:
     """A cache that is complete and made by these encoders. They take their architecture from its record."""
-    cache = Cache(str(data.cache_folder))
+    cache = Cache(str(data.cache_folder), needs)
     cache.pin()
     for kind, encoder in (("text", text), ("latent", video)):
         if record := cache.encoder_record(kind):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,12 @@ from mindspore import communication, nn
 from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.rng import generator
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import LoraConfig, PreviewConfig
 from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.data.cache import Cache
+from mindone_opensora.data.cache import Cache, TextNeeds
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.data.old_caches import OldTexts
@@ -54,6 +56,8 @@ class DiffusionRecipe:
     seed: int
     fps: float
     validates: bool
+    text_needs: TextNeeds
+    empty_caption_share: float
     preview_options: Fields = field(default_factory=dict)  # of `sample`
     cache: Cache | None = field(default=None, init=False)
     start_files: Sequence[ClipFile] | None = field(default=None, init=False)
@@ -87,7 +91,7 @@ class DiffusionRecipe:
 
     def check_inputs(self, dataset: Dataset) -> None:
         model, data = self.model, self.data
-        self.cache = open_cache(data, dataset, model.text, model.vae) if data.cache_folder else None
+        self.cache = open_cache(data, self.text_needs, dataset, model.text, model.vae) if data.cache_folder else None
         encodes = self.validates or self.previews
         if encodes or not self.is_stored("text"):
             model.text.check()
@@ -190,13 +194,26 @@ class DiffusionRecipe:
         most, longest = self.model.architecture.model_max_length, max(map(len, texts))
         return min(most, SHORT_TEXT) if self._is_alone_on_cpu and longest <= SHORT_TEXT else most
 
+    @cached_property
+    def _empty_text(self) -> np.ndarray:
+        if self.cache and self.cache.encoder_record("text"):
+            return self.cache.empty_text()
+        return self.model.text.embed([""])[0].copy()
+
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        dropped = np.zeros(len(batch.clips), bool)
+        if self.empty_caption_share:  # from a stream of its own, so that the share changes no noise
+            draws = generator(self.seed, "captions", batch.micro.epoch, batch.micro.index).random(len(dropped))
+            dropped = draws < self.empty_caption_share
+        return self._inputs(batch, rng, dropped)
+
+    def _inputs(self, batch: LoadedBatch, rng: np.random.Generator, dropped: np.ndarray) -> Batch:
         model, images = self.model, batch.start_images
         if images is None and model.encodes_start_images:
             assert batch.pixels is not None
             images = batch.pixels[:, :1]
         latents = model.vae.space.normalise(sample_latents(self._moments(batch, rng), rng))
-        texts = self._texts(batch)
+        texts = [self._empty_text if drop else text for text, drop in zip(self._texts(batch), dropped, strict=True)]
         conditions = (batch.conditions or {}) if batch.pixels is None else model.vae.conditions(batch.pixels)
         clips = Clips(latents, texts, self._text_length(texts), batch.micro.bucket, batch.fps, images, conditions)
         return model.training_inputs(clips, rng)
@@ -206,7 +223,7 @@ class DiffusionRecipe:
             if (captions := tuple(batch.captions)) not in self._held_out_texts:  # only the first validation needs T5
                 self._held_out_texts[captions] = [rows.copy() for rows in self.model.text.embed(captions)]
             batch = replace(batch, text=self._held_out_texts[captions])
-        inputs, shape = self.prepare(batch, rng), batch.micro.bucket
+        inputs, shape = self._inputs(batch, rng, np.zeros(len(batch.clips), bool)), batch.micro.bucket
         return [self.model.validation_inputs(inputs, (level + 0.5) / levels, shape) for level in range(levels)]
 
     def write_previews(self, folder: Path, write: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import lock_folder
 from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
+from mindone_opensora.config.stored import stored_options
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.watchdog import SharedError
@@ -27,7 +28,7 @@ FREE_OPTIONS = (
     *("output_path", "train_steps", "epochs", "use_recompute", "log_interval", "resume", "accept_changes"),
     *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
     *("max_skipped_updates", "gradient_accumulation_steps"),
-    *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips"),
+    *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips", "max_lost_share"),
     *("pretrained_model_path", "vae_micro_batch_size", "cache_folder"),
     *("model_config_path", "disc_checkpoint", "lpips_linear_path"),
     # The dataset's digest tells whether these have changed the clips or captions.
@@ -37,7 +38,7 @@ FREE_OPTIONS = (
 # The order of the batches follows from these and the dataset.
 ORDERING_OPTIONS = (
     *("seed", "bucket_config", "image_size", "num_frames", "batch_size"),
-    *("target_fps", "frame_stride", "drop_remainder", "short_clips"),
+    *("target_fps", "frame_stride", "drop_remainder", "short_clips", "small_clips", "data_rules"),
 )
 # These are free, but with another value the run goes on with other rounding or other windows of the clips.
 NOTED_OPTIONS = (
@@ -106,24 +107,19 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
     return found
 
 
-def _options(config: dict[str, Any]) -> dict[str, Any]:
-    sections = (part for part in config.values() if isinstance(part, dict))
-    return {"family": config["family"], **{key: value for part in sections for key, value in part.items()}}
-
-
 def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
     """Return what a checkpoint keeps, so that a later job can tell whether it has the same data and encoders."""
     return {
         "dataset_digest": dataset.digest,
         "portable_dataset_digest": dataset.portable_digest,
-        "sources": sources.fingerprints(_options(config.model_dump(mode="json"))),
+        "sources": sources.fingerprints(stored_options(config.model_dump(mode="json"))),
     }
 
 
 def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batches_per_update: int) -> bool:
     """Explain what differs from the run that wrote the checkpoint. Return whether its data position still holds."""
     settings = config.model_dump(mode="json")
-    before, now = _options(found.record["config"]), _options(settings)
+    before, now = stored_options(found.record["config"]), stored_options(settings)
     differences = {
         key: f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
     }

@@ -14,7 +14,7 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import ValidationConfig
 from mindone_opensora.data.batching import Batcher, Cursor
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.dataset import CaptionFault, load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
@@ -27,15 +27,22 @@ from mindone_opensora.training.step import TrainStep
 class Validation:
     """Its batches and noise depend on the seed alone, and it changes no state of the run."""
 
-    def __init__(self, held_out: ValidationConfig, data: DataConfig, seed: int, needs_captions: bool) -> None:
+    def __init__(
+        self,
+        held_out: ValidationConfig,
+        data: DataConfig,
+        seed: int,
+        needs_captions: bool,
+        caption_fault: CaptionFault | None = None,
+    ) -> None:
         # An option val_x replaces the data option x.
         own = {name: value for name, _ in data if (value := getattr(held_out, f"val_{name}", None))}
         own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
-        own |= dict.fromkeys(data.list_options)
+        own |= dict.fromkeys(data.list_options) | {"max_lost_share": 1.0}  # which is a share of the training set
         uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
         self.data = data.model_copy(update={**own, **uncached})
         self.seed, self.levels = seed, held_out.num_eval_timesteps
-        self.dataset = load_dataset(self.data, need_captions=needs_captions)
+        self.dataset = load_dataset(self.data, need_captions=needs_captions, caption_fault=caption_fault)
         batcher = Batcher(self.dataset, self.data, self.seed, 1)
         count = min(held_out.val_batches, batcher.updates_in_epoch(0))
         self.batches = [update.micro_batches[0] for update in islice(batcher.updates(Cursor()), count)]

@@ -227,8 +227,12 @@ def newest_checkpoint(path: Path) -> Checkpoint:
 def sampling_defaults(weights: Weights) -> dict[str, Any]:
     """What the run that made these weights remembers for `sample`."""
     if weights.folder and (weights.folder / RECORD).is_file():
-        return dict(Checkpoint(weights.folder).record["recipe"])
-    return dict(weights.config.get("sampling_defaults", {}))
+        record = dict(Checkpoint(weights.folder).record["recipe"])
+    else:
+        record = dict(weights.config.get("sampling_defaults", {}))
+    if "clean_captions" in record:  # a run from before keep_words never saw the words that it spares
+        record.setdefault("keep_words", False)
+    return record
 
 
 def open_run(path: Path, ema: bool = True) -> Weights:

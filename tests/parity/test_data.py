@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import TypeAdapter
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.cli.legacy.tables.habits import BUCKET_RULES
 from mindone_opensora.config.buckets import named_resolutions
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.aspect import frame_count, image_size
@@ -98,7 +99,7 @@ def outcome_of(bucket):
 def test_bucket_assignment(case):
     tables, copies = aspect_tables(), 3000
     for group in case["groups"]:
-        config = DataConfig(bucket_config=group["bucket_config"], frame_stride=group["frame_interval"])
+        config = DataConfig(bucket_config=group["bucket_config"], frame_stride=group["frame_interval"], **BUCKET_RULES)
         buckets = Buckets(np.repeat([row[:3] for row in group["rows"]], copies, axis=0), config)
         assert len(buckets.all) == group["num_buckets"]
         drawn = buckets.draw(seed=group.get("seed", 0), epoch=0).reshape(-1, copies)
@@ -119,7 +120,7 @@ def test_bucket_assignment(case):
 
 @pytest.mark.parametrize("stride", [1, 3])
 def test_a_clip_exactly_as_long_as_a_bucket_fits_it(stride):
-    config = DataConfig(bucket_config={"144p": {51: (1.0, 1)}}, frame_stride=stride)
+    config = DataConfig(bucket_config={"144p": {51: (1.0, 1)}}, frame_stride=stride, **BUCKET_RULES)
     buckets = Buckets(np.array([[51 * stride, 144, 256], [51 * stride - 1, 144, 256]]), config)
     exact, shorter = buckets.draw(0, 0)
     assert buckets.all[exact].shape == (51, 144, 256)
@@ -141,7 +142,7 @@ def test_frame_selection(case):
     for row in case["cases"]:
         extent, result = (row["total_frames"], row["num_frames"], row["frame_interval"]), row["result"]
         if "error" in result:
-            fixed = DataConfig(image_size=(8, 8), num_frames=extent[1], frame_stride=extent[2])
+            fixed = DataConfig(image_size=(8, 8), num_frames=extent[1], frame_stride=extent[2], **BUCKET_RULES)
             assert Buckets(np.array([[extent[0], 8, 8]]), fixed).draw(0, 0).tolist() == [TOO_SHORT]
         else:
             assert (result["min_start"], result["max_start"]) == (0, last_start(*extent))

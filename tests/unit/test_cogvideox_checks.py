@@ -50,7 +50,7 @@ def test_every_config_resolves_again_from_its_dump(name, tmp_path):
         ({"num_frames": 12, "image_size": [32, 32]}, "the nearest valid size is 9x32x32"),
         ({"train_resolution": "9x32x32", "num_frames": 17}, "give the size once"),
         ({"data_root": "a", "csv_path": "b.csv"}, "unset one"),
-        ({"frame_stride": 2}, "frame_stride and views_per_clip must be 1"),
+        ({"frame_stride": 2, "transform_name": "stretch"}, "frame_stride and views_per_clip must be 1"),
         ({"image_column": "images.txt"}, "data_root, which is not set"),
         ({"bucket_config": {"64": {16: (1.0, 1)}}}, "8N + 1; the nearest valid size is 17x"),
         ({"bucket_config": {"40x64": {9: (1.0, 1)}}}, "multiples of 16; the nearest valid size is 9x48x64"),
@@ -119,7 +119,8 @@ def lists(tmp_path):
     (tmp_path / "clips.txt").write_text("10.png\nabsent.mp4\n\n10.png\n")
     (tmp_path / "words.txt").write_text("a\n b \nc\n")
     (tmp_path / "starts.txt").write_text("20.png\n10.png\n30.png\n")
-    return {"data_root": str(tmp_path), "video_column": "clips.txt", "caption_column": "words.txt"}
+    lists = {"data_root": str(tmp_path), "video_column": "clips.txt", "caption_column": "words.txt"}
+    return lists | {"short_clips": "repeat_last"}
 
 
 @pytest.mark.parametrize(("image_column", "levels"), [("starts.txt", [20, 30]), (None, [10, 10])])

@@ -59,6 +59,7 @@ def test_stages_hold_the_published_buckets_and_masks(stage):
 def test_stages_of_1_1_hold_the_published_buckets_and_masks(stage):
     published = json.loads((BUNDLED / "data" / "training_presets_v1_1.json").read_text())["stages"][stage]
     data = {"bucket_config": published["bucket_config"], "frame_stride": published["frame_interval"]}
+    data |= {"small_clips": "drop", "short_clips": "drop"}
     expected = OpenSoraV11Config(data=data, diffusion={"mask_ratios": published["mask_ratios"]})
     config = resolve(OpenSoraV11Config, read_layers(CONFIGS.with_name("opensora-v1-1") / f"{stage}.yaml"))
     assert (config.data, config.diffusion) == (expected.data, expected.diffusion)

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindone_opensora import UserError
+from mindone_opensora.cli.legacy.tables.habits import BUCKET_RULES
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
@@ -118,7 +119,7 @@ def test_drop_remainder_keeps_batches_full_and_drops_other_clips_each_epoch():
 )
 def test_an_empty_plan_says_why(size, reason):
     with pytest.raises(UserError, match=f"nothing to train on.* 3 [a-z ]*{reason}"):
-        planner_for([size] * 3, bucket_config={"64": {5: (1.0, 1)}, "32": {1: (1.0, 1)}})
+        planner_for([size] * 3, bucket_config={"64": {5: (1.0, 1)}, "32": {1: (1.0, 1)}}, **BUCKET_RULES)
 
 
 def test_an_unlucky_draw_does_not_empty_an_epoch():

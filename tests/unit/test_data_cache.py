@@ -31,6 +31,7 @@ class Project:
         self.folder, self.cache = folder, Cache(folder / "cache")
         table = write_table(folder, [20, 20, 20], "path,text,num_frames,height,width", ",20,48,64")
         self.options = {"csv_path": table, "image_size": (16, 24), "num_frames": 5, "num_parallel_workers": 1}
+        self.options["views_per_clip"] = 1
         self.text, self.video = Encoder("t5", {"channels": 2}, embed), Encoder("vae", {}, compress)
 
     @property
@@ -61,7 +62,7 @@ def project(tmp_path):
 
 def test_cached_and_uncached_batches_are_identical_in_every_epoch(project):
     buckets = {"48": {17: ((0.5, 0.5), 1), 5: (0.5, 2)}, "32": {9: (1.0, 2)}}
-    project.options |= {"image_size": None, "bucket_config": buckets, "views_per_clip": 3}
+    project.options |= {"image_size": None, "bucket_config": buckets, "views_per_clip": 3, "max_bad_clips": 2}
     project.edit_table("2.mp4,", "gone.mp4,x,20,48,64\nempty.mp4,y,20,48,64\n2.mp4,")
     (project.folder / "empty.mp4").touch()
     assert project.fill() == (5, 3 * 3 * 3)

@@ -88,7 +88,7 @@ def test_captions_are_needed_only_when_asked_for(tmp_path):
 
 
 def test_scan_of_the_footage(capsys):
-    config = DataConfig(csv_path=str(FOOTAGE / "all.csv"), bucket_config={"48": {17: (1.0, 4)}})
+    config = DataConfig(csv_path=str(FOOTAGE / "all.csv"), bucket_config={"48": {17: (1.0, 4)}}, short_clips="drop")
     scan(OpenSoraConfig(data=config, run={"seed": 0}), with_buckets=False, as_json=True)
     report = json.loads(capsys.readouterr().out)
     expected = json.loads((FOOTAGE / "expected.json").read_text(encoding="utf-8"))
@@ -109,8 +109,9 @@ def test_scan_of_the_footage(capsys):
 def test_scan_reports_wrong_sizes_and_an_empty_plan_and_prints_no_escapes(tmp_path, capsys):
     write_table(tmp_path, [6])
     (tmp_path / "t.csv").write_text("path,text,num_frames\n0.mp4,x,50\n\x1b[2J.mp4,x,1")
+    data = DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8), short_clips="drop")
     scan(
-        OpenSoraConfig(data=DataConfig(csv_path=str(tmp_path / "t.csv"), image_size=(8, 8)), run={"seed": 0}),
+        OpenSoraConfig(data=data, run={"seed": 0}),
         with_buckets=True,
         as_json=False,
     )

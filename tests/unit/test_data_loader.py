@@ -34,6 +34,7 @@ def declared(folder, lengths, **options):
     """A table that claims 20 frames for every clip, so that nothing is probed."""
     table = write_table(folder, lengths, "path,text,num_frames,height,width", ",20,48,64")
     options = {"image_size": SHAPE[1:], "num_frames": SHAPE[0], "batch_size": 2, "num_parallel_workers": 1} | options
+    options.setdefault("max_lost_share", 1)
     config = DataConfig(csv_path=table, **options)
     return load_dataset(config, state_folder=folder / "state"), config
 
@@ -100,14 +101,14 @@ def test_a_replacement_comes_from_the_same_bucket_while_there_is_one(tmp_path):
     write_table(tmp_path, [20] * 4)
     rows = ["gone.mp4,x,6,48,64", "1.mp4,x,6,48,64", "lost.png,x,1,48,64", "2.mp4,x,20,48,64", "3.mp4,x,20,48,64"]
     (tmp_path / "table.csv").write_text("\n".join(["path,text,num_frames,height,width", *rows]))
-    config = DataConfig(csv_path=str(tmp_path / "table.csv"), bucket_config=TINY)
+    config = DataConfig(csv_path=str(tmp_path / "table.csv"), bucket_config=TINY, max_lost_share=1)
     with Loader(load_dataset(config), config, 0) as loader:
         same, other = loader.load([MicroBatch(0, 0, (5, 24, 40), (0,)), MicroBatch(0, 1, (1, 24, 40), (2,))])
     assert same.names == ["1.mp4"]
     assert other.pixels.shape[1:4] == other.micro.bucket != (1, 24, 40)
 
 
-@pytest.mark.parametrize(("limit", "bad", "message"), [(1, 2, "max_bad_clips is 1"), (None, 4, "No clip")])
+@pytest.mark.parametrize(("limit", "bad", "message"), [(1, 2, "max_bad_clips is 1"), (10, 4, "No clip")])
 def test_too_many_bad_clips_stop_the_run(tmp_path, limit, bad, message):
     dataset, config = declared(tmp_path, [20] * 4, max_bad_clips=limit)
     for index in range(bad):
@@ -219,7 +220,7 @@ def test_workers_outlive_the_jobs_signals_but_not_the_job(tmp_path):
 
 
 def test_start_images_are_decoded_with_the_batch_and_a_bad_one_is_replaced(tmp_path):
-    dataset, config = declared(tmp_path, [20] * 3)
+    dataset, config = declared(tmp_path, [20] * 3, transform_name="stretch")
     files = [tmp_path / "2.mp4", tmp_path / "gone.png", tmp_path / "1.mp4"]
     with Loader(dataset, config, 0, start_files=files) as loader:
         (batch,) = loader.load([MicroBatch(0, 0, SHAPE, (0, 1))])

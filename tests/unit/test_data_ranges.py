@@ -116,7 +116,7 @@ def test_a_long_file_is_indexed_once_for_all_its_rows(table, monkeypatch, tmp_pa
 
 
 def test_the_cache_tells_ranges_apart_keeps_other_keys_and_is_pruned(table, tmp_path):
-    size, cache = {"image_size": (16, 24), "num_frames": 24}, Cache(tmp_path / "cache")
+    size, cache = {"image_size": (16, 24), "num_frames": 24, "views_per_clip": 1}, Cache(tmp_path / "cache")
     encoders = {"text": Encoder("t", {}, lambda texts: np.ones((len(texts), 1, 2)))}
     encoders["video"] = Encoder("v", {}, lambda clips: clips[..., 0].astype(np.float32))
     plain = table("path,text\na.mkv,C.\n", **size)

@@ -165,8 +165,11 @@ def test_meaning(settings, name, line, expected):
 def test_script_and_command_print_the_same_config_and_read_it_back(script, name, command, file):
     printed = script(name, f"-c {file} --print_config").out
     Path("printed.yaml").write_text(printed)
-    for reader, path in ((command, file), (name, "printed.yaml"), (command, "printed.yaml")):
-        assert script(reader, f"-c {path} --print_config").out == printed
+    for reader in (name, command):
+        assert script(reader, "-c printed.yaml --print_config").out == printed
+    habits = {TRAIN: "--keep_words False --ema_warmup False --small_clips drop --class_dropout_prob 0.1"}
+    habits |= {VAE: "--ema_warmup False", SAMPLE: "--keep_words False"}
+    assert script(command, f"-c {file} --print_config {habits[name]}").out == printed
 
 
 @pytest.mark.parametrize("name", [name for name, entry in SCRIPTS.items() if not entry.job.startswith("legacy.runs")])

@@ -39,7 +39,7 @@ def test_scan_cache_and_train_name_the_rows_unless_the_family_reads_chinese(scri
     assert "The caption of clips/plain.mp4" in caplog.text and "still.png" not in caplog.text
     for family, is_named in (("opensora-v1-2", True), ("cogvideox", True), ("wan", False)):
         said = script("scan", f"--family {family} --video_folder", TABLE.parent, table).out
-        assert ("clips/plain.mp4: its caption is not read whole" in said) == is_named
+        assert ("clips/plain.mp4: its caption is not read: T5 reads no Chinese" in said) == is_named
 
 
 def test_the_encoder_says_once_what_it_cuts_off_or_cannot_read(caplog):

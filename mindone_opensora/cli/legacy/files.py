@@ -10,6 +10,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.rules import Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.cli.legacy.tables.families import VAE
+from mindone_opensora.cli.legacy.tables.habits import BUCKET_RULES
 from mindone_opensora.cli.legacy.tables.inference import INFERENCE
 from mindone_opensora.cli.legacy.tables.train import TRAIN
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE
@@ -107,6 +108,8 @@ def read_any_layers(path: str | None, schema: type[Section]) -> list[Layer]:
     if layers == read:
         return layers
     layers, launch = split_launch(layers)
+    if schema is TrainConfig:  # the published stages are such files
+        layers = [Layer(DEFAULTS, BUCKET_RULES), *layers]
     for origin, settings in launch:
         for name in (name for name, value in settings.items() if value):
             log.info("%s: %s.", origin, _WITHOUT_SCRIPT[name])

@@ -10,6 +10,7 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.cli.flags import Parser
 from mindone_opensora.cli.legacy import files
 from mindone_opensora.cli.legacy.arguments import parse_flags
+from mindone_opensora.cli.legacy.tables import habits
 from mindone_opensora.cli.legacy.tables.inference import INFERENCE
 from mindone_opensora.cli.legacy.tables.scripts import SCRIPTS, Script
 from mindone_opensora.cli.legacy.tables.train import TRAIN
@@ -50,6 +51,13 @@ def _borrowed(script: Script, layers: list[Layer]) -> list[Layer]:
     return [Layer(layers[-1].origin, taken)]
 
 
+def _habits(schema: type[Section], layers: Sequence[Layer]) -> Layer:
+    if issubclass(schema, TrainConfig):
+        family = loosely_flat(layers, TrainConfig).get("family", registry.DEFAULT_FAMILY)
+        return Layer(DEFAULTS, habits.TRAINERS.get(str(family).lower(), {}))
+    return Layer(DEFAULTS, habits.CLEANING if "keep_words" in known_options(schema) else {})
+
+
 def read_request(name: str, arguments: Sequence[str]) -> Request:
     script = SCRIPTS[name]
     parser = Parser("", script.summary)
@@ -68,7 +76,8 @@ def read_request(name: str, arguments: Sequence[str]) -> Request:
     if script.family and (family := loosely_flat(layers, TrainConfig)["family"]) != script.family:
         raise UserError(f"{name} trains {script.family}, and the family is {family}.", "Use `mindone-opensora train`.")
     layers, launch = files.split_launch(layers)
-    return Request(resolve(chosen_schema(script.schema, layers), layers), loosely_flat(launch, Section), printing)
+    schema = chosen_schema(script.schema, layers)
+    return Request(resolve(schema, [_habits(schema, layers), *layers]), loosely_flat(launch, Section), printing)
 
 
 def _start(name: str, arguments: Sequence[str]) -> int | None:

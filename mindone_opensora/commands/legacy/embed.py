@@ -69,7 +69,7 @@ def embed(config: EmbedConfig) -> None:
                 if csv_path:
                     write_arrays(path, text_emb=embedding[0], mask=mask)
                 else:
-                    cleaned = clean_caption(texts[path], encoder.cleans)
+                    cleaned = clean_caption(texts[path], encoder.cleans, encoder.keeps_words)
                     tokens = tokenizer.tokenize(encoder.vocabulary, [cleaned], length, pad_to_max=True)[0]
                     write_arrays(path, text_emb=embedding, mask=mask[None], tokens=tokens, prompt=texts[path])
     log.info("Wrote %d embedding(s) to %s", len(paths), folder)

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
-from mindone_opensora.config.data import DataConfig, Transform
-from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig, PreviewConfig
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig, PreviewConfig
 from mindone_opensora.config.encoders import text_stand_in
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import option
 from mindone_opensora.weights import pipeline
 
 FRAME_STEP, SIDE_STEP = 8, 16
@@ -63,6 +63,8 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class ListsConfig(DataConfig):
+    frame_step, released_sizes = FRAME_STEP, ((480, 720), (768, 1360))
+
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
     video_column: str | None = option(
         None, "With data_root, its list of videos (videos.txt); else the column of paths."
@@ -71,9 +73,9 @@ class ListsConfig(DataConfig):
     image_column: str | None = option(None, "List of images in data_root; by default each video's first frame.")
     train_resolution: str | None = option(None, f"Sets num_frames and image_size, as in {_USUAL_RESOLUTION}.")
     num_frames: int = option(49, "Frames of a clip.", ge=1, le=MAX_BUCKET_FRAMES)
-    transform_name: Transform = option("stretch", "How clips are fitted to the size.")
-    short_clips: Literal["drop", "repeat_last"] = option("repeat_last", "What becomes of a clip with too few frames.")
-    views_per_clip: int | None = option(1, "Choose each window among this many fixed ones, unless stretched.", ge=1)
+    target_fps: float | None = option(
+        None, "Resample videos to this frame rate; by default gen_fps, so that they keep their speed.", ge=1, le=240
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -114,13 +116,17 @@ class ListsConfig(DataConfig):
                 raise ValueError(f"{name} holds the old port's files, which CogVideoX cannot use; set cache_folder")
         if self.image_column and not self.data_root:
             raise ValueError("image_column names a list in data_root, which is not set")
-        if self.transform_name == "stretch" and (self.frame_stride != 1 or self.views_per_clip != 1):
+        if self.transform_name == "stretch" and (self.frame_stride != 1 or self.views_per_clip not in (None, 1)):
             raise ValueError("a stretched clip is used whole, so frame_stride and views_per_clip must be 1")
         return self
 
     @property
     def side_step(self) -> int:
         return SIDE_STEP
+
+    @property
+    def has_exact_sizes(self) -> bool:
+        return any(map(exact_size, self.bucket_config or ()))
 
     @property
     def list_options(self) -> tuple[str, ...]:
@@ -148,11 +154,11 @@ class PipelineConfig(pipeline.PipelineConfig):
     model_type: Literal["t2v", "i2v"] | None = option(None, "Refuse a model of the other type; by default any.")
     enable_tiling: bool = option(True, "Run the VAE on overlapping tiles, which saves memory and changes the values.")
     invert_image_scale: bool = option(
-        False, "Scale 1.5's image latents as its sampler does; upstream's trainer makes them 2.04 times smaller."
+        True, "Scale 1.5's image latents as its sampler does; upstream's trainer makes them 2.04 times smaller."
     )
 
 
-class TuningConfig(Section):
+class TuningConfig(DropoutConfig):
     lora_rank: int | None = option(
         None, "Train adapters of this rank, in place of the next two options.", ge=1, le=4096
     )
@@ -175,7 +181,7 @@ class PreviewListsConfig(PreviewConfig):
     validation_prompts: str = option("prompts.txt", "Its list of prompts.")
     validation_images: str = option("images.txt", "Its list of images, for image to video.")
     preview_steps: int = option(50, "Denoising steps of a preview.", ge=1, le=1000)
-    gen_fps: int = option(15, "Frame rate of a preview.", ge=1, le=240)
+    gen_fps: int = option(15, "Frame rate of the previews and of the run's samples.", ge=1, le=240)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> "PreviewListsConfig":
@@ -214,6 +220,13 @@ class CogVideoXTrainConfig(DiffusionConfig):
     @classmethod
     def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return _with_size(settings)
+
+    @model_validator(mode="after")
+    def _keeps_the_speed(self) -> "CogVideoXTrainConfig":
+        """A stretched clip, or one with a stride, has the speed that the user chose."""
+        if self.data.transform_name != "stretch" and self.data.frame_stride == 1:
+            vars(self)["data"] = self.data.with_default("target_fps", float(self.preview.gen_fps))
+        return self
 
     def adapters(self) -> LoraConfig:
         tuning = self.tuning

@@ -58,6 +58,7 @@ class OpenSora(DiffusionModel):
     # Set for training only:
     options: DenoiserConfig
     denoising: DenoisingConfig
+    caption_dropout: float
 
     @classmethod
     def for_training(cls: type[_Version], config: STDiTTrainConfig, start: Start) -> _Version:
@@ -68,7 +69,7 @@ class OpenSora(DiffusionModel):
         if config.data.text_embed_folder and not text.is_random:
             text.channels = sizes.caption_channels
         model = cls(sizes, text, cls.vae_class(config.vae, config.runtime.enable_flash_attention))
-        model.options, model.denoising = config.model, config.denoising
+        model.options, model.denoising, model.caption_dropout = config.model, config.denoising, config.caption_dropout()
         return model
 
     @classmethod
@@ -153,7 +154,7 @@ class OpenSora(DiffusionModel):
             "noise": rng.standard_normal(clips.latents.shape, np.float32),
             "timestep": self.draw_times(rng, count, clips.shape),
             "x_mask": np.stack([draw_frame_mask(rng, frames, self.denoising.mask_ratios) for _ in range(count)]),
-            "dropped": rng.random(count) < self.denoising.class_dropout_prob,
+            "dropped": rng.random(count) < self.caption_dropout,
         }
 
     def validation_inputs(self, inputs: Batch, share: float, shape: Shape) -> Batch:

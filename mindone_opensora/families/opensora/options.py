@@ -6,9 +6,8 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from mindone_opensora.config.autoencoders import DistanceConfig, VaeModelConfig, VaeTrainConfig
-from mindone_opensora.config.diffusion import StandardDiffusionConfig, StartConfig
+from mindone_opensora.config.diffusion import DropoutConfig, StandardDiffusionConfig, StartConfig
 from mindone_opensora.config.encoders import VaeConfig
-from mindone_opensora.config.schema import Fraction
 from mindone_opensora.config.section import Section, option
 from mindone_opensora.families.opensora.masks import MaskRatios
 
@@ -23,8 +22,7 @@ class DenoiserConfig(StartConfig):
     only_train_temporal: bool = option(False, "Train the temporal blocks (in 1.1, the temporal attention) alone.")
 
 
-class DenoisingConfig(Section):
-    class_dropout_prob: Fraction = option(0.1, "Share of samples trained with the null caption, for guidance.")
+class DenoisingConfig(DropoutConfig):
     mask_ratios: MaskRatios = option({}, "Probability of each pattern of clean conditioning frames.")
 
 
@@ -38,6 +36,8 @@ class FlowConfig(DenoisingConfig):
 
 
 class STDiTTrainConfig(StandardDiffusionConfig):
+    has_null_caption = True
+
     model: DenoiserConfig = DenoiserConfig()
 
     @property

@@ -8,9 +8,9 @@ from pydantic import model_validator
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
+from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import option
 from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.expert_names import side_in_name
@@ -24,6 +24,8 @@ def frames_problem(frames: int) -> str | None:
 
 
 class WanDataConfig(DataConfig):
+    frame_step, released_sizes = FRAME_STEP, ((480, 832), (704, 1280), (720, 1280))
+
     num_frames: int = option(81, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     target_fps: float | None = option(16, "Resample videos to this frame rate; the 5B has 24.", ge=1, le=240)
     side_multiple: int = option(16, "Round the buckets' sides to multiples of this; the 5B needs 32.", ge=1, le=256)
@@ -87,7 +89,7 @@ class PartsConfig(pipeline.PipelineConfig):
         return sources[-1] if self.expert == "low" else sources[0]
 
 
-class NoiseConfig(Section):
+class NoiseConfig(DropoutConfig):
     sample_method: Literal["logit-normal", "uniform"] = option("logit-normal", "Distribution of the noise levels.")
     logit_loc: float = option(0.0, "Mean of the logit-normal distribution.", ge=-10, le=10)
     logit_scale: float = option(1.0, "Its deviation.", gt=0, le=10)
