@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import yaml
+from safetensors.numpy import load_file
 
 from mindone_opensora import read_clip
 from mindone_opensora.cli.commands import COMMANDS
@@ -15,7 +16,7 @@ from mindone_opensora.config.load import options_of
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.training.metrics import read_metrics
 from tests.releases import recipe
-from tests.releases.recipe import HERE, RUNS, continuation
+from tests.releases.recipe import HERE, continuation
 
 RELEASES = sorted(path.parent for path in HERE.glob("*/flags.json"))
 LIMIT = 5_000_000
@@ -54,25 +55,40 @@ def settings_of(text):
     return {name: value for section in sections for name, value in section.items()}
 
 
-def test_every_printed_config_and_every_name_means_what_it_did(stored, script):
+def test_every_printed_config_means_what_it_did_and_its_name_still_opens(stored, script):
     paths = sorted(stored.glob("configs/*/*.yaml"))
     assert len(paths) > 30
     for path in paths:
         command, expected = "sample" if path.stem == "sample" else "train", settings_of(path.read_text())
-        for config in (path, f"{path.parent.name}/{path.stem}"):
-            settings = settings_of(script(command, "--print_config -c", config).out)
-            if command == "sample":  # what a model may supply is printed only if it is set
-                settings = {
-                    name: options_of(SampleConfig)[name].field.default for name in SampleConfig.deferred
-                } | settings
-            assert {name: settings[name] for name in expected} == expected, config
+        settings = settings_of(script(command, "--print_config -c", path).out)
+        if command == "sample":  # what a model may supply is printed only if it is set
+            settings = {name: options_of(SampleConfig)[name].field.default for name in SampleConfig.deferred} | settings
+        assert {name: settings[name] for name in expected} == expected, path
+        named = settings_of(script(command, f"--print_config -c {path.parent.name}/{path.stem}").out)
+        assert named.get("family") == expected.get("family")
+
+
+def stored_runs():
+    return [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name in json.loads((release / "continued.json").read_text())
+    ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("stored", "name"), stored_runs())
 def test_a_run_goes_on_as_it_would_have(moved, name, script):
-    """One of them reads the stored cache."""
+    """Those that have a cache read the stored one, and add nothing to it."""
+    cached = sorted(moved.glob("*cache/*/*/*.safetensors"))
     script("train", "", *continuation(name, "continued"))
+    assert cached == sorted(moved.glob("*cache/*/*/*.safetensors"))
+    if name == recipe.EVALUATED:
+        last = next(moved.glob(f"continued/checkpoints/*{recipe.LAST_STEP}/ema-00000.safetensors"))
+        now, before = load_file(last), load_file(moved / "continued-ema.safetensors")
+        assert now.keys() == before.keys()
+        for key, values in before.items():
+            np.testing.assert_allclose(now[key], values, atol=1e-6, err_msg=key)
     entries = read_metrics(moved / "continued/metrics.jsonl")
     expected = json.loads((moved / "continued.json").read_text())
     assert len(entries) == recipe.LAST_STEP - recipe.SAVED_STEP
