@@ -10,7 +10,12 @@ from mindone_opensora.base.files import require_folder
 from mindone_opensora.base.host import without_collection
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.cli.flags import Parser, parse_config
-from mindone_opensora.cli.purpose import is_for_reconstruction, is_for_sampling, names_a_training_job
+from mindone_opensora.cli.purpose import (
+    is_for_reconstruction,
+    is_for_sampling,
+    names_a_training_job,
+    split_training_config,
+)
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.evaluation import EvaluateConfig
@@ -136,11 +141,13 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
 def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     """Turn raw videos and images into tables of captioned clips, cut at scene changes."""
     parser.add_argument("folder", metavar="FOLDER", type=Path, help="Footage, subfolders included. It is only read.")
+    parser.epilog = f"Given a training config, -c makes the clips suit its lengths and sizes.\n\n{parser.epilog}"
+    training, arguments = split_training_config(arguments)
     config, others = parse_config(parser, arguments, lambda layers: PrepareConfig)
     config.check_complete()
     from mindone_opensora.commands import prepare
 
-    prepare.prepare(others["folder"], config)
+    prepare.prepare(others["folder"], config, training.data if training else None)
 
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:

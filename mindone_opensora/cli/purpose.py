@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from mindone_opensora.cli.flags import Parser
-from mindone_opensora.cli.legacy.files import is_python
+from mindone_opensora.cli.legacy.files import is_python, read_any_layers
 from mindone_opensora.cli.legacy.translate import known_options, loosely_flat
 from mindone_opensora.config.aliases import option_named
 from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.load import options_of, read_layers
+from mindone_opensora.config.load import options_of, read_layers, resolve, train_schema
+from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.tools import ReconstructConfig
@@ -31,6 +32,21 @@ def is_for_sampling(arguments: Sequence[str]) -> bool:
     sampling, training = known_options(SampleConfig).keys(), known_options(TrainConfig).keys()
     # A few options of the old port's training files are now those of `sample` alone, so the larger share decides.
     return len(names & (sampling - training)) > len(names & (training - sampling))
+
+
+def split_training_config(arguments: Sequence[str]) -> tuple[TrainConfig | None, Sequence[str]]:
+    """For `prepare`: the config of -c if it is one for training, and the arguments that are left."""
+    parser = Parser("prepare", add_help=False)
+    parser.add_argument("-c", "--config")
+    given, others = parser.parse_known_args(arguments)
+    layers = read_layers(given.config)
+    names = {*loosely_flat(layers, PrepareConfig), *loosely_flat(layers, TrainConfig)}
+    own, training = options_of(PrepareConfig).keys(), {*known_options(TrainConfig), "family"}
+    # A mistyped or misplaced option should be reported for the kind of config that the rest of the file is.
+    if not (layers and is_python(layers[0])) and len(names & (training - own)) <= len(names & (own - training)):
+        return None, arguments
+    layers = read_any_layers(given.config, TrainConfig)
+    return resolve(train_schema(layers), layers), others
 
 
 def names_a_training_job(arguments: Sequence[str]) -> bool:

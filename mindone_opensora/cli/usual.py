@@ -19,7 +19,7 @@ _VIDEO = "ckpt_path captions prompt_path output_path image_size resolution num_f
 USUAL = {
     "demo": Usual("--output_path outputs/demo"),
     "prepare": Usual(
-        'footage --output_path data --caption "A corgi runs." --trigger_word sks',
+        f'footage -c {_CONFIG} --output_path data --caption "A corgi runs." --trigger_word sks',
         "output_path caption trigger_word caption_url caption_model val_fraction min_seconds max_seconds",
     ),
     "download": Usual(f"-c {_CONFIG}", f"{_WEIGHTS} ckpt_path"),

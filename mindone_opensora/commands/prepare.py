@@ -8,37 +8,46 @@ from pathlib import Path
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import lock_folder
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.preparation import review
-from mindone_opensora.preparation.analysis import analyse
-from mindone_opensora.preparation.clips import MAX_CLIPS, Clip, clips_of, drop_duplicates
+from mindone_opensora.preparation.analysis import STORE, analyse
+from mindone_opensora.preparation.captions import with_listed_captions
+from mindone_opensora.preparation.clips import MAX_CLIPS, Clip, clips_of, drop_unsuited
+from mindone_opensora.preparation.edits import read_tables
+from mindone_opensora.preparation.first_format import adopt_first_format
 from mindone_opensora.preparation.footage import Footage, PassedOver, find_footage, fits_a_table, relative_name
 from mindone_opensora.preparation.rows import ORPHANED, Result, make_rows, write_tables
-from mindone_opensora.preparation.state import absorb_edits, load_state
+from mindone_opensora.preparation.sources import Seen, recognise, with_contents
+from mindone_opensora.preparation.state import load_state
 from mindone_opensora.preparation.tables import DROPPED, TABLE, TRAIN, VAL
+from mindone_opensora.preparation.target import Target
 
 log = logging.getLogger(__name__)
 
-_STORE = "analysis"
 _NAMED = 20
 
 
-def _find_clips(files: Sequence[Footage], output: Path, config: PrepareConfig) -> tuple[list[Clip], list[PassedOver]]:
+def _find_clips(
+    files: Sequence[Footage], output: Path, config: PrepareConfig, target: Target | None
+) -> tuple[list[Clip], list[Seen], list[PassedOver]]:
     clips: list[Clip] = []
-    unreadable = []
-    for footage, analysis in analyse(files, output / _STORE, config):
+    readable, unreadable = [], []
+    for footage, analysis in analyse(files, output / STORE, config):
         if isinstance(analysis, BadClip):
             caption = f"; {footage.caption_file.name} is its caption" if footage.caption_file else ""
             unreadable.append(PassedOver(footage.path, "unreadable", analysis.reason + caption))
         else:
-            clips += clips_of(footage, analysis, config)
+            readable.append(Seen.of(footage, analysis, output))
+            clips += clips_of(footage, analysis, config, target)
         if len(clips) > MAX_CLIPS:
             raise UserError(f"The footage gives more than {MAX_CLIPS:,} clips.", "Prepare it in parts.")
-    drop_duplicates(clips, config.filters)
-    return clips, unreadable
+    if target:
+        drop_unsuited(clips, target)
+    return clips, readable, unreadable
 
 
 def _warn(result: Result, output: Path, config: PrepareConfig) -> None:
@@ -57,6 +66,9 @@ def _warn(result: Result, output: Path, config: PrepareConfig) -> None:
         log.warning("Both tables have rows of %s, so scenes may leak.", printable(listing(sorted(train & val))))
     if config.val_fraction and len(train) == 1 and not val:
         log.warning("All clips come from a single file, and only whole files are held out, so %s has no rows.", VAL)
+    elif (config.val_fraction and train and not val) or (val and not train):
+        empty = VAL if train else TRAIN
+        log.warning("%s has no rows, as files keep their side. Add footage, or move a file's rows there.", empty)
     if missing := sum(not row["text"] for _, row in result.kept):
         log.warning(
             "%d of %d clips have no caption, and training leaves those out. Run this again with --caption TEXT, with "
@@ -66,37 +78,43 @@ def _warn(result: Result, output: Path, config: PrepareConfig) -> None:
         )
 
 
-def prepare(folder: Path, config: PrepareConfig) -> None:
+def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = None) -> None:
+    """With `training`, the clips are made to suit its buckets."""
+    target = Target(training, config.scenes) if training else None
     shown = Path(str(config.output_path))
     if not os.path.isdir(folder.expanduser()):
         raise UserError(f"{printable(str(folder))} is not a folder.", "Name the folder that holds the footage.")
     folder, output = folder.expanduser().resolve(), shown.resolve()
-    if output == folder or folder.is_relative_to(output / _STORE):
+    if output == folder or folder.is_relative_to(output / STORE):
         raise UserError(f"Writing to {shown} would change the footage's folder.", "Choose another output_path.")
     if not fits_a_table(relative_name(folder, output)):
         raise UserError(f"A table cannot hold the name {printable(str(folder))}.", "Rename it in plain UTF-8.")
-    files, others = find_footage(folder, output)
+    files, tables, others = find_footage(folder, output)
     if not files:
         raise UserError(f"{printable(str(folder))} holds no videos or images.", "Check the path.")
+    files, unlisted = with_listed_captions(files, tables, config.table_encoding)
     with lock_folder(output):
         review.check_page_is_ours(output)
         state = load_state(output)
-        if config.discard_edits:
-            state.edits, state.deleted = {}, {}
-        else:
-            absorb_edits(state, output)  # a table that cannot be read should stop the run now, and not in an hour
+        if not config.discard_edits:
+            read_tables(state, output, config.table_encoding)  # a bad one should stop the run now, and not in an hour
+        log.info("Looking at %d file(s) in %s.", len(files), printable(str(folder)))
         if not state.versions:
             state.save(output)  # marks the folder, so that its pictures are never taken for footage
-        log.info("Looking at %d file(s) in %s.", len(files), printable(str(folder)))
-        clips, unreadable = _find_clips(files, output, config)
-        result = make_rows(clips, unreadable + others, output, state, config)
-        write_tables(result, output, state)
-        review.write_review(result, output)
+        files = list(with_contents(files, output))
+        adopt_first_format(state, files, output, config.scenes.border_level)
+        if config.discard_edits:
+            state.edits, state.deleted = {}, {}
+        clips, readable, unreadable = _find_clips(files, output, config, target)
+        found = recognise(state, readable)
+        result = make_rows(clips, found, unreadable + others + unlisted, output, state, config)
+        write_tables(result, found, output, state)
+        review.write_review(result, readable, output)
     _warn(result, output, config)
     print(*review.summary(result), f"Look them over in {review.page_file(shown)}.", sep="\n")
     if not result.kept:
         raise UserError("No clip is left to train on.", f"{shown / DROPPED} gives the reasons and the thresholds.")
-    if any(row["text"] for _, row in result.kept):
+    if any(row["text"] and row[TABLE] == TRAIN for _, row in result.kept):
         has_val = any(row[TABLE] == VAL for _, row in result.kept)
         flags = ["--csv_path", str(shown / TRAIN), *(["--val_csv_path", str(shown / VAL)] if has_val else [])]
         print(f"Train with {shlex.join(flags)}")

@@ -2,8 +2,9 @@
 
 from urllib.parse import urlsplit
 
-from pydantic import field_validator, model_validator
+from pydantic import ValidationError, field_validator, model_validator
 
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import CONFIG_VERSION
 from mindone_opensora.config.section import Section, option
 
@@ -17,8 +18,8 @@ _PROMPT = (
 class ScenesConfig(Section):
     cut_ratio: float = option(2.5, "A cut changes the picture this many times as much as the frames around it.", gt=1)
     min_cut_change: float = option(8, "A cut also changes it by at least this much, of 255.", gt=0, le=255)
-    min_seconds: float = option(1, "Drop shorter scenes.", ge=0, le=3600)
-    max_seconds: float = option(10, "Divide longer scenes into equal parts.", ge=0.1, le=86_400)
+    min_seconds: float = option(1, "Drop shorter scenes; by default, -c's shortest bucket replaces it.", ge=0, le=3600)
+    max_seconds: float = option(10, "Divide longer scenes; by default, -c's buckets may change it.", ge=0.1, le=86_400)
     crop_borders: bool = option(True, "Write black borders into the `crop` column.")
     border_level: int = option(10, "A border is at most this bright, of 255. A change decodes again.", ge=0, le=128)
 
@@ -41,14 +42,14 @@ class FiltersConfig(Section):
 
 class CaptionsConfig(Section):
     caption: str | None = option(None, "Caption for every clip that has no .txt beside its file.", max_length=9000)
-    trigger_word: str | None = option(None, "Put in front of each caption that lacks it.", max_length=200)
+    trigger_word: str | None = option(None, "Replaces [trigger], or goes in front of each caption.", max_length=200)
     caption_url: str | None = option(None, "OpenAI-compatible address of a vision model, as in http://HOST:8000/v1.")
     caption_model: str | None = option(None, "The model's name at that address.", max_length=200)
     caption_key_variable: str = option("CAPTION_API_KEY", "Name of the environment variable with the API key.")
     caption_prompt: str = option(_PROMPT, "What the model is asked.", min_length=1, max_length=10_000)
     caption_frames: int = option(4, "Most frames that the model is shown of a clip.", ge=1, le=32)
     caption_max_tokens: int = option(1024, "Most tokens of a reply, with a reasoning model's thoughts.", ge=1, le=2**17)
-    caption_timeout: float = option(120, "Seconds to wait for a reply.", gt=0, le=3600)
+    caption_timeout: float = option(120, "Seconds to wait for the whole of a reply.", gt=0, le=3600)
     caption_retries: int = option(3, "Further tries after a timeout, a rate limit or an empty reply.", ge=0, le=20)
     caption_requests: int = option(4, "Requests under way at once.", ge=1, le=256)
 
@@ -79,12 +80,21 @@ class PrepareConfig(Section):
     output_path: str | None = option(None, "Folder for the tables and the page.")
     val_fraction: float = option(0.1, "Share of the source files that is held out. 0 holds out none.", ge=0, lt=1)
     discard_edits: bool = option(False, "Forget what you have changed, added and deleted in the tables.")
+    table_encoding: str | None = option(None, "Encoding of the tables and captions that are not UTF-8, as in gbk.")
     num_parallel_workers: int | None = option(None, "Decoding processes; by default one for each core.", ge=1, le=1024)
     decode_timeout: float = option(120, "Seconds without progress after which a file is given up.", gt=0, le=86_400)
 
     scenes: ScenesConfig = ScenesConfig()
     filters: FiltersConfig = FiltersConfig()
     captions: CaptionsConfig = CaptionsConfig()
+
+    @field_validator("table_encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return DataConfig(table_encoding=name).table_encoding
+        except ValidationError as error:
+            raise error.errors()[0]["ctx"]["error"] from None
 
     def check_complete(self) -> None:
         self.require("output_path")

@@ -16,6 +16,7 @@ from mindone_opensora.data.columns import (
     find_columns,
     find_extras,
     mention_unread,
+    plain_name,
     unread_columns,
 )
 from mindone_opensora.data.text_files import printable, read_lines
@@ -25,6 +26,20 @@ logger = logging.getLogger(__name__)
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _QUOTING = 'Put a caption that holds separators, quotes or line breaks in "quotes", and double the quotes inside it.'
+_FORMULA = re.compile("'*[-+=@－＋＝＠]")  # with any apostrophes, so that adding one can always be undone
+
+
+def is_formula(cell: str) -> bool:
+    return bool(_FORMULA.match(cell))
+
+
+def as_text(cell: str) -> str:
+    """The cell in a form that no spreadsheet takes for a formula."""
+    return f"'{cell}" if is_formula(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and is_formula(cell) else cell
 
 
 def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str, list[str], list[int | None]]:
@@ -79,9 +94,9 @@ def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> I
         taken.clear()
 
 
-def read_header(path: Path, wanted: Wanted) -> tuple[list[str], list[int | None]]:
+def read_header(path: Path, wanted: Wanted, encoding: str | None) -> tuple[list[str], list[int | None]]:
     """Return the columns' names, and the position of each field of a `Row`."""
-    return _find_header(path, list(islice(read_lines(path, None), _HEADER_SEARCH_LINES)), wanted)[2:]
+    return _find_header(path, list(islice(read_lines(path, encoding), _HEADER_SEARCH_LINES)), wanted)[2:]
 
 
 def _is_quoted(cell: str) -> bool:
@@ -100,6 +115,8 @@ def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator
     required = max(position for position in positions[:2] if position is not None) + 1
     pick = itemgetter(*(-1 if position is None else position for position in positions))
     header, has_captions, warned = header[:width], positions[1] is not None, False
+    # In any other table than those of `prepare`, an apostrophe is the user's own.
+    is_prepared = "captionsource" in map(plain_name, header)
     for number, line, cells in _records(path, chain(head[header_line:], lines), separator, header_line):
         cells = list(map(str.strip, cells))
         if not any(cells) or cells[:width] == header or (line.startswith(("# ", "```")) and not any(cells[1:])):
@@ -117,6 +134,8 @@ def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator
                     logger.warning("From line %d of %s, surplus cells count as caption.", number, printable(str(path)))
                 cells, warned = [*before, caption], True
             cells = (cells + [""] * width)[:width]
+        if is_prepared:
+            cells = list(map(from_text, cells))
         cells.append("")  # stands for each column that the table lacks
         name, text, frames, height, breadth = pick(cells)
         if _is_quoted(name):  # the cells have a second pair of quotes

@@ -12,6 +12,11 @@ from mindone_opensora.media.source import Source
 _SLACK = 1e-6  # for times that are equal but for rounding
 
 
+def resampled_length(frames: int, ratio: float) -> int:
+    """`ratio` is the new rate over the old."""
+    return max(math.floor((frames - 1) * ratio + _SLACK) + 1, math.floor(frames * ratio + _SLACK))
+
+
 class Resampled:
     """Each frame is the source's that is nearest in time. So frames are dropped or repeated, and never blended."""
 
@@ -19,9 +24,7 @@ class Resampled:
         self.source, self.fps = source, fps
         self.height, self.width, self.is_still = source.height, source.width, source.is_still
         self.remarks, self.corrections = source.remarks, source.corrections
-        last = source.num_frames - 1
-        ratio = fps / source.rate(0, last)
-        self.num_frames = max(math.floor(last * ratio + _SLACK) + 1, math.floor((last + 1) * ratio + _SLACK))
+        self.num_frames = resampled_length(source.num_frames, fps / source.rate(0, source.num_frames - 1))
 
     def _time_of(self, index: int) -> float:
         return index / self.source.rate(0, index)

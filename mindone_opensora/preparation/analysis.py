@@ -22,7 +22,8 @@ from mindone_opensora.preparation import pieces
 from mindone_opensora.preparation.footage import Footage
 from mindone_opensora.preparation.measure import measure, piece_file
 
-SCORES_VERSION = 1  # part of each folder's name, so scores of another version are made anew
+STORE = "analysis"
+SCORES_VERSION = 2  # part of each folder's name, so scores of another version are made anew
 _FACTS = "file.json"
 _KEY_LENGTH = 24
 
@@ -33,8 +34,14 @@ class Analysis(NamedTuple):
     width: int
     is_still: bool
     lag: int
+    rate: float
     frames: np.ndarray
     samples: np.ndarray
+
+    def look(self, first: int, stop: int) -> int:
+        """The perceptual hashes of three frames of the range."""
+        hashes = self.frames["hash"][[first + (stop - first) * quarter // 4 for quarter in (1, 2, 3)]]
+        return int.from_bytes(hashes.tobytes(), "little")
 
 
 class _Job(NamedTuple):
@@ -43,12 +50,14 @@ class _Job(NamedTuple):
     size: int  # bytes of the file, by which progress is shown
 
 
+def reply_file(store: Path, footage: Footage, question: str) -> Path:
+    """Where a model's caption is kept. Unlike the scores, it outlasts its footage's absence."""
+    return store / "captions" / f"{footage.content}-{question[:_KEY_LENGTH]}.txt"
+
+
 def _job(footage: Footage, store: Path, border_level: int) -> _Job:
-    size = changed = 0
-    if os.path.exists(footage.path):  # the decoder says what is wrong otherwise
-        status = footage.path.stat()
-        size, changed = status.st_size, status.st_mtime_ns
-    key = value_digest([SCORES_VERSION, footage.name, size, changed, border_level])[:_KEY_LENGTH]
+    size = footage.path.stat().st_size if os.path.exists(footage.path) else 0  # the decoder says what is wrong
+    key = value_digest([SCORES_VERSION, footage.content, border_level])[:_KEY_LENGTH]
     return _Job(footage, store / key, size)
 
 
@@ -62,7 +71,7 @@ def _pieces_to_do(path: Path, folder: Path, piece_frames: int) -> tuple[list[pie
     """Those without stored scores, and how many there are in all."""
     found = pieces.survey(path, piece_frames)
     facts = {"height": found.height, "width": found.width, "is_still": found.is_still, "lag": found.pieces[0].lag}
-    write_json(folder / _FACTS, facts | {"pieces": [piece.first for piece in found.pieces]})
+    write_json(folder / _FACTS, facts | {"rate": found.rate, "pieces": [piece.first for piece in found.pieces]})
     return [piece for piece in found.pieces if not piece_file(folder, piece.first).exists()], len(found.pieces)
 
 

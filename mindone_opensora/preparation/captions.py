@@ -1,42 +1,76 @@
 """Gives each row its caption: the file's, or else the option's or the model's."""
 
 import logging
-import re
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import CaptionsConfig
-from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, printable, read_lines
+from mindone_opensora.data.columns import MissingColumn
+from mindone_opensora.data.table import locate, read_table
+from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, UnknownEncoding, is_utf8, printable, read_lines
+from mindone_opensora.media.excerpt import Cut, Moment
 from mindone_opensora.preparation.clips import Clip
-from mindone_opensora.preparation.footage import PassedOver
-from mindone_opensora.preparation.tables import Row
+from mindone_opensora.preparation.footage import Footage, PassedOver
+from mindone_opensora.preparation.tables import FROM_MODEL, Row
 
 log = logging.getLogger(__name__)
 
-EDITED = "edited"
 _LONGEST = MAX_CAPTION_LENGTH - 201  # leaves room for any trigger word
 _NAMED = 10
 
 
-def with_trigger(text: str, word: str | None, earlier_word: str | None = None) -> str:
-    """`earlier_word` is what the last run may have put in front. An empty caption stays empty."""
-    if not (word and text):
-        return text
-    if earlier_word and earlier_word != word:
-        text = text.removeprefix(f"{earlier_word} ")
-    # Only Latin letters continue a word, since Chinese is written without spaces.
-    return text if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.ASCII) else f"{word} {text}"
+def _encoding(path: Path, given: str | None) -> str | None:
+    """One folder may hold files in UTF-8 beside those in the given encoding."""
+    return given if given and os.access(path, os.R_OK) and not is_utf8(path.read_bytes()) else None
 
 
-def _read_caption(path: Path) -> str:
+def _read_caption(path: Path, encoding: str | None) -> str:
     if not path.is_file() or path.stat().st_size > 4 * _LONGEST:
         raise UserError(f"it is no regular file, or has more than {_LONGEST:,} characters")
-    text = "".join(read_lines(path, None)).strip()
+    text = "".join(read_lines(path, _encoding(path, encoding))).strip()
     if not 0 < len(text) <= _LONGEST:
         raise UserError(f"it has more than {_LONGEST:,} characters" if text else "it is empty")
     return text
+
+
+def with_listed_captions(
+    files: Sequence[Footage], tables: Sequence[Path], encoding: str | None
+) -> tuple[list[Footage], list[PassedOver]]:
+    """Give the files the captions of tables such as captions.json, and return those that are of no use."""
+    listed: dict[Path, dict[Cut, str]] = {footage.path: {} for footage in files}
+    problems = []
+    for path in tables:
+        try:
+            table = read_table(DataConfig(csv_path=str(path), table_encoding=_encoding(path, encoding)), False)
+        except MissingColumn as error:  # it is a table of something else
+            problems.append(PassedOver(path, "passed over", error.message.rstrip(".")))
+            continue
+        for row, text in ((row, text) for row, text in enumerate(table.captions) if text):
+            file = Path(os.path.normpath(locate(path.parent, table.names[row])))
+            if file not in listed:
+                problems.append(PassedOver(file, "unused caption", f"{path.name} lists it, and it is not footage"))
+            elif len(text) > _LONGEST:
+                problems.append(PassedOver(file, "unreadable caption", f"it has more than {_LONGEST:,} characters"))
+            elif listed[file].setdefault(table.cuts.get(row, Cut()), text) != text:
+                problems.append(PassedOver(file, "unused caption", f"a clip takes one, and {path.name} adds: {text}"))
+    return [footage._replace(listed=tuple(listed[footage.path].items())) for footage in files], problems
+
+
+def _listed_caption(clip: Clip) -> str:
+    """The first whose range holds the middle of the clip."""
+
+    def time_of(moment: Moment) -> float:
+        return moment.seconds + (moment.frames or 0) / clip.rate
+
+    middle = ((clip.start or 0) + (clip.end or 0)) / 2
+    for (start, end, _), text in clip.footage.listed:
+        if (not start or time_of(start) <= middle) and (not end or middle < time_of(end)):
+            return text
+    return ""
 
 
 def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> None:
@@ -46,7 +80,7 @@ def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> None
     for reply, (clip, row) in zip(Captioner(config).captions([clip for clip, _ in rows]), rows, strict=False):
         answered += 1
         if isinstance(reply, str):
-            row.update(text=reply, caption_source=f"model:{config.caption_model}")
+            row.update(text=reply, caption_source=f"{FROM_MODEL}{config.caption_model}")
         elif (failed := failed + 1) <= _NAMED:
             log.warning("The model gave no caption for %s: %s.", printable(clip.label), reply)
     if answered < len(rows):
@@ -57,21 +91,23 @@ def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> None
         )
 
 
-def fill_captions(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> list[PassedOver]:
+def fill_captions(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig, encoding: str | None) -> list[PassedOver]:
     """Fill the rows, and return the caption files that are of no use."""
     problems = []
 
     @cache
     def from_file(path: Path) -> str:
         try:
-            return _read_caption(path)
+            return _read_caption(path, encoding)
+        except UnknownEncoding:
+            raise  # the caption is there, and no other should take its place
         except UserError as error:
             problems.append(PassedOver(path, "unreadable caption", error.message.rstrip(".")))
             return ""
 
     for_model = []
     for clip, row in rows:
-        if clip.footage.caption_file and (text := from_file(clip.footage.caption_file)):
+        if text := (clip.footage.caption_file and from_file(clip.footage.caption_file)) or _listed_caption(clip):
             row.update(text=text, caption_source="file")
         elif config.caption:
             row.update(text=config.caption, caption_source="option")

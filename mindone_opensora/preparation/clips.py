@@ -1,6 +1,6 @@
 """Turns a file's scores into clips, and says which of them are not worth training on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from mindone_opensora.preparation.borders import common_crop
 from mindone_opensora.preparation.duplicates import NearHashes
 from mindone_opensora.preparation.footage import Footage
 from mindone_opensora.preparation.measure import picture_file
+from mindone_opensora.preparation.target import Target
 
 MAX_CLIPS = 1_000_000
 
@@ -24,7 +25,8 @@ class Clip:
     start: float | None  # both None for an image
     end: float | None
     crop: list[int] | None
-    pixels: int
+    size: tuple[int, int, int]  # the frames that training finds, and the height and width after the crop
+    rate: float  # of its file
     scores: dict[str, float]
     hash: int
     folder: Path
@@ -54,18 +56,20 @@ def _samples_in(analysis: Analysis, first: int, stop: int) -> np.ndarray:
 def _scores(analysis: Analysis, first: int, stop: int, times: np.ndarray) -> dict[str, float]:
     """A score that a very short clip has no frames for is left out."""
     frames = analysis.frames[first:stop]
+    motions = frames["motion"][: -analysis.lag]  # the last ones are compared with the next clip
+    is_one_picture = len(frames) == 1 and not analysis.is_still
     values = {
         "seconds": np.array([] if analysis.is_still else [times[stop] - times[first]]),
         "brightness": frames["brightness"],
-        "motion": frames["motion"][: -analysis.lag],  # the last ones are compared with the next clip
+        "motion": np.zeros(1) if is_one_picture else scenes.across_holds(motions, analysis.rate),
         "sharpness": _samples_in(analysis, first, stop)["sharpness"],
     }
     return {name: round(float(np.median(each)), 3) for name, each in values.items() if len(each)}
 
 
-def _judge(clip: Clip, config: PrepareConfig) -> None:
+def _judge(clip: Clip, config: PrepareConfig, min_seconds: float) -> None:
     for reason, name, least in (
-        ("too short", "seconds", config.scenes.min_seconds),
+        ("too short", "seconds", min_seconds),
         ("frozen", "motion", config.filters.min_motion),
         ("blurred", "sharpness", config.filters.min_sharpness),
     ):
@@ -75,28 +79,34 @@ def _judge(clip: Clip, config: PrepareConfig) -> None:
         clip.drop("frantic", clip.scores["motion"], f"max_motion is {config.filters.max_motion:g}")
 
 
-def clips_of(footage: Footage, analysis: Analysis, config: PrepareConfig) -> Iterator[Clip]:
+def clips_of(footage: Footage, analysis: Analysis, config: PrepareConfig, target: Target | None) -> Iterator[Clip]:
     """Clips that cover the whole file, the dropped ones among them."""
     frames, level = analysis.frames, config.filters.min_brightness
     times = np.concatenate([[0], frames["end"]])
     is_fading = scenes.fading(frames["brightness"], times, level)
-    for scene, scene_stop in scenes.scenes(scenes.hard_cuts(frames["change"][:-1], config.scenes), is_fading):
+    cuts = scenes.hard_cuts(frames["change"][:-1], config.scenes, times)
+    min_seconds = 0 if target and target.decides_shortest else config.scenes.min_seconds
+    for scene, scene_stop in scenes.scenes(cuts, is_fading):
         samples, crop = _samples_in(analysis, scene, scene_stop), None
         if config.scenes.crop_borders and len(samples):
             crop = common_crop(samples["box"], samples["straight"], analysis.height, analysis.width)
         x0, x1, y0, y1 = crop or (0, analysis.width, 0, analysis.height)
-        longest = np.inf if is_fading[scene] else config.scenes.max_seconds
-        for first, stop in scenes.divide(scene, scene_stop, times, longest):
-            hashes = frames["hash"][[first + (stop - first) * quarter // 4 for quarter in (1, 2, 3)]]
+        if target and not is_fading[scene]:
+            parts = target.divide(scene, scene_stop, times, (y1 - y0, x1 - x0))
+        else:
+            parts = scenes.divide(scene, scene_stop, times, np.inf if is_fading[scene] else config.scenes.max_seconds)
+        for first, stop in parts:
+            length = target.length(first, stop, times, analysis.rate) if target else stop - first
             clip = Clip(
                 footage,
                 scene,
                 start=None if analysis.is_still else float(times[first]),
                 end=None if analysis.is_still else float(times[stop]),
                 crop=crop,
-                pixels=(x1 - x0) * (y1 - y0),
+                size=(length, y1 - y0, x1 - x0),
+                rate=analysis.rate,
                 scores=_scores(analysis, first, stop, times),
-                hash=int.from_bytes(hashes.tobytes(), "little"),
+                hash=analysis.look(first, stop),
                 folder=analysis.folder,
                 sampled=_samples_in(analysis, first, stop)["frame"].tolist(),
             )
@@ -104,16 +114,32 @@ def clips_of(footage: Footage, analysis: Analysis, config: PrepareConfig) -> Ite
                 darkest = round(float(frames["brightness"][first:stop].min()), 3)
                 clip.drop("black", darkest, f"min_brightness is {level}; a fade to or from black goes with it")
             else:
-                _judge(clip, config)
+                _judge(clip, config, min_seconds)
             yield clip
 
 
-def drop_duplicates(clips: Sequence[Clip], config: FiltersConfig) -> None:
-    """Of clips that look alike, the largest and then the sharpest stays."""
+def drop_unsuited(clips: Sequence[Clip], target: Target) -> None:
+    kept = [clip for clip in clips if not clip.reason]
+    for number, (reason, detail) in target.objections([clip.size for clip in kept]).items():
+        kept[number].drop(reason, None, detail)
+
+
+def drop_duplicates(
+    clips: Sequence[Clip], config: FiltersConfig, edited: Collection[str], used: Collection[str]
+) -> None:
+    """Of clips that look alike, the largest and then the sharpest stays.
+
+    `edited` and `used` name files. A new copy must not undo the user's work, nor change the split for nothing.
+    """
     if config.duplicate_distance < 0:
         return
-    kept = [clip for clip in clips if not clip.reason]
-    kept.sort(key=lambda clip: (-clip.pixels, -clip.scores.get("sharpness", 0)))
+
+    def rank(clip: Clip) -> tuple[bool, int, bool, float]:
+        _, height, width = clip.size
+        name = clip.footage.name
+        return name not in edited, -height * width, name not in used, -clip.scores.get("sharpness", 0)
+
+    kept = sorted((clip for clip in clips if not clip.reason), key=rank)
     images, videos = NearHashes(config.duplicate_distance), NearHashes(config.duplicate_distance)
     for number, clip in enumerate(kept):
         seen = images if clip.start is None else videos

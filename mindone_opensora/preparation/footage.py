@@ -5,16 +5,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.data.table import CAPTION_TABLES
 from mindone_opensora.data.text_files import printable
+from mindone_opensora.media.excerpt import Cut
 
 MAX_FILES = 1_000_000
 STATE_FILE = "prepared.json"
+_LISTS = ("videos.txt", "prompts.txt")  # CogVideo's
 
 
 class Footage(NamedTuple):
     path: Path
     name: str  # from the footage's folder
     caption_file: Path | None
+    listed: tuple[tuple[Cut, str], ...] = ()  # the captions that a table gives it, each for a range or for all of it
+    content: str = ""  # a digest of the file, once it has been read
 
 
 class PassedOver(NamedTuple):
@@ -48,10 +53,14 @@ def _name_problem(name: str) -> str | None:
     return None
 
 
-def find_footage(folder: Path, output: Path) -> tuple[list[Footage], list[PassedOver]]:
-    """Every file but a .txt may be footage, since its content decides. Both paths are resolved already."""
+def find_footage(folder: Path, output: Path) -> tuple[list[Footage], list[Path], list[PassedOver]]:
+    """The footage, the tables of captions among it, and the rest. Both paths are resolved already.
+
+    Every file that holds no captions may be footage, since its content decides.
+    """
     found: list[Footage] = []
     others: list[PassedOver] = []
+    tables: list[Path] = []
     visited = {folder}
 
     def note(error: OSError) -> None:
@@ -65,7 +74,9 @@ def find_footage(folder: Path, output: Path) -> tuple[list[Footage], list[Passed
                 folders.append(path.name)
             elif path != output:
                 others.append(PassedOver(path, "passed over", problem))
-        paths = [Path(parent, name) for name in sorted(names)]
+        lists = _LISTS if set(_LISTS) <= set(names) else ()
+        tables += [Path(parent, name) for name in (*CAPTION_TABLES, *lists[:1]) if name in names]
+        paths = [Path(parent, name) for name in sorted(names) if name not in (*CAPTION_TABLES, *lists)]
         texts = {path.stem: path for path in paths if path.suffix.lower() == ".txt"}
         unused = {path for path in paths if path.suffix.lower() == ".txt"}
         for path in [path for path in paths if path not in unused]:
@@ -78,4 +89,4 @@ def find_footage(folder: Path, output: Path) -> tuple[list[Footage], list[Passed
         others += [PassedOver(path, "unused caption", "no footage takes its caption from it") for path in unused]
         if len(found) + len(others) > MAX_FILES:
             raise UserError(f"{printable(str(folder))} holds more than {MAX_FILES:,} files.", "Prepare it in parts.")
-    return sorted(found, key=lambda footage: footage.name), sorted(others)
+    return sorted(found, key=lambda footage: footage.name), tables, sorted(others)

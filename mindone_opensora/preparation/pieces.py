@@ -34,6 +34,7 @@ class Survey(NamedTuple):
     height: int
     width: int
     is_still: bool
+    rate: float
     pieces: list[Piece]
 
 
@@ -53,7 +54,7 @@ def survey(path: Path, piece_frames: int) -> Survey:
         reach = min(stop + lag, total)
         part = movie and movie.part(first, reach)
         pieces.append(Piece(path, part, first, times[first : stop + 1], lag, reach - first))
-    return Survey(source.height, source.width, source.is_still, pieces)
+    return Survey(source.height, source.width, source.is_still, float(rate), pieces)
 
 
 def frames_of(piece: Piece) -> Iterator[Frame]:

@@ -10,9 +10,13 @@ from scenedetect.detectors import AdaptiveDetector, ThresholdDetector
 from scipy import ndimage
 
 from mindone_opensora.config.preparation import ScenesConfig
+from mindone_opensora.media.source import DEFAULT_RATE
 
 _WINDOW = 2
-_REPEAT_CHANGE, _MOST_REPEATS = 1.0, 3
+_REPEAT_CHANGE = 1.0
+_NOISY_REPEAT_CHANGE = 3.0  # of a repeat that was compressed anew; it counts as one only between far larger steps
+_LONGEST_HOLD = 0.55  # seconds; a picture that is shown for longer stands still
+_SLIDE_SECONDS, _SLIDE_CHANGE = 0.18, 35  # pictures that are held so long and differ so much are unrelated
 _FADE_SLOPE = 8  # levels of brightness in a second
 _LONGEST_RAMP = 3  # seconds
 
@@ -33,11 +37,22 @@ def _near(mask: np.ndarray, reach: int) -> np.ndarray:
     return np.flatnonzero(ndimage.binary_dilation(mask, iterations=reach))
 
 
-def hard_cuts(changes: np.ndarray, config: ScenesConfig) -> list[int]:
+def across_holds(scores: np.ndarray, rate: float) -> np.ndarray:
+    """The scores, where those of a held picture's repeats have given way to the steps around them."""
+    if not len(scores):
+        return scores
+    padded = np.pad(scores, 1, "maximum")  # so that the first and the last picture can be held too
+    around = ndimage.grey_closing(padded, max(int(rate * _LONGEST_HOLD), 1), mode="nearest")[1:-1]
+    is_repeat = (scores < _REPEAT_CHANGE) | (scores < np.minimum(around / 2.5, _NOISY_REPEAT_CHANGE))
+    return np.where(is_repeat & (around >= _REPEAT_CHANGE), around, scores)
+
+
+def hard_cuts(changes: np.ndarray, config: ScenesConfig, times: np.ndarray | None = None) -> list[int]:
     """The first frame of each new shot. `changes[i]` compares frame i with frame i + 1."""
-    # Footage whose rate was raised shows frames several times, and each step after those would look like a cut.
-    calm = changes < _REPEAT_CHANGE
-    steps = np.flatnonzero(~calm | ndimage.binary_opening(calm, np.ones(_MOST_REPEATS + 1)))
+    times = np.arange(len(changes) + 2) / DEFAULT_RATE if times is None else times
+    # Cartoons, screen recordings and footage whose rate was raised show each picture several times. Beside those
+    # repeats every step would look like a cut, so steps are compared with steps.
+    steps = np.flatnonzero(across_holds(changes, 1 / np.median(np.diff(times))) == changes)
     if not len(steps):
         return []
     # The detector needs scores on both sides of a cut, which the file's ends lack.
@@ -45,7 +60,11 @@ def hard_cuts(changes: np.ndarray, config: ScenesConfig) -> list[int]:
     detector = _FromScores(config.cut_ratio, 0, _WINDOW, config.min_cut_change)
     worth_showing = _near(scores >= config.min_cut_change, _WINDOW)
     cuts = [cut.frame_num for at in worth_showing for cut in detector.process_frame(_at(at), scores[at])]
-    return [int(steps[cut - _WINDOW]) + 1 for cut in cuts]
+    # In a slide show all steps are alike, and all are cuts.
+    shown = np.diff(times[[0, *(steps + 1), -1]])
+    is_slide = (np.maximum(shown[:-1], shown[1:]) > _SLIDE_SECONDS) & (changes[steps] >= _SLIDE_CHANGE)
+    slides = steps[is_slide & (changes[steps] >= config.min_cut_change)]
+    return sorted({int(step) + 1 for step in (*(steps[cut - _WINDOW] for cut in cuts), *slides)})
 
 
 def _black_runs(brightness: np.ndarray, level: int) -> Iterator[tuple[int, int]]:

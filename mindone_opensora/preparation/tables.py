@@ -2,13 +2,14 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.data.columns import RANGES, Wanted, find_extras, plain_name
-from mindone_opensora.data.delimited import delimited_rows, read_header
+from mindone_opensora.data.delimited import as_text, delimited_rows, from_text, read_header
 from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.table import locate
 from mindone_opensora.media.excerpt import Cut, Moment
@@ -18,6 +19,8 @@ TRAIN, VAL, DROPPED = "train.csv", "val.csv", "dropped.csv"
 COLUMNS = ("path", "start", "end", "text", "crop", "caption_source")
 DROPPED_COLUMNS = ("path", "start", "end", "reason", "score", "detail", "text")
 TABLE = ""  # the key under which a row notes its table; no column has this name
+SOURCE = " source"  # likewise for the name of its footage in the state
+EDITED, FROM_MODEL = "edited", "model:"  # in caption_source
 
 Row = dict[str, str]
 
@@ -43,18 +46,21 @@ def row_key(row: Row) -> str:
         return seconds(moment.seconds) if moment and moment.frames is None else str(moment or "")
 
     cut = cut_of(row)
-    return f"{row['path']}|{spelt(cut.start)}|{spelt(cut.end)}"
+    return f"{row[SOURCE]}|{spelt(cut.start)}|{spelt(cut.end)}"
 
 
-def read_rows(table: Path) -> Iterator[Row]:
+def read_rows(table: Path, encoding: str | None) -> Iterator[Row]:
     """With every column, the user's own among them."""
     wanted = Wanted(extras=(*RANGES, ("caption_source", ("captionsource",))))
-    header, positions = read_header(table, wanted)
+    header, positions = read_header(table, wanted, encoding)
     known = {*positions[:2], *find_extras(header, wanted, str(table)).values()}
     others = tuple(
         (name, (plain_name(name),)) for at, name in enumerate(header) if at not in known and plain_name(name)
     )
-    for line, (name, text, *_, cells) in delimited_rows(table, wanted._replace(extras=wanted.extras + others), None):
+    wanted = wanted._replace(extras=wanted.extras + others)
+    for line, (name, text, *_, cells) in delimited_rows(table, wanted, encoding):
+        if "caption_source" not in cells:  # by which the reader knows our tables
+            text, cells = from_text(text or ""), {column: from_text(cell) for column, cell in cells.items()}
         path = name and table_path(locate(table.parent, name), table.parent)
         row = cells | {"path": path, "text": text or "", TABLE: table.name}
         try:
@@ -64,9 +70,14 @@ def read_rows(table: Path) -> Iterator[Row]:
         yield row | ({"crop": str(list(crop)) if crop else ""} if "crop" in row else {})
 
 
+def _cell(column: str, value: str) -> str:
+    is_number = column != "text" and re.fullmatch(r"-\d+([.,]\d+)?", value)  # in a column of the user's
+    return value if is_number else as_text(value)
+
+
 def write_rows(table: Path, columns: Iterable[str], rows: Sequence[Row]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({column: _cell(column, value) for column, value in row.items()} for row in rows)
     write_text(table, text.getvalue().encode(errors="backslashreplace").decode())

@@ -21,9 +21,9 @@ from scenedetect import ContentDetector, FrameTimecode, StatsManager
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import ScenesConfig
 from mindone_opensora.data.table import clip_file, read_table
+from mindone_opensora.data.trigger import with_trigger
 from mindone_opensora.media.video import open_clip, read_clip
 from mindone_opensora.preparation import measure, pieces, scenes
-from mindone_opensora.preparation.captions import with_trigger
 from mindone_opensora.preparation.duplicates import HASH_BITS, NearHashes
 from mindone_opensora.preparation.split import split
 from tests.made_clips import write_video

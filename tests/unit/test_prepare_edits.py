@@ -128,8 +128,8 @@ def test_what_cannot_be_understood_is_not_overwritten(run, out):
         assert "Another job" in run(status=2).err
     save(out / "train.csv", [row | {"end": "soon"} for row in rows(out / "train.csv")])
     assert "Line 2 of" in run(status=2).err and rows(out / "train.csv")[0]["end"] == "soon"
-    (out / "prepared.json").write_text('{"format_version": 2}')
-    assert "format_version 2" in run(status=2).err
+    (out / "prepared.json").write_text('{"format_version": 3}')
+    assert "format_version 3" in run(status=2).err
 
 
 def test_a_single_source_is_not_held_out_and_the_user_is_told(run, out):
