@@ -257,16 +257,6 @@ def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
         return False
 
 
-def listed_captions(table: Path) -> dict[Path, list[str]]:
-    """Return the captions that one of the `CAPTION_TABLES` gives each file, by the file's path."""
-    captions: dict[Path, list[str]] = {}
-    if _lists_clips(table, wanted := Wanted(captions=False), None):
-        for _, (name, caption, *_cells) in _rows(table, wanted, None):
-            if name and caption:
-                captions.setdefault(Path(os.path.normpath(locate(table.parent, name))), []).append(caption)
-    return captions
-
-
 def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
