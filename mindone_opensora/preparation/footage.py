@@ -11,7 +11,7 @@ from mindone_opensora.media.excerpt import Cut
 
 MAX_FILES = 1_000_000
 STATE_FILE = "prepared.json"
-_LISTS = ("videos.txt", "prompts.txt")  # CogVideo's
+_LISTS = ("videos.txt", "prompts.txt")  # line by line
 
 
 class Footage(NamedTuple):
