@@ -224,6 +224,9 @@ class DiffusionModel(ABC):
     def fit_to_encoders(self) -> None:  # noqa: B027
         """Called before training, for a family whose new networks take their input widths from the encoders."""
 
+    def check_shapes(self, shapes: Sequence[BatchShape]) -> None:  # noqa: B027
+        """Refuse shapes that cannot share a run. They include those of clips that keep their own size or length."""
+
     def check_embedding(self, rows: np.ndarray, name: str) -> None:
         most, width = self.architecture.model_max_length, self.architecture.caption_channels
         if rows.shape[1] != width or len(rows) > most:

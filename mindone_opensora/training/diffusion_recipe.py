@@ -79,6 +79,7 @@ class DiffusionRecipe:
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         if self.start.adapts and not (self.start.resumed or self.start.config.source()):
             raise UserError("A LoRA needs a model to adapt.", "Set pretrained_model_path, or train in full.")
+        self.model.check_shapes(shapes)
         if self.model.encodes_start_images:
             files = start_files(dataset, self.data)
             # Without a list or a cache, the loader's pixels hold the first frame already.

@@ -22,6 +22,7 @@ from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.export import write_folder
+from tests.made_clips import write_table
 from tests.reference_cases import each_case
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "cogvideox"
@@ -94,6 +95,14 @@ def test_the_5b_models_mix_the_lengths_that_their_positions_allow(form, buckets,
     config = config_of(preset=form, transformer={}, bucket_config=buckets)
     with pytest.raises(UserError, match=message) if message else nullcontext():
         assert open_recipe(config).model.architecture.num_layers == 42
+
+
+def test_a_model_with_learned_positions_asks_what_to_do_with_a_short_clip_before_it_caches(script, tmp_path):
+    write_table(tmp_path, [60, 30])
+    line = "-c cogvideox/tiny-i2v --preset 5b-i2v --transformer {} --train_resolution 49x480x720 --gen_fps 24"
+    line += f" --csv_path {tmp_path}/table.csv --output_path {tmp_path}/out --cache_folder {tmp_path}/cache"
+    assert "--short_clips drop or repeat_last" in script("train", line, status=2).err
+    assert not (tmp_path / "cache").exists()
 
 
 def test_lora_rank_and_training_type_each_override_the_other_in_an_earlier_file(tmp_path):

@@ -63,7 +63,10 @@ def _check_data(data: DataConfig, sizes: CogVideoXConfig) -> None:
         raise UserError("image_column is set, but this model is text to video.", "Unset it, or use an I2V model.")
     if not (data.image_size or data.bucket_config):
         raise UserError("The size to train at is not given.", "Pass --train_resolution, as in 49x480x720.")
-    shapes = [shape for _, shapes in data.batch_shapes() for shape in shapes]
+    _check_shapes([shape for _, shapes in data.batch_shapes() for shape in shapes], sizes)
+
+
+def _check_shapes(shapes: Sequence[BatchShape], sizes: CogVideoXConfig) -> None:
     height, width = (side * _PIXELS_PER_LATENT for side in (sizes.sample_height, sizes.sample_width))
     # At any other size the sampler would give these models other positions than training did.
     has_one_size = sizes.use_rotary_positional_embeddings and not sizes.patch_size_t
@@ -76,7 +79,8 @@ def _check_data(data: DataConfig, sizes: CogVideoXConfig) -> None:
     if len({sizes.table_fields((shape.frames - 1) // _FRAMES_PER_LATENT + 1) for shape in shapes}) > 1:
         raise UserError(
             f"This model has learned positions for {sizes.sample_frames} frames, and computed ones for other lengths.",
-            f"Train at {sizes.sample_frames} frames alone, or at other lengths alone.",
+            f"Train at {sizes.sample_frames} frames alone, or at other lengths alone. "
+            "If some clips are shorter, pass --short_clips drop or repeat_last.",
         )
 
 
@@ -146,6 +150,9 @@ class CogVideoX(shared.DiffusionModel):
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
         width, tokens = self.architecture.width, self._video_tokens(shape) + text_tokens
         return 3 * 2 * self.architecture.num_layers * shape.samples * tokens * width * (12 * width + 2 * tokens)
+
+    def check_shapes(self, shapes: Sequence[BatchShape]) -> None:
+        _check_shapes(shapes, self.architecture)
 
     def loss(self, denoiser: nn.Cell, shapes: Sequence[BatchShape]) -> cells.VelocityLoss:
         return cells.VelocityLoss(denoiser, self._latent_size(shapes[0][1:])[0], self.schedule)
