@@ -188,6 +188,7 @@ class DiffusionModel(ABC):
     )
     recorded_facts: ClassVar[tuple[str, ...]] = ()  # the keys of `record` that are no options
     has_null_caption: ClassVar[bool] = False  # which then stands in for an empty negative prompt
+    follows_its_image: ClassVar[bool] = False  # whether a video's default size has the first frame's proportions
     # Upstream's habits, which a seed's video depends on:
     start_noise: ClassVar[tuple[int, ...]] = ()  # the position of the first latents in a noise source
     least_guidance: ClassVar[float] = 0.0

@@ -1,12 +1,16 @@
 """Completes the options of `sample` from the model, and checks them before anything is loaded."""
 
 import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.data import aspect
+from mindone_opensora.media.video import probe_clip
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
 from mindone_opensora.modeling.flow import END_TIME
 from mindone_opensora.modeling.multistep import fast_steps
@@ -27,6 +31,23 @@ MODEL_OPTIONS = (
 )
 
 
+def _shaped_like(references: Sequence[str], usual: Sequence[int]) -> tuple[int, int]:
+    """Return the size of about the usual area that has the images' proportions."""
+    area, step = math.prod(usual), math.gcd(*usual, 32)  # the usual sides suit the model, which needs 32 at most
+    sizes = {}
+    for name in references:
+        image = probe_clip(Path(name).expanduser())
+        scale = math.sqrt(area / (image.height * image.width)) / step
+        sizes[step * max(1, round(image.height * scale)), step * max(1, round(image.width * scale))] = name
+    if len(sizes) > 1:
+        first, second, *_ = sizes.values()
+        raise UserError(
+            f"{first} and {second} have different proportions, and these videos share one size.",
+            "Sample them apart, or set image_size, to which both are then stretched.",
+        )
+    return next(iter(sizes))
+
+
 def with_defaults(
     config: AnySampleConfig, model: type[DiffusionModel], architecture: DenoiserArchitecture, remembered: Layer
 ) -> AnySampleConfig:
@@ -42,6 +63,9 @@ def with_defaults(
         left_out.add("aes")
     if "guidance_scale" in config.sampling.model_fields_set:
         left_out.add("guidance_scale_2")
+    images = [name.strip() for entry in config.conditioning.reference_path for name in entry.split(";") if name.strip()]
+    if model.follows_its_image and images and not video.image_size and "image_size" not in left_out:
+        record["image_size"] = _shaped_like(images, (defaults | record)["image_size"])
     layers = [
         Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
         for origin, settings in (Layer(model.name, defaults), Layer(remembered.origin, record))

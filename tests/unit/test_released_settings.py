@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from mindone_opensora import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.load import Layer, resolve
@@ -15,6 +17,7 @@ from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import open_generator
+from mindone_opensora.sampling.settings import with_defaults
 from tests.small_models import ENCODERS, write_model
 
 SMALL = ENCODERS | {"image_size": [16, 16], "num_frames": "1"}
@@ -59,6 +62,24 @@ def test_a_run_a_stored_embedding_and_the_old_script_get_none(tmp_path):
 def test_wans_720p_model_is_known_outside_its_pipeline(sources, shift):
     architecture = loading.parse_architecture(WanConfig, releases.TRANSFORMER_WITH_CLIP, "It")
     assert Wan.pipeline_defaults(architecture, sources, 1)["flow_shift"] == shift
+
+
+def test_wans_default_size_has_the_proportions_of_the_first_frame(tmp_path):
+    architecture = loading.parse_architecture(WanConfig, releases.TRANSFORMER_WITH_CLIP, "It")
+    remembered = Layer("It", Wan.pipeline_defaults(architecture, {}, 1))
+
+    def size_for(*shapes, **options):
+        paths = [str(tmp_path / f"{height}x{width}.png") for height, width in shapes]
+        for path, shape in zip(paths, shapes, strict=True):
+            Image.new("RGB", shape[::-1]).save(path)
+        config = resolve(SampleConfig, [Layer("The test", {"reference_path": paths} | options)])
+        return with_defaults(config, Wan, architecture, remembered).video.image_size
+
+    assert size_for((60, 104), (120, 208)) == (480, 832)
+    assert (size_for((104, 60)), size_for((50, 50))) == ((832, 480), (640, 640))
+    assert size_for((104, 60), (50, 50), image_size=[64, 96]) == (64, 96)
+    with pytest.raises(UserError, match="different proportions"):
+        size_for((104, 60), (50, 50))
 
 
 def test_a_scheduler_of_another_class_keeps_its_shift(tmp_path):

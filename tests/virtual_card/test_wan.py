@@ -15,6 +15,7 @@ from tests.virtual_card.cards import ON_THE_CARD, assert_follows, cards, latents
 pytestmark = [*ON_THE_CARD, pytest.mark.long]
 SAMPLING = {"captions": ["a", "b"], "reference_path": [str(TABLE.parent / "clips/still.png"), ""], "batch_size": 2}
 SAMPLING |= {"sampling_steps": 6, "flow_shift": 1, "computed_steps": [0, 1, 5], "save_latent": True}
+SAMPLING |= {"image_size": [32, 96]}
 
 
 def train(job, name, expert, **changes):

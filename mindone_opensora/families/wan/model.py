@@ -89,7 +89,7 @@ class Wan(shared.DiffusionModel):
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
     )
     recorded_facts = ("expert", "expand_timesteps")
-    least_guidance = 1.0
+    least_guidance, follows_its_image = 1.0, True
 
     def __init__(self, architecture: WanConfig, parts: PartsConfig, expand_timesteps: bool) -> None:
         """`expand_timesteps` is diffusers' name for what the 5B does: it gives a first frame the time 0."""
