@@ -217,7 +217,6 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     from mindone_opensora.commands import convert
 
     ema = values.pop("use_ema") == "True"
-    values["lora_strength"] = values["lora_strength"] or 1.0
     convert.convert(**values, ema=ema)
 
 

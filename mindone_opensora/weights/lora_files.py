@@ -29,7 +29,7 @@ from mindone_opensora.weights.wrappers import BASE_LAYER
 FILE_NAME = "pytorch_lora_weights.safetensors"
 _FILE_NAMES = (FILE_NAME, f"{PEFT_STEM}.safetensors", "pytorch_lora_weights.bin", f"{PEFT_STEM}.bin")
 _COMFY_PREFIX = "diffusion_model."
-_LIKELY_STRENGTH = "likely_strength"  # in the config of a LoRA whose alpha is probably not its rank
+_STRENGTH_ADVICE = "strength_advice"  # in the config of a LoRA whose alpha is unknown, and may well not be its rank
 
 
 def format_of_lora(adapter: Weights) -> Format | None:
@@ -178,14 +178,16 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
     if stored_as and stated.is_unknown and all(key.startswith(PREFIX) for key in tensors):
         rank = shapes[next(iter(alphas)) + DOWN][0]
         if (alpha := stored_as.unrecorded_alpha(alphas, rank)) not in (None, rank):
-            config[_LIKELY_STRENGTH] = alpha / rank
+            config[_STRENGTH_ADVICE] = f"{alpha / rank:g} for the default alpha of its model's own trainer"
+    elif stated.is_unknown and all(key.startswith("base_model.model.") for key in tensors):
+        config[_STRENGTH_ADVICE] = f"PEFT saved both in its {PEFT_SETTINGS}"
     return adapter
 
 
 def refuse_unknown_strength(adapter: Weights) -> None:
-    if likely := adapter.config.get(_LIKELY_STRENGTH):
+    if advice := adapter.config.get(_STRENGTH_ADVICE):
         raise UserError(
-            f"{adapter.origin} records no alpha, and has the form of a trainer whose alpha is usually not the rank.",
-            f"Set lora_strength to alpha / rank: {likely:g} for that trainer's default alpha, or 1 if they were equal. "
+            f"{adapter.origin} records no alpha, and has the form of a trainer whose alpha is often not the rank.",
+            f"Set lora_strength to alpha / rank: {advice}. It is 1 if they were equal. "
             f"Or state lora_alpha in an {PEFT_SETTINGS} beside it, in a folder of its own.",
         )

@@ -39,16 +39,18 @@ def part_of(tensors: Tensors, part: str, origin: str) -> Tensors:
     parts = _parts(tensors)
     if len(parts) < 2:
         return next(iter(parts.values()), {})
-    held = " and ".join(f"the {each}" for each in parts)
+    held = ", ".join(f"the {each}" for each in parts)
     if part not in parts:
         raise UserError(f"{origin} holds {held}, and no {part}.", f"Name the {part}'s own file in its option.")
-    log.info("%s holds %s. Taking the %s.", origin, held, part)
+    log.info("%s holds several networks (%s). Taking the %s.", origin, held, part)
     return parts[part]
 
 
 def is_all_in_one(source: str | Path) -> bool:
-    """Whether it is a local file of several networks."""
+    """Whether it is a local file of several networks. Those in the hub's cache have no suffix."""
     path = Path(source).expanduser()
     return (
-        path.suffix in (".safetensors", ".sft", ".gguf") and path.is_file() and len(_parts(read_file(path).tensors)) > 1
+        path.suffix in (".safetensors", ".sft", ".gguf", "")
+        and path.is_file()
+        and len(_parts(read_file(path).tensors)) > 1
     )

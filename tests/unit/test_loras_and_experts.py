@@ -145,8 +145,9 @@ def test_a_lora_of_cogvideoxs_own_trainer_needs_its_strength(cogvideox, tmp_path
     model, lora, asked = cogvideox.folder, cogvideox.path, "Set lora_strength to alpha / rank: 0.5"
     with pytest.raises(UserError, match=asked):
         Pipeline.from_pretrained(model, lora_path=lora)
+    assert asked in script("convert", "", model, tmp_path / "merged", "--lora_path", lora, status=2).err
     assert asked in script("convert", "", lora, tmp_path / "exported", status=2).err
-    assert "lora_strength" not in script("sample", "--print_config").out
+    assert "lora_strength:" not in script("sample", "--print_config").out
     for strength in (0.5, 1):
         cogvideox.assert_merged(lora, [strength] * 4, strength)
         assert experts_of(ckpt_path=model, lora_path=lora, lora_strength=strength).loras[0][0][1] == strength
@@ -156,3 +157,10 @@ def test_it_needs_none_once_its_alpha_is_stated(cogvideox, tmp_path):
     (tmp_path / FILE_NAME).write_bytes(cogvideox.path.read_bytes())
     write_json(tmp_path / "adapter_config.json", {"lora_alpha": 64})
     cogvideox.assert_merged(tmp_path, [0.5] * 4, None)
+
+
+def test_pefts_file_without_its_config_needs_its_strength(cogvideox, tmp_path):
+    save_file(cogvideox.lora("base_model.model.{layer}.lora_{half}.weight"), tmp_path / "adapter_model.safetensors")
+    with pytest.raises(UserError, match="PEFT saved both"):
+        open_model(cogvideox.folder, tmp_path)
+    cogvideox.assert_merged(tmp_path, [2] * 4, 2)

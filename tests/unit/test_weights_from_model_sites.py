@@ -19,6 +19,9 @@ from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig, VaeConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
+from mindone_opensora.families.cogvideox import encoders as cogvideox
+from mindone_opensora.families.opensora import stdit3
+from mindone_opensora.families.opensora.v1_2 import OpenSoraV12
 from mindone_opensora.families.wan.encoders import PromptEncoder
 from mindone_opensora.families.wan.names import original_transformer_name
 from mindone_opensora.families.wan.options import WanTrainConfig
@@ -27,11 +30,14 @@ from mindone_opensora.modeling import loading, t5
 from mindone_opensora.modeling.autoencoder import open_vae
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.sampling.generator import open_generator
+from mindone_opensora.sampling.settings import with_defaults
 from mindone_opensora.weights.hub import absolute_source
+from mindone_opensora.weights.hugging_face import HuggingFace
 from mindone_opensora.weights.lazy import read_as
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
 from tests import wan_layouts
+from tests.small_models import write_model
 from tests.unit.test_other_trainers import model  # noqa: F401
 from tests.unit.test_wan_weights import TINY, UMT5, VAES, assert_holds, sample_config, spiece_model, tensors_for
 from tests.weight_samples import arrays_of, assert_same
@@ -244,6 +250,33 @@ def test_the_vae_tools_take_its_vae_and_a_part_that_it_lacks_is_named(all_in_one
     assert_holds(open_vae(VaeConfig(vae_checkpoint=str(all_in_one)), None).weights, VAES[0])
     with pytest.raises(UserError, match="and no image encoder"):
         open_weights(all_in_one, part="image encoder")
+
+
+def test_open_sora_takes_its_encoders_from_an_all_in_one_checkpoint(tmp_path):
+    weights = open_weights(write_model(stdit3.PRESETS, tmp_path))
+    parts = {f"model.diffusion_model.{name}": values for name, values in arrays_of(weights).items()}
+    save_file(parts | {"vae.w": HALF}, path := tmp_path / "all.safetensors")
+    architecture = loading.architecture_of(weights, stdit3.STDiT3Config)
+    completed = with_defaults(sample_config(), OpenSoraV12, architecture, Layer("It", {"model_path": str(path)}))
+    assert completed.vae.vae_checkpoint == completed.text.t5_model_name_or_path == str(path)
+    assert_same(arrays_of(open_weights(path)), arrays_of(weights))
+
+
+def test_a_single_t5_file_takes_the_tokenizer_of_cogvideoxs_pipeline(tmp_path):
+    save_file(tensors_for(t5.T5Config(**dataclasses.asdict(UMT5))), tmp_path / "t5xxl_fp16.safetensors")
+    pipeline = INPUTS.parent / "pipeline"
+    parts = cogvideox.PipelineConfig(
+        model_path=str(pipeline), t5_model_name_or_path=f"{tmp_path}/t5xxl_fp16.safetensors"
+    )
+    assert cogvideox.PromptEncoder(parts, 8).vocabulary_file == pipeline / "tokenizer/tokenizer.json"
+
+
+def test_one_shards_hub_name_fetches_them_all(monkeypatch):
+    fetched = []
+    monkeypatch.setattr(HuggingFace, "fetch", lambda _, name: fetched.append(name) or INPUTS / name)
+    weights = open_weights("hf://makers/model/shards/diffusion_pytorch_model-00002-of-00002.safetensors")
+    assert sorted(fetched) == [f"shards/{path.name}" for path in sorted((INPUTS / "shards").iterdir())]
+    assert len(weights.shapes) == 42
 
 
 def test_shards_keep_their_config_and_are_found_from_any_folder(model, tmp_path, monkeypatch):  # noqa: F811
