@@ -9,11 +9,11 @@ import numpy as np
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import ScenesConfig
 from mindone_opensora.data.buckets import DROP_REASONS, TOO_SHORT, TOO_SMALL, Buckets
+from mindone_opensora.data.windows import covers_clips
 from mindone_opensora.media.resampled import resampled_length
 from mindone_opensora.media.source import MAX_FRAMES, measured_rate
 from mindone_opensora.preparation import scenes
 
-MOST_VIEWS = 8
 _TICK = 0.001  # seconds; the coarsest that containers round their times to
 _REASONS = {TOO_SHORT: "too short", TOO_SMALL: "too small"}
 
@@ -23,9 +23,9 @@ class Target:
         data.resolutions()  # a config without sizes is refused before any decoding
         self._max_seconds, self._may_be_longer = config.max_seconds, "max_seconds" not in config.model_fields_set
         self.decides_shortest = "min_seconds" not in config.model_fields_set
-        # A clip that is filled up with its last frame teaches a model to freeze.
+        # Training may take shorter clips, but they are not what the model is to learn.
         self._data = data.model_copy(update={"short_clips": "drop"}) if self.decides_shortest else data
-        self._windows = 1 if data.transform_name == "stretch" else data.views_per_clip or MOST_VIEWS
+        self._windows = data.max_views_per_clip if covers_clips(data) else data.views_per_clip or 1
         self._longest: dict[tuple[int, int], int] = {}
 
     def _longest_window(self, size: tuple[int, int]) -> int:

@@ -1,6 +1,7 @@
 """Runs the CPU commands of docs/walkthrough.md as they stand, in an empty folder."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from mindone_opensora import read_clip
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests.pages import REPOSITORY, examples, walkthrough
+from tests.unit.test_prepare import REAL
 
 
 def test_the_commands_for_a_card_are_valid(script, capsys):
@@ -20,6 +22,21 @@ def test_the_commands_for_a_card_are_valid(script, capsys):
                 script(name, "", *arguments, "--help-all")
             known = capsys.readouterr().out + "--prompt --lr "
             assert all(f"{word} " in known.replace("\n", " ") for word in arguments if word.startswith("--"))
+
+
+def test_the_cards_config_trains_on_what_prepare_keeps(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(REAL, "footage")
+    commands = {words[words.index("mindone-opensora") + 1]: words for words in walkthrough("NPU")}
+    config = commands["train"][commands["train"].index("-c") + 1]
+    assert config in commands["prepare"]
+    script("prepare", "", *commands["prepare"][2:])
+    counts = []
+    for table in ("data/train.csv", "data/val.csv"):
+        report = json.loads(script("scan", f"{table} --json -c {config}").out)
+        counts.append(sum(clip["usable"] for clip in report["clips"]))
+        assert report["plan"]["footage_share"] >= 0.9 and not report["plan"]["dropped"]
+    assert counts == [6, 1]
 
 
 @pytest.mark.slow
