@@ -34,6 +34,7 @@ class DataConfig(Section):
     video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
     caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.")
     table_encoding: str | None = option(None, "Encoding of the table, as in shift_jis; by default it is detected.")
+    trigger_word: str | None = option(None, "Replaces [trigger], or goes in front of each caption.", max_length=200)
     use_ranges: bool = option(True, "Honour the columns start, end, cut and crop; False takes whole files.")
     filter_data: bool = option(False, "Also probe the files whose sizes the table gives, and leave out the bad ones.")
 

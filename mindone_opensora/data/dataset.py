@@ -22,6 +22,7 @@ from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import OldLatents
 from mindone_opensora.data.table import Table, clip_file, labelled, locate, read_table
 from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.trigger import has_placeholder
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.excerpt import ClipFile, Cut
 from mindone_opensora.media.source import MAX_FRAMES, MAX_PIXELS, BadClip
@@ -30,6 +31,7 @@ from mindone_opensora.media.video import corrections_to, probe_clip, remarks_on
 logger = logging.getLogger(__name__)
 
 _NO_CAPTION = "it has no caption"
+_PLACEHOLDER = "its caption has [trigger], and trigger_word is not set"
 PROBE_VERSION = 3
 _DIGEST_ROWS = 10_000
 UNREAD_CAPTION = "its caption is not read"
@@ -157,6 +159,8 @@ def inspect_table(
                 sizes[row] = fact
     if need_captions:
         reasons = {row: _NO_CAPTION for row, text in enumerate(table.captions) if not text} | reasons
+    if need_captions and config.data_rules > 1:
+        reasons = {row: _PLACEHOLDER for row, text in enumerate(table.captions) if has_placeholder(text)} | reasons
     return sizes, dict(sorted(reasons.items()))
 
 
@@ -191,6 +195,11 @@ def load_dataset(
     if not table.names:
         raise UserError(f"{config.csv_path} lists no clips.", "Add a row for each clip.")
     sizes, reasons = inspect_table(table, config, need_captions, state_folder)
+    for row in (row for row, reason in reasons.items() if reason == _PLACEHOLDER):
+        raise UserError(
+            f"The caption of {printable(table.label(row))} has [trigger], which marks the place of a trigger word.",
+            "Name the word with --trigger_word.",
+        )
     dataset = usable_clips(table, sizes, with_caption_faults(table, reasons, caption_fault))
     if not len(dataset):
         name, reason = dataset.rejected[0]

@@ -14,7 +14,7 @@ from mindone_opensora.config.sampling import MAX_SAMPLES, check_prompt_length
 from mindone_opensora.data.columns import REFERENCES, Wanted, find_columns, find_extras, mention_unread, unread_columns
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
-from mindone_opensora.data.text_files import printable, read_lines
+from mindone_opensora.data.text_files import UnknownEncoding, printable, read_lines
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -155,11 +155,14 @@ def _rows(path: Path) -> Iterator[PromptRow]:
 @lru_cache(1)  # a command asks several times, and its remarks should be logged once
 def _read(path: Path, _state: object) -> list[PromptRow]:
     rows = []
-    for row in _rows(path):
-        if row.text or row.references:
-            rows.append(row)
-        if len(rows) > MAX_SAMPLES:
-            raise UserError(f"{path} has more than {MAX_SAMPLES:,} prompts.", "Divide the job.")
+    try:
+        for row in _rows(path):
+            if row.text or row.references:
+                rows.append(row)
+            if len(rows) > MAX_SAMPLES:
+                raise UserError(f"{path} has more than {MAX_SAMPLES:,} prompts.", "Divide the job.")
+    except UnknownEncoding as error:
+        raise UserError(error.message, "Save it as UTF-8.") from None
     if not rows:
         raise UserError(f"{path} holds no prompt.", "Write one on each line.")
     if any(row.is_clip for row in rows):

@@ -31,6 +31,7 @@ from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
 from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
+from mindone_opensora.data.trigger import with_trigger
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
 from mindone_opensora.media.frame_folder import frame_names
 
@@ -313,7 +314,7 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
             raise UserError(f"Row {number} of {path} cannot be used: {error}.", remedy) from None
         has_captions = has_captions or caption is not None
         names.append(name)
-        captions.append(caption or "")
+        captions.append(with_trigger(caption or "", config.trigger_word))
         sizes.extend((_size(frames), _size(height), _size(width)))
     if need_captions and names and not has_captions:
         key = repr(config.caption_column) if config.caption_column else "`text` or `caption`"

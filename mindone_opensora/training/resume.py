@@ -33,7 +33,7 @@ FREE_OPTIONS = (
     *("model_config_path", "disc_checkpoint", "lpips_linear_path"),
     # The dataset's digest tells whether these have changed the clips or captions.
     *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data", "data_root"),
-    "use_ranges",
+    *("use_ranges", "trigger_word"),
 )
 # The order of the batches follows from these and the dataset.
 ORDERING_OPTIONS = (

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from mindone_opensora import UserError
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.prompt_files import prompt_rows
 from tests.unit.test_prepare import rows
 from tests.unit.test_prepare_edits import Model, all_cores, decoded, model, out, run, save, texts  # noqa: F401
 
@@ -31,6 +35,22 @@ def test_the_trigger_word_takes_the_place_of_its_placeholder(prepared, tmp_path)
             "zorv rows a blue boat.",
             "A red kite climbs above zorv.",
         ]
+
+
+def test_training_fills_the_placeholder_too_or_refuses_it(script):
+    folder = str(INPUTS / "placeholder")
+    assert "boat.mp4: its caption has [trigger]" in script("scan", "", folder).out
+    with pytest.raises(UserError, match=r"boat.mp4 has \[trigger\].*--trigger_word"):
+        load_dataset(DataConfig(csv_path=folder))
+    filled = load_dataset(DataConfig(csv_path=folder, trigger_word="zorv"))
+    assert filled.captions == ["zorv rows a blue boat.", "A red kite climbs above zorv."]
+    assert load_dataset(DataConfig(csv_path=folder, data_rules=1)).captions[0] == "[trigger] rows a blue boat."
+
+
+def test_a_prompt_file_of_unknown_encoding_gets_a_remedy_that_sample_has(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a café", "gbk")
+    with pytest.raises(UserError, match=r"cannot be told for sure. Save it as UTF-8.$"):
+        prompt_rows(tmp_path / "prompts.txt")
 
 
 def test_a_placeholder_is_filled_in_captions_of_any_source_and_follows_a_new_word(run, out, model):
