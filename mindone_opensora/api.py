@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mindone_opensora.backend import card, device
+from mindone_opensora.backend import card, device, fast_kernels
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.media.frames import as_frames
@@ -79,8 +80,11 @@ def _with_files(layer: Layer, folder: Path) -> Layer:
 class Pipeline:
     """`Pipeline.from_pretrained(path)(prompt)` gives frames. Both take the options of `sample` as keywords."""
 
-    def __init__(self, _generator: Generator, _layers: list[Layer], _keeps_text_encoder: bool) -> None:
+    def __init__(
+        self, _generator: Generator, _layers: list[Layer], _keeps_text_encoder: bool, _fast: bool = False
+    ) -> None:
         self._generator, self._layers, self._keeps_text_encoder = _generator, _layers, _keeps_text_encoder
+        self._has_fast_kernels = _fast
 
     @classmethod
     def from_pretrained(cls, path: str | Path, *, keep_text_encoder: bool = False, **options: Any) -> "Pipeline":
@@ -90,11 +94,13 @@ class Pipeline:
         T5 is freed before each denoising and loaded again for a new prompt, unless `keep_text_encoder` is set.
         """
         layers = [Layer("from_pretrained", {"ckpt_path": str(path)}), _layer("from_pretrained", options)]
-        with interruptible(), TemporaryDirectory() as folder:
+        with interruptible(), fast_kernels.using(None), TemporaryDirectory() as folder:
             config = resolve(SampleConfig, [_with_files(layer, Path(folder)) for layer in layers])
             device.start(config.runtime, owns_process=False)
+            verdict = kernel_trial.for_sampling(config)
             card.open_card()
-            return cls(open_generator(config), layers, keep_text_encoder)
+            kernel_trial.agree(verdict)
+            return cls(open_generator(config), layers, keep_text_encoder, fast_kernels.in_use())
 
     def __call__(
         self,
@@ -116,7 +122,8 @@ class Pipeline:
         if callback is not None and not callable(callback):
             raise UserError(f"callback is {callback!r:.60}.", "Give a function of step, steps and latents.")
         prompts = Layer("The call", {"captions": [prompt] if isinstance(prompt, str) else prompt})
-        with interruptible(), device.running_as(self._generator.runtime), TemporaryDirectory() as folder:
+        runtime, own_kernels = device.running_as(self._generator.runtime), fast_kernels.using(self._has_fast_kernels)
+        with interruptible(), runtime, own_kernels, TemporaryDirectory() as folder:
             loaded = [_under(each, layer) for each in self._layers]
             layers = [_with_files(each, Path(folder)) for each in (*loaded, layer)]
             config = resolve(SampleConfig, [*layers, prompts])
