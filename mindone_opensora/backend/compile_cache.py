@@ -94,6 +94,8 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
             if working.exists() and entry not in whole:
                 for outdated in root.glob("*"):
                     shutil.rmtree(outdated)
-                shutil.copytree(working, entry)
+                for file in filter(Path.is_file, working.rglob("*")):  # without MindSpore's modes, so the umask holds
+                    (copy := entry / file.relative_to(working)).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
         except OSError as error:
             log.warning("Cannot keep the compiled graph in %s: %s", root, error)

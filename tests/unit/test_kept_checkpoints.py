@@ -4,9 +4,12 @@ import logging
 import os
 import shutil
 import stat
+from itertools import count
+from pathlib import Path
 
 import pytest
 
+from mindone_opensora.backend import compile_cache
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights import run
 from tests.plain_runs import saved_steps, train_plainly
@@ -60,3 +63,15 @@ def test_a_removed_checkpoint_is_logged_and_named_as_the_cause(tmp_path, said):
     for use in (lambda: opened.read("w"), lambda: unread.weights(True)):
         with pytest.raises(UserError, match="step-00000002 was removed"):
             use()
+
+
+def test_the_compile_cache_does_not_inherit_mindspores_private_modes(tmp_path, monkeypatch):
+    monkeypatch.setattr(compile_cache, "_uses", count())
+    previous = os.umask(0o027)
+    try:
+        with compile_cache.cached_compilation(compile_cache.CompileCache(tmp_path / "kept", {}, bool), []):
+            (written := Path(os.environ["MS_COMPILER_CACHE_PATH"])).mkdir(0o700)
+            (written / "graph").touch(0o400)
+    finally:
+        os.umask(previous)
+    assert sorted(stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "kept").rglob("*")) == [0o640, 0o750]
