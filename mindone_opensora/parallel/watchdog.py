@@ -50,7 +50,7 @@ def schedule() -> None:
             # When several nodes share a machine, the msrun of each starts a scheduler.
             print(f"A scheduler for {address} runs here already. Another job needs another port.", file=sys.stderr)
             return
-        for number in (signal.SIGTERM, signal.SIGUSR1):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         _wait_longer_to_join()
         try:

@@ -18,12 +18,14 @@ def collecting_stop_requests(at_a_terminal: bool) -> Iterator[list[int]]:
     received: list[int] = []
 
     def note(number: int, _frame: Any) -> None:
-        if (at_a_terminal and received) or (number == signal.SIGINT and number in received):
+        is_second = (at_a_terminal and received) or (number == signal.SIGINT and number in received)
+        if is_second and number != signal.SIGHUP:  # both the shell and the kernel may send that
             raise KeyboardInterrupt
         received.append(number)
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
+            under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+            for number in STOP_SIGNALS if under_nohup else (*STOP_SIGNALS, signal.SIGHUP):
                 stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         yield received
