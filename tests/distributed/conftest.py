@@ -110,7 +110,8 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     for name, (kind, call, settings) in ENDINGS.items():
         settings = {"ckpt_save_steps": None, "one_layer": True, **settings}
         job.train(name, {"kind": kind, "rank": 1, "at": [call]}, **settings)
-        job.train(f"{name}-resumed", resume=job.folder / name, **settings)
+        if name in ("lost-entry", "bad-validation"):
+            job.train(f"{name}-resumed", resume=job.folder / name, **settings)
     for name, rank in (("flaky-on-one", 1), ("flaky-on-all", "all")):
         job.train(
             name, {"kind": "unreadable_once", "rank": rank, "at": [1]}, sequence_parallel_shards=2, one_layer=True

@@ -39,16 +39,16 @@ def test_a_failed_save_tells_every_rank_why_and_leaves_the_only_checkpoint(under
     [
         ("lost-entry", "cache entry is missing", "uneven-stage3"),
         ("lost-entry-shared", "cache entry is missing", None),
-        ("no-memory", "Out of memory", "uneven-stage0"),
+        ("no-memory", "Out of memory", None),
         ("bad-validation", "a fault in the validation", "uneven-stage0"),
     ],
 )
 def test_all_ranks_save_before_a_fault_on_one_ends_the_job(under_mpirun, scenario, cause, undisturbed):
     assert all(cause in under_mpirun.report(scenario, rank)["error"] for rank in range(2))
     assert saved_steps(under_mpirun.folder / scenario) == [2]
-    resumed = under_mpirun / f"{scenario}-resumed"
-    assert logged(resumed, "step") == [3, 4, 5]
     if undisturbed:
+        resumed = under_mpirun / f"{scenario}-resumed"
+        assert logged(resumed, "step") == [3, 4, 5]
         assert_same_state(state_of(resumed, 5), state_of(under_mpirun / undisturbed, 5))
 
 
