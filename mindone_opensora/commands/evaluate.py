@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
-from mindone_opensora.commands.recipes import open_diffusion_recipe
+from mindone_opensora.commands.evaluated_weights import Subject, open_subject
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.evaluation import EvaluateConfig, EvaluationConfig
-from mindone_opensora.config.stored import stored_config
 from mindone_opensora.data.start_images import read_images
 from mindone_opensora.data.unread_captions import caption_fault
 from mindone_opensora.media import scores
@@ -25,54 +24,14 @@ from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
-from mindone_opensora.training.best import read_best
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
-from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
 _PROMPTS = 4
-_NO_STORED_DATA = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
-
-
-class Subject(NamedTuple):
-    """One argument of the command."""
-
-    name: str
-    checkpoints: list[Checkpoint]
-    config: DiffusionConfig
-    best_step: int | None
-
-
-def _spread(paths: list[Path], count: int, best: Path | None) -> list[Path]:
-    """Choose the newest, the best, and others evenly."""
-    places = np.linspace(len(paths) - 1, 0, count).round().astype(int)
-    order = dict.fromkeys([paths[-1], *filter(None, [best]), *(paths[place] for place in places[::-1])])
-    return sorted(list(order)[:count], key=run.checkpoint_step)
-
-
-def _subject(path: Path, count: int, config: EvaluateConfig) -> Subject:
-    best = None
-    if (path / run.RECORD).is_file():
-        paths = [path]
-    elif found := run.list_checkpoints(path):
-        best = read_best(path)
-        paths = _spread(found, count, best and run.checkpoint_path(path, best.step))
-        if len(paths) < len(found):
-            log.info("Taking %d of the %d checkpoints of %s; max_checkpoints takes more.", len(paths), len(found), path)
-    else:
-        raise UserError(
-            f"{path} holds no checkpoint.", "Name the output_path of a training run, or a checkpoint in it."
-        )
-    checkpoints = list(map(Checkpoint, paths))
-    own = stored_config(str(paths[-1] / run.RECORD), checkpoints[-1].record["config"])
-    if not isinstance(own, DiffusionConfig):
-        raise UserError(f"{path} trained an autoencoder.", "Score it with `reconstruct`.")
-    own = own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})
-    return Subject(str(path), checkpoints, own, best.step if best else None)
 
 
 def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
@@ -85,9 +44,9 @@ def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
     return Validation(held_out, first.data, first.run.seed, needs_captions=True, caption_fault=caption_fault(first))
 
 
-def _previews(first: DiffusionConfig, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewConfig:
+def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewConfig:
     """Choose the prompts, and their images if the model needs any."""
-    own, dataset = first.preview, held_out.dataset
+    own, dataset = first.config.preview, held_out.dataset
     changes: dict[str, Any] = {"preview_size": settings.preview_size or own.preview_size}
     if settings.captions or settings.reference_path:
         if settings.reference_path and len(settings.reference_path) != len(settings.captions):
@@ -99,7 +58,7 @@ def _previews(first: DiffusionConfig, held_out: Validation, settings: Evaluation
         distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
         clips = distinct[:: -(-len(distinct) // _PROMPTS)]
         changes["preview_prompts"] = [dataset.caption(clip) for clip in clips]
-        if open_diffusion_recipe(first).model.takes_image:
+        if first.recipe().model.takes_image:
             changes["preview_images"] = [str(folder / f"first-frames/{number:03d}.png") for number in range(len(clips))]
             for clip, name in zip(clips, changes["preview_images"], strict=True):
                 write_clip(
@@ -107,6 +66,18 @@ def _previews(first: DiffusionConfig, held_out: Validation, settings: Evaluation
                 )
     kept: dict[str, Any] = {"preview_steps": own.preview_steps, "preview_guidance_scale": own.preview_guidance_scale}
     return PreviewConfig.model_construct(**kept, **changes)
+
+
+def _recipe_of(subject: Subject) -> tuple[DiffusionRecipe, bool]:
+    """Also return whether its objective starts from the run's starting weights. A LoRA's checkpoint names its model."""
+    if subject.checkpoints[-1].is_lora:
+        return subject.recipe(), True
+    try:
+        return subject.recipe_at_the_start(), True
+    except UserError as error:
+        recipe = subject.recipe()
+        log.warning("The starting weights of %s are left out: %s", subject.name, error.message)
+        return recipe, False
 
 
 class _Scorer:
@@ -121,12 +92,7 @@ class _Scorer:
         settings: EvaluationConfig,
     ) -> None:
         self.subject, self.held_out = subject, held_out
-        newest = subject.checkpoints[-1]
-        described = newest.resumed_config
-        # A LoRA's checkpoint names its model. A whole model's would stand in for the starting weights.
-        self.recipe: DiffusionRecipe = open_diffusion_recipe(
-            subject.config, described if subject.config.adapters().lora_rank else None
-        )
+        self.recipe, self.has_start = _recipe_of(subject)
         recipe, shapes = self.recipe, [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)]
         recipe.preview, recipe.validates, recipe.seed = preview, True, subject.config.run.seed
         recipe.data = held_out.data
@@ -148,12 +114,20 @@ class _Scorer:
         batches = self.held_out.own_batches(ONE_PROCESS)
         return [(len(batch.clips), self.held_out.inputs(self.recipe, place, batch)) for place, batch in batches]
 
-    def weights(self, ema: bool) -> Iterator[tuple[int, Weights]]:
+    def load_each(self, ema: bool) -> Iterator[int]:
+        """Read each of the weights into the network, and yield their step."""
         if self.objective.base:
             loading.load_into(self.recipe.denoiser, self.objective.base)
-        yield 0, self.objective.start
-        for checkpoint in self.subject.checkpoints:
-            yield checkpoint.record["step"], checkpoint.weights(ema)
+        waiting: list[Checkpoint | None] = [*[None] * self.has_start, *self.subject.checkpoints]
+        for each in waiting:
+            try:
+                loading.load_into(self.objective.network, each.weights(ema) if each else self.objective.start)
+            except run.RemovedError as error:
+                log.warning("%s It is left out.", error.message)
+                if each and (newer := self.subject.successor(each)):
+                    waiting.append(newer)
+            else:
+                yield each.record["step"] if each else 0
 
     def losses(self, inputs: list[tuple[int, list[Batch]]]) -> list[float]:
         values = [[float(to_array(self.loss(one)[0])) for one in levels] for _, levels in inputs]
@@ -180,7 +154,7 @@ class _Scorer:
 
 def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
     settings = config.evaluation
-    subjects = [_subject(path, settings.max_checkpoints, config) for path in dict.fromkeys(paths)]
+    subjects = [open_subject(path, config) for path in dict.fromkeys(paths)]
     first, record = subjects[0].config, subjects[0].checkpoints[-1].record["recipe"]
     home = paths[0].resolve().parents[1] if (paths[0] / run.RECORD).is_file() else paths[0]
     folder = Path(settings.output_path or home / "evaluation")
@@ -190,7 +164,7 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
     verdicts = [kernel_trial.for_training(each.config, each.checkpoints[-1]) for each in subjects]
     card.open_card()
     kernel_trial.agree(kernel_trial.strictest(verdicts))
-    preview = _previews(first, held_out, settings, folder)
+    preview = _previews(subjects[0], held_out, settings, folder)
     shape = BatchShape(1, int(record["num_frames"]), *record["image_size"])
     results: list[Result] = []
     inputs: dict[str, list[tuple[int, list[Batch]]]] = {}  # runs of one kind share them, whatever their noise settings
@@ -200,13 +174,14 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
             if scorer.kind not in inputs:
                 inputs[scorer.kind] = scorer.inputs()
             scorer.recipe.model.text.release()
-            for step, weights in scorer.weights(settings.use_ema):
+            for step in scorer.load_each(settings.use_ema):
                 log.info("Evaluating %s at step %d", subject.name, step)
-                loading.load_into(scorer.objective.network, weights)
                 losses, group = scorer.losses(inputs[scorer.kind]), list(inputs).index(scorer.kind)
                 samples = scorer.samples(folder / f"run-{number}-step-{step:08d}", folder)
                 results.append(Result(subject.name, step, step == subject.best_step, group, losses, samples))
             scorer.release()
+    if not results:
+        raise UserError("All of the weights were removed meanwhile.", "Name the run's folder, not one checkpoint.")
     facts = {"prompts": scorer.previews.prompts, "val_csv_path": held_out.data.csv_path, **device.label()}
     write_evaluation(folder, results, facts | {"held_out_clips": sum(len(each.clips) for each in held_out.batches)})
     return results

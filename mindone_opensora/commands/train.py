@@ -33,8 +33,9 @@ from mindone_opensora.planning.memory import cap_gib, choose_kept
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 from mindone_opensora.training import checkpoint, recovery, resume
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.loop import Progress, Trainer
+from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import writing
+from mindone_opensora.training.progress import Progress
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.training.trackers import require_trackers
@@ -207,7 +208,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
         )
         if not resume.check_changes(found, config, dataset, group) and progress.cursor.index:
             progress.cursor = Cursor(progress.cursor.epoch + 1)
-        progress.unvalidated = unvalidated
+        progress.unvalidated, progress.start = unvalidated, record.get("start")
         resumed = found.resumed_config
         log.info("Resuming at step %d from %s", progress.step, found.path)
     log.info("%s", batcher.describe(progress.cursor.epoch))
@@ -242,6 +243,8 @@ def _prepare(
     output = Path(str(config.run.output_path))
     if isinstance(recipe, DiffusionRecipe):
         recipe.start.use_kept_base(output)
+        if topology.is_rank_zero and not (found or recipe.start.adapts):
+            progress.start = recipe.start.record()
     recipe.check_inputs(dataset)
     steps = build_steps(config, recipe, shapes, topology, found)
     if config.run.compile_cache:

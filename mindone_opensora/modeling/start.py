@@ -9,9 +9,10 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.loading import AnyArchitecture
 from mindone_opensora.weights import lora, lora_base
 from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
 from mindone_opensora.weights.model import open_model
-from mindone_opensora.weights.run import Checkpoint
+from mindone_opensora.weights.run import RECORD, Checkpoint
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
@@ -43,6 +44,14 @@ class Start:
                 "Continue that run with --resume, or merge it first with `convert --lora_path`.",
             )
         return base
+
+    def record(self) -> Fields:
+        """Return how `evaluate` finds these weights again, and knows them. A run is named by its checkpoint."""
+        if not self.weights:
+            return {"source": None}
+        source, folder = str(self.config.source()), self.weights.files[-1].parent  # a merged LoRA's files come last
+        pinned = str(folder) if (folder / RECORD).is_file() else source
+        return {"source": absolute_source(pinned), "sampled_digest": lora.sampled_digest(self.weights)}
 
     def keep_base(self, output: Path) -> None:
         if self.adapts and self.weights:

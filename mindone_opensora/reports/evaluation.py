@@ -59,7 +59,7 @@ def _rows(results: Sequence[Result]) -> list[dict[str, Any]]:
         rows.append(
             {"rank": rank, "number": number, "title": result.title, **result._asdict(), "loss": result.loss}
             | {
-                "change": result.loss / starts[result.run] - 1,
+                "change": result.loss / starts[result.run] - 1 if result.run in starts else None,
                 "motion": result.mean("motion"),
                 "flicker": result.mean("flicker"),
             }
@@ -83,7 +83,8 @@ def write_evaluation(folder: Path, results: Sequence[Result], facts: dict[str, A
     write_page(folder / "index.html", _KIND, title="Evaluation", facts=for_display(facts), **shown)
     print(f"{'rank':>4}  {'loss':>9}  {'change':>7}  {'motion':>6}  {'flicker':>7}  weights")
     for row in rows:
-        scores = f"{row['loss']:9.4g}  {row['change']:+7.1%}  {row['motion']:6.2f}  {row['flicker']:7.2f}"
+        change = "" if row["change"] is None else f"{row['change']:+.1%}"
+        scores = f"{row['loss']:9.4g}  {change:>7}  {row['motion']:6.2f}  {row['flicker']:7.2f}"
         print(f"{row['rank']:4d}  {scores}  {row['title']}" + (f" (group {row['group'] + 1})" if has_groups else ""))
     if caveat:
         log.warning("%s", caveat)

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, tee
@@ -20,7 +20,7 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Batcher, Cursor
+from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
@@ -31,6 +31,7 @@ from mindone_opensora.training.batches import load_in_agreement
 from mindone_opensora.training.failures import failing_together
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.outcomes import averaged, suspect_clips
+from mindone_opensora.training.progress import Progress
 from mindone_opensora.training.recipe import Recipe
 from mindone_opensora.training.schedule import is_due, learning_rates
 from mindone_opensora.training.skipped import SkippedClips
@@ -47,15 +48,6 @@ class Prepared(NamedTuple):
     batch: LoadedBatch
     inputs: Batch
     waited: float  # seconds, for the loader
-
-
-@dataclass
-class Progress:
-    last_step: int = 0
-    step: int = 0  # updates so far, skipped ones included
-    cursor: Cursor = Cursor()  # noqa: RUF009
-    skipped_in_a_row: int = 0
-    unvalidated: bool = False  # the job that saved this step ended before its validation did
 
 
 @dataclass(kw_only=True)
@@ -266,10 +258,13 @@ class Trainer:
 
     def save_before_ending(self, metrics: Metrics | None) -> None:
         if self.can_save and self.progress.step - self.progress.skipped_in_a_row > self.saved_step:
+            for step in self.steps.values():
+                step.forget_gradients()
+            with suppress(UserError):  # it may be the logs that have failed
+                if metrics:
+                    metrics.flush()
             try:
-                for step in self.steps.values():
-                    step.forget_gradients()
-                self.save(metrics)
+                self.save(None)
             except UserError as error:  # the first error is the one to end with
                 log.warning("Step %d could not be saved before the job ends: %s", self.progress.step, error.message)
 
@@ -279,11 +274,8 @@ class Trainer:
             if metrics:
                 metrics.flush()
         record = {
-            "step": self.progress.step,
-            "last_step": self.progress.last_step,
-            "skipped_in_a_row": self.progress.skipped_in_a_row,
+            **self.progress.record(),
             "ranks": self.topology.world.size,
-            "cursor": self.progress.cursor._asdict(),
             "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
             "cost_model": self.batcher.cost_model.name,
             **self.identity,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mindone_opensora import UserError
-from mindone_opensora.commands.evaluate import _spread
+from mindone_opensora.commands.evaluated_weights import spread
 from mindone_opensora.demo.clips import draw_clip
 from mindone_opensora.media.scores import flicker, motion
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
@@ -40,7 +40,7 @@ def test_a_lower_loss_or_a_higher_psnr_wins_on_the_same_clips():
 
 def test_evaluate_takes_the_newest_the_best_and_others_evenly(tmp_path):
     paths = [run.checkpoint_path(tmp_path, step) for step in range(10)]
-    chosen = [list(map(run.checkpoint_step, _spread(paths, count, paths[7]))) for count in (1, 2, 4, 20)]
+    chosen = [list(map(run.checkpoint_step, spread(paths, count, paths[7]))) for count in (1, 2, 4, 20)]
     assert chosen == [[9], [7, 9], [0, 3, 7, 9], list(range(10))]
 
 

@@ -1,6 +1,7 @@
 """A run that fails saves first, and one that is killed at any moment ends as an undisturbed one does."""
 
 import os
+import signal
 import struct
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -84,6 +85,25 @@ def test_a_save_that_fails_too_does_not_hide_the_cause(tmp_path):
     gone = failing(3, UserError("The latents are missing."), (plain_runs.Loader, "read"))
     with full, gone, pytest.raises(UserError, match="latents are missing"):
         train_plainly(tmp_path / "run")
+
+
+def test_a_log_that_cannot_be_written_does_not_cost_the_steps(tmp_path):
+    broken = OSError(5, "Input/output error")
+    with failing(3, broken, (Board, "add")), failing(1, broken, (Board, "flush")), pytest.raises(UserError):
+        train_plainly(tmp_path / "run")
+    assert saved_steps(tmp_path / "run") == [3]
+
+
+@pytest.mark.parametrize(("handler", "saved"), [(lambda *_: None, 1), (signal.SIG_IGN, 6)], ids=["terminal", "nohup"])
+def test_a_closed_terminal_stops_the_run_with_a_save(tmp_path, monkeypatch, handler, saved):
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    monkeypatch.setattr(plain_runs.Step, "accumulate", lambda *_: [signal.raise_signal(signal.SIGHUP) for _ in "12"])
+    previous = signal.signal(signal.SIGHUP, handler)
+    try:
+        train_plainly(tmp_path / "run")
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert saved_steps(tmp_path / "run") == [saved]
 
 
 def test_updates_that_are_never_finite_cost_neither_the_progress_nor_an_older_checkpoint(tmp_path, monkeypatch):

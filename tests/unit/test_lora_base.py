@@ -1,7 +1,6 @@
-"""A LoRA keeps the model that it was trained on. These runs stop before a graph is compiled."""
+"""A LoRA keeps the model that it was trained on."""
 
 import errno
-import json
 import os
 import shutil
 import stat
@@ -9,49 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.commands import train as training
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.evaluate import evaluate
 from mindone_opensora.config.evaluation import EvaluateConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
-from mindone_opensora.training.loop import Trainer
 from mindone_opensora.weights import lora_base, run
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
-
-TESTS = Path(__file__).parents[1]
-PIPELINE = TESTS / "inputs/pipeline"
-FILE = "diffusion_pytorch_model.safetensors"
-WEIGHTS = load_file(PIPELINE / "transformer" / FILE)
-UNADAPTED = "proj_out.weight"
-
-
-@pytest.fixture(autouse=True)
-def only_saving(monkeypatch):
-    """A job loads its weights as ever, and then saves them as its last step. It returns the frozen ones."""
-
-    def save_at_once(trainer):
-        trainer.progress.step = trainer.progress.last_step
-        trainer.save(None)
-        base = trainer.steps["denoiser"].objective.base
-        return base and base.read(UNADAPTED)
-
-    monkeypatch.setattr(Trainer, "run", save_at_once)
-    monkeypatch.setattr(training, "fill_before_training", lambda *_: None)
-    monkeypatch.setattr("mindone_opensora.training.diffusion_recipe.open_cache", lambda *_: None)
-
-
-def train(output, start=None, steps=1, **changes):
-    table = output.with_name("table.csv")
-    table.write_text(f"path,text,num_frames,height,width\n{TESTS}/footage/clips/still.png,a kite,1,32,32\n")
-    settings = {"family": "wan", "model_path": str(PIPELINE), "pretrained_model_path": start and str(start)}
-    settings |= {"csv_path": str(table), "val_csv_path": None, "output_path": str(output), "device_target": "CPU"}
-    settings |= {"image_size": (32, 32), "num_frames": 1, "train_steps": steps, "resume": "auto", "ckpt_max_keep": 1}
-    layers = [Layer("The test", settings | {"offload_optimizer": True, "lora_rank": 2} | changes)]
-    return training.train(resolve(train_schema(layers), layers))
+from tests.saved_runs import FILE, PIPELINE, TESTS, UNADAPTED, WEIGHTS, as_the_release_stored, train
 
 
 def assert_rests_on_its_base(lora):
@@ -62,15 +28,6 @@ def write_other_weights(path):
     """They differ only in a tensor that no LoRA adapts."""
     save_file(WEIGHTS | {UNADAPTED: WEIGHTS[UNADAPTED] + 1}, path.with_name("new"))
     return path.with_name("new")
-
-
-def as_the_release_stored(output):
-    shutil.rmtree(output / "lora_base", ignore_errors=True)
-    for path in run.list_checkpoints(output):
-        record = json.loads((path / run.RECORD).read_text())
-        record.pop("loras_keep_their_base", None)
-        record["objectives"]["denoiser"]["config"].pop("base_sampled_digest", None)
-        (path / run.RECORD).write_text(json.dumps(run.sealed(record)))
 
 
 @pytest.fixture
@@ -124,11 +81,9 @@ def test_it_outlasts_a_move_or_a_replacement_without_a_copy(tmp_path, base, fate
     assert_rests_on_its_base(tmp_path / "next")
 
 
-def test_a_base_that_is_replaced_while_the_cache_fills_is_not_trained_on(tmp_path, base, monkeypatch):
-    monkeypatch.setattr(
-        training, "fill_before_training", lambda *_: write_other_weights(base / FILE).replace(base / FILE)
-    )
-    assert np.array_equal(train(tmp_path / "lora", base, cache_folder=str(tmp_path / "cache")), WEIGHTS[UNADAPTED])
+def test_a_base_that_is_replaced_while_the_cache_fills_is_not_trained_on(tmp_path, base):
+    frozen = train(tmp_path / "lora", base, while_caching=lambda: write_other_weights(base / FILE).replace(base / FILE))
+    assert np.array_equal(frozen, WEIGHTS[UNADAPTED])
 
 
 def test_weights_that_were_written_over_its_base_are_refused_unless_they_are_named(tmp_path, base):

@@ -1,0 +1,102 @@
+"""Chooses the weights that `evaluate` compares, from runs that may still be training."""
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.commands.recipes import open_diffusion_recipe
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.evaluation import EvaluateConfig
+from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.training.best import read_best
+from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.sources import SOURCE_OPTIONS
+from mindone_opensora.weights import run
+from mindone_opensora.weights.run import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_NO_STORED_DATA = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
+
+
+class Subject(NamedTuple):
+    """One argument of the command."""
+
+    name: str
+    checkpoints: list[Checkpoint]
+    config: DiffusionConfig
+    best_step: int | None
+
+    def recipe(self) -> DiffusionRecipe:
+        """As for resuming the run. It holds no starting weights of a whole model."""
+        return open_diffusion_recipe(self.config, self.checkpoints[-1].resumed_config)
+
+    def recipe_at_the_start(self) -> DiffusionRecipe:
+        """Raise a UserError if the weights that a whole model began with are gone."""
+        config, start = self.config, self.checkpoints[-1].record.get("start")
+        if start:
+            model = config.model.model_copy(update={"pretrained_model_path": start["source"]})
+            recipe = open_diffusion_recipe(config.model_copy(update={"model": model}))
+            if recipe.start.record().get("sampled_digest") != start.get("sampled_digest"):
+                raise UserError(f"{start['source']} holds other weights now.")
+            return recipe
+        recipe = open_diffusion_recipe(config)
+        # An earlier release noted only the option, which may name a run that has gone on since.
+        if (weights := recipe.start.weights) and (source := weights.files[0].with_name(run.RECORD)).exists():
+            own = self.checkpoints[-1].path / run.RECORD
+            if own.exists() and source.stat().st_mtime > own.stat().st_mtime:
+                raise UserError(f"{weights.origin} was saved after this run.")
+        return recipe
+
+    def successor(self, removed: Checkpoint) -> Checkpoint | None:
+        """A run's newest checkpoint is removed only for a newer one, which takes its place."""
+        newer = (
+            run.list_checkpoints(Path(self.name))[-1:]
+            if removed.record["step"] >= self.checkpoints[-1].record["step"]
+            else []
+        )
+        return Checkpoint(newer[0]) if newer and run.checkpoint_step(newer[0]) > removed.record["step"] else None
+
+
+def spread(paths: list[Path], count: int, best: Path | None) -> list[Path]:
+    """Choose the newest, the best, and others evenly."""
+    places = np.linspace(len(paths) - 1, 0, count).round().astype(int)
+    order = dict.fromkeys([paths[-1], *filter(None, [best]), *(paths[place] for place in places[::-1])])
+    return sorted(list(order)[:count], key=run.checkpoint_step)
+
+
+def _stored_config(newest: Checkpoint, config: EvaluateConfig) -> DiffusionConfig:
+    origin, record = str(newest.path / run.RECORD), newest.record
+    # The options may hold paths from another working folder, and the recipe has them whole.
+    places = {
+        name: record["recipe"][name] for name in SOURCE_OPTIONS if os.path.exists(record["recipe"].get(name) or "")
+    }
+    layers = [Layer(origin, record["config"]), Layer(origin, places)]
+    own = resolve(train_schema(layers), layers)
+    if not isinstance(own, DiffusionConfig):
+        raise UserError(f"{newest.path} holds an autoencoder.", "Score it with `reconstruct`.")
+    return own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})
+
+
+def open_subject(path: Path, config: EvaluateConfig) -> Subject:
+    best = None
+    if (path / run.RECORD).is_file():
+        paths = [path]
+    elif found := run.list_checkpoints(path):
+        best = read_best(path)
+        paths = spread(found, config.evaluation.max_checkpoints, best and run.checkpoint_path(path, best.step))
+        if len(paths) < len(found):
+            log.info("Taking %d of the %d checkpoints of %s; max_checkpoints takes more.", len(paths), len(found), path)
+    else:
+        raise UserError(
+            f"{path} holds no checkpoint.", "Name the output_path of a training run, or a checkpoint in it."
+        )
+    try:
+        checkpoints = list(map(Checkpoint, paths))
+    except run.RemovedError:
+        return open_subject(path, config)
+    return Subject(str(path), checkpoints, _stored_config(checkpoints[-1], config), best.step if best else None)
