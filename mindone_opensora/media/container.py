@@ -1,6 +1,6 @@
 """Opens a local video file in FFmpeg and lists its frames from its packets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,8 @@ _TIMED_DEMUXERS = {"mov", "matroska", "mpegts", "flv", "nut", "ivf"}
 _FRAMED_CODECS = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg2video", "prores", "dnxhd", "mjpeg", "ffv1", "rawvideo"}
 _DECODER_THREADS = 2
 _INDEX_VERSION = 1
+
+Arrays = dict[str, np.ndarray]
 
 
 class PacketIndex(NamedTuple):
@@ -93,17 +95,23 @@ def index_packets(path: Path, container: InputContainer, stream: VideoStream) ->
     return PacketIndex(shown, *np.array(keys).T)
 
 
-def kept_index(path: Path, container: InputContainer, stream: VideoStream) -> PacketIndex | None:
-    """As `index_packets`, but kept on the disk: a long file with many rows would else be read whole for each."""
-    stored = (
-        user_cache_folder() / f"packets-v{_INDEX_VERSION}" / f"{value_digest(str(path.absolute()))[:32]}.safetensors"
-    )
+def kept(path: Path, kind: str, find: Callable[[], Arrays | None]) -> Arrays | None:
+    """Keep on the disk what `find` learns of a file: a long one with many rows would else be read whole for each."""
+    stored = user_cache_folder() / kind / f"{value_digest(str(path.absolute()))[:32]}.safetensors"
     when = {"stamp": str(stamp(path))}
     with suppress(OSError, SafetensorError), safe_open(stored, "numpy") as file:
         if file.metadata() == when:
-            return PacketIndex(*map(file.get_tensor, PacketIndex._fields))
-    if index := index_packets(path, container, stream):
-        arrays = {name: np.ascontiguousarray(values) for name, values in index._asdict().items()}
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if found := find():
         with suppress(OSError), atomic_path(stored, durable=False) as temporary:  # it only saves time
-            temporary.write_bytes(save(arrays, when))
-    return index
+            temporary.write_bytes(save({name: np.ascontiguousarray(values) for name, values in found.items()}, when))
+    return found
+
+
+def kept_index(path: Path, container: InputContainer, stream: VideoStream) -> PacketIndex | None:
+    def find() -> Arrays | None:
+        index = index_packets(path, container, stream)
+        return index._asdict() if index else None
+
+    found = kept(path, f"packets-v{_INDEX_VERSION}", find)
+    return PacketIndex(**found) if found else None

@@ -1,6 +1,6 @@
 """Interlaced video: which frames hold two moments, by FFmpeg's `idet`, and the earlier one alone, by its `bwdif`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, groupby
 
@@ -90,11 +90,18 @@ def _earlier_field(frame: av.VideoFrame, before: av.VideoFrame | None, after: av
 
 
 def deinterlaced(
-    frames: Iterable[av.VideoFrame], indices: Sequence[int], combed: np.ndarray
+    read: Callable[[Sequence[int]], Iterator[av.VideoFrame]], indices: Sequence[int], combed: np.ndarray
 ) -> Iterator[av.VideoFrame]:
-    """Yield the frames at `indices`, given all from the first on."""
-    wanted, before, frame = set(indices), None, None
-    for position, after in zip(range(-1, indices[-1] + 1), chain(frames, [None]), strict=False):
-        if frame and position in wanted:
-            yield _earlier_field(frame, before, after) if combed[position] else frame
-        before, frame = frame, after
+    """Yield the frames at `indices`. `read` gives the stored frames at any rising indices."""
+    neighbours = {index + step for index in indices if combed[index] for step in (-1, 1)}
+    needed = sorted(neighbours - {-1, len(combed)} | set(indices))
+    stored = zip(needed, read(needed), strict=False)
+    held: dict[int, av.VideoFrame] = {}
+    for index in indices:
+        last = min(index + 1, len(combed) - 1) if combed[index] else index
+        held = {place: frame for place, frame in held.items() if place >= index - 1}
+        while last not in held:
+            if not (further := next(stored, None)):
+                return
+            held[further[0]] = further[1]
+        yield _earlier_field(held[index], held.get(index - 1), held.get(index + 1)) if combed[index] else held[index]

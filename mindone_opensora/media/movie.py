@@ -15,13 +15,14 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from av.video.stream import VideoStream
 
 from mindone_opensora.media import colours
-from mindone_opensora.media.container import PacketIndex, index_packets, kept_index, open_video, packets
+from mindone_opensora.media.container import Arrays, PacketIndex, index_packets, kept, kept_index, open_video, packets
 from mindone_opensora.media.fields import combed_frames, deinterlaced
 from mindone_opensora.media.source import COLOURS, DEINTERLACING, BadClip, check_limits, measured_rate
 from mindone_opensora.media.transforms import cv2
 
 # SWS_BILINEAR, SWS_FULL_CHR_H_INT and SWS_ACCURATE_RND of libswscale/swscale.h; PyAV 17 has no names for the last two.
 _ACCURATE = 2 | 1 << 13 | 1 << 18
+_SURVEY_VERSION = 1
 _LOG_CURVES = (9, 10)
 _ODD_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 
@@ -81,8 +82,10 @@ class Movie:
         self.height, self.width = self._stored_size[::-1] if self._transposed else self._stored_size
         check_limits(path, self.height, self.width)
         if self._index is None or first.pts != self._index.times[0] or first.interlaced_frame:
-            self._index = None  # interlaced video may have a packet for each field
-            self._times, self._combed = self._survey()
+            found = (kept(path, f"frames-v{_SURVEY_VERSION}", self._survey) if keeps_index else None) or self._survey()
+            self._times, self._combed = found["times"], found["combed"]
+            if self._index and not np.array_equal(self._index.times, self._times):
+                self._index = None  # interlaced video may have a packet for each field
         else:
             self._times, self._combed = self._index.times, np.zeros(0, bool)
         self.num_frames = len(self._times)
@@ -100,7 +103,7 @@ class Movie:
             remarks.append("it is tagged as log footage, and is read without grading")
         return remarks
 
-    def _survey(self) -> tuple[np.ndarray, np.ndarray]:
+    def _survey(self) -> Arrays:
         """Decode the whole file, and return each frame's time and whether it is combed."""
         times: list[int | None] = []
 
@@ -113,7 +116,7 @@ class Movie:
             combed = combed_frames(map(timed, _decode(container, stream)))
         # Missing times, or a clock that restarts, say nothing about the rate; the declared one is then used.
         usable = None not in times and len(set(times)) == len(times)
-        return np.sort(np.array(times)) if usable else np.zeros(len(times)), combed
+        return {"times": np.sort(np.array(times)) if usable else np.zeros(len(times)), "combed": combed}
 
     def times(self) -> np.ndarray:
         if self._times[-1] == self._times[0]:
@@ -135,7 +138,9 @@ class Movie:
 
     def keyframes(self) -> list[int]:
         """Return the frames from which the file can be read without decoding those before."""
-        return np.searchsorted(self._index.times, self._index.key_times).tolist() if self._index else []
+        if not self._index or self._combed.any():  # a combed frame needs the one before it
+            return []
+        return np.searchsorted(self._index.times, self._index.key_times).tolist()
 
     def part(self, first: int, stop: int) -> "Movie":
         """A copy that knows only these frames, so that handing it to a process costs the same for any file."""
@@ -171,11 +176,10 @@ class Movie:
     def _decoded(
         self, container: InputContainer, stream: VideoStream, indices: Sequence[int]
     ) -> Iterator[av.VideoFrame]:
-        if self._combed.any():
-            return map(self._intact, deinterlaced(_decode(container, stream), indices, self._combed))
-        if self._index is None:
-            return self._from_start(container, stream, indices)
-        return self._by_time(container, stream, self._index, indices)
+        read: Callable[[Sequence[int]], Iterator[av.VideoFrame]] = partial(self._from_start, container, stream)
+        if self._index:
+            read = partial(self._by_time, container, stream, self._index)
+        return deinterlaced(read, indices, self._combed) if self._combed.any() else read(indices)
 
     def _pixels(self, frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
         (height, width), is_wide = self._stored_size, self._is_wide

@@ -125,3 +125,15 @@ def test_a_recording_that_turns_interlaced(tmp_path):
     second = write_flagged(tmp_path / "2.ts", [woven(n, "tff") for n in range(8)], "tff", *H264)
     (tmp_path / "a.ts").write_bytes(first.read_bytes() + second.read_bytes())
     assert [bars(frame) for frame in read_clip(tmp_path / "a.ts")] == [{(8 * n, 8 * n + 15)} for n in range(8)] * 2
+
+
+@pytest.mark.parametrize("name", ["a.mts", "a.mp4", "a.mpg"])
+def test_a_part_of_a_tape_does_not_cost_the_whole_tape(tmp_path, monkeypatch, name):
+    path = write_flagged(tmp_path / name, [woven(number % 20, "tff") for number in range(200)], "tff", *CODECS[name])
+    first = 10 if name == "a.mpg" else 150  # which cannot be sought in
+    part = Excerpt(path, Cut(Moment(frames=first), Moment(frames=first + 5)))
+    whole, steps = read_clip(path), []
+    open_clip(part)
+    monkeypatch.setattr("mindone_opensora.media.source.progress_listeners", [lambda: steps.append(1)])
+    np.testing.assert_array_equal(list(open_clip(part).frames(range(5))), whole[first : first + 5])
+    assert len(steps) < 50
