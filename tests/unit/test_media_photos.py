@@ -112,3 +112,9 @@ def test_a_captioned_file_is_read_or_named_whatever_its_suffix(script, tmp_path)
         "a.download": True,
         "b.jxl": False,
     }
+
+
+def test_a_turned_avif_grid_of_ten_bits():
+    """Made by `avifenc --grid 4x3 --irot 1 -d 10`."""
+    (frame,) = read_clip(INPUTS / "phone-grid.avif")
+    assert np.abs(frame - np.rot90(np.asarray(Image.open(INPUTS / "phone-expected.png"), float))).mean() < 3
