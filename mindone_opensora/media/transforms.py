@@ -28,6 +28,13 @@ def _crop(frame: np.ndarray, top: int, left: int, size: Size) -> np.ndarray:
     return frame[top : top + size[0], left : left + size[1]]
 
 
+def crop_to_shape(frame: np.ndarray, size: Size) -> np.ndarray:
+    """Keep the largest middle part that has the aspect ratio of `size`."""
+    (h, w), (height, width) = frame.shape[:2], size
+    kept = max(1, min(h, round(w * height / width))), max(1, min(w, round(h * width / height)))
+    return _crop(frame, (h - kept[0]) // 2, (w - kept[1]) // 2, kept)
+
+
 def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
     """Resize and crop; bilinear, without antialiasing."""
     h, w = frame.shape[:2]

@@ -167,6 +167,9 @@ class Generation:
             self._references[path] = known[path]
         return [[self._references[path] for path in request.references] for request in batch]
 
+    def _start_images(self, files: Sequence[Path]) -> np.ndarray:
+        return read_images(files, self.settings[1:3], "resize_crop")
+
     def predictor(self, guided: Guided) -> Predict:
         if self.rule is None:
             return guided
@@ -182,7 +185,7 @@ class Generation:
     def _denoise(
         self, batch: Sequence[SampleRequest], embeddings: Embeddings, references: list[list[np.ndarray]], loop: int
     ) -> Denoised:
-        settings, images = self.settings, None
+        settings = self.settings
         sampler = self.generator.sampler(BatchShape(len(batch), *settings[:3]))
         sources = [noise_source(self.config.sampling.seed, request.prompt, request.repeat, loop) for request in batch]
         if self._noise is None or loop:
@@ -192,8 +195,7 @@ class Generation:
         starts = [self._first_latents(*each, loop) for each in zip(noise, references, batch, strict=True)]
         start = np.stack([latents for latents, _ in starts]), np.stack([ratios for _, ratios in starts])
         files = [request.references[0] for request in batch] if self.model.takes_image else []
-        if files:
-            images = read_images(files, settings[1:3], "stretch")
+        images = self._start_images(files) if files else None
         negative = None if self.negative is None else embeddings[self.negative]
         texts = [embeddings[request.texts[loop]] for request in batch]
         prompts = Prompts(texts, sources, negative, images, start_files=files)

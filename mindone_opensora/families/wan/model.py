@@ -29,6 +29,7 @@ from mindone_opensora.families.wan.options import (
 )
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
+from mindone_opensora.media.transforms import crop_to_shape
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.modeling import diffusion as shared
 from mindone_opensora.modeling import flow, loading
@@ -71,11 +72,12 @@ def _boundary(architecture: WanConfig, folder: Folder) -> float | None:
     return folder.index.get("boundary_ratio") or usual
 
 
-def _first_frame(path: Path) -> np.ndarray:
-    return next(iter(open_clip(path).frames([0])))
+def _first_frame(path: Path, settings: SampleSettings) -> np.ndarray:
+    """diffusers would squash an image of another shape."""
+    return crop_to_shape(next(iter(open_clip(path).frames([0]))), (settings.height, settings.width))
 
 
-def _stretched(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
+def _resized(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
     """As diffusers fits an image to the size."""
     return np.asarray(Image.fromarray(image).resize((settings.width, settings.height), Image.Resampling.LANCZOS))
 
@@ -262,7 +264,7 @@ class Wan(shared.DiffusionModel):
     def first_latents(self, settings: SampleSettings, noise: np.ndarray, image: Path) -> tuple[np.ndarray, np.ndarray]:
         if not self.may_take_image:
             return super().first_latents(settings, noise, image)
-        first = self.vae.encode(_stretched(_first_frame(image), settings)[None])
+        first = self.vae.encode(_resized(_first_frame(image, settings), settings)[None])
         return np.concatenate((first, noise[:, 1:]), 1), np.minimum(np.arange(noise.shape[1]), 1.0)
 
     def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> cells.WanStages:
@@ -273,9 +275,9 @@ class Wan(shared.DiffusionModel):
         assert prompts.negative is not None
         conditions = self._text(prompts.texts)
         if isinstance(self.vae, ConditioningAutoencoder):
-            images = [_first_frame(path) for path in prompts.start_files]
-            stretched = np.stack([_stretched(image, settings) for image in images])
-            conditions |= self._with_mask({"image": self.vae.image_latents(stretched, settings.frames)})
+            images = [_first_frame(path, settings) for path in prompts.start_files]
+            resized = np.stack([_resized(image, settings) for image in images])
+            conditions |= self._with_mask({"image": self.vae.image_latents(resized, settings.frames)})
             if self.vae.clip:
                 conditions["image_tokens"] = self.vae.clip.tokens(images)
                 self.vae.clip.move_to_host()
