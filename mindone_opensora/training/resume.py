@@ -109,10 +109,12 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
 
 def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
     """Return what a checkpoint keeps, so that a later job can tell whether it has the same data and encoders."""
+    options = stored_options(config.model_dump(mode="json"))
     return {
         "dataset_digest": dataset.digest,
         "portable_dataset_digest": dataset.portable_digest,
-        "sources": sources.fingerprints(stored_options(config.model_dump(mode="json"))),
+        "sources": sources.fingerprints(options),
+        "encoders": sources.encoder_fingerprints(options),
     }
 
 
@@ -135,6 +137,9 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batc
         log.warning("This run began when `linear` meant a polynomial of the power 0.9. It goes on along a line.")
         free.add("scheduler")
     changes = [text for key, text in differences.items() if key not in free]
+    for place, digest in sources.encoder_fingerprints(now).items():
+        if found.record.get("encoders", {}).get(place, digest) != digest:
+            changes.append(f"{place} holds other weights")
     same_clips = found.record["dataset_digest"] == dataset.digest
     if other_data := not (same_clips or found.record.get("portable_dataset_digest") == dataset.portable_digest):
         changes.append("the table's clips or captions differ")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.convert import convert
@@ -145,3 +145,14 @@ def test_every_container_opens_as_it_did(tmp_path, source):
     kept = lora_base.as_kept(original, tmp_path / "run")
     assert (kept.config, kept.shapes, kept.folder) == (original.config, original.shapes, tmp_path / "run/lora_base")
     assert all(np.array_equal(kept.read(name), original.read(name)) for name in original.shapes)
+
+
+def test_an_encoder_that_was_replaced_in_its_place_is_refused(tmp_path):
+    pipeline = shutil.copytree(PIPELINE, tmp_path / "pipeline")
+    train(lora := tmp_path / "lora", model_path=str(pipeline))
+    (pipeline / "vae/README.md").write_text("A note changes nothing.")
+    write_other_weights(pipeline / "transformer" / FILE).replace(pipeline / "transformer" / FILE)
+    assert np.array_equal(train(lora, steps=2, model_path=str(pipeline)), WEIGHTS[UNADAPTED])
+    save_file({name: 2 * each for name, each in load_file(pipeline / "vae" / FILE).items()}, pipeline / "vae" / FILE)
+    with pytest.raises(UserError, match=r"pipeline/vae holds other weights.*accept_changes"):
+        train(lora, steps=3, model_path=str(pipeline))
