@@ -8,6 +8,7 @@ import numpy as np
 
 from mindone_opensora.base.host import GIB
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset
@@ -87,6 +88,8 @@ def job_report(
         "checkpoint_bytes": checkpoint,
         "checkpoints_kept": kept,
     }
+    if isinstance(config, DiffusionConfig) and config.adapters().lora_rank:
+        report["older_lora_bytes"] = checkpoint - 8 * trained
     if times:
         hours = steps / summary["updates"] * _epoch_seconds(summary, times, setup, replicas) / 3600
         report["estimated_cache_bytes"] = _cache_bytes(times.model, dataset, batcher, config)
@@ -114,6 +117,8 @@ def print_job(job: dict[str, Any]) -> None:
     print(f"The job has {job['steps']:,} step(s), which is {job['steps'] / epoch:,.1f} epoch(s).")
     room = shown_size((kept + 1) * size)
     print(f"A checkpoint takes {shown_size(size)}. Up to {kept} are kept while another is saved, which takes {room}.")
+    if "older_lora_bytes" in job:
+        print(f"Each older LoRA stays without its optimizer state, and takes {shown_size(job['older_lora_bytes'])}.")
     if "estimated_hours" in job:
         print(f"A cache would take an estimated {shown_size(job['estimated_cache_bytes'])}.")
         hours = f"{job['estimated_hours']:,.2f} hours, or {job['estimated_card_hours']:,.2f} card-hours"

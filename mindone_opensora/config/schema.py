@@ -88,7 +88,7 @@ class RunConfig(Section):
     ckpt_save_steps: int | None = option(500, "Updates between checkpoints; the last update is always saved.", ge=1)
     ckpt_save_epochs: int | None = option(None, "Also save after every so many epochs.", ge=1)
     ckpt_save_minutes: float | None = option(None, "Also save when this many minutes have passed.", gt=0)
-    ckpt_max_keep: int = option(3, "Checkpoints to keep.", ge=1)
+    ckpt_max_keep: int = option(3, "Checkpoints to keep whole. An older LoRA loses only its optimizer state.", ge=1)
     compile_cache: bool = option(True, "Keep the compiled gradient graph in output_path, for restarts.")
     profile: bool = option(False, "Write a MindSpore profile of two early updates into output_path/profile.")
     trackers: list[Literal["swanlab", "wandb"]] = option([], "Also log to these; each needs its client installed.")
