@@ -40,7 +40,8 @@ def deep_pixels(path: Path, image: Image.Image) -> np.ndarray | None:
     transfer = (image.info.get("nclx_profile") or {}).get("transfer_characteristics")
     if image.format != "HEIF" or image.mode != "RGB" or image.info["bit_depth"] <= 8 or transfer not in HDR_CURVES:
         return None
-    return np.asarray(pillow_heif.open_heif(path, convert_hdr_to_8bit=False))
+    photo = pillow_heif.open_heif(path, convert_hdr_to_8bit=False)
+    return np.array(photo)  # a view would outlive the photo's memory
 
 
 def by_colour_tags(image: Image.Image, remarks: list[str], deep: np.ndarray | None) -> Image.Image | None:
