@@ -2,6 +2,7 @@
 
 import logging
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.evaluation import EvaluateConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.stored import stored_config
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.sources import SOURCE_OPTIONS
@@ -70,13 +71,12 @@ def spread(paths: list[Path], count: int, best: Path | None) -> list[Path]:
 
 
 def _stored_config(newest: Checkpoint, config: EvaluateConfig) -> DiffusionConfig:
-    origin, record = str(newest.path / run.RECORD), newest.record
+    settings, recipe = deepcopy(newest.record["config"]), newest.record["recipe"]
     # The options may hold paths from another working folder, and the recipe has them whole.
-    places = {
-        name: record["recipe"][name] for name in SOURCE_OPTIONS if os.path.exists(record["recipe"].get(name) or "")
-    }
-    layers = [Layer(origin, record["config"]), Layer(origin, places)]
-    own = resolve(train_schema(layers), layers)
+    places = {name: recipe[name] for name in SOURCE_OPTIONS if os.path.exists(recipe.get(name) or "")}
+    for section in (part for part in settings.values() if isinstance(part, dict)):
+        section |= {name: place for name, place in places.items() if name in section}
+    own = stored_config(str(newest.path / run.RECORD), settings)
     if not isinstance(own, DiffusionConfig):
         raise UserError(f"{newest.path} holds an autoencoder.", "Score it with `reconstruct`.")
     return own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})

@@ -7,6 +7,7 @@ import pytest
 
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import evaluate as evaluation
+from mindone_opensora.commands.evaluated_weights import open_subject
 from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.weights import run
@@ -76,3 +77,12 @@ def test_a_run_is_evaluated_from_another_working_folder(tmp_path, evaluate, monk
     train(tmp_path / "lora", model_path=f"./{PIPELINE.name}")
     monkeypatch.chdir(tmp_path)
     assert evaluate(tmp_path / "lora") == {0: FIRST_SUM, 1: FIRST_SUM}
+
+
+def test_an_older_run_is_evaluated_under_the_rules_that_it_began_with(tmp_path):
+    train(output := tmp_path / "run")
+    path = run.checkpoint_path(output, 1) / run.RECORD
+    record = json.loads(path.read_text())
+    assert record["config"]["data"].pop("small_clips") != "drop"
+    path.write_text(json.dumps(run.sealed(record)))
+    assert open_subject(output, EvaluateConfig()).config.data.small_clips == "drop"

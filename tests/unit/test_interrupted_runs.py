@@ -3,9 +3,10 @@
 import os
 import signal
 import struct
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -171,3 +172,13 @@ def test_a_run_that_goes_back_forgets_the_later_best_and_previews(tmp_path):
     train_plainly(output, **WATCHED, train_steps=4)
     assert sorted(path.name for path in (output / "previews").iterdir())[-1] == "step-00000004"
     assert (output / "best").resolve().is_dir() and results(output)["best"][0]["step"] <= 4
+
+
+def test_the_tracker_of_a_resumed_job_gets_every_step_once_and_in_order(tmp_path, monkeypatch):
+    with failing(3, Killed(), (plain_runs.Validation, "run")), suppress(Killed):
+        train_plainly(tmp_path / "run", **WATCHED, ckpt_save_steps=2)
+    wandb = Mock(__spec__=Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    train_plainly(tmp_path / "run", **WATCHED, trackers=["wandb"])
+    sent = [(call.kwargs["step"], "val_loss" in call.args[0]) for call in wandb.init().log.call_args_list]
+    assert sent == sorted([(step, False) for step in range(1, 7)] + [(step, True) for step in (0, 2, 4, 6)])
