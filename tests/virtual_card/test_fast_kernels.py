@@ -19,8 +19,8 @@ def sample(folder, name, *card, more=()):
     return on_card(*card, "mindone-opensora", "sample", *words, trial=True, XDG_CACHE_HOME=str(folder / "cache"))
 
 
-def train(folder, name, *card, more=(), config=TINY):
-    words = training(config, folder / name, "--cache_folder", folder / "latents", "--train_steps", 2, *more)
+def train(folder, name, *card, more=()):
+    words = training(TINY, folder / name, "--cache_folder", folder / "latents", "--train_steps", 2, *more)
     return on_card(*card, *words, trial=True, XDG_CACHE_HOME=str(folder / "cache"))
 
 
@@ -50,12 +50,17 @@ def test_a_pipeline_tries_them_before_it_takes_the_card(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "launcher",
-    [pytest.param(name, marks=pytest.mark.xdist_group(f"card-trial-{name}")) for name in ("msrun", "mpirun")],
-)
-def test_all_ranks_take_the_usual_kernels_if_one_card_fails(tmp_path, launcher):
-    ranks = ["--cards", 2, "--launcher", launcher, "--log_dir", tmp_path / "logs"]
+@pytest.mark.xdist_group("card-trial-mpirun")
+def test_under_mpirun_each_rank_tries_its_own_card(tmp_path):
+    printed = sample(tmp_path, "out", "--cards", 2, "--launcher", "mpirun", "--fault", "crash", "--faulty_card", 1)
+    assert "on rank 1 the fast ones failed their trial (its process crashed" in printed
+    assert len(latents_in(tmp_path / "out")) == 1
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("card-trial-msrun")
+def test_all_ranks_take_the_usual_kernels_if_one_card_fails(tmp_path):
+    ranks = ["--cards", 2, "--log_dir", tmp_path / "logs"]
     printed = train(tmp_path, "faulty", *ranks, "--fault", "wrong", "--faulty_card", 1)
     assert "Using the usual kernels: on rank 1 the fast ones failed their trial" in printed
     assert sorted(path.stem.partition("-")[2] for path in tmp_path.rglob("fast-kernels/*")) == ["failed", "passed"]
