@@ -75,7 +75,7 @@ def _t5_name(name: str) -> str:
 
 def _vocabulary(reader: gguf.GGUFReader) -> LazyTensor:
     """Put together again the SentencePiece model that llama.cpp has taken apart."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     prefix = "tokenizer.ggml."
     fields = {name.removeprefix(prefix): f.contents() for name, f in reader.fields.items() if name.startswith(prefix)}

@@ -79,7 +79,7 @@ def _is_private(field: str, value: object) -> bool:
 
 def for_export(config: Mapping[str, Any]) -> dict[str, Any]:
     """Hide the sources that we open again, and drop what other programs have noted of their machine."""
-    result = {}
+    result: dict[str, Any] = {}
     for field, value in config.items():
         if field in _SOURCES and isinstance(value, str):
             result[field] = hidden(value, _SOURCES[field])

@@ -43,7 +43,7 @@ def _unsupported(origin: str, method: str, name: str) -> UserError:
 def _marks(tensors: Tensors, header: Mapping[str, str], origin: str) -> dict[str, dict[str, Any]]:
     """Return the mark of each weight that has one."""
     try:
-        marks = {}
+        marks: dict[str, Any] = {}
         for layer, mark in json.loads(header.get(_MARKS_IN_HEADER, '{"layers": {}}'))["layers"].items():
             # The header may lack the prefix of the tensors' names, and covers all networks in the file.
             places = (layer, f"model.diffusion_model.{layer}", layer.rpartition(".transformer.")[2])
