@@ -10,7 +10,7 @@ from mindone_opensora.config.preparation import FiltersConfig, PrepareConfig
 from mindone_opensora.preparation import scenes
 from mindone_opensora.preparation.analysis import Analysis
 from mindone_opensora.preparation.borders import common_crop
-from mindone_opensora.preparation.duplicates import NearHashes
+from mindone_opensora.preparation.duplicates import NearHashes, motion_profile, move_alike
 from mindone_opensora.preparation.footage import Footage
 from mindone_opensora.preparation.measure import picture_file
 from mindone_opensora.preparation.target import Target
@@ -29,6 +29,7 @@ class Clip:
     rate: float  # of its file
     scores: dict[str, float]
     hash: int
+    profile: np.ndarray | None
     folder: Path
     sampled: list[int]  # frames that have a stored picture
     reason: str = ""  # why it is dropped
@@ -53,15 +54,19 @@ def _samples_in(analysis: Analysis, first: int, stop: int) -> np.ndarray:
     return analysis.samples[slice(*np.searchsorted(analysis.samples["frame"], [first, stop]))]
 
 
+def _motions(analysis: Analysis, first: int, stop: int) -> np.ndarray:
+    own = analysis.frames["motion"][first:stop][: -analysis.lag]  # the last ones are compared with the next clip
+    return scenes.across_holds(own, analysis.rate)
+
+
 def _scores(analysis: Analysis, first: int, stop: int, times: np.ndarray) -> dict[str, float]:
     """A score that a very short clip has no frames for is left out."""
     frames = analysis.frames[first:stop]
-    motions = frames["motion"][: -analysis.lag]  # the last ones are compared with the next clip
     is_one_picture = len(frames) == 1 and not analysis.is_still
     values = {
         "seconds": np.array([] if analysis.is_still else [times[stop] - times[first]]),
         "brightness": frames["brightness"],
-        "motion": np.zeros(1) if is_one_picture else scenes.across_holds(motions, analysis.rate),
+        "motion": np.zeros(1) if is_one_picture else _motions(analysis, first, stop),
         "sharpness": _samples_in(analysis, first, stop)["sharpness"],
     }
     return {name: round(float(np.median(each)), 3) for name, each in values.items() if len(each)}
@@ -107,6 +112,7 @@ def clips_of(footage: Footage, analysis: Analysis, config: PrepareConfig, target
                 rate=analysis.rate,
                 scores=_scores(analysis, first, stop, times),
                 hash=analysis.look(first, stop),
+                profile=motion_profile(_motions(analysis, first, stop)),
                 folder=analysis.folder,
                 sampled=_samples_in(analysis, first, stop)["frame"].tolist(),
             )
@@ -145,7 +151,7 @@ def drop_duplicates(
         seen = images if clip.start is None else videos
         for bits, other in ((bits, kept[index]) for bits, index in seen.near(clip.hash)):
             # Before a fixed camera all parts of a scene look alike, and dropping them would cut it short.
-            if (other.footage, other.scene) != (clip.footage, clip.scene):
+            if (other.footage, other.scene) != (clip.footage, clip.scene) and move_alike(clip.profile, other.profile):
                 clip.drop("duplicate", bits, f"like {other.label}")
                 break
         else:

@@ -9,6 +9,9 @@ import numpy as np
 
 HASH_BITS = 192  # of a clip: three frames
 _MOST_IN_BUCKET = 64
+_STRETCHES = 8
+_NOISE = 0.2  # of motion, which compression alone causes
+_ALIKE_SHARE = 0.2
 
 
 @cache
@@ -24,6 +27,19 @@ def picture_hash(grey: np.ndarray) -> int:
     """
     frequencies = (_cosines(grey.shape[0]) @ grey @ _cosines(grey.shape[1]).T).round().ravel()
     return int.from_bytes(np.packbits(frequencies > np.sort(frequencies)[31]).tobytes(), "big")
+
+
+def motion_profile(motions: np.ndarray) -> np.ndarray | None:
+    """The share of a clip's motion in each stretch of it."""
+    if len(motions) < _STRETCHES:
+        return None
+    means = np.array([stretch.mean() + _NOISE for stretch in np.array_split(motions, _STRETCHES)], np.float32)
+    return means / means.sum()
+
+
+def move_alike(profile: np.ndarray | None, other: np.ndarray | None) -> bool:
+    """Takes before a fixed camera have like hashes, but only a copy also moves at the same moments."""
+    return profile is None or other is None or bool(abs(profile - other).sum() < _ALIKE_SHARE)
 
 
 class NearHashes:
