@@ -27,6 +27,7 @@ from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
+_OURS = ".kept"  # an empty file, without which a folder is the user's
 _NAME_IT = "Name the model in ckpt_path or pretrained_model_path; sampling then takes the LoRA as lora_path."
 
 
@@ -119,9 +120,12 @@ def keep(base: Weights, output: Path) -> None:
     if not _is_elsewhere(base, output):
         return
     kept = output / run.LORA_BASE
+    if kept.exists() and not kept.is_symlink() and not (kept / _OURS).exists():
+        raise UserError(f"{kept} is in the way of the LoRA's model.", "Move it, or choose another output_path.")
     staging, replaced = (run.unfinished_path(output, name) for name in (kept.name, f"replaced-{kept.name}"))
     try:
         staging.mkdir(parents=True)
+        (staging / _OURS).touch()
         neighbours = sorted(output.resolve().parent.glob(f"*/{run.LORA_BASE}"))
         with doing("Keeping the frozen model"):
             for name, source in (files := _files_of(base)).items():
@@ -131,7 +135,9 @@ def keep(base: Weights, output: Path) -> None:
         if sampled_digest(open_weights(staging, ema=base.ema is not False)) != sampled_digest(base):
             raise UserError(f"{base.origin} changed while it was read.", "Start the run again.")
         flush_to_disk(staging)
-        if os.path.lexists(kept):
+        if kept.is_symlink():
+            kept.unlink()
+        elif kept.exists():
             kept.rename(replaced)
         staging.rename(kept)
         flush_to_disk(output)

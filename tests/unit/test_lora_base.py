@@ -156,3 +156,10 @@ def test_an_encoder_that_was_replaced_in_its_place_is_refused(tmp_path):
     save_file({name: 2 * each for name, each in load_file(pipeline / "vae" / FILE).items()}, pipeline / "vae" / FILE)
     with pytest.raises(UserError, match=r"pipeline/vae holds other weights.*accept_changes"):
         train(lora, steps=3, model_path=str(pipeline))
+
+
+def test_a_folder_of_the_users_under_that_name_is_not_replaced(tmp_path, base):
+    theirs = shutil.copytree(PIPELINE / "vae", tmp_path / "run/lora_base")
+    with pytest.raises(UserError, match="lora_base is in the way"):
+        lora_base.keep(open_weights(base), tmp_path / "run")
+    assert (theirs / FILE).read_bytes() == (PIPELINE / "vae" / FILE).read_bytes()
