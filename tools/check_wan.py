@@ -62,17 +62,25 @@ def trained_vae(rng: np.random.Generator) -> diffusers.AutoencoderKLWan:
     return vae
 
 
-def make_pipeline(folder: Path, rng: np.random.Generator) -> None:
-    torch.manual_seed(0)
-    tokenizer = wan_pipelines.tokenizer_of(" ".join(clips.ALL_PROMPTS).split(), tokenizers.pre_tokenizers.Whitespace())
-    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 256, "freq_dim": 64, "num_layers": LAYERS}
-    transformer = diffusers.WanTransformer3DModel(
+def new_transformer(layers: int) -> diffusers.WanTransformer3DModel:
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 24, "ffn_dim": 256, "freq_dim": 64, "num_layers": layers}
+    return diffusers.WanTransformer3DModel(
         **sizes, in_channels=CHANNELS, out_channels=CHANNELS, text_dim=wan_pipelines.TEXT_WIDTH
     )
+
+
+def shorten_text(transformer: Path) -> None:
+    config = transformer / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"text_len": TEXT_LENGTH}))
+
+
+def make_pipeline(folder: Path, rng: np.random.Generator, layers: int = LAYERS) -> None:
+    torch.manual_seed(0)
+    tokenizer = wan_pipelines.tokenizer_of(" ".join(clips.ALL_PROMPTS).split(), tokenizers.pre_tokenizers.Whitespace())
+    transformer = new_transformer(layers)
     parts = {"text_encoder": wan_pipelines.text_encoder_of(tokenizer), "scheduler": wan_pipelines.scheduler_of(3.0)}
     diffusers.WanPipeline(tokenizer, vae=trained_vae(rng), transformer=transformer, **parts).save_pretrained(folder)
-    config = folder / "transformer/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"text_len": TEXT_LENGTH}))
+    shorten_text(folder / "transformer")
 
 
 def command(*words: object) -> None:
@@ -80,10 +88,10 @@ def command(*words: object) -> None:
 
 
 def train(folder: Path, name: str, prompts: clips.Prompts, options: str) -> None:
-    table = folder / f"{name}-clips/clips.csv"
+    table = folder / f"clips-of-{len(prompts)}-prompts/clips.csv"
     if not table.exists():
         rng = np.random.default_rng(len(prompts))
-        vague = [(pixels, VAGUE) for pixels, _ in clips.captioned_clips(prompts, 2 if name == "model" else 0, rng)]
+        vague = [(pixels, VAGUE) for pixels, _ in clips.captioned_clips(prompts, 0 if prompts is WHITE else 2, rng)]
         clips.write_dataset(table.parent, [*clips.captioned_clips(prompts, 16, rng), *vague])
     shared = f"--family wan --image_size 32 32 --num_frames {clips.FRAMES} --target_fps {clips.FPS} --batch_size 16"
     shared += " --drop_remainder True --scheduler cosine_decay --warmup_steps 20 --betas 0.9 0.95 --use_ema False"
