@@ -1,218 +1,178 @@
-"""`fast` beside the default sampler, plain Euler and the methods that were dropped, on a model of the demo's clips.
+"""`fast` beside the default sampler, and beside Euler and step reuse at the same cost.
 
-python tools/bench_sampling.py outputs/demo/model --guidance_scale 1.5
-python tools/bench_sampling.py WAN/model --guidance_scale 2 --negative_prompt "a ball"    # from check_wan.py
+python tools/train_sampling_models.py FOLDER
+python tools/bench_sampling.py FOLDER/opensora-? FOLDER/wan-? --cache_folder FOLDER/converged
 
-PSNR is of the pixels of all videos, against the converged solution from the same noise and guidance. An evaluation is
-one half of guidance. Each rival gets as many as `fast`. Times are of denoising alone, and the best of `--rounds`.
+Each video has its PSNR against the converged solution from the same noise and guidance. A cell holds their median,
+the PSNR that the worst tenth stay below, and how many videos show what their prompt says.
 """
 
 import argparse
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import to_array
+from mindone_opensora.base.files import atomic_path, file_digest, value_digest
 from mindone_opensora.commands.calibrate import calibrate
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
-from mindone_opensora.demo.clips import FPS, PROMPTS, judge
-from mindone_opensora.modeling.diffusion import Predict, Prompts, Step
+from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
+from mindone_opensora.modeling.diffusion import Prompts, Step
 from mindone_opensora.modeling.flow import euler_steps
-from mindone_opensora.modeling.multistep import fast_steps, multistep, spaced_times
 from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator, open_generator
-from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import noise_source
 
-Result = tuple[np.ndarray, float]  # latents, and the evaluations that they took
+# By the first word of a model's name. The weak guidance suits these small models; the strong is the family's default.
+GUIDANCE = {"opensora": (1.5, 7.0), "wan": (2.0, 5.0)}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "opensora": {"vae_micro_batch_size": FRAMES},
+    "wan": {"negative_prompt": "a ball"},
+}
+CONVERGED_STEPS = 200
+
+
+class Score(NamedTuple):
+    median: float
+    worst_tenth: float
+    right: int
+
+    def __str__(self) -> str:
+        return f"{self.median:.1f}, {self.worst_tenth:.1f}, {self.right}"
+
+
+def _last(steps: Iterator[Step]) -> np.ndarray:
+    return deque(steps, maxlen=1)[0].latents
 
 
 class Problem:
     """One batch of all prompts, with a method for each way to solve it."""
 
-    def __init__(self, generator: Generator, options: dict) -> None:
-        self.run = run = Generation(generator, resolve(SampleConfig, [Layer("bench", options)]))
-        self.settings, self.process = run.settings, run.model.process(run.settings)
-        self.budget = fast_steps(self.settings.steps)
+    def __init__(self, generator: Generator, options: dict[str, Any]) -> None:
+        self.run = run = Generation(generator, resolve(SampleConfig, [Layer("bench", options | {"fast": True})]))
+        self.settings, self.budget = run.settings._replace(fast_steps=None), run.settings.steps_taken
         self.sampler = generator.sampler(BatchShape(len(run.requests), *self.settings[:3]))
         self.sources = [noise_source(options["seed"], each.prompt, each.repeat) for each in run.requests]
         embeddings = run.embed(run.requests, keep_encoder=True)
         texts = [embeddings[each.texts[0]] for each in run.requests]
         prompts = Prompts(texts, self.sources, None if run.negative is None else embeddings[run.negative])
         self.guided = self.sampler.guided(self.settings, prompts)
-        own, negative = run.model.conditions(
-            self.settings, prompts._replace(text_length=run.model.architecture.model_max_length)
-        )
-        self.halves = [Guided(self.guided.graphs, each, None, self.guided.weight_at) for each in (own, own | negative)]
         self.noise = self.sampler.first_latents(self.settings, self.sources)
         self.ratios = np.ones((len(self.noise), self.noise.shape[2]))
+
+    def _even_times(self, steps: int) -> np.ndarray:
+        return self.run.model.process(self.settings).times(np.linspace(1, 0, steps + 1))
 
     def _flow(self, *state: np.ndarray) -> np.ndarray:
         return self.guided(*state)[:, : self.noise.shape[1]]
 
-    def _last(self, steps: Iterator[Step]) -> np.ndarray:
-        return list(steps)[-1].latents
+    def converged(self) -> np.ndarray:
+        """Not by the solver of `fast`, whose own errors would then go unseen."""
+        times = np.minimum(self._even_times(CONVERGED_STEPS).astype(np.float64), 999.99)
+        return _last(unipc_steps(self._flow, self.noise, times, self.ratios == 1))
 
-    def _multistep(self, predict: Predict, times: np.ndarray) -> np.ndarray:
-        return self._last(multistep(predict, self.noise, self.process, times, self.ratios, self.noise.copy))
+    def default(self) -> np.ndarray:
+        return self.sampler.denoise(self.settings, self.guided, self.sources)
 
-    def _usual(self, predict: Predict) -> np.ndarray:
+    def fast(self) -> np.ndarray:
+        return self.sampler.denoise(self.run.settings, self.guided, self.sources)
+
+    def euler(self) -> np.ndarray:
+        times = np.repeat(self._even_times(self.budget)[:, None], len(self.noise), 1)
+        return _last(euler_steps(self.guided, self.noise, times, self.ratios, np.zeros))
+
+    def reusing(self, steps: frozenset[int]) -> np.ndarray:
+        predict = Reusing(self.guided, steps, self.settings.steps, np.asarray)
         return self.sampler.denoise(self.settings, predict, self.sources)
-
-    def default(self) -> Result:
-        return self._usual(self.guided), 2 * self.settings.steps
-
-    def fast(self, steps: int) -> Result:
-        return self.sampler.denoise(self.settings._replace(fast_steps=steps), self.guided, self.sources), 2 * steps
-
-    def euler(self) -> Result:
-        times = np.repeat(self.process.times(np.linspace(1, 0, self.budget + 1))[:, None], len(self.noise), 1)
-        return self._last(euler_steps(self.guided, self.noise, times, self.ratios, np.zeros)), 2 * self.budget
-
-    def evenly_spaced(self) -> Result:
-        return self._multistep(self.guided, self.process.times(np.linspace(1, 0, self.budget, False))), 2 * self.budget
-
-    def unipc(self) -> Result:
-        times = np.append(np.minimum(spaced_times(self.process, self.budget), 999), 0).astype(np.float64)
-        return self._last(unipc_steps(self._flow, self.noise, times, self.ratios == 1)), 2 * self.budget
-
-    def sparing_guidance(self, reuses: bool) -> Result:
-        """Half of the steps leave out the second half of guidance: every other one, or else the last ones."""
-        steps, gaps, calls = int(self.budget / 0.75), [], []
-
-        def predict(*state: np.ndarray) -> np.ndarray:
-            now, prompted = float(state[1][0]), self.halves[0](*state)
-            calls.append(now)
-            if len(calls) % 2 if reuses else len(calls) <= steps // 2:
-                gaps.append((now, prompted - self.halves[1](*state)))
-            then, gap = gaps[-1]
-            if then != now and not reuses:
-                return prompted
-            if then != now and len(gaps) > 1:
-                gap = gap + (gap - gaps[-2][1]) * (now - then) / (then - gaps[-2][0])
-            return prompted + (self.settings.guidance - 1) * gap
-
-        return self._multistep(predict, spaced_times(self.process, steps)), len(calls) + len(gaps)
-
-    def easycache(self, threshold: float) -> Result:
-        """Reuse output minus input, until the change that the last two evaluations foretell adds up to this."""
-        computed: list[tuple[np.ndarray, np.ndarray]] = []
-        inputs: list[np.ndarray] = []
-        debt = 0.0
-
-        def predict(latents: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-            nonlocal debt
-            inputs.append(latents)
-            if 3 < len(inputs) < self.settings.steps:
-                (older, older_flow), (last, flow) = computed[-2:]
-                rate = np.abs(flow - older_flow).mean() / np.abs(last - older).mean()
-                debt += rate * np.abs(latents - inputs[-2]).mean() / np.abs(flow).mean()
-                if debt < threshold:
-                    return flow - (latents - last)  # the method is stated for noise minus data
-            debt = 0.0
-            computed.append((latents, self._flow(latents, *rest)))
-            return computed[-1][1]
-
-        return self._usual(predict), 2 * len(computed)
-
-    def magcache_steps(self) -> frozenset[int]:
-        """Choose steps by how the size of the blocks' residual changes, with the threshold that meets the budget."""
-        sizes = []
-
-        def predict(*state: np.ndarray) -> np.ndarray:
-            prediction, residual = self.guided.with_residual(*state)
-            sizes.append(np.linalg.norm(to_array(residual), axis=-1))
-            return prediction
-
-        def chosen(threshold: float) -> frozenset[int]:
-            steps, debt = [0], 0.0
-            for index in range(1, len(sizes)):
-                debt += abs(1 - np.mean(sizes[index] / sizes[steps[-1]]))
-                if debt > threshold:
-                    steps, debt = [*steps, index], 0.0
-            return frozenset(steps)
-
-        self._usual(predict)
-        return next(steps for steps in map(chosen, np.geomspace(1e-3, 10, 200)) if len(steps) <= self.budget)
-
-    def reusing(self, steps: frozenset[int]) -> Result:
-        return self._usual(Reusing(self.guided, steps, self.settings.steps, np.asarray)), 2 * len(steps)
 
     def pixels(self, latents: np.ndarray) -> np.ndarray:
         return np.stack([self.run.decode(latent) for latent in latents])
 
+    def right(self, videos: np.ndarray) -> int:
+        return sum(judge(video) == PROMPTS[each.prompt] for video, each in zip(videos, self.run.requests, strict=True))
 
-def rivals(scored: Problem, generator: Generator, options: dict) -> dict[str, Callable[[], Result]]:
-    """Their thresholds and steps are fitted on other noise than is scored."""
-    options = options | {"seed": options["seed"] + 1, "num_samples": 1}
-    fitting, low, high = Problem(generator, options), 0.01, 3.0
-    for _ in range(6):
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if fitting.easycache(middle)[1] > 2 * scored.budget else (low, middle)
+    def score(self, latents: np.ndarray, converged: np.ndarray) -> Score:
+        videos = self.pixels(latents)
+        squares = np.square(videos - converged.astype(np.float64)).reshape(len(videos), -1)
+        psnr = 10 * np.log10(255**2 * squares.shape[1] / np.maximum(squares.sum(1), 1))  # finite for equal videos
+        return Score(float(np.median(psnr)), float(np.quantile(psnr, 0.1)), self.right(videos))
+
+
+def converged_videos(problem: Problem, folder: Path) -> np.ndarray:
+    weights = [file_digest(path) for path in problem.run.generator.weights.files]
+    asked = [repr(problem.settings), problem.run.negative, problem.noise.tolist()]
+    path = folder / f"{value_digest([weights, asked, CONVERGED_STEPS])}.npy"
+    if not path.exists():
+        videos = problem.pixels(problem.converged())
+        with atomic_path(path) as temporary, open(temporary, "wb") as file:
+            np.save(file, videos)
+    return np.load(path)
+
+
+def calibrated_steps(problem: Problem, options: dict[str, Any]) -> frozenset[int]:
+    """They are fitted on other noise than is scored."""
     with tempfile.TemporaryDirectory() as folder:
-        asked = {"speedup": scored.settings.steps / scored.budget, "output_path": folder}
+        asked = {"speedup": problem.settings.steps / (problem.budget + 0.5), "output_path": folder}
+        asked |= {"seed": options["seed"] + 1, "captions": list(PROMPTS)[::5], "num_samples": 1}
         files = calibrate(resolve(CalibrateConfig, [Layer("bench", options | asked)]))
         by_steps = next(path for path in files if path.stem == "computed_steps")
-        calibrated = frozenset(resolve(SampleConfig, read_layers(by_steps)).reuse.computed_steps)
-    return {
-        "Adams-Bashforth, evenly spaced": scored.evenly_spaced,
-        "UniPC, spaced as `fast`": scored.unipc,
-        "`fast`, guidance reused in every other step": partial(scored.sparing_guidance, True),
-        "`fast`, no guidance in the last half": partial(scored.sparing_guidance, False),
-        "EasyCache": partial(scored.easycache, high),
-        "MagCache": partial(scored.reusing, fitting.magcache_steps()),
-        "`computed_steps` from `calibrate`": partial(scored.reusing, calibrated),
-    }
+        return frozenset(resolve(SampleConfig, read_layers(by_steps)).reuse.computed_steps)
+
+
+def row(generator: Generator, options: dict[str, Any], cache_folder: Path, with_reuse: bool) -> list[object]:
+    problem = Problem(generator, options)
+    converged = converged_videos(problem, cache_folder)
+    methods: list[Callable[[], np.ndarray]] = [problem.default, problem.fast, problem.euler]
+    if with_reuse:
+        methods.append(partial(problem.reusing, calibrated_steps(problem, options)))
+    problem.guided(problem.noise, np.zeros(len(problem.noise), np.float32), problem.ratios == 1)  # compiles
+    scores, seconds = [], []
+    for method in methods:
+        started = time.process_time()
+        latents = method()
+        seconds.append(time.process_time() - started)
+        scores.append(problem.score(latents, converged))
+    steps = f"{problem.settings.steps}, {problem.budget}"
+    return [steps, problem.right(converged), *scores, f"{seconds[0] / seconds[1]:.1f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ckpt_path")
-    parser.add_argument("--guidance_scale", type=float, required=True)
-    parser.add_argument("--negative_prompt", default="")
-    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("models", nargs="+", type=Path, help="Folders with names such as opensora-0 and wan-1.")
+    parser.add_argument("--cache_folder", type=Path, required=True, help="Keeps the converged videos.")
+    parser.add_argument("--seed", type=int, default=23)
     parser.add_argument("--num_samples", type=int, default=2, help="For each of the 16 prompts.")
-    parser.add_argument("--cpu_threads", type=int)
-    parser.add_argument("--converged_steps", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no_rivals", action="store_true", help="Only the default, `fast` and Euler.")
-    options = vars(parser.parse_args())
-    converged_steps, rounds, no_rivals = (options.pop(name) for name in ("converged_steps", "rounds", "no_rivals"))
-    options |= {"captions": list(PROMPTS), "fps": FPS, "batch_size": len(PROMPTS), "use_vae_decode": False}
-    config = resolve(SampleConfig, [Layer("bench", options)])
-    device.start(config.runtime)
-    generator = open_generator(config)
-    problem = Problem(generator, options)
-    converged = problem.pixels(problem.fast(converged_steps)[0]).astype(np.float64)
-    methods = {"Default": problem.default, "`fast`": partial(problem.fast, problem.budget), "Euler": problem.euler}
-    methods |= {} if no_rivals else rivals(problem, generator, options)
-
-    seconds, results = dict.fromkeys(methods, np.inf), {}
-    for _ in range(rounds):
-        for name, method in methods.items():
-            started = time.perf_counter()
-            results[name] = method()
-            seconds[name] = min(seconds[name], time.perf_counter() - started)
-    print("| Method | Evaluations | Seconds | Speed-up | PSNR, dB | Right |\n|---|---|---|---|---|---|")
-    for name, (latents, evaluations) in results.items():
-        videos = problem.pixels(latents)
-        psnr = 10 * np.log10(255**2 / np.square(videos - converged).mean())
-        right = sum(
-            judge(video) == PROMPTS[each.prompt] for video, each in zip(videos, problem.run.requests, strict=True)
-        )
-        times = f"{seconds[name]:.2f} | {seconds['Default'] / seconds[name]:.2f}"
-        print(f"| {name} | {evaluations} | {times} | {psnr:.1f} | {right} of {len(videos)} |")
+    parser.add_argument("--no_reuse", action="store_true", help="Leave out step reuse, which needs calibrating.")
+    asked = parser.parse_args()
+    shared = {"seed": asked.seed, "num_samples": asked.num_samples, "captions": list(PROMPTS), "fps": FPS}
+    shared |= {"use_vae_decode": False, "batch_size": len(PROMPTS), "cpu_threads": 1}
+    titles = ["Model", "Guidance", "Steps", "Converged, right", "Default", "`fast`", "Euler"]
+    titles += [*([] if asked.no_reuse else ["Step reuse"]), "Speed-up"]
+    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
+    for model in asked.models:
+        family = model.name.partition("-")[0]
+        if family not in GUIDANCE:
+            parser.error(f"The name of {model} begins with neither {' nor '.join(GUIDANCE)}.")
+        options = shared | OPTIONS[family] | {"ckpt_path": str(model)}
+        config = resolve(SampleConfig, [Layer("bench", options)])
+        device.start(config.runtime)
+        generator = open_generator(config)
+        for guidance in GUIDANCE[family]:
+            cells = row(generator, options | {"guidance_scale": guidance}, asked.cache_folder, not asked.no_reuse)
+            print("|", " | ".join(map(str, [model.name, f"{guidance:g}", *cells])), "|", flush=True)
 
 
 if __name__ == "__main__":
