@@ -46,7 +46,7 @@ class SamplingConfig(Section):
         "rflow", "The solver, among those that suit the model; by default the model's own."
     )
     sampling_steps: int = option(30, "Denoising steps; by default the model's own.", ge=1, le=1000)
-    fast: bool = option(False, "Take about a third of those steps, with a more accurate solver in place of sampler.")
+    fast: bool = option(False, "Take half of those steps, with a solver of its own in place of sampler.")
     guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", ge=0)
     guidance_scale_2: float | None = option(None, "The same for the low-noise expert; by default guidance_scale.", ge=0)
     boundary_ratio: float | None = option(

@@ -1,10 +1,15 @@
-"""The solver of `fast`: Adams-Bashforth of order 2, with a corrector that costs no further evaluation.
+"""The solver of `fast`: an Adams method of order 2 that is as stable as Euler's.
+
+Strong guidance makes the flow stiff: a long step overshoots, and the next flow points back. Adams-Bashforth takes the
+flow's slope from the step before, which amplifies that zigzag, and a corrector amplifies it more. A slope over two
+steps does not see the zigzag, so the steps may be twice as long. With even steps the weights are 5/4, 0 and -1/4.
 
 Divided by signal + noise, the latents of any process lie on the straight path from data to noise. The solver works on
-that path, where `level` is the share of noise. docs/performance.md compares it with the methods that were dropped.
+that path, where `level` is the share of noise.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +18,12 @@ from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
 from mindone_opensora.modeling.flow import END_TIME, shift_times
 from mindone_opensora.modeling.process import Process
 
-NAME = "adams-bashforth"
-_SHARE_OF_STEPS = 0.36
+NAME = "stabilised-adams"  # in a sample's JSON; other arithmetic needs another name
+_SHARE_OF_STEPS = 0.5
 _FEWEST_STEPS = 8
 # The path bends most at its two ends, so the steps crowd there.
 _CROWDING = 1.5  # towards the data
-_LEAST_SHIFT = 3.0  # towards the noise
+_LEAST_SHIFT = 2.0  # towards the noise
 
 
 class _Point(NamedTuple):
@@ -28,7 +33,7 @@ class _Point(NamedTuple):
 
 def fast_steps(steps: int) -> int:
     """Return how many steps stand in for that many of a family's own solver."""
-    return max(round(_SHARE_OF_STEPS * steps), min(steps, _FEWEST_STEPS))
+    return max(math.ceil(_SHARE_OF_STEPS * steps), min(steps, _FEWEST_STEPS))
 
 
 def spaced_times(process: Process, steps: int, boundary: float | None = None) -> np.ndarray:
@@ -42,11 +47,13 @@ def spaced_times(process: Process, steps: int, boundary: float | None = None) ->
     return times
 
 
-def _travel(points: Sequence[_Point], start: float, end: float) -> np.ndarray:
-    """Integrate the polynomial through the points' flows."""
-    places = (np.array([point.level for point in points]) - start) / (end - start)
-    weights = np.linalg.solve(np.vander(places, increasing=True).T, (start - end) / np.arange(1, len(points) + 1))
-    return np.sum([float(weight) * point.flow for weight, point in zip(weights, points, strict=True)], axis=0)
+def _travel(earlier: _Point, now: _Point, end: float) -> np.ndarray:
+    """Integrate the line through the two flows, from now to the end."""
+    length = now.level - end
+    if earlier.level == now.level:
+        return length * now.flow
+    slope = (now.flow - earlier.flow) / (earlier.level - now.level)
+    return length * (now.flow + length / 2 * slope)
 
 
 def multistep(
@@ -62,7 +69,7 @@ def multistep(
     mixtures = [*map(process.mixture, times.tolist()), (1.0, 0.0)]
     scales = [signal + noise for signal, noise in mixtures]
     levels = [noise / (signal + noise) for signal, noise in mixtures]
-    active, history, before = edit_ratios == 1, list[_Point](), latents
+    active, history = edit_ratios == 1, list[_Point]()
     for index, time in enumerate(times.tolist()):
         level, (signal, noise) = levels[index], mixtures[index]
         joining = (edit_ratios * END_TIME >= time) & ~active
@@ -70,14 +77,11 @@ def multistep(
             latents = where_frames(joining, signal * latents + noise * edit_noise(), latents)
         if boundary is not None and time < boundary <= times[index - 1]:
             history = []  # the other expert's flow says nothing of this one's
-        moving = active | joining
-        flow = process.flow(predict(latents, np.full(len(latents), time, np.float32), moving), latents, time)
+        active = active | joining
+        flow = process.flow(predict(latents, np.full(len(latents), time, np.float32), active), latents, time)
         history = [_Point(old.level, where_frames(joining, flow, old.flow)) for old in history[-2:]]
         history.append(_Point(level, flow))
-        here = latents / scales[index]
-        if len(history) > 1:
-            here = where_frames(active, before + _travel(history, levels[index - 1], level), here)
-        moved = scales[index + 1] * (here + _travel(history[-2:], level, levels[index + 1]))
-        step = Step(latents, moving, where_frames(moving, moved, latents))
-        active, before, latents = moving, here, step.latents
+        moved = scales[index + 1] * (latents / scales[index] + _travel(history[0], history[-1], levels[index + 1]))
+        step = Step(latents, active, where_frames(active, moved, latents))
+        latents = step.latents
         yield step

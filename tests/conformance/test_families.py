@@ -218,7 +218,7 @@ def test_it_samples_a_batch_with_step_reuse(case):
 def test_two_ranks_with_split_guidance_make_the_same_fast_videos(case):
     expected = latents_in(case.alone / "fast")
     np.testing.assert_allclose(latents_in(case.ranks / "halves"), expected, atol=TOLERANCE * np.abs(expected).max())
-    assert json.loads((case.ranks / "halves" / "000-a.json").read_text())["computed_steps"] == 11
+    assert json.loads((case.ranks / "halves" / "000-a.json").read_text())["computed_steps"] == 15
 
 
 @slow

@@ -13,6 +13,7 @@ from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.base.files import file_digest
 from mindone_opensora.demo.clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
 from mindone_opensora.demo.demo import GUIDANCE, SAMPLES_PER_PROMPT
+from mindone_opensora.modeling.multistep import fast_steps
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests.virtual_card.cards import needs_the_card, on_card
 
@@ -55,12 +56,15 @@ def test_evaluate_ranks_the_final_the_early_and_the_untrained_weights(demo, scri
     assert results[0]["is_marked_best"] and (demo / "model/best").resolve().name == "step-00001500"
 
 
-def test_fast_is_as_near_to_the_converged_videos_as_the_default_and_nearer_than_euler_at_its_cost(pipe):
-    settings = ({"fast": True, "sampling_steps": 300}, {}, {"fast": True}, {"sampling_steps": 11})
-    converged, *others = (pipe(list(PROMPTS), seed=5, **each).astype(float) for each in settings)
-    default, fast, euler = (10 * np.log10(255**2 / np.square(videos - converged).mean()) for videos in others)
-    print(f"From the converged videos: the default {default:.1f} dB, fast {fast:.1f}, Euler {euler:.1f}")
-    assert fast >= max(default - 1, euler + 3)
+@pytest.mark.parametrize("guidance", [GUIDANCE, 7])
+def test_fast_is_within_3_db_of_the_default_and_nearer_to_the_converged_videos_than_euler_at_its_cost(pipe, guidance):
+    settings = ({"fast": True, "sampling_steps": 300}, {}, {"fast": True}, {"sampling_steps": fast_steps(30)})
+    converged, *others = (pipe(list(PROMPTS), seed=5, guidance_scale=guidance, **each) / 255 for each in settings)
+    default, fast, euler = (
+        np.quantile(-10 * np.log10(np.square(videos - converged).mean((1, 2, 3, 4))), [0.5, 0.1]) for videos in others
+    )
+    print(f"The median and the worst tenth, in dB: the default {default}, fast {fast}, Euler {euler}")
+    assert fast[0] >= default[0] - 3 and (fast >= euler).all()
 
 
 @pytest.mark.long

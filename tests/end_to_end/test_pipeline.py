@@ -49,13 +49,13 @@ def test_nothing_is_compiled_from_the_second_fast_video_on(pipe, model, monkeypa
 
 
 def test_the_json_says_what_fast_used(command, tmp_path):
-    assert "11 steps in place of 30" in command("--fast", "--sampling_steps", 30, "--captions", "a").err
+    assert "15 steps in place of 30" in command("--fast", "--sampling_steps", 30, "--captions", "a").err
     stored = json.loads((tmp_path / "out/000-a.json").read_text())
     assert [stored[key] for key in ("solver", "steps", "fast_steps", "computed_steps")] == [
-        "adams-bashforth",
+        "stabilised-adams",
         30,
-        11,
-        11,
+        15,
+        15,
     ]
     assert "needs no calibration" in command("--fast", "--captions", "a", name="calibrate", status=2).err
 

@@ -1,4 +1,4 @@
-"""The solver of `fast` on normally distributed data, whose flow and whose solution are known exactly."""
+"""The solver of `fast` on normal distributions and mixtures of them, whose flows are known exactly."""
 
 import numpy as np
 import pytest
@@ -45,11 +45,58 @@ def test_it_converges_at_second_order_or_better(process):
     assert fine.dtype == np.float32 and error(process, fine) < min(error(process, coarse) / 10, 1e-3)
 
 
-def test_it_is_nearer_than_euler_in_three_times_the_steps():
+def test_it_is_nearer_than_euler_in_twice_the_steps():
     process = PROCESSES["flow"]
     times = np.repeat(process.times(np.linspace(1, 0, 31))[:, None], 2, 1)
     *_, euler = euler_steps(ideal(process), NOISE, times, ALL, None)
     assert error(process, solved(process, fast_steps(30))[-1].latents) < error(process, euler.latents) / 2
+
+
+def guided_mixture(guidance):
+    """The exact flow of 16 normal distributions, steered towards the four that a prompt describes."""
+    means, deviation = np.random.default_rng(1).normal(0, 0.5, (16, 4)), 0.2
+
+    def flow(points, level, means):
+        variance = ((1 - level) * deviation) ** 2 + level**2
+        offsets = points[:, None] - (1 - level) * means
+        logits = -np.square(offsets).sum(2, keepdims=True) / (2 * variance)
+        shares = np.exp(logits - logits.max(1, keepdims=True))
+        flows = means + ((1 - level) * deviation**2 - level) * offsets / variance
+        return (shares * flows).sum(1) / shares.sum(1)
+
+    def predict(latents, times, noisy):
+        prompted, free = (flow(latents[:, :, 0, 0, 0], float(times[0]) / 1000, each) for each in (means[:4], means))
+        return (free + guidance * (prompted - free)).reshape(latents.shape)
+
+    return predict
+
+
+def ends(predict, noise, steps, fast):
+    process, ratios = flow_process(), np.ones((len(noise), 1))
+    if fast:
+        *_, last = multistep(predict, noise, process, spaced_times(process, steps), ratios, None)
+    else:
+        times = np.repeat(process.times(np.linspace(1, 0, steps + 1))[:, None], len(noise), 1)
+        *_, last = euler_steps(predict, noise, times, ratios, None)
+    return last.latents.reshape(len(noise), -1)
+
+
+@pytest.mark.parametrize("guidance", [1.5, 5, 7])
+def test_under_guidance_the_median_and_the_worst_tenth_are_nearer_than_with_euler_at_its_cost(guidance):
+    predict, noise = guided_mixture(guidance), np.random.default_rng(2).standard_normal((100, 4, 1, 1, 1))
+    converged = ends(predict, noise, 1000, fast=False)
+    fast, euler = (
+        np.quantile(np.linalg.norm(ends(predict, noise, fast_steps(30), fast) - converged, axis=1), [0.5, 0.9])
+        for fast in (True, False)
+    )
+    assert (fast < euler).all()
+
+
+def test_a_flow_as_stiff_as_euler_can_bear_dies_away():
+    """The demo's model pulls with a rate of 10 to 20 at guidance 7. Even steps of 1/15 let Euler bear 30."""
+    process, times = flow_process(), np.linspace(1000, 0, 15, endpoint=False)
+    *_, last = multistep(lambda latents, *_: -20 * latents, NOISE, process, times, ALL, None)
+    assert np.abs(last.latents).max() < 0.1 * np.abs(NOISE).max()
 
 
 def test_no_step_spans_two_experts():
@@ -61,7 +108,7 @@ def test_no_step_spans_two_experts():
 
     converged, aware, unaware = (
         solved(process, steps, experts, boundary=boundary)[-1].latents
-        for steps, boundary in ((2000, None), (18, 600), (18, None))
+        for steps, boundary in ((2000, None), (fast_steps(50), 600), (fast_steps(50), None))
     )
     assert np.abs(aware - converged).max() < min(0.02, np.abs(unaware - converged).max() / 2)
 
@@ -79,11 +126,11 @@ def test_a_reference_is_kept_or_joins_in_at_its_edit_ratio(process):
 
 
 def test_a_model_of_few_steps_keeps_them():
-    assert [fast_steps(steps) for steps in (1, 4, 20, 30, 50, 100)] == [1, 4, 8, 11, 18, 36]
+    assert [fast_steps(steps) for steps in (1, 4, 20, 30, 50, 100)] == [1, 4, 10, 15, 25, 50]
     assert np.isfinite(solved(PROCESSES["flow"], 1, boundary=600)[-1].latents).all()
 
 
-def test_a_flow_is_shifted_by_at_least_3():
-    none, usual, strong = (spaced_times(flow_process(shift), 11) for shift in (1, 3, 12))
+def test_a_flow_is_shifted_by_at_least_2():
+    none, usual, strong = (spaced_times(flow_process(shift), 11) for shift in (1, 2, 12))
     np.testing.assert_allclose(none, usual, rtol=1e-5)
     assert (strong[1:] > usual[1:]).all()
