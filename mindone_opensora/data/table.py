@@ -234,7 +234,7 @@ def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     number, listed = 0, set()
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
         logger.info("Taking the captions from %s", printable(str(table)))
-        overruled = {}
+        overruled: dict[str, None] = {}
         asked = wanted._replace(captions=wanted.captions and not own)
         for number, (name, caption, *cells) in _rows(table, asked, encoding):
             name = name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
