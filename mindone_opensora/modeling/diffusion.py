@@ -125,6 +125,7 @@ class SampleSettings(NamedTuple):
     boundary: float | None = None  # the time below which a second expert takes over
     guidance_2: float | None = None  # from then on
     fast_steps: int | None = None  # of the shared multistep solver, in place of `steps` of `sampler`
+    stretches_images: bool = False  # as diffusers does, if the user has named the size; otherwise they are cropped
 
     @property
     def steps_taken(self) -> int:

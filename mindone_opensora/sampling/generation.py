@@ -49,7 +49,8 @@ class Generation:
         """`latents` [videos, C, T, h, w] replace the starting noise."""
         self.generator, self.model, self.config = generator, generator.model, generator.completed(config)
         sampling, self.conditioning = self.config.sampling, self.config.conditioning
-        self.settings = settings_of(sampling, self.config.video, self.model)
+        settings = settings_of(sampling, self.config.video, self.model)
+        self.settings = settings._replace(stretches_images=bool(config.video.image_size))
         self.rule = reuse_rule(self.config.reuse, self.settings.steps, self.model)
         if self.rule is not None and sampling.fast:
             raise UserError("fast leaves too few steps for step reuse to skip any.", "Use one of the two.")
@@ -168,7 +169,7 @@ class Generation:
         return [[self._references[path] for path in request.references] for request in batch]
 
     def _start_images(self, files: Sequence[Path]) -> np.ndarray:
-        return read_images(files, self.settings[1:3], "resize_crop")
+        return read_images(files, self.settings[1:3], "stretch" if self.settings.stretches_images else "resize_crop")
 
     def predictor(self, guided: Guided) -> Predict:
         if self.rule is None:

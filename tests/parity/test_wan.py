@@ -66,7 +66,7 @@ def assert_same_frames(pair, theirs=None, image=None, ours=(), only_theirs=(), *
     options = SIZE | {"num_inference_steps": 6, "guidance_scale": 3.0, "negative_prompt": "dull"} | options
     side = pair.model.vae.downscale
     latents = noise(1, tiny.CHANNELS, 3, SIZE["height"] // side, SIZE["width"] // side)
-    start = {"image": Image.open(image).crop((0, 7, 70, 42))} if image else {}  # diffusers would stretch it
+    start = {"image": Image.open(image)} if image else {}
     expected = tiny.frames_of(theirs or pair.theirs, PROMPT, latents, **options | start | dict(only_theirs))
     given = {name: value for name, value in options.items() if value is not None} | dict(ours)
     frames = pair.ours(

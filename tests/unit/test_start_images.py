@@ -1,4 +1,4 @@
-"""A start image of another shape than the video is cropped, and never squashed."""
+"""A start image of another shape than the video is cropped, unless the user has named the size."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from mindone_opensora.families.wan.model import Wan
+from mindone_opensora.modeling.diffusion import SampleSettings
 from mindone_opensora.sampling.generation import Generation
 
 
@@ -26,10 +27,10 @@ def assert_is_round(frame):
 def test_wan(portrait):
     seen = []
     vae = SimpleNamespace(encode=lambda frames: seen.append(frames[0]) or np.zeros((1, 1)))
-    model, settings = SimpleNamespace(may_take_image=True, vae=vae), SimpleNamespace(height=48, width=96)
+    model, settings = SimpleNamespace(may_take_image=True, vae=vae), SampleSettings(5, 48, 96)
     Wan.first_latents(model, settings, np.zeros((1, 2)), portrait)
     assert_is_round(seen[0])
 
 
 def test_a_model_that_takes_the_image_as_it_is_given(portrait):
-    assert_is_round(Generation._start_images(SimpleNamespace(settings=(5, 48, 96)), [portrait])[0, 0])
+    assert_is_round(Generation._start_images(SimpleNamespace(settings=SampleSettings(5, 48, 96)), [portrait])[0, 0])

@@ -73,8 +73,8 @@ def _boundary(architecture: WanConfig, folder: Folder) -> float | None:
 
 
 def _first_frame(path: Path, settings: SampleSettings) -> np.ndarray:
-    """diffusers would squash an image of another shape."""
-    return crop_to_shape(next(iter(open_clip(path).frames([0]))), (settings.height, settings.width))
+    frame = next(iter(open_clip(path).frames([0])))
+    return frame if settings.stretches_images else crop_to_shape(frame, (settings.height, settings.width))
 
 
 def _resized(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
