@@ -30,7 +30,7 @@ from mindone_opensora.data.captions import has_words_at_risk
 from mindone_opensora.data.dataset import Dataset, file_corrections
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import Shape, View, Window, read_window, window_starts
+from mindone_opensora.data.windows import Shape, View, Window, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
@@ -240,9 +240,11 @@ class Contents:
 
     def latent_key(self, clip: int, view: View) -> CacheKey | None:
         digest, _ = self._digests[clip]
-        fields: tuple = view if view.fps else view[:-1]  # a view that is not resampled has no rate in its key
+        fields: tuple = (view.shape, view.start, view.stride, view.transform, view.backend)
         if clip in self.dataset.cuts:
-            fields = (*view, self.dataset.cuts[clip])
+            fields = (*fields, view.fps, self.dataset.cuts[clip])
+        elif view.fps:
+            fields = (*fields, view.fps)
         if clip in self._corrections:  # an entry without them may hold the pixels as they are stored
             fields = (*fields, *self._corrections[clip])
         return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
@@ -260,14 +262,7 @@ class Contents:
             total = int(self.dataset.sizes[clip, 0])
             for shape in dict.fromkeys(bucket.shape for bucket in self.buckets.odds(clip)):
                 for start in window_starts(total, shape[0], config):
-                    view = View(
-                        shape,
-                        start,
-                        config.frame_stride,
-                        config.transform_name,
-                        config.video_backend,
-                        config.target_fps,
-                    )
+                    view = view_of(config, shape, start, config.frame_stride)
                     yield clip, view, self.latent_key(clip, view)
 
     def stale(self, kind: str, clips: list[int]) -> UserError:

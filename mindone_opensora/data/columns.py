@@ -7,6 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing, suggest
+from mindone_opensora.config.data import DATA_RULES
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Wanted(NamedTuple):
     video_column: str | None = None
     caption_column: str | None = None
     extras: Extras = ()
+    data_rules: int = DATA_RULES
 
 
 class MissingColumn(UserError):

@@ -19,7 +19,7 @@ from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.old_caches import OldLatents, OldTexts
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, window_starts
+from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.decord_movie import require_decord
 from mindone_opensora.media.excerpt import ClipFile
@@ -148,7 +148,7 @@ class Loader:
             start = rng.choice(window_starts(total, frames, config))
         else:
             start = rng.integers(last_start(total, frames, stride) + 1)
-        return View(micro.bucket, int(start), stride, config.transform_name, config.video_backend, config.target_fps)
+        return view_of(config, micro.bucket, int(start), stride)
 
     def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
         name, view = self.dataset.name(clip), self._view(micro, slot, clip)

@@ -38,11 +38,10 @@ from mindone_opensora.media.frame_folder import frame_names
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 50_000_000
-_MEDIA_SUFFIX = re.compile(
-    r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ts|m2?ts|3gp|ogv|mxf|y4m|vob|dv|m2[tv]"
-    r"|gif|a?png|jpe?g|jfif|webp|bmp|tiff?|avif|hei[cf]|hif)",
-    re.I,
+_FIRST_SUFFIX = re.compile(
+    r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ts|m2?ts|3gp|ogv|mxf|y4m|gif|a?png|jpe?g|webp|bmp|tiff?|avif)", re.I
 )
+_MEDIA_SUFFIX = re.compile(rf"{_FIRST_SUFFIX.pattern}|\.(vob|dv|m2[tv]|jfif|hei[cf]|hif)", re.I)
 # What trainers, editors and phones keep beside a clip or a note.
 _SIDECAR_SUFFIX = re.compile(
     r"(\.(txt|caption|md|html?|pdf|jsonl?|[ct]sv|parquet|toml|ya?ml|xml|xmp|aae|srt|vtt|np[yz]|pth?|safetensors"
@@ -227,9 +226,23 @@ def _walk(folder: Path) -> tuple[dict[str, Path | None], list[Path]]:
     return found, tables
 
 
+def _under_first_rules(
+    folder: Path, found: dict[str, Path | None], tables: list[Path]
+) -> tuple[dict[str, Path | None], list[Path]]:
+    """A run that began under data_rules 1 must find the same clips as it did then."""
+    found = {
+        name: text
+        for name, text in found.items()
+        if _FIRST_SUFFIX.fullmatch(Path(name).suffix) or (folder / name).is_dir()
+    }
+    return found, [] if any(found.values()) else [table for table in tables if table.stem == "metadata"]
+
+
 def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
     found, tables = _walk(folder)
+    if wanted.data_rules == 1:
+        found, tables = _under_first_rules(folder, found, tables)
     own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
     number, listed = 0, set()
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
@@ -290,9 +303,8 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     root = Path(config.video_folder or (path if path.is_dir() else path.parent)).expanduser()
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
-    wanted = Wanted(
-        True, need_captions, config.video_column, config.caption_column, RANGES if config.use_ranges else ()
-    )
+    extras = RANGES if config.use_ranges else ()
+    wanted = Wanted(True, need_captions, config.video_column, config.caption_column, extras, config.data_rules)
     names: list[str] = []
     cuts: dict[int, Cut] = {}
     captions, sizes, has_captions = [], array("i"), False

@@ -25,6 +25,7 @@ class View(NamedTuple):
     transform: str
     backend: str
     fps: float | None = None  # that the clip is resampled to; `start` and `stride` count those frames
+    deinterlaces: bool = True
 
 
 class Window(NamedTuple):
@@ -32,6 +33,11 @@ class Window(NamedTuple):
     fps: float
     source_frames: int  # the file's true length, whatever the table says
     conditions: dict[str, np.ndarray] | None = None  # what a cache holds besides the latents
+
+
+def view_of(config: DataConfig, shape: Shape, start: int, stride: int) -> View:
+    how = (config.transform_name, config.video_backend, config.target_fps)
+    return View(shape, start, stride, *how, deinterlaces=config.data_rules > 1)
 
 
 def last_start(total: int, frames: int, stride: int) -> int:
@@ -90,7 +96,7 @@ def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) 
 
 
 def read_window(file: ClipFile, view: View) -> Window:
-    source = open_clip(file, view.backend, view.fps)
+    source = open_clip(file, view.backend, view.fps, view.deinterlaces)
     frames, height, width = view.shape
     if view.transform == "stretch":
         view = view._replace(stride=max(source.num_frames // frames, 1))

@@ -93,6 +93,10 @@ class Movie:
             self.remarks.append("it is interlaced, and each frame is made from its earlier field")
             self.corrections.append(DEINTERLACING)
 
+    def keep_fields_woven(self) -> None:
+        self._combed = np.zeros(0, bool)
+        self.corrections = [each for each in self.corrections if each != DEINTERLACING]
+
     def _remarks(self, first: av.VideoFrame) -> list[str]:
         remarks = (
             [colours.TRANSPARENCY] if _has_alpha(first) and first.to_ndarray(format="rgba")[..., 3].min() < 255 else []

@@ -26,12 +26,13 @@ class ClipSize(NamedTuple):
     width: int
 
 
-def open_clip(file: ClipFile, backend: str = "av", fps: float | None = None) -> Source:
+def open_clip(file: ClipFile, backend: str = "av", fps: float | None = None, deinterlaces: bool = True) -> Source:
     """With `fps`, a video is resampled to that rate."""
+    source = _open(file.path, backend, keeps_index=True) if isinstance(file, Excerpt) else _open(file, backend)
+    if isinstance(source, Movie) and not deinterlaces:
+        source.keep_fields_woven()
     if isinstance(file, Excerpt):
-        source: Source = CutSource(_open(file.path, backend, keeps_index=True), file)
-    else:
-        source = _open(file, backend)
+        source = CutSource(source, file)
     return Resampled(source, fps) if fps and source.num_frames > 1 else source
 
 

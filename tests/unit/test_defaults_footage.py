@@ -228,3 +228,20 @@ def test_entries_from_before_a_files_pixels_were_corrected_are_stale_and_no_othe
     with Loader(dataset, now, 0, cache) as loader:
         (batch,) = loader.load([MicroBatch(0, 0, (5, 16, 16), (0, 1, 2))])
     assert [moments.any() for moments in batch.moments] == [False, True, True]
+
+
+def test_an_earlier_run_finds_the_clips_and_the_pixels_that_it_began_with(tmp_path):
+    for name in ("phone", "interlaced", "captions-json"):
+        shutil.copytree(INPUTS / name, tmp_path / name)
+    combed = {}
+    for rules, count in ((1, 2), (2, 5)):
+        options = {"image_size": (48, 64), "num_frames": 4, "views_per_clip": 1, "max_lost_share": 1}
+        config = DataConfig(csv_path=str(tmp_path), data_rules=rules, **options)
+        dataset = load_dataset(config)
+        assert len(set(dataset.names)) == count
+        clip = dataset.names.index("interlaced/00001.MTS")
+        with Loader(dataset, config, 0) as loader:
+            (batch,) = loader.load([MicroBatch(0, 0, (4, *dataset.sizes[clip, 1:].tolist()), (clip,))])
+        lit = batch.pixels[0, -1, ..., 0] > 200
+        combed[rules] = bool((lit[10] != lit[11]).any())
+    assert combed == {1: True, 2: False}
