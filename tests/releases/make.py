@@ -3,6 +3,7 @@
 Run it once for each release. Its folder is never changed afterwards.
 """
 
+import csv
 import json
 import os
 import re
@@ -12,8 +13,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tests.releases import recipe
 from tests.releases.recipe import FAMILIES, FROM_TWO_RANKS, HERE, RUNS, SAVED_STEP, continuation, run_options
+from tests.unit.test_prepare import film, rows
 
 _NOT_KEPT = ("footage", "tensorboard", ".lock", "logs", "continued", "*.html", "*digests-v1.jsonl")
 
@@ -72,7 +76,32 @@ def train(release):
         release.command("train", *continuation(name, f"continued/{name}"))
         entries = map(json.loads, (release.folder / "continued" / name / "metrics.jsonl").read_text().splitlines())
         figures[name] = [{key: value for key, value in e.items() if not key.endswith("_s")} for e in entries]
+    last = release.folder / f"continued/{recipe.EVALUATED}/checkpoints/step-{recipe.LAST_STEP:08d}"
+    shutil.copy(last / "ema-00000.safetensors", release.folder / "continued-ema.safetensors")
+    release.command("evaluate", f"runs/{recipe.EVALUATED}", *recipe.EVALUATE)
     return figures
+
+
+def draw_shot(seed):
+    """A random pattern that drifts sideways, for two seconds."""
+    pattern = np.random.default_rng(seed).integers(40, 220, (6, 16, 3), np.uint8).repeat(8, 0).repeat(8, 1)
+    return np.stack([pattern[:, shift : shift + 64] for shift in range(50)])
+
+
+def prepare_and_edit(release):
+    """One row is deleted, one is rewritten and one changes sides, as in a spreadsheet."""
+    for number in range(3):
+        film(release.folder / f"raw/{number}.mp4", *map(draw_shot, range(3 * number, 3 * number + 3)))
+    release.command("prepare", *recipe.PREPARE)
+    tables = {side: rows(release.folder / f"prepared/{side}.csv") for side in ("train", "val")}
+    del tables["train"][0]
+    tables["train"][0]["text"] = "sks In my own words."
+    tables["val"].append(tables["train"].pop())
+    for side, edited in tables.items():
+        with (release.folder / f"prepared/{side}.csv").open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(edited[0]))
+            writer.writeheader()
+            writer.writerows(edited)
 
 
 def make(commit):
@@ -83,7 +112,8 @@ def make(commit):
         release = Release(commit, Path(scratch))
         folder = release.folder
         shutil.copytree(recipe.FOOTAGE, folder / "footage")
-        (folder / "table.csv").write_text(recipe.TABLE)
+        (folder / "table.csv").write_text(recipe.TABLE, encoding="utf-8")
+        prepare_and_edit(release)
         (folder / "causalvae.json").write_text(json.dumps(recipe.CAUSAL_VAE))
         (folder / "continued.json").write_text(json.dumps(train(release), indent=1))
         release.command("sample", "--ckpt_path", "runs/opensora-v1-2", *recipe.SAMPLE, "--output_path", "samples")
@@ -92,7 +122,7 @@ def make(commit):
         print_configs(release)
         lines = (f"{json.dumps(call)}: {json.dumps(flags)}" for call, flags in list_flags(release).items())
         (folder / "flags.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        shutil.copytree(folder, target, ignore=shutil.ignore_patterns(*_NOT_KEPT))
+        shutil.copytree(folder, target, symlinks=True, ignore=shutil.ignore_patterns(*_NOT_KEPT))
 
 
 if __name__ == "__main__":

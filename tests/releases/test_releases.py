@@ -17,6 +17,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.training.metrics import read_metrics
 from tests.releases import recipe
 from tests.releases.recipe import HERE, continuation
+from tests.unit.test_prepare import rows
 
 RELEASES = sorted(path.parent for path in HERE.glob("*/flags.json"))
 LIMIT = 5_000_000
@@ -30,7 +31,7 @@ def stored(request):
 @pytest.fixture
 def moved(stored, tmp_path, monkeypatch):
     """A copy in the working folder, as if a user had brought it from another machine."""
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(stored, tmp_path, symlinks=True, dirs_exist_ok=True)
     shutil.copytree(recipe.FOOTAGE, tmp_path / "footage")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -122,3 +123,35 @@ def test_a_program_for_the_python_api_gives_the_same_results(moved):
     for name in ("video", "videos", "clip"):
         assert now[name].dtype == np.uint8 and now[name].shape == before[name].shape
         assert np.abs(now[name].astype(int) - before[name]).max() <= 1, name
+
+
+@pytest.mark.parametrize("stored", [each for each in RELEASES if (each / "prepared").is_dir()], ids=lambda p: p.name)
+def test_an_edited_folder_of_prepare_keeps_its_rows_and_sides(moved, script):
+    def tables():
+        keys = ("path", "start", "end", "text")
+        return [[[row[key] for key in keys] for row in rows(moved / f"prepared/{n}.csv")] for n in ("train", "val")]
+
+    edited = tables()
+    assert sum(map(len, edited)) == 8 and edited[0][0][-1] == "sks In my own words."
+    for _ in range(2):
+        script("prepare", "", *recipe.PREPARE)
+        assert list(map(sorted, tables())) == list(map(sorted, edited))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [each for each in RELEASES if (each / "wan-cache").is_dir()], ids=lambda p: p.name)
+def test_a_stored_lora_is_evaluated_as_it_was(moved, script):
+    run = moved / "runs" / recipe.EVALUATED
+    before = json.loads((run / "evaluation/evaluation.json").read_text())["results"]
+    script("evaluate", "--output_path again", run, *recipe.EVALUATE)
+    now = json.loads((moved / "again/evaluation.json").read_text())["results"]
+    for key in ("step", "loss", "is_marked_best"):
+        assert [each[key] for each in now] == pytest.approx([each[key] for each in before], rel=1e-4), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", RELEASES[:1], ids=lambda path: path.name)
+def test_a_new_run_adds_what_it_needs_to_a_stored_cache(moved, script):
+    before = set(moved.glob("cache/*/*/*.safetensors"))
+    script("train", "--train_steps 1 --output_path new --compile_cache False", *recipe.run_options("opensora-v1-2"))
+    assert before < set(moved.glob("cache/*/*/*.safetensors"))
