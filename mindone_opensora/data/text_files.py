@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,12 @@ MAX_LINE_LENGTH = 1_000_000
 _BLOCK = 1 << 16
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _DETECTED = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "cp1252")
-_IN_USE = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC
-_FAR_LIKELIER = 2  # a few words fit almost any code page, so the best guess counts only with this lead
+# chardet is offered these too, so that their text is refused and not garbled. A few words fit almost any code page,
+# so one of these must be far likelier to count.
+_REFUSED = ("big5hkscs", "cp932", "euc-jp", "cp949", "cp1250", "cp1251", "koi8-r", "cp1253", "cp1256")
+_FAR_LIKELIER = 15
+# chardet takes Mac Roman, Polish and GBK's accents for Windows-1252, in which they read "cafŽ", "dzia³a" and "caf¨¦".
+_GARBLED = re.compile("[a-z][À-ÖØ-ÞŽŠŒŸ]|[a-z][¹³±¶¼¾][a-z]|¨[¡-À]")
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # xlsx and zip, xls, gzip
 _REMEDY = "Save it as UTF-8, or name its encoding with table_encoding, as in gbk or cp1252."
 _BAD_BYTE = "\udc80"  # stands for what does not decode; unlike U+FFFD, no valid text holds it
@@ -40,12 +45,12 @@ def is_utf8(data: bytes) -> bool:
     return _BAD_BYTE not in data.decode("utf-8", __name__)
 
 
-def _words_beyond_ascii(file: BinaryIO) -> bytes:
-    """The first words that tell encodings apart, however far into the file they are."""
+def _lines_beyond_ascii(file: BinaryIO) -> bytes:
+    """The first lines that tell encodings apart, however far into the file they are."""
     found = b""
     while len(found) < _BLOCK and (block := file.read(_BLOCK) + file.readline(_BLOCK)):
         if not block.isascii():
-            found += b"".join(word + b" " for word in block.split() if not word.isascii())
+            found += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
     return found
 
 
@@ -58,16 +63,24 @@ def _encoding(path: Path, given: str | None) -> str:
         if given and not head.startswith(_MARKS):
             return given
         is_marked = head.startswith(_MARKS) or b"\0" in head[:2]
-        sample = head if is_marked else _words_beyond_ascii(file)
-    if not is_marked and is_utf8(sample):
-        return "utf-8"
-    guesses = chardet.detect_all(sample, encoding_era=_IN_USE, ignore_threshold=True, compat_names=False)
+        sample = head if is_marked else _lines_beyond_ascii(file)
+    if not is_marked:
+        # UTF-8 with a damaged byte is valid in other encodings, which would garble the rest of it.
+        as_utf8 = sample.decode("utf-8", __name__)
+        if len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * as_utf8.count(_BAD_BYTE):
+            return "utf-8"
+        # Amid much English, chardet overlooks a little Chinese, so it is shown only what is near.
+        sample = b" ".join(re.findall(rb"(?:.{0,3}[\x80-\xff])+.{0,3}", sample))
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_DETECTED + _REFUSED, compat_names=False
+    )
     likely = [g["encoding"] for g in guesses if g["confidence"] * _FAR_LIKELIER >= guesses[0]["confidence"]]
-    if likely[0] not in _DETECTED or len({sample.decode(str(name), __name__) for name in likely}) > 1:
+    name = next((name for name in likely if name in _DETECTED), None)
+    if name is None or (name == "cp1252" and _GARBLED.search(sample.decode(name, "replace"))):
         return "utf-8"
     if not is_marked:
-        logger.info("%s is not UTF-8; reading it as %s.", printable(str(path)), likely[0])
-    return likely[0]
+        logger.info("%s is not UTF-8; reading it as %s. table_encoding overrides this.", printable(str(path)), name)
+    return name
 
 
 def read_lines(path: Path, encoding: str | None, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:

@@ -51,15 +51,17 @@ def test_layouts(tmp_path, text):
     ("encoding", "caption"),
     [
         *((name, "海边 café 🌅") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
-        *(("gbk", caption) for caption in ("海边的日落，一只猫在睡觉。", "镜头缓缓掠过鹦鹉")),
-        *(("cp1252", caption) for caption in ("ação", "the dog’s “café” – 5°…")),
+        *(("gbk", caption) for caption in ("海边的日落，一只猫在睡觉。", "a cat 日落", "镜头缓缓掠过鹦鹉")),
+        *(("cp1252", caption) for caption in ("naïve", "Größe über", "ação", "the dog’s “café” – 5°…", "École")),
     ],
 )
 def test_encodings(tmp_path, encoding, caption):
     assert read(tmp_path, f"path,text\na.mp4,{caption}\n".encode(encoding)).captions == [caption]
 
 
-@pytest.mark.parametrize(("encoding", "caption"), [("gbk", "海边的日落"), ("cp1252", "uma ação")])
+@pytest.mark.parametrize(
+    ("encoding", "caption"), [("gbk", "海边的日落"), ("gbk", "the dog’s tail"), ("cp1252", "a naïve dog")]
+)
 def test_one_caption_among_much_english_tells_the_encoding(tmp_path, encoding, caption):
     english = "A golden retriever runs along a beach at sunset. " * 4
     content = "path,text\n" + f"a.mp4,{english}\n" * 1000 + f"b.mp4,{english}{caption}\n"
@@ -89,11 +91,10 @@ def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path):
         ("shift_jis", "猫が寝ている"),
         ("big5", "一隻貓在睡覺"),
         ("mac_roman", "un café"),
-        *(("gbk", caption) for caption in ("a café", "a cat 日落", "the dog’s tail")),
-        *(("cp1252", caption) for caption in ("naïve", "Größe über", "École")),
+        ("gbk", "un café"),
     ],
 )
-def test_other_encodings_and_words_that_fit_several_must_be_named(tmp_path, encoding, caption):
+def test_other_encodings_must_be_named(tmp_path, encoding, caption):
     content = f"path,text\na.mp4,{caption}\n".encode(encoding)
     with pytest.raises(UserError, match=r"Line 2 .* table_encoding"):
         read(tmp_path, content)
