@@ -64,7 +64,8 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
                 writer.make(batch, embeddings)
     except KeyboardInterrupt:
         log.warning("%d sample(s) are finished. The same command makes the rest.", done + len(writer.written))
-        write_gallery(folder)
+        if done or writer.written:
+            write_gallery(folder)
         raise
     written = [writer.written[number] for number in sorted(writer.written)]
     total = Exchange(topology.world).numbers([len(written)]).sum()  # also keeps every rank until all are done

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import PreviewConfig
 from mindone_opensora.modeling import loading
+from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.training.previews import Previews
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-model")]
@@ -52,6 +54,11 @@ def test_a_phones_photo_starts_a_video(pipe):
 def test_a_setting_of_the_prompts_that_is_overruled_is_named(command):
     said = command("--num_frames", 1, "--prompt_path", INPUTS / "validation.json").err
     assert "sets sampling_steps, num_frames, image_size, but" in said
+
+
+def test_ctrl_c_before_the_first_video_is_no_error(command, monkeypatch):
+    monkeypatch.setattr(Generation, "_denoise", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
+    assert "Interrupted." in command("--num_frames", 1, "--captions", "a", status=130).err
 
 
 def files_in(folder):
