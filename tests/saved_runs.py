@@ -22,7 +22,7 @@ UNADAPTED = "proj_out.weight"
 def _save_at_once(trainer):
     step = trainer.steps["denoiser"]
     if trainer.progress.step:  # so that a run's checkpoints differ
-        step.optimizer.state("weights", 0)[:] += 1
+        step._own_part("ema", 0)[:] += 1
     trainer.progress.step = trainer.progress.last_step
     trainer.save(None)
     return step.objective.base and step.objective.base.read(UNADAPTED)
@@ -35,7 +35,7 @@ def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
     settings = {"family": "wan", "model_path": str(PIPELINE), "pretrained_model_path": start and str(start)}
     settings |= {"csv_path": str(table), "output_path": str(output), "cache_folder": str(output.with_name("cache"))}
     settings |= {"image_size": (32, 32), "num_frames": 1, "train_steps": steps, "resume": "auto", "ckpt_max_keep": 1}
-    settings |= {"device_target": "CPU", "offload_optimizer": True, "lora_rank": 2}
+    settings |= {"device_target": "CPU", "offload_optimizer": True, "use_ema": True, "lora_rank": 2}
     layers = [Layer("The test", settings | changes)]
     with (
         patch.object(Trainer, "run", _save_at_once),

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from mindone_opensora.backend.graph import to_array
@@ -11,7 +12,7 @@ from mindone_opensora.commands.evaluated_weights import open_subject
 from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.weights import run
-from tests.saved_runs import PIPELINE, WEIGHTS, as_the_release_stored, train
+from tests.saved_runs import PIPELINE, UNADAPTED, WEIGHTS, as_the_release_stored, train
 
 FIRST_SUM = pytest.approx(sum(values.sum(dtype=float) for values in WEIGHTS.values()))
 
@@ -49,6 +50,7 @@ def test_a_lora_is_put_on_its_own_base_though_that_run_has_gone_on(tmp_path, eva
     if by_the_release:
         as_the_release_stored(lora)
     train(whole, steps=2, lora_rank=None, ckpt_max_keep=2)
+    assert not np.array_equal(run.open_run(whole).read(UNADAPTED), WEIGHTS[UNADAPTED])
     assert evaluate(lora) == {0: FIRST_SUM, 1: FIRST_SUM, 2: FIRST_SUM}
 
 
