@@ -32,7 +32,7 @@ class TextConfig(Section):
     t5_model_name_or_path: str = option("DeepFloyd/t5-v1_1-xxl", "T5 weights; random:tiny is an untrained one.")
     t5_dtype: Precision = option("fp32", "Compute type of T5; with fp16 its largest values stay in fp32.")
     clean_captions: bool = option(True, "Clean text as the released models expect; False only lower-cases it.")
-    keep_words: bool = option(True, "Spare the words that Open-Sora's own cleaning deletes, such as p3rson or @name.")
+    keep_words: bool = option(True, "Spare words such as p3rson or @name, where a model's own cleaning deletes them.")
 
 
 class DecoderConfig(VaeConfig):

@@ -56,6 +56,17 @@ def test_evaluate_ranks_the_final_the_early_and_the_untrained_weights(demo, scri
     assert results[0]["is_marked_best"] and (demo / "model/best").resolve().name == "step-00001500"
 
 
+def test_the_average_of_a_short_run_is_as_good_as_its_plain_weights(demo, script, tmp_path):
+    settings = "--train_steps 200 --use_ema True --ema_decay 0.9999 --scheduler constant"
+    script("train", settings, "-c", demo / "model/config.yaml", "--output_path", tmp_path)
+    averaged = read_metrics(tmp_path / VALIDATION_FILE)[-1]["val_loss"]
+    script("evaluate", "--use_ema False --max_checkpoints 1 --sampling_steps 2 --captions ball", tmp_path)
+    results = json.loads((tmp_path / "evaluation/evaluation.json").read_text())["results"]
+    losses = {result["step"]: result["loss"] for result in results}
+    print(f"Held-out loss: averaged {averaged:.3f}, plain {losses[200]:.3f}, untrained {losses[0]:.3f}")
+    assert averaged != losses[200] and averaged <= 1.1 * losses[200] < losses[0] / 2
+
+
 @pytest.mark.parametrize("guidance", [GUIDANCE, 7])
 def test_fast_is_within_3_db_of_the_default_and_nearer_to_the_converged_videos_than_euler_at_its_cost(pipe, guidance):
     settings = ({"fast": True, "sampling_steps": 300}, {}, {"fast": True}, {"sampling_steps": fast_steps(30)})

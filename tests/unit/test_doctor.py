@@ -170,7 +170,7 @@ def nothing_downloaded(monkeypatch, tmp_path):
 )
 def test_without_its_weights_a_job_keeps_its_width_and_gets_a_few_thousand_tokens(name, width):
     config, absent = job.with_stand_ins(job_config(name))
-    block = parts.Block(config)
+    block = parts.Block.of(config)
     tokens, found = re.match(r"([\d,]+) tokens of width (\d,\d+)", block.size).groups()
     assert "pretrained_model_path" in absent and block.sources[0].origin is None
     assert 1000 < int(tokens.replace(",", "")) < 5000 and found == f"{width:,}"

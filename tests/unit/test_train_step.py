@@ -76,7 +76,8 @@ def test_adamw_clipping_accumulation_loss_scale_and_ema(offload):
             square[name] = BETAS[1] * square[name] + (1 - BETAS[1]) * value**2
             direction = mean[name] / (1 - BETAS[0] ** number) / (np.sqrt(square[name] / (1 - BETAS[1] ** number)) + EPS)
             weights[name] = weights[name] * (1 - RATE * DECAY * (name == "weight")) - RATE * direction
-            average[name] = EMA * average[name] + (1 - EMA) * weights[name]
+            decay = min(EMA, number / (number + 9))
+            average[name] = decay * average[name] + (1 - decay) * weights[name]
 
         for x in batches:
             step.accumulate({"x": x})
