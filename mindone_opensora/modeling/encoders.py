@@ -14,7 +14,7 @@ from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.encoders import RANDOM_PREFIX, SAME_SIZE_PREFIX, TextConfig
-from mindone_opensora.data.captions import caption_loss, clean_caption
+from mindone_opensora.data.captions import caption_loss, clean_caption, whole_loss
 from mindone_opensora.modeling import loading, t5, tokenizer
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.weights.formats import Fields
@@ -117,6 +117,7 @@ class TextEncoder(FrozenEncoder):
     config_class: ClassVar[type[t5.T5Config]] = t5.T5Config
     presets = t5.PRESETS
     title, option = "text encoder", "t5_model_name_or_path"
+    is_multilingual = False
 
     def __init__(self, config: TextConfig, max_tokens: int) -> None:
         settings = {"max_tokens": max_tokens, "clean_captions": config.clean_captions}
@@ -175,16 +176,21 @@ class TextEncoder(FrozenEncoder):
         self._unloaded = None
         super().release()
 
+    def require_readable(self, prompt: str, title: str) -> None:
+        """Refuse a prompt of which nothing is read, since its video would show anything."""
+        if not self.is_multilingual and (loss := whole_loss(prompt, self.cleans, self.keeps_words)):
+            raise UserError(f"{title} {prompt[:60]!r} cannot be followed: {loss}.", "Write it in English words.")
+
     def warn_of(self, caption: str, loss: str) -> None:
         if caption not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(caption)
             last = " Further texts are not named." if len(self._warned) == _MOST_WARNINGS else ""
             log.warning("The text %r: %s.%s", caption[:60] + "..." * (len(caption) > 60), loss, last)
 
-    def warn_of_losses(self, captions: Sequence[str], texts: Sequence[str], cleans: bool) -> None:
+    def warn_of_losses(self, captions: Sequence[str], texts: Sequence[str]) -> None:
         """`texts` are what the tokenizer gets of the captions."""
         for caption, ids in zip(captions, map(self.vocabulary, texts), strict=True):
-            losses = [caption_loss(caption, cleans, self.keeps_words)]
+            losses = [caption_loss(caption, self.cleans, self.keeps_words)]
             if not losses[0] and tokenizer.UNKNOWN in ids:
                 losses.append(f"T5 has no token for {ids.count(tokenizer.UNKNOWN)} part(s) of it")
             if len(ids) >= self.max_tokens:
@@ -195,7 +201,7 @@ class TextEncoder(FrozenEncoder):
     def tokens(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and their mask."""
         texts = [clean_caption(caption, self.cleans, self.keeps_words) for caption in captions]
-        self.warn_of_losses(captions, texts, self.cleans)
+        self.warn_of_losses(captions, texts)
         return tokenizer.tokenize(self.vocabulary, texts, self.max_tokens)
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:

@@ -55,6 +55,9 @@ class Generation:
         if self.rule is not None and sampling.fast:
             raise UserError("fast leaves too few steps for step reuse to skip any.", "Use one of the two.")
         self.requests = list_requests(sampling, self.conditioning, self.model.lenient_json)
+        if not sampling.text_embed_folder:
+            for prompt in dict.fromkeys(request.prompt for request in self.requests):
+                self.model.text.require_readable(prompt, "The prompt")
         warn_of_overruled_settings(self.config)
         require_room(self.model, self.settings, self.config, len(self.requests), len(self.requests) * keeps_videos)
         self.negative = sampling.negative_prompt or (None if self.model.has_null_caption else "")
@@ -169,7 +172,7 @@ class Generation:
         return [[self._references[path] for path in request.references] for request in batch]
 
     def _start_images(self, files: Sequence[Path]) -> np.ndarray:
-        return read_images(files, self.settings[1:3], "stretch" if self.settings.stretches_images else "resize_crop")
+        return read_images(files, self.settings[1:3], "stretch" if self.settings.stretches_images else "area_crop")
 
     def predictor(self, guided: Guided) -> Predict:
         if self.rule is None:

@@ -43,6 +43,8 @@ class Previews:
             raise UserError("This model starts from an image, and preview_prompts has none.", "Set preview_images.")
         for number, prompt in enumerate(self.prompts, 1):
             check_prompt_length(prompt, f"Preview prompt {number}")
+            if data.data_rules > 1:  # a run of an earlier release goes on with its prompts
+                model.text.require_readable(prompt, f"Preview prompt {number}")
         chosen: Fields = {"sampling_steps": config.preview_steps}
         if config.preview_guidance_scale is not None:
             chosen["guidance_scale"] = config.preview_guidance_scale

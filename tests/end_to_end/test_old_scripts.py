@@ -122,12 +122,12 @@ def test_training_from_both_old_caches_then_resuming(script):
 
 
 def test_stored_prompts_and_latents_give_the_same_video(script, models):
-    prompts = ["--captions", "A red ../box, <b>moving</b>", "海边"]
+    prompts = ["--captions", "A red ../box, <b>moving</b>", "海边 sea"]
     common = f"--model_version v1.2 --ckpt_path denoiser {VAE} {T5} --image_size 32 48 --num_frames 18"
     common += " --sampling_steps 2 --fps 24 --frame_interval 3"
     script("scripts/inference.py", f"{common} --output_path direct --save_latent True", *prompts)
     (direct,) = Path("direct").iterdir()
-    names = ["000-a-red-box-b-moving-b", "001-海边"]
+    names = ["000-a-red-box-b-moving-b", "001-海边-sea"]
     assert sorted(path.stem for path in direct.glob("*.mp4")) == names
     assert open_clip(direct / f"{names[0]}.mp4").rate(0, 17) == 8
 

@@ -77,8 +77,10 @@ def test_a_run_loads_as_a_model(trained):
 
 @pytest.mark.slow
 def test_sampling_needs_only_the_run_and_overwrites_nothing(trained, tmp_path, capsys):
-    prompts = ["../../a <b>fox</b>; $(runs)", "猫" * 200]
+    prompts = ["../../a <b>fox</b>; $(runs)", "a " + "猫" * 200]
     arguments = ["sample", "--ckpt_path", trained[0], "--output_path", tmp_path / "out", "--sampling_steps", 2]
+    assert run(*arguments, "--captions", "A fox", "一只猫", "--aes", 6.5) == 2 and not list(tmp_path.glob("out/0*"))
+    assert "T5 reads no Chinese" in capsys.readouterr().err
     assert run(*arguments, "--captions", *prompts) == 0
     assert "Using the EMA weights" in capsys.readouterr().err
     first = {path: path.read_bytes() for path in tmp_path.glob("out/0*")}

@@ -1,7 +1,11 @@
 """No part of a caption or a prompt is lost without a word."""
 
+from contextlib import nullcontext
+
 import pytest
 
+from mindone_opensora import UserError
+from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.data.captions import caption_loss
 from mindone_opensora.data.dataset import load_dataset
@@ -9,7 +13,9 @@ from mindone_opensora.data.unread_captions import warn_of_caption_losses
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.modeling import tokenizer
 from mindone_opensora.modeling.encoders import TextEncoder
+from mindone_opensora.training.previews import Previews
 from tests.distributed.jobs import TABLE
+from tests.unit.test_defaults_footage import config_of
 
 CAT = "一只橘色的猫在草地上奔跑"
 
@@ -52,3 +58,16 @@ def test_the_encoder_says_once_what_it_cuts_off_or_cannot_read(caplog):
     encoder.vocabulary = lambda text: [tokenizer.UNKNOWN, 7]
     encoder.tokens(["кошка"])
     assert "no token for 1 part" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "is_read"), [("opensora-v1-2/tiny", False), ("cogvideox/tiny-t2v", False), ("wan/tiny-t2v", True)]
+)
+def test_no_preview_is_made_of_a_prompt_of_which_nothing_is_read(name, is_read):
+    def begin(prompt, **changes):
+        config = config_of(name, csv_path=str(TABLE), preview_prompts=[prompt], **changes)
+        return Previews(open_diffusion_recipe(config).model, config.preview, config.data, {}, 0, {}).prompts
+
+    assert begin("A cat 猫") == ["A cat 猫"] and begin(CAT, data_rules=1) == [CAT]
+    with nullcontext() if is_read else pytest.raises(UserError, match=r"Preview prompt 1.*no Chinese"):
+        begin(CAT)

@@ -30,6 +30,7 @@ class PromptEncoder(TextEncoder):
         source = config.part("t5_model_name_or_path", "text_encoder")
         super().__init__(TextConfig(t5_model_name_or_path=source, t5_dtype=config.t5_dtype), max_tokens)
         self.settings = {"max_tokens": max_tokens, "attends_to_padding": True}
+        self.cleans = False
         self._pipeline, self._is_the_pipelines = config.model_path, not config.t5_model_name_or_path
 
     @property
@@ -41,7 +42,7 @@ class PromptEncoder(TextEncoder):
 
     def embed(self, captions: Sequence[str]) -> list[np.ndarray]:
         """Return [max_tokens, channels] for each caption."""
-        self.warn_of_losses(captions, captions, cleans=False)
+        self.warn_of_losses(captions, captions)
         ids, _ = tokenizer.tokenize(self.vocabulary, captions, self.max_tokens, pad_to_max=True)
         return list(to_array(self.codec({"input_ids": ids, "attention_mask": np.ones_like(ids)})))
 

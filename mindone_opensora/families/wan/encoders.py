@@ -32,6 +32,7 @@ class PromptEncoder(TextEncoder):
     """A tokenizer beside or inside the given weights comes before the pipeline's."""
 
     config_class, presets = t5.UMT5Config, {"xxl": t5.UMT5Config(), "tiny": _TINY_UMT5}
+    is_multilingual = True
 
     def __init__(self, config: TextConfig, max_tokens: int, folder: Folder) -> None:
         super().__init__(config, max_tokens)
