@@ -19,7 +19,10 @@ from mindone_opensora.config.buckets import (
 )
 from mindone_opensora.config.section import Section, option
 
-Transform = Literal["resize_crop", "center", "crop", "stretch"]
+Transform = Literal["resize_crop", "area_crop", "center", "crop", "stretch"]
+FITTING = (
+    "How frames are fitted; area_crop averages as it shrinks, crop only enlarges, and stretch takes the whole clip."
+)
 ShortClips = Literal["keep", "drop", "repeat_last"]
 DATA_RULES = 2
 MAX_VIEWS = 2_000_000  # the frames that a file may have
@@ -49,9 +52,7 @@ class DataConfig(Section):
     )
     frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
     random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
-    transform_name: Transform = option(
-        "resize_crop", "How frames are fitted; crop only ever enlarges, and stretch also spreads over the whole clip."
-    )
+    transform_name: Transform = option("resize_crop", FITTING)
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
     small_clips: Literal["keep", "drop"] = option("keep", "Train a clip below every resolution at its own size.")
     short_clips: ShortClips = option("keep", "For a video shorter than every bucket; keep takes its own length.")
@@ -146,7 +147,7 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _rate_can_be_chosen(self) -> "DataConfig":
         if self.target_fps and self.transform_name == "stretch":
-            raise ValueError("stretch spreads the frames over the whole clip; with target_fps, use resize_crop")
+            raise ValueError("stretch spreads the frames over the whole clip; with target_fps, use area_crop")
         if self.target_fps and self.vae_latent_folder:
             raise ValueError("target_fps cannot resample the latents in vae_latent_folder; set cache_folder instead")
         return self

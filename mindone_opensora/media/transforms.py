@@ -36,7 +36,7 @@ def crop_to_shape(frame: np.ndarray, size: Size) -> np.ndarray:
 
 
 def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
-    """Resize and crop; bilinear, without antialiasing."""
+    """Resize and crop. Open-Sora saw bilinear frames without antialiasing; `area_crop` averages as it shrinks."""
     h, w = frame.shape[:2]
     if transform == "center":
         scale = max(size[0] / h, size[1] / w)
@@ -44,7 +44,8 @@ def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarra
         resized = cv2.resize(frame, None, fx=scale, fy=scale, interpolation=cv2.INTER_LINEAR)
         return _crop(resized, round(spare[0] / 2), round(spare[1] / 2), size)
     height, width = _covering_size((h, w), size)
-    resized = cv2.resize(frame, (width, height), interpolation=cv2.INTER_LINEAR)
+    averages = transform == "area_crop" and height < h
+    resized = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA if averages else cv2.INTER_LINEAR)
     return _crop(resized, (height - size[0]) // 2, (width - size[1]) // 2, size)
 
 

@@ -20,6 +20,7 @@ from mindone_opensora.data.loader import Loader
 from mindone_opensora.data.losses import footage_share, require_most_of_the_table
 from mindone_opensora.data.start_images import start_files
 from mindone_opensora.data.windows import window_starts
+from mindone_opensora.media.transforms import fit_frame
 from tests.made_clips import dataset_of_sizes, frame_numbers, numbered_frames, write_table, write_video
 
 INPUTS = Path(__file__).parents[1] / "inputs"
@@ -245,3 +246,14 @@ def test_an_earlier_run_finds_the_clips_and_the_pixels_that_it_began_with(tmp_pa
         lit = batch.pixels[0, -1, ..., 0] > 200
         combed[rules] = bool((lit[10] != lit[11]).any())
     assert combed == {1: True, 2: False}
+
+
+@pytest.mark.parametrize("name", [WAN, "cogvideox/2b-lora"])
+def test_fine_texture_does_not_become_false_stripes_when_a_video_is_shrunk(name):
+    """Lines of one pixel average to grey."""
+    frame = np.zeros((1080, 1920, 3), np.uint8)
+    frame[:, ::2] = 255
+    transform = config_of(name).data.transform_name
+    assert np.abs(fit_frame(frame, (480, 832), transform).astype(int) - 128).max() <= 16
+    small = np.random.default_rng(0).integers(256, size=(24, 40, 3), dtype=np.uint8)
+    np.testing.assert_array_equal(fit_frame(small, (48, 64), transform), fit_frame(small, (48, 64), "resize_crop"))

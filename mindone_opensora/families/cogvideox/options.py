@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import FITTING, DataConfig, Transform
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig, PreviewConfig
 from mindone_opensora.config.encoders import text_stand_in
 from mindone_opensora.config.section import option
@@ -73,6 +73,7 @@ class ListsConfig(DataConfig):
     image_column: str | None = option(None, "List of images in data_root; by default each video's first frame.")
     train_resolution: str | None = option(None, f"Sets num_frames and image_size, as in {_USUAL_RESOLUTION}.")
     num_frames: int = option(49, "Frames of a clip.", ge=1, le=MAX_BUCKET_FRAMES)
+    transform_name: Transform = option("area_crop", FITTING)
     target_fps: float | None = option(
         None, "Resample videos to this frame rate; by default gen_fps, so that they keep their speed.", ge=1, le=240
     )

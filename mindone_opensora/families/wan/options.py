@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import FITTING, DataConfig, Transform
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
 from mindone_opensora.config.section import option
@@ -28,6 +28,7 @@ class WanDataConfig(DataConfig):
 
     num_frames: int = option(81, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     target_fps: float | None = option(16, "Resample videos to this frame rate; the 5B has 24.", ge=1, le=240)
+    transform_name: Transform = option("area_crop", FITTING)
     side_multiple: int = option(16, "Round the buckets' sides to multiples of this; the 5B needs 32.", ge=1, le=256)
 
     @property
