@@ -20,7 +20,7 @@ from mindone_opensora.training.schedule import LossScale, learning_rates
 from mindone_opensora.training.step import TrainStep, whole_reader
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
-BETAS, EPS, DECAY, RATE, EMA = (0.8, 0.95), 1e-3, 0.3, 0.05, 0.75
+BETAS, EPS, DECAY, RATE, EMA = (0.8, 0.95), 1e-3, 0.3, 0.05, 0.2  # the warm-up reaches this decay at update 3
 
 
 class SquaredOutput(nn.Cell):

@@ -5,3 +5,4 @@ vae_micro_batch_size: 64
 short_clips: repeat_last
 views_per_clip: 1
 start_learning_rate: 1e-3
+max_lost_share: 0.4
