@@ -11,6 +11,7 @@ import pytest
 from mindone_opensora.parallel.launcher import free_port
 from tests.distributed import jobs
 from tests.distributed.jobs import HANG_SECONDS, LAUNCH, logged, output_of, saved_steps, started, wait_until
+from tests.flags import overridden
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +65,7 @@ def test_sigterm_to_msrun_itself_makes_its_ranks_save_and_stop(tmp_path, endless
 
 
 def test_a_killed_rank_ends_the_others_with_a_message(tmp_path, endless):
-    with started(jobs.bare_variables(2)([*endless, "--ckpt_save_steps=1"]), tmp_path) as processes:
+    with started(jobs.bare_variables(2)(overridden([*endless, "--ckpt_save_steps=1"])), tmp_path) as processes:
         wait_until(lambda: saved_steps(tmp_path / "my run"), processes, tmp_path)
         processes[1].kill()
         assert [process.wait(HANG_SECONDS) for process in processes] == [1, -signal.SIGKILL, 1]
