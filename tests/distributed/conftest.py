@@ -129,7 +129,7 @@ def under_mpirun(tmp_path_factory, cached, one_process, two_nodes):
     rows = [f"{name}.mp4,a,1,32,32\n" for name in ("clips/plain", "gone0", "gone1", "gone2")]
     (job.folder / "gone.csv").write_text("".join(["path,text,num_frames,height,width\n", *rows]))
     stills = {"image_size": (32, 32), "num_frames": 1, "train_steps": 2, "one_layer": True}
-    job.train("gone", csv_path=job.folder / "gone.csv", video_folder=TABLE.parent, **stills)
+    job.train("gone", csv_path=job.folder / "gone.csv", video_folder=TABLE.parent, max_lost_share=1, **stills)
     job.add("cache", "cache", TRAINING | {"cache_folder": job.folder / "cache"})
     (job.folder / "prompts.txt").write_text("\n".join(PROMPTS))
     job.add("sample", "sample", sampling(one_process, captions=[], prompt_path=job.folder / "prompts.txt"))

@@ -1,6 +1,5 @@
 """References, loops, reuse and the files of `sample`, on small models with random weights."""
 
-import gc
 import json
 from html.parser import HTMLParser
 
@@ -12,7 +11,6 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.families.opensora import stdit2
 from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
 from mindone_opensora.modeling.diffusion import Prompts, SampleSettings
-from mindone_opensora.modeling.t5 import T5Encoder
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
 from mindone_opensora.sampling.guidance import Guided
@@ -167,18 +165,12 @@ def test_a_failing_decoder_loses_nothing_and_decoding_runs_alone(command, script
 
 
 def test_t5_is_gone_before_the_denoiser_loads(model, script, tmp_path, monkeypatch):
-    def live_encoders():
-        gc.collect()
-        return sum(type(item) is T5Encoder for item in gc.get_objects())
+    def stop(generator, *_):
+        largest = max(generator.model.text.loaded_parameters(), key=lambda parameter: parameter.size)
+        raise UserError(f"freed: {np.mean(largest.asnumpy() == 0) > 0.9}")  # pages that the system took back read 0
 
-    def stop(*_):
-        raise UserError(f"{live_encoders() - before} more alive")
-
-    before = live_encoders()
     monkeypatch.setattr(Generator, "sampler", stop)
-    assert (
-        "error: 0 more" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
-    )
+    assert "freed: True" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
 
 
 class Page(HTMLParser):
