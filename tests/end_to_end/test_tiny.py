@@ -119,8 +119,13 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
     assert run("cache", *cached) == 0
     assert len(re.findall(" 0 written", capsys.readouterr().err)) == 2
     sizes = iter([1, 2**60])  # the previews before the first update still fit
+
+    def write_previews(_recipe, folder, _writes):
+        folder.mkdir(parents=True)
+        np.empty(next(sizes), np.uint8)
+
     monkeypatch.setattr(DiffusionRecipe, "has_previews", True)
-    monkeypatch.setattr(DiffusionRecipe, "write_previews", lambda *_: np.empty(next(sizes), np.uint8))
+    monkeypatch.setattr(DiffusionRecipe, "write_previews", write_previews)
     assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS, "--batch_size", 8) == 2
     log = capsys.readouterr().err
     assert "Out of memory" in log and (tmp_path / "run/checkpoints/step-00000016").is_dir(), "a preview cost the run"

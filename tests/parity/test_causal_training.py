@@ -47,6 +47,7 @@ def trainer_of(case, folder, changes_weights=False):
     (folder / "config.json").write_text(json.dumps(settings["vae"]))
     options = {_RENAMED.get(name, name): value for name, value in settings["loss"].items()}
     options |= {"disc_channels": settings["discriminator"]["ndf"], "ema_decay": settings.get("ema_decay", 0.9)}
+    options["ema_warmup"] = False  # upstream's average has none
     key = json.dumps([options | {"disc_start": 0}, settings["vae"], case["manifest"], case["weight_seed"]])
     options |= {
         "pretrained_model_path": str(folder),
