@@ -1,4 +1,4 @@
-"""`fast` beside the default sampler, and beside Euler and step reuse at the same cost.
+"""`fast` beside the default sampler, and beside Euler and two kinds of reuse at the same cost.
 
 python tools/train_sampling_models.py FOLDER
 python tools/bench_sampling.py FOLDER/opensora-? FOLDER/wan-? --cache_folder FOLDER/converged
@@ -8,9 +8,9 @@ the PSNR that the worst tenth stay below, and how many videos show what their pr
 """
 
 import argparse
+import itertools
 import os
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -98,6 +98,18 @@ class Problem:
         predict = Reusing(self.guided, steps, self.settings.steps, np.asarray)
         return self.sampler.denoise(self.settings, predict, self.sources)
 
+    def reusing_output(self, steps: frozenset[int]) -> np.ndarray:
+        """Skip the whole network in the other steps, and keep its output minus its input, as EasyCache does."""
+        numbers, kept = itertools.count(), np.zeros_like(self.noise)
+
+        def predict(latents: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+            nonlocal kept
+            if next(numbers) in steps:
+                kept = self._flow(latents, *rest) + latents  # our flow is data minus noise, so the signs turn
+            return kept - latents
+
+        return self.sampler.denoise(self.settings, predict, self.sources)
+
     def pixels(self, latents: np.ndarray) -> np.ndarray:
         return np.stack([self.run.decode(latent) for latent in latents])
 
@@ -137,16 +149,10 @@ def row(generator: Generator, options: dict[str, Any], cache_folder: Path, with_
     converged = converged_videos(problem, cache_folder)
     methods: list[Callable[[], np.ndarray]] = [problem.default, problem.fast, problem.euler]
     if with_reuse:
-        methods.append(partial(problem.reusing, calibrated_steps(problem, options)))
-    problem.guided(problem.noise, np.zeros(len(problem.noise), np.float32), problem.ratios == 1)  # compiles
-    scores, seconds = [], []
-    for method in methods:
-        started = time.process_time()
-        latents = method()
-        seconds.append(time.process_time() - started)
-        scores.append(problem.score(latents, converged))
-    steps = f"{problem.settings.steps}, {problem.budget}"
-    return [steps, problem.right(converged), *scores, f"{seconds[0] / seconds[1]:.1f}"]
+        computed = calibrated_steps(problem, options)
+        methods += [partial(problem.reusing, computed), partial(problem.reusing_output, computed)]
+    scores = [problem.score(method(), converged) for method in methods]
+    return [f"{problem.settings.steps}, {problem.budget}", problem.right(converged), *scores]
 
 
 def main() -> None:
@@ -155,12 +161,12 @@ def main() -> None:
     parser.add_argument("--cache_folder", type=Path, required=True, help="Keeps the converged videos.")
     parser.add_argument("--seed", type=int, default=23)
     parser.add_argument("--num_samples", type=int, default=2, help="For each of the 16 prompts.")
-    parser.add_argument("--no_reuse", action="store_true", help="Leave out step reuse, which needs calibrating.")
+    parser.add_argument("--no_reuse", action="store_true", help="Leave out the reuse, which needs calibrating.")
     asked = parser.parse_args()
     shared = {"seed": asked.seed, "num_samples": asked.num_samples, "captions": list(PROMPTS), "fps": FPS}
     shared |= {"use_vae_decode": False, "batch_size": len(PROMPTS), "cpu_threads": 1}
     titles = ["Model", "Guidance", "Steps", "Converged, right", "Default", "`fast`", "Euler"]
-    titles += [*([] if asked.no_reuse else ["Step reuse"]), "Speed-up"]
+    titles += [] if asked.no_reuse else ["Step reuse", "Output reuse"]
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
     for model in asked.models:
         family = model.name.partition("-")[0]
