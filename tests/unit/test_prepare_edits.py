@@ -6,6 +6,7 @@ import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 
@@ -102,9 +103,7 @@ def test_rows_that_the_user_trims_repeats_or_moves_stay_so(run, out):
         assert rows(out / "train.csv") == [second, trimmed, second] and third in rows(out / "val.csv")
 
 
-@pytest.mark.parametrize("tables_written", [0, 1, 2])
-def test_a_stop_between_two_tables_is_taken_for_no_edit(run, out, monkeypatch, tables_written):
-    run("--caption First")
+def stopped_after(tables_written):
     calls, write_rows = iter(range(9)), making.write_rows
 
     def write_some(*arguments):
@@ -112,8 +111,13 @@ def test_a_stop_between_two_tables_is_taken_for_no_edit(run, out, monkeypatch, t
             raise KeyboardInterrupt
         write_rows(*arguments)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(making, "write_rows", write_some)
+    return mock.patch.object(making, "write_rows", write_some)
+
+
+@pytest.mark.parametrize("tables_written", [0, 1, 2])
+def test_a_stop_between_two_tables_is_taken_for_no_edit(run, out, tables_written):
+    run("--caption First")
+    with stopped_after(tables_written):
         run("--caption Second --val_fraction 0 --max_seconds 2", status=130)
     run("--caption Third")
     assert (texts(out / "train.csv"), texts(out / "val.csv")) == (["Third"] * 3, ["Third"] * 2)

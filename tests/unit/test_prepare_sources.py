@@ -6,11 +6,10 @@ import shutil
 
 import pytest
 
-from mindone_opensora.preparation import rows as making
 from mindone_opensora.preparation import sources
 from mindone_opensora.preparation.split import split
 from tests.unit.test_prepare import FAST, film, rows, shots
-from tests.unit.test_prepare_edits import all_cores, decoded, model, out, run, save, texts  # noqa: F401
+from tests.unit.test_prepare_edits import all_cores, decoded, model, out, run, save, stopped_after, texts  # noqa: F401
 
 
 def tables(out, old="", new=""):
@@ -39,21 +38,13 @@ def test_edits_and_the_split_follow_a_renamed_folder(script, run, out, model, pa
 
 
 @pytest.mark.parametrize("tables_written", [0, 1, 3])
-def test_two_files_that_swap_names_keep_their_rows_even_through_a_stop(run, out, monkeypatch, tables_written):
+def test_two_files_that_swap_names_keep_their_rows_even_through_a_stop(run, out, tables_written):
     run("--caption Plain")
     edit(out)
     a, b = out.parent / "in/a.mp4", out.parent / "in/b.mp4"
     spare = a.rename(out.parent / "spare")
     b.rename(a), spare.rename(b)
-    calls, write_rows = iter(range(9)), making.write_rows
-
-    def write_some(*arguments):
-        if next(calls) == tables_written:
-            raise KeyboardInterrupt
-        write_rows(*arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(making, "write_rows", write_some)
+    with stopped_after(tables_written):
         run(status=0 if tables_written == 3 else 130)
     run()
     assert [(row["path"], row["text"]) for row in rows(out / "train.csv")] == [
