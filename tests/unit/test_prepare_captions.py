@@ -13,6 +13,7 @@ from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.prompt_files import prompt_rows
+from mindone_opensora.data.trigger import has_placeholder, with_trigger
 from tests.unit.test_prepare import rows
 from tests.unit.test_prepare_edits import Model, all_cores, decoded, model, out, run, save, texts  # noqa: F401
 
@@ -141,3 +142,9 @@ def test_the_timeout_holds_for_the_whole_reply(run, out, model, monkeypatch, at_
     monkeypatch.setattr(Model, "do_POST", dribble)
     printed = run(f"{model.flags} --caption_timeout 0.3 --caption_retries 0 --caption_requests 5").err
     assert "within the caption_timeout of 0.3 s" in printed and texts(out / "train.csv") == [""] * 5
+
+
+def test_the_word_also_takes_the_place_of_name_which_alone_may_be_ordinary_text():
+    caption = "A sign above [name]."
+    assert with_trigger(caption, "zorv") == "A sign above zorv."
+    assert with_trigger(caption, None) == caption and not has_placeholder(caption)
