@@ -60,7 +60,7 @@ def test_the_average_of_a_short_run_is_as_good_as_its_plain_weights(demo, script
     settings = "--train_steps 200 --use_ema True --ema_decay 0.9999 --scheduler constant"
     script("train", settings, "-c", demo / "model/config.yaml", "--output_path", tmp_path)
     averaged = read_metrics(tmp_path / VALIDATION_FILE)[-1]["val_loss"]
-    script("evaluate", "--use_ema False --max_checkpoints 1 --sampling_steps 2 --captions ball", tmp_path)
+    script("evaluate", "--use_ema False --max_checkpoints 1 --captions ball --sampling_steps 2", tmp_path)
     results = json.loads((tmp_path / "evaluation/evaluation.json").read_text())["results"]
     losses = {result["step"]: result["loss"] for result in results}
     print(f"Held-out loss: averaged {averaged:.3f}, plain {losses[200]:.3f}, untrained {losses[0]:.3f}")
