@@ -36,7 +36,7 @@ def crop_to_shape(frame: np.ndarray, size: Size) -> np.ndarray:
 
 
 def _fit_video_frame(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
-    """Resize and crop. Open-Sora saw bilinear frames without antialiasing; `area_crop` averages as it shrinks."""
+    """Resize and crop; bilinear and without antialiasing, except that `area_crop` averages as it shrinks."""
     h, w = frame.shape[:2]
     if transform == "center":
         scale = max(size[0] / h, size[1] / w)
