@@ -52,9 +52,9 @@ def private_probe_memory(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def all_cores():
     """Otherwise the first config that a worker happens to start would decide its threads."""
-    from mindone_opensora.backend import cpu_threads
+    from mindone_opensora.backend import cpu
 
-    cpu_threads.configure(None)
+    cpu.configure(None)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from mindone_opensora.base.tensorfile import write_tensors
-from mindone_opensora.weights.lazy import LazyTensor, as_weights
+from mindone_opensora.weights.store import LazyTensor, as_weights
 from tests.reference_cases import BUNDLED, weight_formula
 
 CHECKPOINTS = BUNDLED / "checkpoints"

@@ -9,7 +9,7 @@ os.environ.setdefault("GLOG_v", "3")
 
 from bench_memory import sizes_only
 
-from mindone_opensora.backend import device, onednn
+from mindone_opensora.backend import cpu, device
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.modeling import loading
@@ -24,7 +24,7 @@ def step() -> None:
     import diffusers
     import torch
 
-    onednn.favour_products()
+    cpu.favour_products()
     small = {"transformer": {"num_layers": 1}, "train_resolution": "9x256x256", "use_recompute": False, "dtype": "fp32"}
     config = sizes_only("cogvideox/2b-sft", zero_stage=0, **small)
     device.start(config.runtime)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mindone_opensora.backend import device, onednn
+from mindone_opensora.backend import cpu, device
 from mindone_opensora.commands.bench import WORKLOADS, Workload, compiled_update
 from mindone_opensora.commands.rates import matrix_rates, seconds_of
 from mindone_opensora.config.buckets import BatchShape
@@ -144,7 +144,7 @@ if __name__ == "__main__":
         device.start(RuntimeConfig(device_target="CPU", cpu_threads=None if sys.argv[2:] else 1))
         beside_busy_processes()
     elif set(sys.argv[1:]) <= {"narrow", "wide"}:
-        onednn.favour_products()
+        cpu.favour_products()
         device.start(RuntimeConfig(device_target="CPU"))
         for name in sys.argv[1:] or ["narrow", "wide"]:
             compare(name)

@@ -20,8 +20,7 @@ from bench_memory import sizes_only
 from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.kernel_time import is_vector, seconds_by_kind
+from mindone_opensora.planning.card_model import CardModel, is_vector, seconds_by_kind
 
 DEPTHS = (1, 2)
 SAMPLED_STEPS = 2  # in a dry run

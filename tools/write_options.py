@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 
 from mindone_opensora.base.files import write_text
-from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
+from mindone_opensora.config.tools import DecodeConfig, EvaluateConfig, ReconstructConfig
 from mindone_opensora.families import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"

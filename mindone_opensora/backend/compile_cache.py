@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import mindspore as ms
 
-from mindone_opensora.backend import card, device, fast_kernels, versions
+from mindone_opensora.backend import card, device, fast_kernels
 from mindone_opensora.base.files import file_digest, value_digest
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def cached_compilation(cache: CompileCache, shapes: Any) -> Iterator[None]:
     if next(_uses):  # MindSpore keeps the first folder for the life of the process
         yield
         return
-    root, code = cache.folder, [versions.source_digest(), ms.__version__, versions.cann_version()]
+    root, code = cache.folder, [card.source_digest(), ms.__version__, card.cann_version()]
     # The chip and the trial of its kernels decide on the graph's operators, whatever the settings are.
     hardware = [card.chip(), fast_kernels.in_use()] if device.current() == "Ascend" else device.current()
     key = value_digest([cache.settings, shapes, code, hardware])

@@ -15,12 +15,12 @@ import mindspore as ms
 from mindspore import communication
 from mindspore._c_expression import DeviceContextManager, DeviceManagerConf, RuntimeConf
 
-from mindone_opensora.backend import cpu_threads, onednn, standins
+from mindone_opensora.backend import cpu, standins
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import RuntimeConfig
 
 log = logging.getLogger(__name__)
-onednn.favour_convolutions()  # on import, since `load_model` does not call `start`
+cpu.favour_convolutions()  # on import, since `load_model` does not call `start`
 
 # With any of these MindSpore compiles but computes nothing, and every tensor reads as zeros.
 _NO_VALUES = ("MS_SIMULATION_LEVEL", "MS_DEV_PRECOMPILE_ONLY")
@@ -72,7 +72,7 @@ def start(runtime: RuntimeConfig, simulated: bool = False, owns_process: bool = 
         _make_deterministic()
     _choose_compiler(runtime)
     if current() == "CPU":
-        cpu_threads.configure(runtime.cpu_threads)
+        cpu.configure(runtime.cpu_threads)
 
 
 @cache

@@ -17,13 +17,11 @@ from mindone_opensora.cli.purpose import (
     split_training_config,
 )
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.config.load import dump, options_of, train_schema
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
+from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, EvaluateConfig, ReconstructConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
 
@@ -239,12 +237,12 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
 
 def doctor(parser: Parser, arguments: Sequence[str]) -> int:
     """Check versions, collectives and the card's kernels; or, with a training config, that job's networks."""
-    from mindone_opensora.commands.diagnosis import privacy, watcher
-    from mindone_opensora.commands.diagnosis.report import Report
+    from mindone_opensora.commands.diagnosis import watcher
+    from mindone_opensora.commands.diagnosis.report import Report, places_in
 
     def check(findings: Report) -> int:
         words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
-        findings.places += privacy.places_in({flag.lstrip("-"): value for flag, value in pairwise(words)})
+        findings.places += places_in({flag.lstrip("-"): value for flag, value in pairwise(words)})
         choose_schema: Any = train_schema if names_a_training_job(arguments) else lambda layers: DoctorConfig
         config, _ = parse_config(parser, arguments, choose_schema)
         with doing("Loading MindSpore"):

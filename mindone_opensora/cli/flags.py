@@ -13,8 +13,7 @@ from typing import Any, Literal, NoReturn
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.files import read_any_layers
 from mindone_opensora.cli.usual import USUAL
-from mindone_opensora.config.aliases import ALIASES, SIDES, option_named
-from mindone_opensora.config.hints import option_hint
+from mindone_opensora.config.aliases import ALIASES, SIDES, option_hint, option_named
 from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve, takes_sides
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig

@@ -6,12 +6,11 @@ from mindone_opensora.cli.flags import Parser
 from mindone_opensora.cli.legacy.files import is_python, read_any_layers
 from mindone_opensora.cli.legacy.translate import known_options, loosely_flat
 from mindone_opensora.config.aliases import option_named
-from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.load import options_of, read_layers, resolve, train_schema
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.config.tools import ReconstructConfig
+from mindone_opensora.config.tools import DoctorConfig, ReconstructConfig
 
 
 def is_for_reconstruction(arguments: Sequence[str]) -> bool:

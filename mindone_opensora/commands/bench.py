@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindone_opensora.backend import device, onednn
+from mindone_opensora.backend import cpu, device
 from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.commands.diagnosis import kernel_trial
@@ -22,8 +22,7 @@ from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.kernel_time import seconds_by_kind
+from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
 from mindone_opensora.planning.setup import Setup
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.step import TrainStep
@@ -178,7 +177,7 @@ def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> Non
             )
     if {"CPU", "Ascend"} <= {WORKLOADS[name].where for name in names}:
         raise UserError("One process cannot time both the CPU and a card.", "Run those workloads in two commands.")
-    onednn.favour_products()  # no workload has a VAE
+    cpu.favour_products()  # no workload has a VAE
     _choose_kernels([WORKLOADS[name] for name in names if name in on_card and name != "card-constants"])
     results: dict[str, dict[str, Any]] = {}
     for name in names:

@@ -13,10 +13,9 @@ from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, FillSummary, fill_cache
-from mindone_opensora.data.cache_claims import predates_claims
+from mindone_opensora.data.cache_store import predates_claims
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.losses import require_most_of_the_table
-from mindone_opensora.data.unread_captions import load_training_set, warn_of_caption_losses
+from mindone_opensora.data.losses import load_training_set, require_most_of_the_table, warn_of_caption_losses
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.modeling.diffusion import DiffusionModel

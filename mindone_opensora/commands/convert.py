@@ -10,7 +10,6 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
-from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
 from mindone_opensora.weights.export import (
     FOLDER_WEIGHTS,
@@ -21,8 +20,7 @@ from mindone_opensora.weights.export import (
     write_folder,
     write_original,
 )
-from mindone_opensora.weights.identify import identify, known_formats
-from mindone_opensora.weights.lazy import COMPUTED, tensors_of, with_tensors
+from mindone_opensora.weights.identify import check_tensors, identify, known_formats
 from mindone_opensora.weights.lora_files import (
     FILE_NAME,
     format_of_lora,
@@ -37,7 +35,7 @@ from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.run import is_run, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import COMPUTED, Weights, tensors_of, with_tensors
 from mindone_opensora.weights.t5 import VOCABULARY_FILES, T5Format
 
 log = logging.getLogger(__name__)

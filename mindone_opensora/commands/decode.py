@@ -11,7 +11,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import DecodeConfig
-from mindone_opensora.data.stored_prompts import files_in
+from mindone_opensora.data.old_caches import files_in
 from mindone_opensora.modeling.autoencoder import Autoencoder, open_vae
 from mindone_opensora.reports.gallery import write_gallery
 from mindone_opensora.sampling.files import LATENT_FOLDER, read_latents, read_settings, reserve_stem, write_video

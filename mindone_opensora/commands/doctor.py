@@ -15,7 +15,7 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora import __version__
-from mindone_opensora.backend import card, device, fast_kernels, kernel_checks, kernels, versions
+from mindone_opensora.backend import card, device, fast_kernels, kernel_checks, kernels
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.backend.kernel_checks import Comparison
 from mindone_opensora.base.errors import UserError, listing
@@ -23,12 +23,11 @@ from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.diagnosis.distances import compare_networks
 from mindone_opensora.commands.diagnosis.job import settings_of, with_stand_ins, without_downloads
 from mindone_opensora.commands.diagnosis.parts import Part, parts_of
-from mindone_opensora.commands.diagnosis.privacy import places_in
 from mindone_opensora.commands.diagnosis.references import CASES, TRAINING_STEP, expected, expecting, one_update
-from mindone_opensora.commands.diagnosis.report import Report
+from mindone_opensora.commands.diagnosis.report import Report, places_in
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
-from mindone_opensora.config.doctor import DoctorConfig
 from mindone_opensora.config.schema import ParallelConfig, TrainConfig
+from mindone_opensora.config.tools import DoctorConfig
 from mindone_opensora.parallel import collectives
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, join
@@ -50,9 +49,9 @@ def compare_compiled_operators() -> Comparison:
 def compiler_advice(error: Exception) -> str:
     """Name the packages that CANN's compiler lacks: those that it is known to need, and any that its error names."""
     named = re.findall(r"No module named '(\w+)", str(error))
-    if set(named) & versions.CANN_MODULES:
+    if set(named) & card.CANN_MODULES:
         return "CANN's own Python packages were not found. Source its set_env.sh, and keep its PYTHONPATH."
-    lacking = " ".join(versions.packages_to_install(named))
+    lacking = " ".join(card.packages_to_install(named))
     return lacking and f"CANN's operator compiler needs Python packages that are missing. Run `pip install {lacking}`."
 
 
@@ -90,8 +89,8 @@ def checks(tested: kernels.Kernels | None, world: Group) -> Iterator[tuple[str, 
 
 
 def cann_verdict() -> tuple[bool, str]:
-    found, supported = versions.cann_version(), versions.supported_cann_versions()
-    matching = versions.matching_cann_version()
+    found, supported = card.cann_version(), card.supported_cann_versions()
+    matching = card.matching_cann_version()
     built = f"MindSpore {ms.__version__} is built against CANN {matching}"
     if found is None:
         return False, f"CANN was not found. Source its set_env.sh, which sets ASCEND_HOME_PATH. {built}."
@@ -184,7 +183,7 @@ def _try_fast_kernels(report: Report, config: TrainConfig) -> Verdict | None:
 def _start(report: Report, config: DoctorConfig | TrainConfig) -> Group:
     runtime = config.runtime
     if "Ascend" in (runtime.device_target, device.detect()) and runtime.device_target != "CPU":
-        report.record["versions"] |= {"cann": versions.cann_version(), "driver": versions.driver_version()}
+        report.record["versions"] |= {"cann": card.cann_version(), "driver": card.driver_version()}
         with report.checking("CANN"):
             report.add(*cann_verdict())
     report.begin("opening the device")

@@ -56,7 +56,7 @@ def downloads_of(config: TrainConfig) -> list[Download]:
 
 def _open_for_training(config: TrainConfig) -> None:
     from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe  # these import MindSpore
-    from mindone_opensora.modeling.perceptual import Perceptual
+    from mindone_opensora.modeling.lpips import Perceptual
 
     if not isinstance(config, DiffusionConfig):
         open_recipe(config)
@@ -81,7 +81,7 @@ def _open_for_sampling(config: SampleConfig) -> None:
 
 def _open_for_reconstruction(config: ReconstructConfig) -> None:
     from mindone_opensora.modeling.autoencoder import open_vae
-    from mindone_opensora.modeling.perceptual import Perceptual
+    from mindone_opensora.modeling.lpips import Perceptual
 
     open_vae(config.vae, None, ema=config.reconstruction.use_ema).check()
     if config.reconstruction.eval_lpips:

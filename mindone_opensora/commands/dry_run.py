@@ -23,7 +23,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.families import registry
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology, connect
-from mindone_opensora.planning.kernel_time import kind_of
+from mindone_opensora.planning.card_model import kind_of
 from mindone_opensora.sampling.experts import Experts
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator

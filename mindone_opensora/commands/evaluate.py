@@ -16,9 +16,9 @@ from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.evaluated_weights import Subject, open_subject
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
-from mindone_opensora.config.evaluation import EvaluateConfig, EvaluationConfig
+from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
+from mindone_opensora.data.losses import caption_fault
 from mindone_opensora.data.start_images import read_images
-from mindone_opensora.data.unread_captions import caption_fault
 from mindone_opensora.media import scores
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading

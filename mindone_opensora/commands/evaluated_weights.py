@@ -11,8 +11,8 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.evaluation import EvaluateConfig
 from mindone_opensora.config.stored import stored_config
+from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.sources import SOURCE_OPTIONS

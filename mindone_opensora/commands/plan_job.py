@@ -12,7 +12,7 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.unread_captions import load_training_set
+from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.data.windows import Shape, window_starts
 from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel

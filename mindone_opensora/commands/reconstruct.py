@@ -11,12 +11,12 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import ReconstructConfig, ReconstructionConfig
 from mindone_opensora.data.dataset import Dataset, load_dataset
-from mindone_opensora.data.stored_prompts import prompt_stem
+from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.modeling.autoencoder import RoundTrip, open_vae
 from mindone_opensora.modeling.loading import say_which_weights
-from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
+from mindone_opensora.modeling.lpips import Perceptual, check_side, clip_scores
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.sampling.files import reserve_stem, write_video
 

@@ -12,7 +12,7 @@ from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.data.stored_prompts import prompt_stem
+from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.modeling import multistep
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, Topology, join

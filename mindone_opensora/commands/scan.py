@@ -9,10 +9,9 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset, file_remarks, inspect_table, usable_clips, with_caption_faults
-from mindone_opensora.data.losses import footage_share, require_most_of_the_table
+from mindone_opensora.data.losses import REMEDY, caption_fault, caption_losses, footage_share, require_most_of_the_table
 from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.unread_captions import REMEDY, caption_fault, caption_losses
 
 logger = logging.getLogger(__name__)
 

@@ -23,8 +23,12 @@ from mindone_opensora.config.stored import as_it_began
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.losses import require_most_of_the_table
-from mindone_opensora.data.unread_captions import caption_fault, load_training_set, warn_of_caption_losses
+from mindone_opensora.data.losses import (
+    caption_fault,
+    load_training_set,
+    require_most_of_the_table,
+    warn_of_caption_losses,
+)
 from mindone_opensora.families import registry
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology, join
@@ -35,8 +39,8 @@ from mindone_opensora.training import checkpoint, recovery, resume
 from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import writing
-from mindone_opensora.training.progress import Progress
 from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.schedule import Progress
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.training.trackers import require_trackers
 from mindone_opensora.training.trial import try_shape

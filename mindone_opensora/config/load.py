@@ -8,18 +8,41 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.aliases import SIDES, option_named
-from mindone_opensora.config.hints import option_hint
-from mindone_opensora.config.names import find_config
+from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.aliases import SIDES, option_hint, option_named
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import read_yaml
 from mindone_opensora.families import registry
 
+# In a checkout, a link to `configs/`; in a wheel, a copy.
+_SHIPPED = Path(__file__).with_name("shipped")
 Config = TypeVar("Config", bound=Section)
 COMMAND_LINE = "The command line"
+
+
+def shipped_configs() -> dict[str, Path]:
+    paths = sorted(_SHIPPED.resolve().glob("*/*.yaml"))
+    return {f"{path.parent.name}/{path.stem}": path for path in paths}
+
+
+def find_config(name: str | Path, folder: Path = Path()) -> Path:
+    """A file wins over a name. Only a name without a file's suffix is looked up, so a mistyped path stays an error."""
+    path = folder / Path(name).expanduser()
+    if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".py", ".json"):
+        return path
+    shipped = shipped_configs()
+    if str(name) in shipped:
+        return shipped[str(name)]
+    if path.exists() and not path.is_dir():  # a pipe, as from <(...)
+        return path
+    families = sorted({each.partition("/")[0] for each in shipped})
+    same_family = [each for each in shipped if each.partition("/")[0] == str(name).partition("/")[0]]
+    choices = f"The package has {', '.join(same_family or (f'{family}/...' for family in families))}."
+    raise UserError(
+        f"The config {name} is neither a file nor a name.", f"{suggest(str(name), shipped)} {choices}".strip()
+    )
 
 
 class Layer(NamedTuple):

@@ -17,11 +17,12 @@ from mindone_opensora.base.files import file_digest, read_json, stamp, value_dig
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.buckets import Buckets
-from mindone_opensora.data.cache_claims import claim, delete_unclaimed
 from mindone_opensora.data.cache_store import (
     CACHE_VERSION,
     CacheKey,
     Entry,
+    claim,
+    delete_unclaimed,
     has_entry,
     read_entry,
     write_entry,

@@ -25,11 +25,11 @@ from mindone_opensora.data.columns import (
     find_extras,
     has_paths,
     mention_unread,
+    parse_cut,
     unread_columns,
 )
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
-from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
 from mindone_opensora.data.trigger import with_trigger
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt

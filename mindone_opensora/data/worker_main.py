@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 def serve(channel: socket.socket, pulse_seconds: float) -> None:
     from mindone_opensora.base.errors import UserError
-    from mindone_opensora.data.wire import receive, send
+    from mindone_opensora.data.workers import receive, send
     from mindone_opensora.media.source import progress_listeners
     from mindone_opensora.media.transforms import cv2
 

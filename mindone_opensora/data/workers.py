@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import signal
 import socket
 import struct
@@ -15,16 +16,46 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.wire import receive, send
 from mindone_opensora.media.source import BadClip
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
+
+_HEADER = struct.Struct("=Q")
 _START_SECONDS = 300.0  # importing from a cold network file system
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    arrays: list[pickle.PickleBuffer] = []
+    body = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
+    parts = [memoryview(body), *(array.raw() for array in arrays)]
+    channel.sendall(b"".join(map(_HEADER.pack, [len(parts), *(part.nbytes for part in parts)])))
+    for part in parts:
+        channel.sendall(part)
+
+
+def _read(channel: socket.socket, size: int) -> memoryview:
+    whole = rest = np.empty(size, np.uint8).data
+    while rest.nbytes:
+        # One call for the whole array: each return to Python would have to win the GIL back from the training loop.
+        count = channel.recv_into(rest, 0, socket.MSG_WAITALL)
+        if not count:
+            raise EOFError
+        rest = rest[count:]
+    return whole
+
+
+def receive(channel: socket.socket) -> Any:
+    (count,) = _HEADER.unpack(_read(channel, _HEADER.size))
+    sizes = _HEADER.iter_unpack(_read(channel, count * _HEADER.size))
+    body, *arrays = (_read(channel, size) for (size,) in sizes)
+    return pickle.loads(body, buffers=arrays)
 
 
 class _Lost(Exception):
@@ -135,7 +166,7 @@ class WorkerPool:
             if self._closed:
                 raise CancelledError from None
             if retry:  # the clip may be innocent, and replacing it would make the run unrepeatable
-                logger.warning("While reading %s, %s. Trying once more.", printable(name), lost)
+                log.warning("While reading %s, %s. Trying once more.", printable(name), lost)
                 return self._run(name, function, arguments, retry=False)
             if not worker.ready:
                 raise UserError(f"A decoder could not start: {lost}.", "Look at its messages above.") from None

@@ -1,6 +1,7 @@
 """Still and animated images, through Pillow."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,10 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from mindone_opensora.media import heif
-from mindone_opensora.media.colours import TRANSPARENCY, on_white
+from mindone_opensora.media.colours import HDR_CURVES, TRANSPARENCY, conversion, on_white, to_srgb
 from mindone_opensora.media.source import (
     COLOURS,
     MAX_PIXELS,
@@ -22,6 +23,7 @@ from mindone_opensora.media.source import (
     report_progress,
 )
 
+pillow_heif.register_heif_opener()
 # Pillow knows more formats, but one of them (EPS) starts an interpreter and another (MPEG) is video.
 _STILL_FORMATS = ("JPEG", "BMP", "TIFF", "PPM")
 _ANIMATED_FORMATS = ("PNG", "GIF", "WEBP", "AVIF")
@@ -29,12 +31,56 @@ _UNTIMED_FRAME_MS = 100  # what browsers show a frame without a delay for
 _UNUSABLE_PROFILE = "its ICC profile cannot be used, so its colours are taken as sRGB"
 
 
+def is_photo(path: Path) -> bool:
+    """FFmpeg would take one tile of such a photo for a video. It does read the sequences of these formats."""
+    return pillow_heif.get_file_mimetype(path) in ("image/heic", "image/heif", "image/avif")
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether the file ends within its box of pixels. libheif paints the missing tiles green, without an error."""
+    start, end = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while start + 16 <= end:
+            file.seek(start)
+            size, kind, long_size = struct.unpack(">I4sQ", file.read(16))
+            size = long_size if size == 1 else size
+            if kind == b"mdat" or size < 8:
+                return start + size > end
+            start += size
+    return False
+
+
+def colour_tags(path: Path) -> dict | None:
+    return pillow_heif.open_heif(path).info.get("nclx_profile")
+
+
+def deep_pixels(path: Path, image: Image.Image) -> np.ndarray | None:
+    """Return an HDR photo as uint16 [H, W, 3], since Pillow's 8 bits are too few for it. None for any other."""
+    transfer = (image.info.get("nclx_profile") or {}).get("transfer_characteristics")
+    if image.format != "HEIF" or image.mode != "RGB" or image.info["bit_depth"] <= 8 or transfer not in HDR_CURVES:
+        return None
+    photo = pillow_heif.open_heif(path, convert_hdr_to_8bit=False)
+    return np.array(photo)  # a view would outlive the photo's memory
+
+
+def by_colour_tags(image: Image.Image, remarks: list[str], deep: np.ndarray | None) -> Image.Image | None:
+    """Return the picture in sRGB, or None unless tags alone say that it is HDR or of a wide gamut."""
+    if not (tags := image.info.get("nclx_profile")) or image.info.get("icc_profile"):
+        return None
+    transfer, primaries = tags["transfer_characteristics"], tags["color_primaries"]
+    if not (remark := conversion(transfer, primaries)):
+        return None
+    remarks.append(remark)
+    pixels = np.asarray(image.convert("RGB")) * np.uint16(257) if deep is None else deep
+    return Image.fromarray(to_srgb(pixels, transfer, primaries))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _STILL_FORMATS + _ANIMATED_FORMATS if name in Image.OPEN]
-    is_heif = heif.is_photo(path)
-    if is_heif and heif.is_cut_short(path):
+    is_heif = is_photo(path)
+    if is_heif and is_cut_short(path):
         raise BadClip(path, "the image is damaged (its end is missing)")
     try:
         with warnings.catch_warnings():
@@ -45,7 +91,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
                 raise BadClip(path, "it begins with a preview, as a camera's raw file does; export it as JPEG")
             if image.format == "AVIF" and is_heif:  # Pillow does not pass on its colour tags
-                image.info["nclx_profile"] = heif.colour_tags(path)
+                image.info["nclx_profile"] = colour_tags(path)
             yield image
     except Image.UnidentifiedImageError as error:
         if is_heif:
@@ -67,7 +113,7 @@ def _foreign_profile(stored: bytes) -> ImageCms.ImageCmsProfile | None:
 
 
 def _in_srgb(image: Image.Image, remarks: list[str], deep: np.ndarray | None = None) -> Image.Image:
-    if tagged := heif.by_colour_tags(image, remarks, deep):
+    if tagged := by_colour_tags(image, remarks, deep):
         return tagged
     plain = image.convert("RGB")
     try:
@@ -108,7 +154,7 @@ class Picture:
         self._starts_ms = [0.0]
         self.remarks: list[str] = []
         with _opened(path) as image:
-            self._first = upright_rgb(image, self.remarks, heif.deep_pixels(path, image))
+            self._first = upright_rgb(image, self.remarks, deep_pixels(path, image))
             self.corrections = [COLOURS] if set(self.remarks) - {_UNUSABLE_PROFILE} else []
             self.corrections += [WHOLE_HEIF] if image.format == "HEIF" else []
             self.num_frames = getattr(image, "n_frames", 1) if image.format in _ANIMATED_FORMATS else 1

@@ -19,10 +19,9 @@ from mindone_opensora.modeling import loading, t5, tokenizer
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hub import absolute_source
-from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.pipeline import config_alone
 from mindone_opensora.weights.sources import open_weights
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Weights, as_weights
 from mindone_opensora.weights.t5 import VOCABULARY_FILES
 
 log = logging.getLogger(__name__)

@@ -6,23 +6,83 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import ClassVar, Protocol
 
+import mindspore as ms
 import numpy as np
+from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend import kernels
+from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling import spatial_vae
 from mindone_opensora.modeling.autoencoder import Autoencoder, LatentSpace, RoundTrip, draw_latents
-from mindone_opensora.modeling.frame_codec import FrameCodec
 from mindone_opensora.modeling.loading import Architecture
-from mindone_opensora.modeling.spatial_vae import SpatialConfig
+from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
 from mindone_opensora.modeling.tiles import by_squares
+from mindone_opensora.modeling.vae_blocks import posterior
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 FRAME_LATENT_SCALE = 0.18215  # Stable Diffusion 1's, which the released models need even on SDXL's VAE
 _BYTES_PER_VALUE = 10  # for each pixel and channel of the first level; fitted to the dry run
+
+
+class _Stage(nn.Cell):
+    def __init__(self, vae: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.vae = vae
+
+
+class Encode(_Stage):
+    def construct(self, x: Tensor) -> Tensor:
+        if x.dtype == ms.uint8:  # bytes are a quarter of the transfer, and the device converts them faster
+            x = x.astype(ms.float32).transpose(0, 3, 1, 2) / 127.5 - 1.0
+        return ops.cat(posterior(self.vae.encode(x)), 1)
+
+
+class Decode(_Stage):
+    def construct(self, x: Tensor) -> Tensor:
+        return self.vae.decode(x)
+
+
+def _as_frames(video: np.ndarray) -> np.ndarray:
+    return video.swapaxes(1, 2).reshape(-1, video.shape[1], *video.shape[3:])
+
+
+def _as_video(frames: np.ndarray, batch: int) -> np.ndarray:
+    return frames.reshape(batch, -1, *frames.shape[1:]).swapaxes(1, 2)
+
+
+class FrameCodec:
+    """Videos and latents are [B, C, T, H, W]; `frames_per_call` only limits memory."""
+
+    def __init__(self, spatial: SpatialVAE, frames_per_call: int) -> None:
+        self.frames_per_call = frames_per_call
+        colours, features = spatial.config.in_channels, spatial.config.latent_channels
+        self._encode_floats = Graph(
+            Encode(spatial), [Field("x", "float32", ("N", colours, "H", "W"))], title="the VAE's encoder"
+        )
+        self._encode_bytes = Graph(
+            Encode(spatial), [Field("x", "uint8", ("N", "H", "W", colours))], title="the VAE's encoder"
+        )
+        self._decode_frames = Graph(
+            Decode(spatial), [Field("x", "float32", ("N", features, "H", "W"))], title="the VAE's decoder"
+        )
+
+    def _per_frame(self, graph: Graph, frames: np.ndarray) -> np.ndarray:
+        starts = range(0, len(frames), self.frames_per_call)
+        return np.concatenate([to_array(graph({"x": frames[at : at + self.frames_per_call]})) for at in starts])
+
+    def frame_moments(self, video: np.ndarray) -> np.ndarray:
+        """The per-frame posterior of floats in [-1, 1], or of uint8 pixels shaped [B, T, H, W, 3]."""
+        if video.dtype == np.uint8:
+            return _as_video(self._per_frame(self._encode_bytes, video.reshape(-1, *video.shape[2:])), len(video))
+        return _as_video(self._per_frame(self._encode_floats, _as_frames(video)), len(video))
+
+    def decode_frames(self, frame_latents: np.ndarray) -> np.ndarray:
+        """The video of unscaled per-frame latents."""
+        return _as_video(self._per_frame(self._decode_frames, _as_frames(frame_latents)), len(frame_latents))
 
 
 class ChunkedSpace(LatentSpace, Protocol):

@@ -21,12 +21,10 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.parallel.topology import Group
-from mindone_opensora.weights.check import check_tensors
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.identify import format_of, identify, known_formats
-from mindone_opensora.weights.lazy import COMPUTED, read_as
+from mindone_opensora.weights.identify import check_tensors, format_of, identify, known_formats
 from mindone_opensora.weights.model import open_model
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import COMPUTED, Weights, read_as
 
 log = logging.getLogger(__name__)
 

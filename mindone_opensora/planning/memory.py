@@ -4,12 +4,13 @@ The sizes of the state are exact. Each family's shares of activations were fitte
 docs/performance.md says how.
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
-from mindspore import nn
+from mindspore import Parameter, nn
 
-from mindone_opensora.backend import card
+from mindone_opensora.backend import card, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.host import GIB
 from mindone_opensora.config.buckets import BatchShape
@@ -17,16 +18,35 @@ from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
 from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, Work
 from mindone_opensora.parallel.layout import BUFFER_ELEMENTS
 from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.seconds import spared_seconds
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
-from mindone_opensora.planning.sizes import Size, size_of
 
 _WITHOUT_FAST_KERNELS = 1.3  # times the activations of a block
 _BEYOND_A_WHOLE_BLOCK = 5  # activations by which the working set grows if the last block is not recomputed
 MARGIN = 0.15  # of the cap, for what the dry run does not count
+
+
+class Size(NamedTuple):
+    values: int
+    bytes: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[Parameter]) -> "Size":
+        sizes = [(parameter.size, parameter.itemsize) for parameter in parameters]
+        return cls(sum(size for size, _ in sizes), sum(size * width for size, width in sizes))
+
+
+def as_on_a_card(precision: str = "auto") -> kernels.Kernels:
+    """Kernels that need no card and give its types: some layers stay in fp32 whatever the compute type."""
+    return replace(kernels.PORTABLE, precision="bf16" if precision == "auto" else precision)
+
+
+def size_of(architecture: loading.Architecture, precision: str) -> Size:
+    return Size.of(named_parameters(loading.build_network(architecture, as_on_a_card(precision))).values())
 
 
 class MemoryModel(Protocol):

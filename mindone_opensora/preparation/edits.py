@@ -14,9 +14,20 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.delimited import is_formula
 from mindone_opensora.data.text_files import is_utf8, printable
 from mindone_opensora.preparation.sources import Seen
-from mindone_opensora.preparation.spreadsheets import code_page_of, garbled_forms, is_formula_error
 from mindone_opensora.preparation.state import State
-from mindone_opensora.preparation.tables import SOURCE, TABLE, TRAIN, VAL, Row, cut_of, read_rows, row_key
+from mindone_opensora.preparation.tables import (
+    SOURCE,
+    TABLE,
+    TRAIN,
+    VAL,
+    Row,
+    code_page_of,
+    cut_of,
+    garbled_forms,
+    is_formula_error,
+    read_rows,
+    row_key,
+)
 
 _PLACE = (SOURCE, "path", "start", "end")
 _NO_EDITS = (*_PLACE, "caption_source")  # a row with another range is another row

@@ -10,8 +10,8 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import ScenesConfig
 from mindone_opensora.data.buckets import DROP_REASONS, TOO_SHORT, TOO_SMALL, Buckets
 from mindone_opensora.data.windows import covers_clips
-from mindone_opensora.media.resampled import resampled_length
 from mindone_opensora.media.source import MAX_FRAMES, measured_rate
+from mindone_opensora.media.video import resampled_length
 from mindone_opensora.preparation import scenes
 
 _TICK = 0.001  # seconds; the coarsest that containers round their times to

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.data.stored_prompts import files_in
+from mindone_opensora.data.old_caches import files_in
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
 from mindone_opensora.sampling.files import media_file, read_settings
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.yaml_file import read_yaml
-from mindone_opensora.reports.charts import Series, chart, embedded
-from mindone_opensora.reports.pages import is_ours_or_free, write_page
+from mindone_opensora.reports.pages import Series, chart, embedded, is_ours_or_free, write_page
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.places import told_apart, without_folders

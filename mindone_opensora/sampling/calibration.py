@@ -13,8 +13,8 @@ from mindone_opensora.config.sampling import CalibrateConfig
 from mindone_opensora.modeling.diffusion import Predict
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
-from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.reuse import TeaCache
+from mindone_opensora.sampling.sampler import Guided
 
 _DEGREE = 4
 _SAMPLE = (1, 2, 3, 4)  # the axes of one

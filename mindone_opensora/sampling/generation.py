@@ -15,14 +15,12 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.start_images import read_images
 from mindone_opensora.media.video import probe_clip, read_clip
 from mindone_opensora.modeling.diffusion import Predict, Prompts
-from mindone_opensora.sampling.capacity import require_room
 from mindone_opensora.sampling.generator import Embeddings, Generator
-from mindone_opensora.sampling.guidance import Guided
 from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
 from mindone_opensora.sampling.requests import SampleRequest, list_requests, warn_of_overruled_settings
 from mindone_opensora.sampling.reuse import Reusing
-from mindone_opensora.sampling.sampler import noise_source
-from mindone_opensora.sampling.settings import reuse_rule, settings_of
+from mindone_opensora.sampling.sampler import Guided, noise_source
+from mindone_opensora.sampling.settings import require_room, reuse_rule, settings_of
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
-from mindone_opensora.data.stored_prompts import read_stored_prompt
+from mindone_opensora.data.old_caches import read_stored_prompt
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, Encoders
 from mindone_opensora.parallel.exchange import Exchange
@@ -22,9 +22,8 @@ from mindone_opensora.sampling.sampler import LatentSampler
 from mindone_opensora.sampling.settings import AnySampleConfig, with_defaults
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import format_of
-from mindone_opensora.weights.lazy import keeping
 from mindone_opensora.weights.run import sampling_defaults
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Weights, keeping
 
 Embeddings = dict[str | Path, np.ndarray]
 LORA_OPTIONS = {"lora_path", "lora_strength", "lora_path_2", "lora_strength_2"}

@@ -10,8 +10,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import MAX_SAMPLES, ConditioningConfig, SampleConfig, SamplingConfig
 from mindone_opensora.data import prompts
+from mindone_opensora.data.old_caches import files_in, read_stored_prompt
 from mindone_opensora.data.prompt_files import prompt_rows
-from mindone_opensora.data.stored_prompts import files_in, read_stored_prompt
 from mindone_opensora.sampling.mask_strategy import parse_strategy
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindone_opensora.sampling.guidance import Guided
+from mindone_opensora.sampling.sampler import Guided
 
 
 class TeaCache(NamedTuple):

@@ -18,8 +18,7 @@ from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels, write_numbered
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.lpips import PerceptualTerm
-from mindone_opensora.modeling.perceptual import Perceptual, check_side, clip_scores
+from mindone_opensora.modeling.lpips import Perceptual, PerceptualTerm, check_side, clip_scores
 from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, Blocks
 from mindone_opensora.planning.memory import require_half_precision
 from mindone_opensora.planning.setup import Setup

@@ -31,9 +31,8 @@ from mindone_opensora.modeling.start import Start
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.memory import DenoiserMemory, require_half_precision
+from mindone_opensora.planning.memory import DenoiserMemory, as_on_a_card, require_half_precision
 from mindone_opensora.planning.seconds import DenoiserTime
-from mindone_opensora.planning.sizes import as_on_a_card
 from mindone_opensora.training.cached import open_cache
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.training.recipe import Objective

@@ -27,16 +27,12 @@ from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training import best, checkpoint, recovery, resume
-from mindone_opensora.training.batches import load_in_agreement
-from mindone_opensora.training.failures import failing_together
-from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
-from mindone_opensora.training.outcomes import averaged, suspect_clips
-from mindone_opensora.training.progress import Progress
+from mindone_opensora.training.agreement import failing_together, load_in_agreement
+from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, SkippedClips, writing
 from mindone_opensora.training.recipe import Recipe
-from mindone_opensora.training.schedule import is_due, learning_rates
-from mindone_opensora.training.skipped import SkippedClips
-from mindone_opensora.training.step import TrainStep
-from mindone_opensora.training.stopping import collecting_stop_requests
+from mindone_opensora.training.recovery import collecting_stop_requests
+from mindone_opensora.training.schedule import Progress, is_due, learning_rates
+from mindone_opensora.training.step import TrainStep, averaged, suspect_clips
 from mindone_opensora.training.trackers import tracking
 from mindone_opensora.training.trial import naming_the_bucket
 from mindone_opensora.training.validation import Validation

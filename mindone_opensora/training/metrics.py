@@ -1,21 +1,59 @@
-"""The progress bar and metrics.jsonl, whose numbers also go to TensorBoard."""
+"""A run's logs: the progress bar, metrics.jsonl with TensorBoard's copy of it, and skipped.jsonl."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
+
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_text
 from mindone_opensora.base.waiting import ProgressBar
+from mindone_opensora.parallel.exchange import Exchange
 
+_FLUSH_SECONDS = 30
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
 # Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
 listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
+_AT_THE_START = 0
+
+
+class Board:
+    """Writes TensorBoard events in the caller's thread. SummaryWriter's dies on a full disk, and then blocks."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """What earlier jobs logged from `first_step` on is hidden."""
+        folder.mkdir(exist_ok=True)
+        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
+        self._flushed_at = time.monotonic()
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def add(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if isinstance(value, float) and math.isfinite(value):
+                self._write(step=values["step"], summary=scalar(name, value))
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self._file.flush()
+        self._flushed_at = time.monotonic()
+
+    def close(self) -> None:
+        with suppress(OSError):  # a run that ends well has flushed already, and one that does not has its own error
+            self._file.close()
 
 
 @contextmanager
@@ -51,7 +89,6 @@ class Metrics:
     def __init__(self, output: Path, first_step: int, last_step: int, validates_first: bool = False) -> None:
         """If the job `validates_first`, the validation of `first_step` is forgotten too."""
         # tensorboardX imports PyTorch where that is installed, which takes seconds, so only the rank that logs does.
-        from mindone_opensora.training.board import Board
 
         self.output = output
         repeats = validates_first or first_step == 0
@@ -96,3 +133,39 @@ class Metrics:
     def close(self) -> None:
         self._bar.close()
         self._board.close()
+
+
+def _lines(step: int, clips: Iterable[tuple[str, str]]) -> str:
+    return "".join(json_line({"step": step, "clip": clip, "reason": reason}) for clip, reason in clips)
+
+
+class SkippedClips:
+    """Lists each clip that fails once, at the update that first missed it. Rank 0 writes for all."""
+
+    def __init__(self, output: Path, exchange: Exchange) -> None:
+        self._path, self._exchange = output / SKIPPED_FILE, exchange
+        self._writes = exchange.group.rank == 0
+        self._listed: set[str] = set()
+        self.pending: dict[str, str] = {}
+
+    def start(self, step: int, left_out: list[tuple[str, str]]) -> None:
+        """List the clips that were left out, and forget failures after `step`, as the metrics do."""
+        if self._writes:
+            with writing(self._path):
+                kept = [entry for entry in read_metrics(self._path) if _AT_THE_START < entry["step"] <= step]
+                self._listed = {str(entry.get("clip")) for entry in kept}
+                write_text(self._path, _lines(_AT_THE_START, left_out) + "".join(map(json_line, kept)))
+
+    def note(self, failures: Iterable[tuple[str, str]]) -> None:
+        self.pending |= {clip: reason for clip, reason in failures if clip not in self._listed}
+
+    def gather(self, step: int) -> None:
+        """Write every rank's pending failures. All ranks call this when any has something pending."""
+        reports = map(json.loads, self._exchange.texts(json.dumps(self.pending)))
+        new = {clip: reason for report in reports for clip, reason in report.items() if clip not in self._listed}
+        self._listed.update(new, self.pending)
+        self.pending = {}
+        with self._exchange.fail_together():
+            if self._writes:
+                with writing(self._path), self._path.open("a", encoding="utf-8") as stream:
+                    stream.write(_lines(step, new.items()))

@@ -21,7 +21,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path
 from mindone_opensora.base.tensorfile import BFLOAT16, damaged, is_shape, raw_bytes, read_spans
-from mindone_opensora.weights.lazy import Contents, LazyTensor, Tensors, read_note, span_crc
+from mindone_opensora.weights.store import Contents, LazyTensor, Tensors, read_note, span_crc
 
 _DTYPES: dict[str, np.dtype] = {
     "BFloat16": BFLOAT16,

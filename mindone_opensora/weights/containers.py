@@ -1,5 +1,6 @@
 """One file, or the shards of one model, to tensors under the names that they are stored with."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,11 +11,11 @@ from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import TensorFile, damaged, unreadable
 from mindone_opensora.weights.ckpt import read_ckpt
 from mindone_opensora.weights.identify import known_formats, named_class
-from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
 from mindone_opensora.weights.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
-from mindone_opensora.weights.shards import shard_names, whole_name
+from mindone_opensora.weights.store import NOTE_KEY, Contents, LazyTensor, Tensors, read_note
 from mindone_opensora.weights.t5 import unused_t5_names
 
+_NUMBERS = re.compile(r"-(\d{1,5})-of-(\d{1,5})(?=\.[^/]*$)")
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pth", ".pt", ".bin", ".ckpt", INDEX_SUFFIX)
 # What a model folder calls its weights, in order of preference.
@@ -31,6 +32,23 @@ STANDARD_NAMES = (
     ),
     "model.ckpt",
 )
+
+
+def whole_name(name: str) -> str:
+    """Return what a shard's model would be called as one file. Any other name stays as it is."""
+    return _NUMBERS.sub("", name)
+
+
+def shard_names(name: str) -> list[str]:
+    """Return all shards of the model that this one belongs to, or nothing if it is no shard."""
+    if not (found := _NUMBERS.search(name)) or not 1 <= int(found[1]) <= int(found[2]):
+        return []
+    before, after = name[: found.start(1)], name[found.end(1) :]
+    return [f"{before}{number:0{len(found[1])}d}{after}" for number in range(1, int(found[2]) + 1)]
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
 
 
 def weight_names(folder: Path) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.containers import read_file
-from mindone_opensora.weights.lazy import Contents, Tensors
+from mindone_opensora.weights.store import Contents, Tensors
 
 log = logging.getLogger(__name__)
 

@@ -14,20 +14,20 @@ from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
 from mindone_opensora.weights.ckpt import write_ckpt
 from mindone_opensora.weights.formats import Fields, Format
 from mindone_opensora.weights.identify import known_formats, named_class, recognise
-from mindone_opensora.weights.lazy import (
+from mindone_opensora.weights.names import to_port
+from mindone_opensora.weights.places import for_export
+from mindone_opensora.weights.pth import write_pth
+from mindone_opensora.weights.store import (
     FORMAT_VERSION,
     NOTE_KEY,
     LazyTensor,
     Tensors,
+    Weights,
     renamed,
     tensors_of,
     with_tensors,
     write_note,
 )
-from mindone_opensora.weights.names import to_port
-from mindone_opensora.weights.places import for_export
-from mindone_opensora.weights.pth import write_pth
-from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.t5 import VOCABULARY_FILES, T5Format
 
 FOLDER_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")

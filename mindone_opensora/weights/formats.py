@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.weights.lazy import Tensors, renamed
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Tensors, Weights, renamed
 
 log = logging.getLogger(__name__)
 

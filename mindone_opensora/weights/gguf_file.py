@@ -12,7 +12,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp
 from mindone_opensora.base.tensorfile import BFLOAT16, damaged, is_shape, read_spans
-from mindone_opensora.weights.lazy import Contents, LazyTensor, Tensors
+from mindone_opensora.weights.store import Contents, LazyTensor, Tensors
 from mindone_opensora.weights.t5 import VOCABULARY_TENSOR
 
 Kind = gguf.GGMLQuantizationType

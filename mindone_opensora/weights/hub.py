@@ -14,14 +14,14 @@ from mindone_opensora.weights.containers import (
     INDEX_SUFFIX,
     WEIGHT_SUFFIXES,
     distinct_models,
+    is_pattern,
     needed_shards,
+    shard_names,
     weight_names,
 )
-from mindone_opensora.weights.hub_client import HubClient
-from mindone_opensora.weights.hub_errors import DownloadFailed, Fault, HubError
+from mindone_opensora.weights.hub_client import DownloadFailed, Fault, HubClient, HubError
 from mindone_opensora.weights.hugging_face import HuggingFace
 from mindone_opensora.weights.modelscope import ModelScope, name_on_modelscope
-from mindone_opensora.weights.shards import is_pattern, shard_names
 from mindone_opensora.weights.t5 import VOCABULARY_FILES
 
 log = logging.getLogger(__name__)

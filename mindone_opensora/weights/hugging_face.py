@@ -10,8 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mindone_opensora.base.files import file_digest
-from mindone_opensora.weights.hub_client import HubClient
-from mindone_opensora.weights.hub_errors import Fault, HubError, reported, status_of
+from mindone_opensora.weights.hub_client import Fault, HubClient, HubError, reported, status_of
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,9 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.identify import named_class
-from mindone_opensora.weights.lazy import COMPUTED, LazyTensor, tensors_of, with_tensors
 from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.run import sampling_defaults
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import COMPUTED, LazyTensor, Weights, tensors_of, with_tensors
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import damaged
 from mindone_opensora.weights.containers import STANDARD_NAMES, WEIGHT_SUFFIXES
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.lazy import Contents
 from mindone_opensora.weights.lora_keys import PREFIX
+from mindone_opensora.weights.store import Contents
 
 log = logging.getLogger(__name__)
 

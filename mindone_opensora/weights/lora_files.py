@@ -16,15 +16,14 @@ from mindone_opensora.weights.deepspeed import is_states_file, refuse_placeholde
 from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hub import locate
 from mindone_opensora.weights.identify import known_formats
-from mindone_opensora.weights.lazy import NOTE_KEY, Contents, write_note
 from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, scale_of
 from mindone_opensora.weights.lora_alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
 from mindone_opensora.weights.lora_keys import PREFIX, is_adapter_key, placed_keys, spellings
+from mindone_opensora.weights.names import BASE_LAYER
 from mindone_opensora.weights.pipeline import small_file
 from mindone_opensora.weights.places import for_export, with_places
 from mindone_opensora.weights.run import is_run
-from mindone_opensora.weights.store import Weights
-from mindone_opensora.weights.wrappers import BASE_LAYER
+from mindone_opensora.weights.store import NOTE_KEY, Contents, Weights, write_note
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
 _FILE_NAMES = (FILE_NAME, f"{PEFT_STEM}.safetensors", "pytorch_lora_weights.bin", f"{PEFT_STEM}.bin")

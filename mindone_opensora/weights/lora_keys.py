@@ -9,8 +9,8 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, UP
+from mindone_opensora.weights.names import INNER, OUTER, without_inner
 from mindone_opensora.weights.store import Weights
-from mindone_opensora.weights.wrappers import INNER, OUTER, without_inner
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.weights.hub_client import HubClient
-from mindone_opensora.weights.hub_errors import HubError, reported
+from mindone_opensora.weights.hub_client import HubClient, HubError, reported
 
 # The owner on ModelScope, for an owner or a repository of the Hugging Face hub.
 _OWNERS = {

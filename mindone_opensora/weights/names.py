@@ -1,11 +1,12 @@
-"""Brings the tensors of the old MindSpore port, and of older layouts, to PyTorch's current names, and back."""
+"""Brings tensors to PyTorch's current names: from the old port, from older layouts, and out of trainers' wrappers."""
 
 import re
 from collections.abc import Iterable
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.formats import norms_as_in_mindspore
 from mindone_opensora.weights.identify import recognise
-from mindone_opensora.weights.lazy import COMPUTED, NULL_CAPTION, Tensors, renamed
+from mindone_opensora.weights.store import COMPUTED, NULL_CAPTION, Tensors, renamed
 
 _WRAPPERS = re.compile(r"^(?:network\.|autoencoder\.|_backbone\.)+|(?<=\.)_backbone\.")
 _TRAINER_SCALARS = {
@@ -13,6 +14,11 @@ _TRAINER_SCALARS = {
     *("epoch_num", "step_num", "cur_step", "loss_scale"),
 }
 _PORT_LEAVES = {"gamma": "weight", "beta": "bias", "embedding_table": "weight"}
+# These can wrap single blocks, so they stand anywhere in a name.
+INNER = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+OUTER = ("module", "model", "base_model", "diffusion_model", "transformer", "pipe", "dit", "unet", "net")
+BASE_LAYER = ".base_layer."  # what PEFT calls a layer under its adapter
+_INNER = re.compile(rf"(?<![^.])(?:{'|'.join(INNER)})\.")
 
 
 def has_port_leaves(names: Iterable[str]) -> bool:
@@ -51,3 +57,20 @@ def to_current_layout(tensors: Tensors, origin: str) -> Tensors:
 
 def to_port(tensors: Tensors) -> Tensors:
     return found.to_port(tensors) if (found := recognise(tensors)) else norms_as_in_mindspore(tensors)
+
+
+def without_inner(name: str) -> str:
+    return _INNER.sub("", name)
+
+
+def unwrapped(tensors: Tensors, origin: str) -> Tensors:
+    """Remove the wrappers' names. Outer ones are ordinary words, so they go only if a known network is left."""
+    if any(BASE_LAYER in name for name in tensors):
+        raise UserError(
+            f"{origin} holds a model with PEFT's adapters still attached.",
+            "Save it after merge_and_unload(), or give the plain model and the LoRA's own file as lora_path.",
+        )
+    plain = bare = renamed(tensors, without_inner, origin)
+    while len(first := {name.partition(".")[0] for name in bare}) == 1 and first <= set(OUTER):
+        bare = {name.partition(".")[2]: tensor for name, tensor in bare.items()}
+    return bare if recognise(bare) else plain

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.containers import read_file
-from mindone_opensora.weights.lazy import Tensors
+from mindone_opensora.weights.store import Tensors
 from mindone_opensora.weights.t5 import VOCABULARY_TENSOR
 
 log = logging.getLogger(__name__)

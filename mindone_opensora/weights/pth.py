@@ -17,7 +17,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import atomic_path
 from mindone_opensora.base.tensorfile import damaged, is_count, raw_bytes, read_spans
-from mindone_opensora.weights.lazy import NOTE_KEY, Contents, LazyTensor, Tensors, read_note, span_crc
+from mindone_opensora.weights.store import NOTE_KEY, Contents, LazyTensor, Tensors, read_note, span_crc
 from mindone_opensora.weights.unpickle import STORAGE_DTYPES, ForbiddenGlobal, Unpickler, View
 
 log = logging.getLogger(__name__)

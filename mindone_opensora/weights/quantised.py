@@ -10,7 +10,7 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
-from mindone_opensora.weights.lazy import LazyTensor, Tensors
+from mindone_opensora.weights.store import LazyTensor, Tensors
 
 _WEIGHT_SCALES = (".scale_weight", ".weight_scale")
 _ONLY_FOR_FP8_ARITHMETIC = (".scale_input", ".input_scale", "scaled_fp8")

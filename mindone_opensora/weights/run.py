@@ -20,8 +20,7 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, read_json, value_digest
 from mindone_opensora.base.tensorfile import TensorFile
-from mindone_opensora.weights.lazy import LazyTensor, as_weights
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import LazyTensor, Weights, as_weights
 
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"

@@ -5,8 +5,7 @@ from collections.abc import Collection
 
 from mindone_opensora.weights import formats
 from mindone_opensora.weights.formats import MAX_BLOCKS, Fields, Format, Shapes, count_blocks, measured
-from mindone_opensora.weights.lazy import Tensors, renamed
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Tensors, Weights, renamed
 
 SPATIAL_VAE = "AutoencoderKL"
 SPATIAL_PREFIX = "spatial_vae.module."  # of its tensors, as the first stage of a video VAE

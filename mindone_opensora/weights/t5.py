@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from mindone_opensora.weights.formats import MAX_BLOCKS, Fields, Format, Shapes, count_blocks, matching, measured, under
-from mindone_opensora.weights.lazy import Tensors
+from mindone_opensora.weights.store import Tensors
 
 T5 = "T5EncoderModel"
 # The first that is there counts, and is part of a cache's keys. transformers 5 saves only the second.

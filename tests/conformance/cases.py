@@ -9,8 +9,7 @@ import yaml
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, dump, read_layers, resolve
-from mindone_opensora.config.names import shipped_configs
+from mindone_opensora.config.load import Layer, dump, read_layers, resolve, shipped_configs
 from mindone_opensora.families import registry
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs

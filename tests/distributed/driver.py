@@ -24,7 +24,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.parallel.watchdog import SharedError
-from mindone_opensora.sampling.guidance import Guided
+from mindone_opensora.sampling.sampler import Guided
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
 from tests.distributed.one_layer import one_layer_recipe

@@ -13,8 +13,7 @@ from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
-from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.kernel_time import seconds_by_kind
+from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
 from mindone_opensora.planning.setup import Setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]

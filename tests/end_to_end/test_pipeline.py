@@ -188,7 +188,7 @@ def test_ctrl_c_leaves_a_notebook_and_its_pipeline_usable(model):
     ],
 )
 def test_a_job_that_cannot_fit_is_refused_before_any_work(pipe, options, message, monkeypatch):
-    monkeypatch.setattr("mindone_opensora.sampling.capacity.host_memory", lambda: 24 << 30)
+    monkeypatch.setattr("mindone_opensora.sampling.settings.host_memory", lambda: 24 << 30)
     monkeypatch.setattr(Generation, "embed", lambda *_: pytest.fail("the text was embedded"))
     with pytest.raises(UserError, match=message):
         pipe("a cat", **SMALL | options)

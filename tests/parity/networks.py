@@ -12,7 +12,7 @@ from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
 from mindone_opensora.families.opensora.cells import STDiTStages
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
+from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import IN_BF16, weight_formula
 

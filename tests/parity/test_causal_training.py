@@ -15,7 +15,7 @@ from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer
-from mindone_opensora.training.skipped import SkippedClips
+from mindone_opensora.training.metrics import SkippedClips
 from mindone_opensora.training.synthetic import synthetic_batch
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights

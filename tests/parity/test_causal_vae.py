@@ -9,7 +9,7 @@ from mindone_opensora.backend.graph import Field, Graph, from_array, to_array
 from mindone_opensora.backend.kernels import Bounds
 from mindone_opensora.families.causal_vae.blocks import BLOCKS
 from mindone_opensora.families.causal_vae.discriminator import Discriminator, DiscriminatorConfig
-from mindone_opensora.families.causal_vae.tiling import CausalCodec, Tiling, time_chunks
+from mindone_opensora.families.causal_vae.reconstruction import CausalCodec, Tiling, time_chunks
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.modeling import loading

@@ -10,14 +10,14 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.families.cogvideox import cells, diffusion
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
-from mindone_opensora.families.cogvideox.codec import CogVideoXCodec
+from mindone_opensora.families.cogvideox.encoders import CogVideoXCodec
 from mindone_opensora.families.cogvideox.transformer import CogVideoXTransformer
 from mindone_opensora.families.cogvideox.vae import CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import draw_latents
-from mindone_opensora.sampling.guidance import Guided, SamplingGraphs
+from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.identify import identify, recognise
 from mindone_opensora.weights.lora_files import read_lora

@@ -12,11 +12,10 @@ from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSor
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import draw_latents
-from mindone_opensora.modeling.chunks import Chunks
 from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
 from mindone_opensora.modeling.lpips import Lpips, PerceptualTerm
 from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
-from mindone_opensora.modeling.vae_blocks import kl_divergence, posterior
+from mindone_opensora.modeling.vae_blocks import Chunks, kl_divergence, posterior
 from tests.parity.networks import KERNELS, network_of
 from tests.reference_cases import assert_close, each_case, find_cases
 

@@ -20,14 +20,12 @@ from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
-from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
-from mindone_opensora.families.causal_vae.start import open_discriminator
+from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe, open_discriminator
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAEConfig
 from mindone_opensora.media import scores
 from mindone_opensora.media.transforms import fit_frame
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.lpips import Lpips
-from mindone_opensora.modeling.perceptual import Perceptual
+from mindone_opensora.modeling.lpips import Lpips, Perceptual
 from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.training import autoencoder_recipe

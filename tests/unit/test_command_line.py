@@ -19,11 +19,10 @@ from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main
 from mindone_opensora.cli.usual import USUAL
 from mindone_opensora.config.aliases import ALIASES
-from mindone_opensora.config.evaluation import EvaluateConfig
-from mindone_opensora.config.load import options_of
-from mindone_opensora.config.names import find_config
+from mindone_opensora.config.load import find_config, options_of
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.data.aspect import image_size
 from mindone_opensora.families import registry
 from mindone_opensora.sampling import files

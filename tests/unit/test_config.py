@@ -11,12 +11,10 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main, run
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.doctor import DoctorConfig
-from mindone_opensora.config.load import options_of, read_layers, resolve
-from mindone_opensora.config.names import shipped_configs
+from mindone_opensora.config.load import options_of, read_layers, resolve, shipped_configs
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.config.tools import DecodeConfig, ReconstructConfig
+from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, ReconstructConfig
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
 from mindone_opensora.families import registry
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config

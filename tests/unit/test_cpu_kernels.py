@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mindspore import nn, ops
 
-from mindone_opensora.backend.cpu_threads import spare_cores
+from mindone_opensora.backend.cpu import spare_cores
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.backend.kernel_checks import _Both, _Call, relative_gap
 from mindone_opensora.backend.winograd import Winograd

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindone_opensora import UserError
-from mindone_opensora.cli.legacy.tables.habits import BUCKET_RULES
+from mindone_opensora.cli.legacy.tables.common import BUCKET_RULES
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION

@@ -10,9 +10,9 @@ from PIL import Image
 from mindone_opensora import UserError, read_clip
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Contents, Encoder, fill_cache
+from mindone_opensora.data.columns import parse_cut
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.prompts import read_prompts, split_json
-from mindone_opensora.data.ranges import parse_cut
 from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.media import container
 from mindone_opensora.media.excerpt import Moment

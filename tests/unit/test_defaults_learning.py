@@ -17,12 +17,12 @@ from mindone_opensora.data.cache import Cache, Encoder, TextNeeds, fill_cache
 from mindone_opensora.data.captions import clean_caption, has_words_at_risk
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.data.unread_captions import load_training_set
+from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.training.ema import MovingAverage
-from mindone_opensora.weights.lazy import as_weights
 from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.store import as_weights
 from tests.made_clips import write_table
 from tests.unit.test_data_cache import embed
 from tests.unit.test_defaults_footage import config_of

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mindspore import ops
 
-from mindone_opensora.backend import kernel_checks, reference, versions
+from mindone_opensora.backend import card, kernel_checks, reference
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.main import main
@@ -80,7 +80,7 @@ def test_the_matching_cann_is_named(file, version, suits, advice, tmp_path, monk
 def test_the_dockerfile_starts_from_the_cann_that_its_mindspore_was_built_against():
     text = (Path(__file__).parents[2] / "Dockerfile").read_text()
     assert f"ARG MINDSPORE_VERSION={mindspore.__version__}\n" in text
-    assert re.search(r"CANN_IMAGE=\S+:(\d+\.\d+)", text)[1] == versions.matching_cann_version()
+    assert re.search(r"CANN_IMAGE=\S+:(\d+\.\d+)", text)[1] == card.matching_cann_version()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from mindone_opensora.commands.diagnosis.privacy import anonymous
+from mindone_opensora.commands.diagnosis.report import anonymous
 from tests.distributed.jobs import HANG_SECONDS, LAUNCH, ROOT, environment
 
 DOCTOR = [sys.executable, "-m", "mindone_opensora", "doctor", "--json", "--device_target", "CPU"]

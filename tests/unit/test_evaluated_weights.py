@@ -9,7 +9,7 @@ import pytest
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import evaluate as evaluation
 from mindone_opensora.commands.evaluated_weights import open_subject
-from mindone_opensora.config.evaluation import EvaluateConfig
+from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.weights import run
 from tests.saved_runs import PIPELINE, UNADAPTED, WEIGHTS, as_the_release_stored, train

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mindone_opensora.backend import card, compile_cache, device, fast_kernels, kernels, versions
+from mindone_opensora.backend import card, compile_cache, device, fast_kernels, kernels
 from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.diagnosis import kernel_trial, trial_program, verdicts
 from mindone_opensora.commands.diagnosis.job import largest_clip
@@ -107,9 +107,9 @@ def test_a_verdict_is_kept_for_other_jobs_with_the_same_block(trials, verdict):
 
 CHANGES = {
     "MindSpore": lambda patch: patch.setattr(kernel_trial.ms, "__version__", "2.99"),
-    "CANN": lambda patch: patch.setattr(versions, "cann_version", lambda: "99"),
-    "driver": lambda patch: patch.setattr(versions, "driver_version", lambda: "99"),
-    "code": lambda patch: patch.setattr(versions, "source_digest", lambda: "another"),
+    "CANN": lambda patch: patch.setattr(card, "cann_version", lambda: "99"),
+    "driver": lambda patch: patch.setattr(card, "driver_version", lambda: "99"),
+    "code": lambda patch: patch.setattr(card, "source_digest", lambda: "another"),
     "chip": lambda patch: patch.setattr(card, "chip", lambda: "Ascend910B4"),
     "card": lambda patch: patch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,6"),
     "virtual": lambda patch: patch.setattr(device, "label", lambda: {"device": "virtual card"}),

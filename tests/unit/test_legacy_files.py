@@ -10,7 +10,7 @@ import pytest
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.legacy.runs import keep_old_log, newest_run
 from mindone_opensora.config.load import read_layers, resolve
-from mindone_opensora.data.stored_prompts import files_in, read_stored_prompt
+from mindone_opensora.data.old_caches import files_in, read_stored_prompt
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.media.scores import psnr, ssim
 from mindone_opensora.sampling.files import reserve_stem

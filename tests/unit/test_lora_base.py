@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.evaluate import evaluate
-from mindone_opensora.config.evaluation import EvaluateConfig
+from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.weights import lora_base, run
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights

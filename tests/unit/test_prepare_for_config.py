@@ -8,7 +8,7 @@ from PIL import Image
 
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.preparation import ScenesConfig
-from mindone_opensora.media.resampled import resampled_length
+from mindone_opensora.media.video import resampled_length
 from tests.unit.test_prepare import frame_ranges, rows, shots
 from tests.unit.test_prepare_edits import all_cores, decoded, out, run, save, texts  # noqa: F401
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from mindone_opensora.preparation import sources
-from mindone_opensora.preparation.split import split
+from mindone_opensora.preparation.rows import split
 from tests.unit.test_prepare import FAST, film, rows, shots
 from tests.unit.test_prepare_edits import all_cores, decoded, model, out, run, save, stopped_after, texts  # noqa: F401
 

@@ -6,8 +6,7 @@ import pytest
 
 from mindone_opensora.backend import dryrun
 from mindone_opensora.backend.dryrun import Launch, Operand
-from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.kernel_time import launch_seconds, seconds_by_kind
+from mindone_opensora.planning.card_model import CardModel, launch_seconds, seconds_by_kind
 from tests.unit.test_plan import planned
 
 CARD = CardModel(1e12, 4, 1e12, 1e9, 1e-10, 1e-6, 1e8, 1e7, 1e-5)

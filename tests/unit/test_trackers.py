@@ -11,7 +11,7 @@ from mindone_opensora import UserError
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.training import swanlab_follower, trackers
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, read_metrics
-from mindone_opensora.training.swanlab_process import PYTHON_VARIABLE, REQUIREMENT
+from mindone_opensora.training.trackers import PYTHON_VARIABLE, REQUIREMENT
 from tests import environments
 
 PROGRAM = """

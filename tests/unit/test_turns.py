@@ -15,8 +15,8 @@ from mindone_opensora.modeling.loading import random_weights
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer
+from mindone_opensora.training.metrics import SkippedClips
 from mindone_opensora.training.recipe import Objective
-from mindone_opensora.training.skipped import SkippedClips
 from mindone_opensora.training.synthetic import synthetic_batch
 
 

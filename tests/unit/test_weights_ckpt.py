@@ -9,10 +9,9 @@ from mindspore.train.checkpoint_pb2 import Checkpoint
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
 from mindone_opensora.weights import ckpt
-from mindone_opensora.weights.check import check_tensors
-from mindone_opensora.weights.identify import identify
-from mindone_opensora.weights.lazy import write_note
+from mindone_opensora.weights.identify import check_tensors, identify
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import write_note
 from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same, lazy, manifest, memory_below, mutations
 
 ARRAYS = {

@@ -11,10 +11,10 @@ from huggingface_hub.utils import EntryNotFoundError
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.ckpt import read_ckpt, write_ckpt
 from mindone_opensora.weights.hub_client import HubClient
-from mindone_opensora.weights.lazy import write_note
 from mindone_opensora.weights.names import from_port, to_current_layout, to_port
 from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import write_note
 from tests import weight_samples as samples
 from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same, formula_arrays, formula_tensors, manifest, save
 

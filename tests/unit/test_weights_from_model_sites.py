@@ -33,9 +33,9 @@ from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.settings import with_defaults
 from mindone_opensora.weights.hub import absolute_source
 from mindone_opensora.weights.hugging_face import HuggingFace
-from mindone_opensora.weights.lazy import read_as
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import read_as
 from tests import wan_layouts
 from tests.small_models import write_model
 from tests.unit.test_other_trainers import model  # noqa: F401

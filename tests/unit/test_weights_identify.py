@@ -4,9 +4,8 @@ import pytest
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
 from mindone_opensora.families.opensora.start import fit_to_model
-from mindone_opensora.weights.check import check_tensors
-from mindone_opensora.weights.identify import identify
-from mindone_opensora.weights.lazy import as_weights
+from mindone_opensora.weights.identify import check_tensors, identify
+from mindone_opensora.weights.store import as_weights
 from tests import weight_samples as samples
 from tests.weight_samples import case_config, formula_weights, manifest, without
 

@@ -12,7 +12,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.rules import Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.cli.legacy.tables.families import V1_2
-from mindone_opensora.config.hints import option_hint
+from mindone_opensora.config.aliases import option_hint
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mindspore as ms
 
-from mindone_opensora.backend import card, device, fast_kernels, kernels, versions
+from mindone_opensora.backend import card, device, fast_kernels, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import job, verdicts
@@ -61,10 +61,10 @@ def _facts(runtime: RuntimeConfig, architecture: loading.Architecture, use: Fiel
     """Return all that a verdict depends on."""
     return {
         "mindspore": ms.__version__,
-        "cann": [versions.cann_version(), os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))],
-        "driver": versions.driver_version(),
+        "cann": [card.cann_version(), os.path.realpath(os.environ.get("ASCEND_HOME_PATH", "/"))],
+        "driver": card.driver_version(),
         "card": {"chip": card.chip(), "number": card.number_on_the_host(), **device.label()},
-        "code": versions.source_digest(),
+        "code": card.source_digest(),
         "compiler": {name: value for name, value in os.environ.items() if name.startswith("MS_DEV_")},
         "runtime": runtime.model_dump(include={"mode", "jit_level", "enable_flash_attention", "deterministic"}),
         "dtype": kernels.resolve_precision(runtime.dtype),

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mindone_opensora.weights.formats import MAX_BLOCKS, Format
-from mindone_opensora.weights.lazy import Tensors
+from mindone_opensora.weights.store import Tensors
 
 
 def _under(state: Any, prefix: str = "") -> dict[str, Any]:

@@ -7,8 +7,7 @@ import numpy as np
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.modeling.autoencoder import draw_latents, sample_latents
-from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE, FrameAutoencoder
-from mindone_opensora.modeling.frame_codec import Decode, Encode, FrameCodec
+from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE, Decode, Encode, FrameAutoencoder, FrameCodec
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 

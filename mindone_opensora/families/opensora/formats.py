@@ -22,9 +22,8 @@ from mindone_opensora.weights.formats import (
     untold,
 )
 from mindone_opensora.weights.identify import named_class
-from mindone_opensora.weights.lazy import NULL_CAPTION, Tensors
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SpatialVaeFormat
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import NULL_CAPTION, Tensors, Weights
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.data.windows import STILL_RATE, Shape
 from mindone_opensora.families.opensora.cells import STDiTStages
-from mindone_opensora.families.opensora.frame_masks import draw_frame_mask
+from mindone_opensora.families.opensora.masks import draw_frame_mask
 from mindone_opensora.families.opensora.options import DenoiserConfig, DenoisingConfig, STDiTTrainConfig
 from mindone_opensora.families.opensora.stdit import STDiTConfig
 from mindone_opensora.modeling import loading

@@ -8,8 +8,7 @@ import numpy as np
 
 from mindone_opensora.base.errors import listing
 from mindone_opensora.weights.formats import matching
-from mindone_opensora.weights.lazy import NULL_CAPTION, LazyTensor, Tensors, tensors_of, with_tensors
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import NULL_CAPTION, LazyTensor, Tensors, Weights, tensors_of, with_tensors
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,14 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.families.opensora.vae import OpenSoraVAE
-from mindone_opensora.modeling.chunks import Chunks, joined
 from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
 from mindone_opensora.modeling.lpips import PerceptualTerm
 from mindone_opensora.modeling.spatial_vae import SpatialVAE
 from mindone_opensora.modeling.vae_blocks import (
+    Chunks,
     as_frames,
     as_video,
+    joined,
     kl_divergence,
     posterior,
     values_in_a_frame,

@@ -1,9 +1,15 @@
-"""Trains the Open-Sora 1.2 autoencoder."""
+"""Trains the Open-Sora 1.2 autoencoder.
+
+Under PyTorch's usual draws the encoder's output starts far below the posterior's noise. Training then stalls until one
+channel has grown out of that noise, and the other channels stay unused.
+"""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError, suggest
@@ -12,24 +18,44 @@ from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.families.opensora.options import AutoencoderConfig
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAEConfig
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights, RoundTrip
-from mindone_opensora.families.opensora.vae_start import new_weights
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.chunks import Chunks
 from mindone_opensora.modeling.spatial_vae import SpatialConfig
+from mindone_opensora.modeling.vae_blocks import Chunks
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.autoencoder_memory import Blocks, level_blocks
 from mindone_opensora.training.autoencoder_recipe import PixelRecipe
 from mindone_opensora.training.recipe import Objective
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import identify
-from mindone_opensora.weights.lazy import tensors_of, with_tensors
 from mindone_opensora.weights.parts import VAE
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
+from mindone_opensora.weights.store import Weights, tensors_of, with_tensors
 
+_LOG_VARIANCE = -10.0
+_KEEPS_VARIANCE = math.sqrt(3)  # the usual draw has a third of the variance that passes a signal on unchanged
+_OUTPUT_GAIN = 0.1
 _EXCESS = 1.75  # of the dry run's peak over the count of activations
+
+
+def _shaped(name: str, drawn: np.ndarray) -> np.ndarray:
+    is_bias = name.endswith("bias")
+    if ".quant_conv." in name and is_bias:
+        return np.repeat(np.array([0, _LOG_VARIANCE], drawn.dtype), len(drawn) // 2)
+    if "quant_conv." in name and not is_bias:
+        return np.eye(len(drawn), drawn.shape[1], dtype=drawn.dtype).reshape(drawn.shape)
+    if is_bias or ".to_out." in name or ("res" in name and ".conv2." in name):  # each residual branch starts silent
+        return np.zeros_like(drawn)
+    if not name.endswith("weight") or drawn.ndim < 4:
+        return drawn
+    return drawn * np.float32(_KEEPS_VARIANCE * (_OUTPUT_GAIN if ".decoder.conv_out." in name else 1))
+
+
+def new_weights(vae: nn.Cell, seed: int) -> Weights:
+    drawn = loading.random_weights(vae, seed)
+    return dataclasses.replace(drawn, read=lambda name: _shaped(name, drawn.read(name)))
 
 
 class OpenSoraVaeRecipe(PixelRecipe):

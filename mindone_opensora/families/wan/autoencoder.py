@@ -17,8 +17,7 @@ from mindone_opensora.families.wan.vae import PRESETS, Half, WanVAE, WanVAEConfi
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip
-from mindone_opensora.modeling.causal_chunks import InChunks
-from mindone_opensora.modeling.tiles import Convert, Cuts, by_tiles
+from mindone_opensora.modeling.tiles import Convert, Cuts, InChunks, by_tiles
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 _TILE_SIZE = 256  # as in diffusers

@@ -20,8 +20,7 @@ from mindone_opensora.weights.formats import (
     measured,
     untold,
 )
-from mindone_opensora.weights.lazy import LazyTensor, Tensors, renamed
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import LazyTensor, Tensors, Weights, renamed
 from mindone_opensora.weights.t5 import T5Format
 
 _ORIGINAL_FIELDS = {"in_dim": "in_channels", "out_dim": "out_channels", "num_heads": "num_attention_heads"}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, only, renamed, rule, same
-from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2
+from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2, VAE
 from mindone_opensora.parallel import launcher
 
 # These steer the script rather than the job, so they are in no config.
@@ -11,6 +11,27 @@ LAUNCH_OPTIONS = ("add_datetime", "log_level", "must_resume")
 FRAME_VAE = "stabilityai/sd-vae-ft-ema"
 TEMPORAL_VAE_NAMES = ("OpenSoraVAE_V1_2", "OpenSora-VAE-v1.2")
 VERSIONS = "Set model_version to v1.2 or v1.1; or, in a file with today's options, add `config_version: 1`."
+saved_config = needless(str, "a file only records its own name with it")
+amp_level = needless(str, "the dtype options decide the precision, and norms always compute in fp32")
+scale_factor = only(float, (0.18215,), "the released weights all need this factor", "Remove it.")
+micro_frame_size = only(
+    int, (17,), "the VAE's own config gives the chunk length", "Set micro_frame_size in the VAE's config.json."
+)
+fit_limit = needless(int, "only the FiT experiment read it")
+DEVICE: Table = {"device_target": same(str), "mode": same(int)}
+T5: Table = {"t5_model_dir": renamed("t5_model_name_or_path", str), "t5_model_name_or_path": same(str)}
+BUCKET_RULES = {"small_clips": "drop", "short_clips": "drop"}
+CLEANING = {"keep_words": False}
+_AVERAGE = {"ema_warmup": False}
+_OPEN_SORA = _AVERAGE | BUCKET_RULES | CLEANING | {"class_dropout_prob": 0.1}
+_COGVIDEO = {"transform_name": "stretch", "short_clips": "repeat_last", "views_per_clip": 1}
+TRAINERS: dict[str, dict[str, Any]] = {
+    V1_1: _OPEN_SORA,
+    V1_2: _OPEN_SORA,
+    VAE: _AVERAGE | BUCKET_RULES,
+    "causalvae": _AVERAGE,
+    "cogvideox": _AVERAGE | _COGVIDEO,
+}
 
 
 def rank_count() -> int:
@@ -86,15 +107,6 @@ def global_bf16(*targets: str) -> Rule:
     return Rule(bool, fate, lambda value, old: dict.fromkeys(targets if value else (), "bf16"))
 
 
-saved_config = needless(str, "a file only records its own name with it")
-amp_level = needless(str, "the dtype options decide the precision, and norms always compute in fp32")
-scale_factor = only(float, (0.18215,), "the released weights all need this factor", "Remove it.")
-micro_frame_size = only(
-    int, (17,), "the VAE's own config gives the chunk length", "Set micro_frame_size in the VAE's config.json."
-)
-fit_limit = needless(int, "only the FiT experiment read it")
-
-DEVICE: Table = {"device_target": same(str), "mode": same(int)}
 RUNTIME: Table = {
     "config": saved_config,
     **DEVICE,
@@ -103,7 +115,6 @@ RUNTIME: Table = {
     "max_device_memory": same(str),
     "use_parallel": same(bool),
 }
-T5: Table = {"t5_model_dir": renamed("t5_model_name_or_path", str), "t5_model_name_or_path": same(str)}
 DENOISER: Table = {
     "model_version": model_version,
     "space_scale": needless(float, "only STDiT 1.0 read it"),
@@ -121,3 +132,6 @@ DENOISER: Table = {
     "sd_scale_factor": scale_factor,
     **T5,
 }
+
+
+_COGVIDEO |= {"invert_image_scale": False, "class_dropout_prob": 0.0}

@@ -42,7 +42,7 @@ SCRIPTS = {
         "Fine-tune CogVideoX.", TRAIN_COGVIDEOX, TrainConfig, "train:train", family="cogvideox"
     ),
     "scripts/inference.py": Script("Make videos from prompts.", INFERENCE, SampleConfig, "legacy.runs:sample"),
-    "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "legacy.embed:embed", _T5),
+    "scripts/infer_t5.py": Script("Store text embeddings.", tools.INFER_T5, EmbedConfig, "legacy.encode:embed", _T5),
     "scripts/infer_vae.py": Script(
         "Store per-frame latents.",
         tools.INFER_VAE,

@@ -1,13 +1,31 @@
-"""Keeps the ranks that share a sample on the same clips."""
+"""Keeps the ranks in agreement: on the clips of a shared sample, and on a failure, so that all can save."""
 
 import json
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import tee
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
-from mindone_opensora.training.failures import failing_together
+
+
+@contextmanager
+def failing_together(exchange: Exchange) -> Iterator[None]:
+    """As `Exchange.fail_together`, for errors of every kind. No rank may be left in a collective of the block."""
+    if exchange.group.size == 1:
+        yield
+        return
+    with exchange.fail_together():
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            raise UserError(f"{error!r:.500}.", "That rank's log has the traceback.") from error
 
 
 def load_in_agreement(loader: Loader, planned: Iterable[MicroBatch], sequence: Exchange) -> Iterator[LoadedBatch]:

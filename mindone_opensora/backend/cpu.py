@@ -1,11 +1,15 @@
-"""Keeps MindSpore's CPU threads from stalling beside other programs.
+"""Settings for the CPU: threads that do not stall beside other programs, and fast convolutions.
 
 Its threads wait for each other by yielding their core. Beside a busy program each yield gives away a whole time slice,
 in every kernel, and a small step takes thirty times as long. With the fewest threads they wait less often.
 Otherwise they are confined to the spare cores, where they mostly yield to each other; that changes no result.
+
+With AVX-512, oneDNN 3.10 hands MindSpore's channels-first convolutions to that kernel, which is about a hundred
+times slower than the one it takes with AVX2. It reads its limit once, when the first operator runs.
 """
 
 import os
+import platform
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +22,8 @@ from mindspore._c_expression import RuntimeConf
 _INTERVAL = 0.25  # seconds
 _WORKERS = ("ActorThread", "KernelThread")
 _calls = counter()
+_LIMIT = "ONEDNN_MAX_CPU_ISA"
+_OURS_TO_SET = platform.machine() == "x86_64" and _LIMIT not in os.environ
 
 
 def _busy_seconds(cores: set[int]) -> dict[int, float]:
@@ -69,3 +75,14 @@ def configure(count: int | None) -> None:
         os.environ.setdefault("MS_DEV_RUNTIME_CONF", "pipeline:False")
     elif hasattr(os, "sched_getaffinity") and Path("/proc/stat").exists():
         threading.Thread(target=_watch, name="cpu-threads", daemon=True).start()
+
+
+def favour_convolutions() -> None:
+    if _OURS_TO_SET:
+        os.environ[_LIMIT] = "AVX2"
+
+
+def favour_products() -> None:
+    """Lift the limit, for a process that will not convolve: AVX-512 nearly doubles the rate of matrix products."""
+    if _OURS_TO_SET:
+        os.environ.pop(_LIMIT, None)
