@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from huggingface_hub import constants
 
-from mindone_opensora.weights import hub_client
+from mindone_opensora.weights.hubs import client
 
 
 def _mapped(path):
@@ -107,4 +107,4 @@ def direct_clients(monkeypatch, server, home, hub_cache, modelscope_cache):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # which would ask the real hub
-    monkeypatch.setattr(hub_client, "_probes", {})
+    monkeypatch.setattr(client, "_probes", {})

@@ -9,8 +9,8 @@ from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.encoders.lpips import Perceptual
 from mindone_opensora.modeling.autoencoder import open_vae
-from mindone_opensora.modeling.lpips import Perceptual
 
 VAES = ("sd-vae-ft-ema", "sdxl-vae")
 

@@ -40,7 +40,7 @@ def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
     with (
         patch.object(Trainer, "run", _save_at_once),
         patch.object(training, "fill_before_training", lambda *_: while_caching()),
-        patch("mindone_opensora.training.diffusion_recipe.open_cache", lambda *_: None),
+        patch("mindone_opensora.training.objectives.denoising.open_cache", lambda *_: None),
     ):
         return training.train(resolve(train_schema(layers), layers))
 

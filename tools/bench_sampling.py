@@ -28,9 +28,9 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
+from mindone_opensora.diffusion.solvers import euler_steps
+from mindone_opensora.diffusion.unipc import unipc_steps
 from mindone_opensora.modeling.diffusion import Prompts, Step
-from mindone_opensora.modeling.flow import euler_steps
-from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator, open_generator
 from mindone_opensora.sampling.reuse import Reusing

@@ -165,7 +165,7 @@ def parse_config(
     flags |= {side: values.pop(side) for side in SIDES if side in values}
     config = resolve(schema, [*layers, Layer(COMMAND_LINE, flags)])
     if isinstance(config, SampleConfig) and os.path.isfile(path := config.sampling.prompt_path or ""):
-        from mindone_opensora.data.prompt_files import shared_settings
+        from mindone_opensora.sampling.prompt_files import shared_settings
 
         sizes = {*SIDES, "image_size", "resolution"}
         decided = {*flags, *(sizes if sizes & flags.keys() else ())}

@@ -24,7 +24,7 @@ from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.training.synthetic import synthetic_batch
 

@@ -21,7 +21,7 @@ from mindone_opensora.weights.export import (
     write_original,
 )
 from mindone_opensora.weights.identify import check_tensors, identify, known_formats
-from mindone_opensora.weights.lora_files import (
+from mindone_opensora.weights.lora.files import (
     FILE_NAME,
     format_of_lora,
     read_lora,

@@ -15,9 +15,10 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora import __version__
-from mindone_opensora.backend import card, device, fast_kernels, kernel_checks, kernels
+from mindone_opensora.backend import card, device, fast_kernels, kernels
 from mindone_opensora.backend.graph import to_array
-from mindone_opensora.backend.kernel_checks import Comparison
+from mindone_opensora.backend.kernels import checks as kernel_checks
+from mindone_opensora.backend.kernels.checks import Comparison
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.diagnosis.distances import compare_networks

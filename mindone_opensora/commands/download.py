@@ -9,7 +9,7 @@ from mindone_opensora.config.load import Layer, flatten, options_of
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.tools import ReconstructConfig
-from mindone_opensora.weights.hub import HubSource, is_hub_name, recorded_files
+from mindone_opensora.weights.hubs import HubSource, is_hub_name, recorded_files
 from mindone_opensora.weights.pipeline import encoder_sources
 
 _START, _TEXT, _VGG = "pretrained_model_path", "t5_model_name_or_path", "vgg_checkpoint"
@@ -56,7 +56,7 @@ def downloads_of(config: TrainConfig) -> list[Download]:
 
 def _open_for_training(config: TrainConfig) -> None:
     from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe  # these import MindSpore
-    from mindone_opensora.modeling.lpips import Perceptual
+    from mindone_opensora.encoders.lpips import Perceptual
 
     if not isinstance(config, DiffusionConfig):
         open_recipe(config)
@@ -80,8 +80,8 @@ def _open_for_sampling(config: SampleConfig) -> None:
 
 
 def _open_for_reconstruction(config: ReconstructConfig) -> None:
+    from mindone_opensora.encoders.lpips import Perceptual
     from mindone_opensora.modeling.autoencoder import open_vae
-    from mindone_opensora.modeling.lpips import Perceptual
 
     open_vae(config.vae, None, ema=config.reconstruction.use_ema).check()
     if config.reconstruction.eval_lpips:

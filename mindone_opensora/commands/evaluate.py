@@ -14,17 +14,17 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.evaluated_weights import Subject, open_subject
+from mindone_opensora.conditioning.images import read_images
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.data.losses import caption_fault
-from mindone_opensora.data.start_images import read_images
 from mindone_opensora.media import scores
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint

@@ -14,7 +14,7 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.stored import stored_config
 from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.training.best import read_best
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from mindone_opensora.training.sources import SOURCE_OPTIONS
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint

@@ -25,7 +25,7 @@ from mindone_opensora.planning.card_model import CardModel, read_card_model
 from mindone_opensora.planning.memory import MARGIN, DenoiserMemory, MemoryModel, cap_gib, choose_kept
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.training.cached import text_needs
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.objective import Recipe
 from mindone_opensora.weights.formats import Fields
 
 # What a family's `opener` names:

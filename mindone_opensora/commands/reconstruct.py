@@ -13,10 +13,10 @@ from mindone_opensora.config.tools import ReconstructConfig, ReconstructionConfi
 from mindone_opensora.data.dataset import Dataset, load_dataset
 from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.data.windows import View, read_window
+from mindone_opensora.encoders.lpips import Perceptual, check_side, clip_scores
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.modeling.autoencoder import RoundTrip, open_vae
 from mindone_opensora.modeling.loading import say_which_weights
-from mindone_opensora.modeling.lpips import Perceptual, check_side, clip_scores
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.sampling.files import reserve_stem, write_video
 

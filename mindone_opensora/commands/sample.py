@@ -13,7 +13,7 @@ from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.old_caches import prompt_stem
-from mindone_opensora.modeling import multistep
+from mindone_opensora.diffusion import multistep
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job

@@ -36,10 +36,10 @@ from mindone_opensora.parallel.watchdog import failure_ends_the_job
 from mindone_opensora.planning.memory import cap_gib, choose_kept
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 from mindone_opensora.training import checkpoint, recovery, resume
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import writing
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.objective import Recipe
 from mindone_opensora.training.schedule import Progress
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.training.trackers import require_trackers

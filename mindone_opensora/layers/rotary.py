@@ -4,8 +4,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindone_opensora.backend.handwritten import Backward, Differentiated
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.backend.kernels.handwritten import Backward, Differentiated
 from mindone_opensora.parallel.sequence import HeadSplit
 
 

@@ -16,10 +16,10 @@ from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
+from mindone_opensora.diffusion.process import Process
 from mindone_opensora.modeling.autoencoder import Autoencoder
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.modeling.loading import Architecture
-from mindone_opensora.modeling.process import Process
 from mindone_opensora.weights.formats import Fields
 
 NoiseSource = Callable[..., np.random.Generator]  # of one video; each position has a stream of its own

@@ -15,10 +15,11 @@ from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.encoders import RANDOM_PREFIX, SAME_SIZE_PREFIX, TextConfig
 from mindone_opensora.data.captions import caption_loss, clean_caption, whole_loss
-from mindone_opensora.modeling import loading, t5, tokenizer
+from mindone_opensora.encoders import t5, tokenizer
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.hub import absolute_source
+from mindone_opensora.weights.hubs import absolute_source
 from mindone_opensora.weights.pipeline import config_alone
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights, as_weights

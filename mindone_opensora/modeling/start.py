@@ -7,10 +7,11 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import StartConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.loading import AnyArchitecture
-from mindone_opensora.weights import lora, lora_base
+from mindone_opensora.weights import lora
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.hub import absolute_source
+from mindone_opensora.weights.hubs import absolute_source
 from mindone_opensora.weights.identify import named_class
+from mindone_opensora.weights.lora import frozen_base
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import RECORD, Checkpoint
 from mindone_opensora.weights.sources import open_weights
@@ -32,7 +33,7 @@ class Start:
         if self.resumes_whole_model:
             return None
         if self.resumed:
-            return lora_base.base_of_run(Checkpoint(Path(self.resumed["checkpoint"])), self.config)
+            return frozen_base.base_of_run(Checkpoint(Path(self.resumed["checkpoint"])), self.config)
         if not (path := self.config.source()):
             return None
         if not self.adapts:
@@ -55,11 +56,11 @@ class Start:
 
     def keep_base(self, output: Path) -> None:
         if self.adapts and self.weights:
-            lora_base.keep(self.weights, output)
+            frozen_base.keep(self.weights, output)
 
     def use_kept_base(self, output: Path) -> None:
         if self.adapts and self.weights:
-            self.weights = lora_base.as_kept(self.weights, output)
+            self.weights = frozen_base.as_kept(self.weights, output)
 
     def architecture(self, config_class: type[AnyArchitecture]) -> AnyArchitecture | None:
         """Return that of the checkpoint or of the given weights, or None for a new model."""

@@ -10,13 +10,13 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.waiting import ProgressBar
+from mindone_opensora.conditioning.images import read_images
+from mindone_opensora.conditioning.mask_strategy import apply_strategy, continue_strategy
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.data.start_images import read_images
 from mindone_opensora.media.video import probe_clip, read_clip
 from mindone_opensora.modeling.diffusion import Predict, Prompts
 from mindone_opensora.sampling.generator import Embeddings, Generator
-from mindone_opensora.sampling.mask_strategy import apply_strategy, continue_strategy
 from mindone_opensora.sampling.requests import SampleRequest, list_requests, warn_of_overruled_settings
 from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import Guided, noise_source

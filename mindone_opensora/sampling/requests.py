@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.mask_strategy import parse_strategy
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import MAX_SAMPLES, ConditioningConfig, SampleConfig, SamplingConfig
-from mindone_opensora.data import prompts
 from mindone_opensora.data.old_caches import files_in, read_stored_prompt
-from mindone_opensora.data.prompt_files import prompt_rows
-from mindone_opensora.sampling.mask_strategy import parse_strategy
+from mindone_opensora.sampling import prompts
+from mindone_opensora.sampling.prompt_files import prompt_rows
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.base.rng import generator
+from mindone_opensora.diffusion.multistep import multistep, spaced_times
 from mindone_opensora.modeling.diffusion import (
     DenoiserArchitecture,
     DiffusionModel,
@@ -21,7 +22,6 @@ from mindone_opensora.modeling.diffusion import (
     latent_field,
     sample_fields,
 )
-from mindone_opensora.modeling.multistep import multistep, spaced_times
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 

@@ -14,10 +14,10 @@ from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.data import aspect
+from mindone_opensora.diffusion.multistep import fast_steps
+from mindone_opensora.diffusion.solvers import END_TIME
 from mindone_opensora.media.video import probe_clip
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
-from mindone_opensora.modeling.flow import END_TIME
-from mindone_opensora.modeling.multistep import fast_steps
 from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
 from mindone_opensora.weights.parts import is_all_in_one
 

@@ -8,12 +8,12 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.images import listed_images, read_images
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import PreviewConfig
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig, check_prompt_length
-from mindone_opensora.data.start_images import listed_images, read_images
 from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.media.write import write_numbered

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mindspore import nn
 
-from mindone_opensora.backend.flash_attention import FlashAttention
+from mindone_opensora.backend.kernels.flash_attention import FlashAttention
 from mindone_opensora.layers.linear import DiffusersFeedForward, FeedForward
 from mindone_opensora.planning.setup import Kept
 

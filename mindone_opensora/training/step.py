@@ -27,8 +27,8 @@ from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.setup import EVERYTHING, Kept
 from mindone_opensora.training.ema import MovingAverage
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
-from mindone_opensora.training.recipe import Objective
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.weights.store import Weights

@@ -6,8 +6,8 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.modeling.diffusion import DiffusionModel
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.objective import Recipe
 
 
 def synthetic_captions(model: DiffusionModel, count: int, tokens: int | None = None) -> list[np.ndarray]:

@@ -11,8 +11,8 @@ from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError, is_out_of_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.objective import Recipe
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.training.synthetic import synthetic_batch
 

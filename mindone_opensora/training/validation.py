@@ -19,7 +19,7 @@ from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.training.agreement import failing_together, load_in_agreement
-from mindone_opensora.training.recipe import Recipe
+from mindone_opensora.training.objectives.objective import Recipe
 from mindone_opensora.training.step import TrainStep
 
 

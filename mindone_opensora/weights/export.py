@@ -11,12 +11,12 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, read_json, write_json
 from mindone_opensora.base.tensorfile import BFLOAT16, write_tensors
-from mindone_opensora.weights.ckpt import write_ckpt
+from mindone_opensora.weights.containers.ckpt import write_ckpt
+from mindone_opensora.weights.containers.pth import write_pth
 from mindone_opensora.weights.formats import Fields, Format
 from mindone_opensora.weights.identify import known_formats, named_class, recognise
 from mindone_opensora.weights.names import to_port
 from mindone_opensora.weights.places import for_export
-from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.store import (
     FORMAT_VERSION,
     NOTE_KEY,

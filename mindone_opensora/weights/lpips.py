@@ -7,7 +7,7 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import LpipsConfig
 from mindone_opensora.weights.containers import STANDARD_NAMES, WEIGHT_SUFFIXES, read_container
-from mindone_opensora.weights.hub import is_hub_name, locate
+from mindone_opensora.weights.hubs import is_hub_name, locate
 from mindone_opensora.weights.pipeline import small_file
 from mindone_opensora.weights.store import Tensors, Weights, as_weights
 

@@ -8,8 +8,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.expert_names import refuse_both_sides
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import is_adapter, merge
-from mindone_opensora.weights.lora_base import layers_of, open_base
-from mindone_opensora.weights.lora_files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
+from mindone_opensora.weights.lora.files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
+from mindone_opensora.weights.lora.frozen_base import layers_of, open_base
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights

@@ -14,8 +14,8 @@ from mindone_opensora.config.schema import Precision
 from mindone_opensora.config.section import option
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES
 from mindone_opensora.weights.formats import USUAL_PARTS
-from mindone_opensora.weights.hub import HubSource, absolute_source, is_hub_name, locate
-from mindone_opensora.weights.hub_client import DownloadFailed
+from mindone_opensora.weights.hubs import HubSource, absolute_source, is_hub_name, locate
+from mindone_opensora.weights.hubs.client import DownloadFailed
 from mindone_opensora.weights.identify import known_formats, named_class
 from mindone_opensora.weights.parts import is_all_in_one
 from mindone_opensora.weights.t5 import VOCABULARY_FILES

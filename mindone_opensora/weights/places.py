@@ -12,7 +12,7 @@ from typing import Any
 
 from mindone_opensora.base.files import atomic_path, user_cache_folder, value_digest
 from mindone_opensora.config.encoders import RANDOM_PREFIX
-from mindone_opensora.weights.hub import HIDDEN_PLACE, absolute_source, is_hub_name
+from mindone_opensora.weights.hubs import HIDDEN_PLACE, absolute_source, is_hub_name
 
 log = logging.getLogger(__name__)
 

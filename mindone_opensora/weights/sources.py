@@ -8,19 +8,20 @@ from typing import Any
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import read_json
 from mindone_opensora.base.tensorfile import unreadable
-from mindone_opensora.weights import deepspeed, names
+from mindone_opensora.weights import names
 from mindone_opensora.weights.containers import (
     WEIGHT_SUFFIXES,
+    deepspeed,
     distinct_models,
     read_container,
     weight_names,
     whole_name,
 )
-from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.containers.quantised import dequantised
+from mindone_opensora.weights.hubs import locate
 from mindone_opensora.weights.names import unwrapped
 from mindone_opensora.weights.parts import DENOISER, part_of
 from mindone_opensora.weights.places import with_places
-from mindone_opensora.weights.quantised import dequantised
 from mindone_opensora.weights.run import is_run, open_run
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX
 from mindone_opensora.weights.store import Weights, as_weights

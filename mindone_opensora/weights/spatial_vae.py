@@ -45,8 +45,8 @@ def _rename_vae_module(name: str, modules: dict[str, str], old_shortcut: str, ne
 
 class SpatialVaeFormat(Format):
     name, library, config_section = SPATIAL_VAE, "diffusers", "vae"
-    network = "mindone_opensora.modeling.spatial_vae:SpatialVAE"
-    runner = "mindone_opensora.modeling.frame_autoencoder:FrameAutoencoder"
+    network = "mindone_opensora.encoders.spatial_vae:SpatialVAE"
+    runner = "mindone_opensora.encoders.frame_autoencoder:FrameAutoencoder"
     released = {
         "in_channels": 3,
         "out_channels": 3,

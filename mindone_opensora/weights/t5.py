@@ -25,7 +25,7 @@ def unused_t5_names(names: Collection[str]) -> set[str]:
 class T5Format(Format):
     name = T5
     aliases: ClassVar[tuple[str, ...]] = ("t5", "T5Model", "T5ForConditionalGeneration", "T5WithLMHeadModel")
-    network = "mindone_opensora.modeling.t5:T5Encoder"
+    network = "mindone_opensora.encoders.t5:T5Encoder"
     config_section = "text_encoder"
     released = {
         "vocab_size": 32128,

@@ -13,7 +13,7 @@ from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.cli.main import main
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling.loading import random_weights
-from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.objectives.objective import Objective
 
 WIDTH = 385  # so that two ranks do not divide the weight
 

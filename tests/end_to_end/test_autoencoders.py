@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mindone_opensora import read_clip
-from mindone_opensora.families.causal_vae.recipe import open_discriminator
+from mindone_opensora.families.causal_vae.objective import open_discriminator
 from mindone_opensora.training.metrics import read_metrics
 from mindone_opensora.weights.run import Checkpoint, checkpoint_path
 from tests.end_to_end.test_tiny import REPOSITORY, run

@@ -13,7 +13,7 @@ from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.base.files import file_digest
 from mindone_opensora.demo.clips import ALL_PROMPTS, FPS, PROMPTS, captioned_clips, judge, write_dataset
 from mindone_opensora.demo.demo import GUIDANCE, SAMPLES_PER_PROMPT
-from mindone_opensora.modeling.multistep import fast_steps
+from mindone_opensora.diffusion.multistep import fast_steps
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from tests.virtual_card.cards import needs_the_card, on_card
 

@@ -14,8 +14,8 @@ from mindspore.common import api
 import mindone_opensora
 from mindone_opensora.cli.main import main
 from mindone_opensora.modeling.encoders import FrozenEncoder
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
 from mindone_opensora.training.metrics import read_metrics
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from tests.flags import overridden
 
 REPOSITORY = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mindone_opensora.modeling import loading
-from mindone_opensora.weights.pth import write_pth
+from mindone_opensora.weights.containers.pth import write_pth
 from mindone_opensora.weights.store import tensors_of, write_note
 from tests.parity.networks import formula_weights
 from tests.reference_cases import Case, find_cases

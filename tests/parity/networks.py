@@ -9,7 +9,7 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from mindone_opensora.backend import fast_kernels
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
-from mindone_opensora.families.opensora.cells import STDiTStages
+from mindone_opensora.families.opensora.denoiser import STDiTStages
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.sampler import Guided, SamplingGraphs

@@ -3,9 +3,9 @@
 import pytest
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.mask_strategy import continue_strategy
 from mindone_opensora.data.captions import clean_caption, clean_once
-from mindone_opensora.data.prompts import Prompt, add_suffixes, loop_texts, split_json
-from mindone_opensora.sampling.mask_strategy import continue_strategy
+from mindone_opensora.sampling.prompts import Prompt, add_suffixes, loop_texts, split_json
 from tests.reference_cases import each_case, find_cases
 
 CLEANING = find_cases("text", lambda meta: any("once" in row for row in meta.get("cases", ())))

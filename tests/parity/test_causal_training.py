@@ -10,8 +10,8 @@ from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.families.causal_vae.objective import CausalVaeRecipe
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
-from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer

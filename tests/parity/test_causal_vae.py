@@ -7,13 +7,13 @@ from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array
 from mindone_opensora.backend.kernels import Bounds
+from mindone_opensora.encoders.lpips import Lpips, PerceptualTerm
 from mindone_opensora.families.causal_vae.blocks import BLOCKS
 from mindone_opensora.families.causal_vae.discriminator import Discriminator, DiscriminatorConfig
 from mindone_opensora.families.causal_vae.reconstruction import CausalCodec, Tiling, time_chunks
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.lpips import Lpips, PerceptualTerm
 from tests.parity.causal_networks import cases, filled, key_of, lpips_weights, part
 from tests.parity.networks import KERNELS, formula_weights, network_of
 from tests.reference_cases import ROOT, assert_close, assert_near, find_cases

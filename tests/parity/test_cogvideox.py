@@ -8,7 +8,8 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Graph, to_array
-from mindone_opensora.families.cogvideox import cells, diffusion
+from mindone_opensora.families.cogvideox import denoiser as cells
+from mindone_opensora.families.cogvideox import schedule as diffusion
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
 from mindone_opensora.families.cogvideox.encoders import CogVideoXCodec
 from mindone_opensora.families.cogvideox.transformer import CogVideoXTransformer
@@ -20,7 +21,7 @@ from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.identify import identify, recognise
-from mindone_opensora.weights.lora_files import read_lora
+from mindone_opensora.weights.lora.files import read_lora
 from mindone_opensora.weights.store import Weights
 from tests.parity.networks import KERNELS, LossAndGradients, formula_weights, network_of
 from tests.reference_cases import ROOT, Case, assert_close, each_case, find_cases

@@ -10,14 +10,14 @@ from pydantic import TypeAdapter
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.tables.common import BUCKET_RULES
+from mindone_opensora.conditioning.mask_ratios import MaskRatios, draw_frame_mask
+from mindone_opensora.conditioning.mask_strategy import apply_strategy
 from mindone_opensora.config.buckets import named_resolutions
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.aspect import frame_count, image_size
 from mindone_opensora.data.buckets import TOO_SHORT, Buckets
 from mindone_opensora.data.windows import View, frame_indices, last_start, read_window
-from mindone_opensora.families.opensora.masks import MaskRatios, draw_frame_mask
 from mindone_opensora.media.transforms import fit_frame, normalise
-from mindone_opensora.sampling.mask_strategy import apply_strategy
 from tests.made_clips import write_video
 from tests.reference_cases import assert_close, each_case, find_cases
 

@@ -3,9 +3,9 @@ import pytest
 
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.config.schema import OptimizerConfig
+from mindone_opensora.diffusion import solvers
 from mindone_opensora.families.opensora import v1_2
 from mindone_opensora.families.opensora.stdit3 import STDiT3, STDiT3Config
-from mindone_opensora.modeling import flow
 from mindone_opensora.training.schedule import learning_rates
 from tests.parity.networks import guided_by_null_caption, network_of, training_graph
 from tests.reference_cases import assert_close, each_case
@@ -29,12 +29,12 @@ def test_time_shift(case):
         if 1 < entry["num_frames"] < 17:
             continue  # upstream gives 0 or NaN; see the next test
         ratio = v1_2.shift_ratio(entry["num_frames"], entry["height"], entry["width"], entry["scale"])
-        assert_close(flow.shift_times(np.array(case["t"]), ratio), entry["out"], 1e-5)
+        assert_close(solvers.shift_times(np.array(case["t"]), ratio), entry["out"], 1e-5)
 
 
 @pytest.mark.parametrize("frames", range(1, 34))
 def test_time_shift_is_finite_and_spread_below_17_frames_too(frames):
-    times = flow.shift_times(np.linspace(0, 1000, 11), v1_2.shift_ratio(frames, 240, 426))
+    times = solvers.shift_times(np.linspace(0, 1000, 11), v1_2.shift_ratio(frames, 240, 426))
     assert times[0] == 0 and times[-1] == 1000
     assert np.diff(times).min() > 40
     latent_frames = {1: 1, 4: 1, 5: 2, 16: 4, 17: 5, 33: 5}.get(frames)
@@ -44,14 +44,16 @@ def test_time_shift_is_finite_and_spread_below_17_frames_too(frames):
 
 @each_case("rflow", "rflow_add_noise")
 def test_add_noise(case):
-    noisy = flow.add_noise(*(case.tensors[f"in.{name}"] for name in ("x_start", "noise", "t")))
+    noisy = solvers.add_noise(*(case.tensors[f"in.{name}"] for name in ("x_start", "noise", "t")))
     assert_close(noisy, case.tensors["out.x_t"], 1e-6)
 
 
 @each_case("rflow", having="quantile_levels")
 def test_logit_normal_times(case):
     for entry in case["cases"]:
-        shares = flow.draw_times(np.random.default_rng(0), 10**6, "logit-normal", entry["loc"], entry["scale"]) / 1000
+        shares = (
+            solvers.draw_times(np.random.default_rng(0), 10**6, "logit-normal", entry["loc"], entry["scale"]) / 1000
+        )
         found = [shares.mean(), shares.std(), *np.quantile(shares, case["quantile_levels"])]
         assert found == pytest.approx([entry["mean"], entry["std"], *entry["quantiles"]], abs=3e-3)
 
@@ -70,7 +72,7 @@ def test_loss_and_gradients(case):
     data = case.tensors
     batch, _, frames = data["in.x_start"].shape[:3]
     scale = case["scheduler"].get("transform_scale", 1.0)
-    times = flow.shift_times(1000 * data["in.u"], scale * shift_ratios(case))
+    times = solvers.shift_times(1000 * data["in.u"], scale * shift_ratios(case))
     assert_close(times, data["mid.t"], 1e-5)
     (loss, by_sample), gradients = graph(
         {
@@ -102,11 +104,11 @@ def test_sampling_trajectory(case):
     data, scheduler = case.tensors, case["scheduler"]
     start = data["in.z"]
     discrete = scheduler.get("use_discrete_timesteps", False)
-    times = flow.sampling_times(scheduler["num_sampling_steps"], shift_ratios(case), discrete)
+    times = solvers.sampling_times(scheduler["num_sampling_steps"], shift_ratios(case), discrete)
     assert_close(times[:-1], data["mid.timesteps"], 1e-5)
     velocity = guided_by_null_caption(model, conditions(case), scheduler["cfg_scale"])
     edit_ratios = data.get("in.frame_mask", np.ones((len(start), start.shape[2])))
-    steps = list(flow.euler_steps(velocity, start, times, edit_ratios, lambda step: data["in.step_noise"][step]))
+    steps = list(solvers.euler_steps(velocity, start, times, edit_ratios, lambda step: data["in.step_noise"][step]))
     assert_close([step.model_input for step in steps], data["mid.model_inputs"], 2e-4)
     assert_close(steps[-1].latents, data["out.z"], 2e-4)
     if "mid.x_masks" in data:

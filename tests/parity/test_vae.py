@@ -6,16 +6,16 @@ from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.backend.kernels import Bounds
+from mindone_opensora.encoders.frame_autoencoder import FRAME_LATENT_SCALE
+from mindone_opensora.encoders.lpips import Lpips, PerceptualTerm
+from mindone_opensora.encoders.spatial_vae import SpatialConfig, SpatialVAE
+from mindone_opensora.encoders.vae_blocks import Chunks, kl_divergence, posterior
 from mindone_opensora.families.opensora.autoencoder import VideoCodec
 from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.families.opensora.vae_loss import TERMS, AutoencoderLoss, LossWeights
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import draw_latents
-from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
-from mindone_opensora.modeling.lpips import Lpips, PerceptualTerm
-from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
-from mindone_opensora.modeling.vae_blocks import Chunks, kl_divergence, posterior
 from tests.parity.networks import KERNELS, network_of
 from tests.reference_cases import assert_close, each_case, find_cases
 

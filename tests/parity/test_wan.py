@@ -12,11 +12,11 @@ from safetensors.numpy import load_file
 
 from mindone_opensora import Pipeline, UserError, load_model
 from mindone_opensora.commands.convert import convert
-from mindone_opensora.families.wan.cells import FlowLoss
-from mindone_opensora.families.wan.noise import sampling_times
+from mindone_opensora.diffusion.times import sampling_times
+from mindone_opensora.diffusion.unipc import unipc_steps
+from mindone_opensora.families.wan.denoiser import FlowLoss
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.weights.sources import open_weights
 from tests import wan_layouts
 from tests.made_clips import FOOTAGE

@@ -19,16 +19,16 @@ from mindone_opensora.config.load import Layer, flatten, options_of, read_layers
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
+from mindone_opensora.encoders.lpips import Lpips, Perceptual
+from mindone_opensora.encoders.spatial_vae import SpatialConfig
+from mindone_opensora.families.causal_vae.objective import CausalVaeRecipe, open_discriminator
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
-from mindone_opensora.families.causal_vae.recipe import CausalVaeRecipe, open_discriminator
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAEConfig
 from mindone_opensora.media import scores
 from mindone_opensora.media.transforms import fit_frame
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.lpips import Lpips, Perceptual
-from mindone_opensora.modeling.spatial_vae import SpatialConfig
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.training import autoencoder_recipe
+from mindone_opensora.training.objectives import autoencoder
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.sources import open_weights
 from tests import environments
@@ -222,7 +222,7 @@ def test_plan_needs_no_weights_and_finds_settings_that_fit(config, line, fits, s
 def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monkeypatch):
     said = []
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
-    monkeypatch.setattr(autoencoder_recipe.log, "warning", lambda text, *values: said.append(text % values))
+    monkeypatch.setattr(autoencoder.log, "warning", lambda text, *values: said.append(text % values))
     recipe = CausalVaeRecipe(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
     recipe.kernels_for([BatchShape(1, 25, side, side)], False)
     assert any(f"25x{side}x{side}" in line for line in said) == warns
@@ -279,6 +279,6 @@ def test_reconstruct_takes_a_per_frame_vae_as_it_is_and_names_the_remedy_for_nan
     write_model(tmp_path / "flat", SpatialConfig(block_out_channels=(32, 32), layers_per_block=1))
     codec = SimpleNamespace(frame_moments=lambda pixels: np.zeros((1, 8, 3, 8, 8), np.float32))
     codec.decode_frames = lambda latents: np.full((1, 3, 3, 16, 16), np.nan if overflows else 0, np.float32)
-    monkeypatch.setattr("mindone_opensora.modeling.frame_autoencoder.FrameAutoencoder.codec", codec)
+    monkeypatch.setattr("mindone_opensora.encoders.frame_autoencoder.FrameAutoencoder.codec", codec)
     printed = script("reconstruct", "--vae_checkpoint flat --csv_path . --image_size 16 16", status=2 * overflows)
     assert "--vae_dtype bf16" in printed.err if overflows else "Mean PSNR" in printed.out

@@ -13,9 +13,9 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.commands.recipes import open_recipe
+from mindone_opensora.conditioning.images import read_images, start_files
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.data.windows import stretched_indices
 from mindone_opensora.families.cogvideox.formats import TRANSFORMERS, TransformerFormat
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig

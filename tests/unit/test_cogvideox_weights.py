@@ -9,7 +9,7 @@ from mindone_opensora.base.files import write_json
 from mindone_opensora.families.cogvideox import formats as cogvideox
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.identify import identify
-from mindone_opensora.weights.lora_files import FILE_NAME, read_lora, write_lora
+from mindone_opensora.weights.lora.files import FILE_NAME, read_lora, write_lora
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.store import Weights
 from tests.reference_cases import BUNDLED

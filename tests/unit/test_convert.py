@@ -10,7 +10,7 @@ from mindone_opensora.base.files import file_digest, write_json
 from mindone_opensora.commands.convert import convert, convert_spatial_half
 from mindone_opensora.modeling import loading
 from mindone_opensora.weights import export, run
-from mindone_opensora.weights.ckpt import read_ckpt
+from mindone_opensora.weights.containers.ckpt import read_ckpt
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.sources import open_weights
 from tests import weight_samples as samples

@@ -6,8 +6,8 @@ from mindspore import nn, ops
 
 from mindone_opensora.backend.cpu import spare_cores
 from mindone_opensora.backend.graph import Field, Graph, to_array
-from mindone_opensora.backend.kernel_checks import _Both, _Call, relative_gap
-from mindone_opensora.backend.winograd import Winograd
+from mindone_opensora.backend.kernels.checks import _Both, _Call, relative_gap
+from mindone_opensora.backend.kernels.winograd import Winograd
 
 
 @pytest.mark.usefixtures("graph_mode")

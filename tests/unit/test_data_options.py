@@ -5,13 +5,13 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from mindone_opensora import UserError
+from mindone_opensora.conditioning.mask_ratios import MaskRatios
+from mindone_opensora.conditioning.mask_strategy import apply_strategy
 from mindone_opensora.config.buckets import resolution
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.aspect import frame_count, image_size
 from mindone_opensora.data.captions import clean_caption
-from mindone_opensora.data.prompts import loop_texts, read_prompts, split_json
-from mindone_opensora.families.opensora.masks import MaskRatios
-from mindone_opensora.sampling.mask_strategy import apply_strategy
+from mindone_opensora.sampling.prompts import loop_texts, read_prompts, split_json
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,16 @@ import pytest
 from PIL import Image
 
 from mindone_opensora import UserError, read_clip
+from mindone_opensora.conditioning.images import read_images, start_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Contents, Encoder, fill_cache
 from mindone_opensora.data.columns import parse_cut
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.data.prompts import read_prompts, split_json
-from mindone_opensora.data.start_images import read_images, start_files
 from mindone_opensora.media import container
 from mindone_opensora.media.excerpt import Moment
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.media.write import write_lossless
+from mindone_opensora.sampling.prompts import read_prompts, split_json
 
 # 48 frames at 24 fps. Red tells the frame, green the row and blue the column.
 FRAMES = np.stack(np.meshgrid(np.arange(48), np.arange(16), np.arange(24), indexing="ij"), -1).astype(np.uint8)

@@ -10,6 +10,7 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.cli.legacy.scripts import read_request
+from mindone_opensora.conditioning.images import start_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
@@ -18,7 +19,6 @@ from mindone_opensora.data.cache import Cache, Encoder, fill_cache
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.data.losses import footage_share, require_most_of_the_table
-from mindone_opensora.data.start_images import start_files
 from mindone_opensora.data.windows import window_starts
 from mindone_opensora.media.transforms import fit_frame
 from tests.made_clips import dataset_of_sizes, frame_numbers, numbered_frames, write_table, write_video

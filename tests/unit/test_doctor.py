@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from mindspore import ops
 
-from mindone_opensora.backend import card, kernel_checks, reference
-from mindone_opensora.backend.kernels import PORTABLE
+from mindone_opensora.backend import card
+from mindone_opensora.backend.kernels import PORTABLE, checks, reference
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.main import main
 from mindone_opensora.cli.purpose import names_a_training_job
@@ -37,7 +37,7 @@ def not_a_number(x):
 @pytest.mark.parametrize("gelu", [wrong_values, wrong_gradient, not_a_number])
 def test_a_wrong_kernel_fails_even_at_the_loosest_tolerance(gelu):
     result = doctor.compare_kernel("gelu", dataclasses.replace(PORTABLE, gelu=gelu))
-    assert not result._replace(tolerance=max(kernel_checks.TOLERANCES.values())).passed
+    assert not result._replace(tolerance=max(checks.TOLERANCES.values())).passed
 
 
 def test_the_stock_operator_passes():

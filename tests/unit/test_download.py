@@ -16,17 +16,19 @@ from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.download import Download, downloads_of
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.encoders import t5
+from mindone_opensora.encoders.lpips import Lpips
+from mindone_opensora.encoders.spatial_vae import SpatialConfig
 from mindone_opensora.families.cogvideox import vae as cogvideox_vae
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora import vae as opensora_vae
 from mindone_opensora.families.wan import clip
 from mindone_opensora.families.wan import vae as wan_vae
 from mindone_opensora.families.wan.transformer import WanConfig
-from mindone_opensora.modeling import loading, t5
-from mindone_opensora.modeling.lpips import Lpips
-from mindone_opensora.modeling.spatial_vae import SpatialConfig
-from mindone_opensora.weights import hub, hub_client
+from mindone_opensora.modeling import loading
+from mindone_opensora.weights import hubs
 from mindone_opensora.weights.export import write_folder
+from mindone_opensora.weights.hubs import client
 from mindone_opensora.weights.model import open_model
 from tests import mock_hubs, small_models
 from tests.parity.causal_networks import write_lpips
@@ -91,7 +93,7 @@ def chosen_hub(request, server, monkeypatch):
 
 def cut_off(server):
     server.stop()
-    hub_client._probes.clear()
+    client._probes.clear()
 
 
 def folders(server, ending=".safetensors"):
@@ -125,52 +127,52 @@ def test_download_fetches_just_what_a_job_then_opens_without_a_network(flags, ne
 
 
 def test_hf_hub_offline_keeps_both_clients_to_their_caches(chosen_hub, server, monkeypatch):
-    folder = hub.locate("org/t5")
+    folder = hubs.locate("org/t5")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert hub.locate("org/t5") == folder
+    assert hubs.locate("org/t5") == folder
     with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
-        hub.locate("org/vae")
+        hubs.locate("org/vae")
     assert folders(server) == ["t5"]
 
 
 def test_the_cache_serves_when_the_hub_refuses_every_request(chosen_hub, server, tmp_path):
-    folder = hub.locate("org/wan/transformer")
+    folder = hubs.locate("org/wan/transformer")
     server.root = tmp_path / "nothing"
-    assert hub.locate("org/wan/transformer") == folder
+    assert hubs.locate("org/wan/transformer") == folder
 
 
 def test_an_unreachable_hub_is_an_error_with_three_remedies(server):
     cut_off(server)
     with pytest.raises(UserError, match=r"cannot be reached.*HF_ENDPOINT.*OPENSORA_HUB=modelscope.*opensora download"):
-        hub.locate("org/t5")
+        hubs.locate("org/t5")
 
 
 def test_a_repository_that_does_not_exist_is_named(chosen_hub):
     with pytest.raises(UserError, match=r"did not supply org/absent.*Check the spelling"):
-        hub.locate("org/absent")
+        hubs.locate("org/absent")
 
 
 def test_a_prefix_chooses_the_hub_whatever_the_variable_says(chosen_hub, server):
     pytest.importorskip("modelscope_hub")
     for source in ("modelscope:org/t5", "modelscope://org/vae", "hf://org/stdit"):
-        hub.locate(f"{source}/config.json")
+        hubs.locate(f"{source}/config.json")
     assert [source for source, _ in server.served] == ["modelscope", "modelscope", "huggingface"]
 
 
 def test_the_variable_sends_a_shipped_name_to_its_owner_on_modelscope(server, monkeypatch):
     pytest.importorskip("modelscope_hub")
     monkeypatch.setenv("OPENSORA_HUB", "modelscope")
-    assert hub.HubSource("THUDM/CogVideoX-2b/vae").client.repository == "ZhipuAI/CogVideoX-2b"
-    assert hub.HubSource("modelscope:THUDM/CogVideoX-2b").client.repository == "THUDM/CogVideoX-2b"
+    assert hubs.HubSource("THUDM/CogVideoX-2b/vae").client.repository == "ZhipuAI/CogVideoX-2b"
+    assert hubs.HubSource("modelscope:THUDM/CogVideoX-2b").client.repository == "THUDM/CogVideoX-2b"
 
 
 def test_a_missing_client_and_an_unknown_hub_are_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
     with pytest.raises(UserError, match="pip install modelscope-hub"):
-        hub.locate("modelscope:org/t5")
+        hubs.locate("modelscope:org/t5")
     monkeypatch.setenv("OPENSORA_HUB", "scope")
     with pytest.raises(UserError, match="OPENSORA_HUB is 'scope'"):
-        hub.locate("org/t5")
+        hubs.locate("org/t5")
 
 
 def test_a_peft_lora_on_a_hub_brings_its_alpha(chosen_hub, remote, tmp_path):
@@ -192,7 +194,7 @@ def test_the_list_has_sizes_and_fetches_no_weights(chosen_hub, server, remote):
     parts = [expected("model_path", f"org/wan/{part}") for part in ("transformer", "vae", "image_encoder")]
     assert sorted(downloads_of(config)) == sorted([*parts, expected("t5_model_name_or_path", "org/t5")])
     assert not folders(server)
-    hub.locate("org/t5")
+    hubs.locate("org/t5")
     cut_off(server)
     unknown = [part._replace(bytes=None) for part in parts]
     assert sorted(downloads_of(config)) == sorted([*unknown, expected("t5_model_name_or_path", "org/t5", True)])
@@ -201,7 +203,7 @@ def test_the_list_has_sizes_and_fetches_no_weights(chosen_hub, server, remote):
 def test_the_list_waits_once_for_a_hub_that_never_answers(server, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr(hub, "_BRIEF_SECONDS", 0.2)
+        monkeypatch.setattr(hubs, "_BRIEF_SECONDS", 0.2)
         start, found = time.monotonic(), downloads_of(config_of("cogvideox/2b-lora"))
     assert time.monotonic() - start < 5
     assert [(each.source.rpartition("/")[2], each.bytes) for each in found] == [
@@ -252,7 +254,7 @@ def test_lpips_needs_nothing_of_the_hub_but_its_weights(chosen_hub, server, tmp_
     (server.root / "org").mkdir(parents=True)
     folder = write_lpips(server.root / "org/vgg", loading.random_weights(Lpips(PORTABLE), 5))
     flags = f"--vae_checkpoint random:tiny --eval_lpips --vgg_checkpoint org/vgg --lpips_linear_path {folder}"
-    hub.locate("org/vgg/model.safetensors")
+    hubs.locate("org/vgg/model.safetensors")
     cut_off(server)
     assert "without a network" in script("download", flags).out
     printed = script("download", flags.replace("org/vgg ", "org/other "), status=2).err

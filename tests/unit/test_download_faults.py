@@ -15,7 +15,8 @@ import pytest
 from huggingface_hub import constants
 
 from mindone_opensora import UserError
-from mindone_opensora.weights import hub, hub_client
+from mindone_opensora.weights import hubs
+from mindone_opensora.weights.hubs import client
 from mindone_opensora.weights.pipeline import small_file
 from tests import environments, mock_hubs
 
@@ -50,7 +51,7 @@ def chosen_hub(request, server, monkeypatch):
 
 def failure(source="org/model"):
     with pytest.raises(UserError) as caught:
-        hub.locate(source)
+        hubs.locate(source)
     assert "it has no" not in str(caught.value) and "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -66,7 +67,7 @@ def pieces(server):
 
 
 def assert_arrives():
-    assert (hub.locate("org/model") / WEIGHTS).read_bytes() == CONTENT
+    assert (hubs.locate("org/model") / WEIGHTS).read_bytes() == CONTENT
 
 
 @pytest.mark.parametrize("part", ["", WEIGHTS])
@@ -126,7 +127,7 @@ def test_nodes_whose_locks_do_not_hold_may_fetch_at_once(server, monkeypatch):
     together = threading.Barrier(3, timeout=60)
     server.break_after = lambda name: (together.wait(), None)[1]
     with ThreadPoolExecutor(3) as threads:
-        files = list(threads.map(hub.locate, [f"org/model/{WEIGHTS}"] * 3))
+        files = list(threads.map(hubs.locate, [f"org/model/{WEIGHTS}"] * 3))
     assert [file.read_bytes() == CONTENT for file in files] == [True] * 3 and len(pieces(server)) == 3
 
 
@@ -188,7 +189,7 @@ def test_the_cache_serves_while_the_hub_fails(chosen_hub, server, status):
     assert_arrives()
     assert small_file("org/model", "model_index.json") is None
     server.refusal = lambda method, path: status
-    hub_client._probes.clear()
+    client._probes.clear()
     assert_arrives()
     assert small_file("org/model", "model_index.json") is None
 
@@ -196,10 +197,10 @@ def test_the_cache_serves_while_the_hub_fails(chosen_hub, server, status):
 @pytest.mark.parametrize("status", [401, 429, 503])
 def test_a_size_that_the_hub_does_not_tell_is_unknown_and_the_cause_is_logged(chosen_hub, server, caplog, status):
     caplog.set_level("INFO", "mindone_opensora")
-    assert hub.HubSource("org/model").size() == (len(CONTENT) + 2, False)
-    hub_client._probes.clear()
+    assert hubs.HubSource("org/model").size() == (len(CONTENT) + 2, False)
+    client._probes.clear()
     server.refusal = lambda method, path: status
-    assert hub.HubSource("org/model").size() == (None, False)
+    assert hubs.HubSource("org/model").size() == (None, False)
     assert f"answered {status}" in caplog.text
 
 

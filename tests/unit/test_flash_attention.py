@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from mindone_opensora.backend import flash_attention, kernels
-from mindone_opensora.backend.flash_attention import FlashAttention
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.kernels import flash_attention
+from mindone_opensora.backend.kernels.flash_attention import FlashAttention
 from mindone_opensora.base.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("graph_mode")

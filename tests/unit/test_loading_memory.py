@@ -7,9 +7,10 @@ import pytest
 
 from mindone_opensora.backend import graph
 from mindone_opensora.base.tensorfile import BFLOAT16
-from mindone_opensora.modeling import loading, t5
+from mindone_opensora.encoders import t5
+from mindone_opensora.modeling import loading
 from mindone_opensora.planning.memory import as_on_a_card
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.sources import open_weights
 from tests.distributed.jobs import TABLE

@@ -14,7 +14,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.evaluate import evaluate
 from mindone_opensora.config.tools import EvaluateConfig
-from mindone_opensora.weights import lora_base, run
+from mindone_opensora.weights import run
+from mindone_opensora.weights.lora import frozen_base
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
 from tests.saved_runs import FILE, PIPELINE, TESTS, UNADAPTED, WEIGHTS, as_the_release_stored, train
@@ -115,7 +116,7 @@ def test_runs_on_another_file_system_share_one_copy(tmp_path, base):
     for name in "ab":
         train(tmp_path / name, base)
     shutil.copyfile(write_other_weights(base / FILE), base / FILE)
-    lora_base.keep(open_weights(base), tmp_path / "c")
+    frozen_base.keep(open_weights(base), tmp_path / "c")
     assert [(tmp_path / name / "lora_base" / FILE).stat().st_nlink for name in "abc"] == [2, 2, 1]
     assert_rests_on_its_base(tmp_path / "b")
 
@@ -124,7 +125,7 @@ def test_the_kept_files_hold_to_the_umask(tmp_path, base):
     (base / FILE).chmod(0o644)
     previous = os.umask(0o077)
     try:
-        lora_base.keep(open_weights(base), tmp_path / "run")
+        frozen_base.keep(open_weights(base), tmp_path / "run")
     finally:
         os.umask(previous)
     assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "run/lora_base").iterdir()} == {0o600}
@@ -141,8 +142,8 @@ def test_the_kept_files_hold_to_the_umask(tmp_path, base):
 def test_every_container_opens_as_it_did(tmp_path, source):
     copy = shutil.copytree if (TESTS / source).is_dir() else shutil.copy
     original = open_weights(copy(TESTS / source, tmp_path / Path(source).name))
-    lora_base.keep(original, tmp_path / "run")
-    kept = lora_base.as_kept(original, tmp_path / "run")
+    frozen_base.keep(original, tmp_path / "run")
+    kept = frozen_base.as_kept(original, tmp_path / "run")
     assert (kept.config, kept.shapes, kept.folder) == (original.config, original.shapes, tmp_path / "run/lora_base")
     assert all(np.array_equal(kept.read(name), original.read(name)) for name in original.shapes)
 
@@ -161,5 +162,5 @@ def test_an_encoder_that_was_replaced_in_its_place_is_refused(tmp_path):
 def test_a_folder_of_the_users_under_that_name_is_not_replaced(tmp_path, base):
     theirs = shutil.copytree(PIPELINE / "vae", tmp_path / "run/lora_base")
     with pytest.raises(UserError, match="lora_base is in the way"):
-        lora_base.keep(open_weights(base), tmp_path / "run")
+        frozen_base.keep(open_weights(base), tmp_path / "run")
     assert (theirs / FILE).read_bytes() == (PIPELINE / "vae" / FILE).read_bytes()

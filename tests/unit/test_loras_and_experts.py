@@ -14,7 +14,7 @@ from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.families.wan.options import PartsConfig
 from mindone_opensora.sampling.experts import open_experts, with_loras
-from mindone_opensora.weights.lora_files import FILE_NAME
+from mindone_opensora.weights.lora.files import FILE_NAME
 from mindone_opensora.weights.model import open_model
 from tests.unit.test_other_trainers import Model
 from tests.unit.test_wan_weights import TINY, lora_in, save_lora_run, tensors_for, two_experts  # noqa: F401

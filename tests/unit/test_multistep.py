@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from mindone_opensora.families.cogvideox.diffusion import Schedule
+from mindone_opensora.diffusion.multistep import fast_steps, multistep, spaced_times
+from mindone_opensora.diffusion.process import variance_preserving
+from mindone_opensora.diffusion.solvers import euler_steps, flow_process
+from mindone_opensora.families.cogvideox.schedule import Schedule
 from mindone_opensora.families.opensora.iddpm import kept_variance
-from mindone_opensora.modeling.flow import euler_steps, flow_process
-from mindone_opensora.modeling.multistep import fast_steps, multistep, spaced_times
-from mindone_opensora.modeling.process import variance_preserving
 
 MEAN, DEVIATION = 0.7, 0.5
 NOISE = np.random.default_rng(0).standard_normal((2, 4, 3, 2, 2), np.float32)

@@ -14,7 +14,7 @@ from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import read_layers, resolve, train_schema
 from mindone_opensora.modeling import loading
-from mindone_opensora.weights.lora_files import FILE_NAME
+from mindone_opensora.weights.lora.files import FILE_NAME
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
 from tests.weight_samples import arrays_of, assert_same

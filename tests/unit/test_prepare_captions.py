@@ -12,8 +12,8 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import load_dataset
-from mindone_opensora.data.prompt_files import prompt_rows
 from mindone_opensora.data.trigger import has_placeholder, with_trigger
+from mindone_opensora.sampling.prompt_files import prompt_rows
 from tests.unit.test_prepare import rows
 from tests.unit.test_prepare_edits import Model, all_cores, decoded, model, out, run, save, texts  # noqa: F401
 

@@ -9,7 +9,7 @@ import yaml
 from mindone_opensora import UserError
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.data.prompts import read_prompts, split_json
+from mindone_opensora.sampling.prompts import read_prompts, split_json
 from mindone_opensora.sampling.requests import list_requests
 
 INPUTS = Path(__file__).parents[1] / "inputs"

@@ -17,7 +17,7 @@ from mindone_opensora.sampling.files import read_settings
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.weights import lora
-from mindone_opensora.weights.hub_client import HubError
+from mindone_opensora.weights.hubs.client import HubError
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights

@@ -10,8 +10,8 @@ from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.data.captions import caption_loss
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.losses import warn_of_caption_losses
+from mindone_opensora.encoders import tokenizer
 from mindone_opensora.families.opensora.options import OpenSoraConfig
-from mindone_opensora.modeling import tokenizer
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.training.previews import Previews
 from tests.distributed.jobs import TABLE

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.modeling.tokenizer import END, UNKNOWN, open_vocabulary, whole_tokenizer
+from mindone_opensora.encoders.tokenizer import END, UNKNOWN, open_vocabulary, whole_tokenizer
 
 LETTERS = Path(__file__).parents[1] / "pipelines/wan/tokenizer/tokenizer.json"
 A, B, C, SPACE, CAT = 3, 4, 5, 29, 34

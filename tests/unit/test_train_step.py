@@ -15,7 +15,7 @@ from mindone_opensora.layers.parameter import ONES, parameter
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import EVERYTHING
-from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.schedule import LossScale, learning_rates
 from mindone_opensora.training.step import TrainStep, whole_reader
 

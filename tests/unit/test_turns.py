@@ -16,7 +16,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import SkippedClips
-from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.synthetic import synthetic_batch
 
 

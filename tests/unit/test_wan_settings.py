@@ -10,8 +10,8 @@ from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.diffusion.times import TrainingTimes, sampling_times
 from mindone_opensora.families.wan.model import Wan
-from mindone_opensora.families.wan.noise import TrainingTimes, sampling_times
 from mindone_opensora.families.wan.options import NoiseConfig, WanTrainConfig
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT, RELEASES
 from mindone_opensora.families.wan.transformer import WanConfig

@@ -21,6 +21,7 @@ from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.encoders import t5
 from mindone_opensora.families.wan import clip, releases, vae
 from mindone_opensora.families.wan.encoders import PromptEncoder
 from mindone_opensora.families.wan.model import Wan
@@ -28,11 +29,11 @@ from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.layers.lora import attach
-from mindone_opensora.modeling import loading, t5
+from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.experts import open_experts, with_loras
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.weights.export import write_folder
-from mindone_opensora.weights.hub_client import HubClient
+from mindone_opensora.weights.hubs.client import HubClient
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights

@@ -8,7 +8,7 @@ from mindspore.train.checkpoint_pb2 import Checkpoint
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
-from mindone_opensora.weights import ckpt
+from mindone_opensora.weights.containers import ckpt
 from mindone_opensora.weights.identify import check_tensors, identify
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import write_note

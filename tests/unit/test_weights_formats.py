@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub.utils import EntryNotFoundError
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.weights.ckpt import read_ckpt, write_ckpt
-from mindone_opensora.weights.hub_client import HubClient
+from mindone_opensora.weights.containers.ckpt import read_ckpt, write_ckpt
+from mindone_opensora.weights.containers.pth import write_pth
+from mindone_opensora.weights.hubs.client import HubClient
 from mindone_opensora.weights.names import from_port, to_current_layout, to_port
-from mindone_opensora.weights.pth import write_pth
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import write_note
 from tests import weight_samples as samples

@@ -19,6 +19,7 @@ from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig, VaeConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
+from mindone_opensora.encoders import t5
 from mindone_opensora.families.cogvideox import encoders as cogvideox
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.v1_2 import OpenSoraV12
@@ -26,13 +27,13 @@ from mindone_opensora.families.wan.encoders import PromptEncoder
 from mindone_opensora.families.wan.names import original_transformer_name
 from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.pipelines import Folder
-from mindone_opensora.modeling import loading, t5
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import open_vae
 from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.settings import with_defaults
-from mindone_opensora.weights.hub import absolute_source
-from mindone_opensora.weights.hugging_face import HuggingFace
+from mindone_opensora.weights.hubs import absolute_source
+from mindone_opensora.weights.hubs.hugging_face import HuggingFace
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import read_as

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.hubs import locate
 
 CONTENT = b"the bytes of some weights"
 FETCH = """import os, sys

@@ -9,7 +9,7 @@ import pytest
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import BFLOAT16
-from mindone_opensora.weights.pth import LEGACY_MAGIC, write_pth
+from mindone_opensora.weights.containers.pth import LEGACY_MAGIC, write_pth
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import write_note
 from tests.weight_samples import CHECKPOINTS, arrays_of, assert_same, lazy, memory_below, mutations

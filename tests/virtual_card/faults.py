@@ -5,7 +5,8 @@ from unittest.mock import patch
 import mindspore as ms
 from mindspore import ops
 
-from mindone_opensora.backend import ascend, flash_attention, kernels
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.kernels import ascend, flash_attention
 from mindone_opensora.layers import rotary
 
 

@@ -14,22 +14,23 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora import Pipeline, UserError
-from mindone_opensora.backend import device, fast_kernels, flash_attention, kernels
+from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array, to_device
+from mindone_opensora.backend.kernels import flash_attention
 from mindone_opensora.cli.main import main
 from mindone_opensora.commands import doctor
 from mindone_opensora.commands.diagnosis import kernel_trial, verdicts
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.load import read_layers, resolve, train_schema
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
+from mindone_opensora.encoders.t5 import PRESETS
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import TextEncoder
-from mindone_opensora.modeling.t5 import PRESETS
 from mindone_opensora.parallel import layout, sharding
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from tests.distributed.jobs import ROOT, TABLE
 from tests.no_zeros import no_zeros
 from tests.virtual_card.cards import relative_error

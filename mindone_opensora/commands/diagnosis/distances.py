@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from mindone_opensora.backend.kernel_checks import Comparison, Results
+from mindone_opensora.backend.kernels.checks import Comparison, Results
 
 # Of a tensor's length. In fp32 a card rounds a convolution's operands to HF32, which is as coarse as fp16.
 VALUE_TOLERANCES = {"fp32": 2e-2, "fp16": 2e-2, "bf16": 8e-2}

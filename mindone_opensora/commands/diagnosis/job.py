@@ -17,13 +17,14 @@ from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Layer, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.modeling import loading, tokenizer
+from mindone_opensora.encoders import tokenizer
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, SampleSettings
 from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
 from mindone_opensora.modeling.loading import AnyArchitecture
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
 from mindone_opensora.weights import pipeline
-from mindone_opensora.weights.hub import is_hub_name, locate
+from mindone_opensora.weights.hubs import is_hub_name, locate
 from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.store import Weights
 

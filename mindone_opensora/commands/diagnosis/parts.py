@@ -11,7 +11,7 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array, to_device
-from mindone_opensora.backend.kernel_checks import Results
+from mindone_opensora.backend.kernels.checks import Results
 from mindone_opensora.base.rng import generator
 from mindone_opensora.commands.diagnosis import job
 from mindone_opensora.commands.diagnosis.distances import GRADIENT
@@ -27,8 +27,8 @@ from mindone_opensora.modeling.diffusion import DiffusionModel, SampleSettings, 
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import Kept
-from mindone_opensora.training.diffusion_recipe import DiffusionRecipe
-from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.training.synthetic import synthetic_batch, synthetic_captions

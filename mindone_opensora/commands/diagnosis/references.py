@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn
 
-from mindone_opensora.backend import device, kernel_checks, kernels
-from mindone_opensora.backend.kernel_checks import Results
+from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend.kernels import checks
+from mindone_opensora.backend.kernels.checks import Results
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis.job import settings_of
 from mindone_opensora.commands.diagnosis.parts import parts_of
@@ -30,7 +31,7 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import EVERYTHING, Kept
-from mindone_opensora.training.recipe import Objective
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.weights.store import Weights
 
@@ -62,11 +63,11 @@ class _Rotated(nn.Cell):
         return self.rotate(x, self.tables(self.cos, self.sin, 1))
 
 
-def _rotary_case(shape: tuple[int, ...], still: int) -> kernel_checks.Case:
+def _rotary_case(shape: tuple[int, ...], still: int) -> checks.Case:
     return partial(_Rotated, shape, still), [shape]
 
 
-CASES = kernel_checks.CASES | {
+CASES = checks.CASES | {
     "rotary positions": _rotary_case((1, 3120, 2, 128), 0),
     "rotary positions after text": _rotary_case((1, 2926, 3, 64), 226),
 }
@@ -102,7 +103,7 @@ def one_update(kernel_set: kernels.Kernels, kept: Kept = EVERYTHING, dynamic: bo
 def _compute(name: str) -> Results:
     if name == TRAINING_STEP:
         return one_update(kernels.PORTABLE)
-    return kernel_checks.run_kernel(CASES[name], kernels.PORTABLE)
+    return checks.run_kernel(CASES[name], kernels.PORTABLE)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.backend import card, device, fast_kernels, kernels
-from mindone_opensora.backend.flash_attention import MAX_BATCH
-from mindone_opensora.backend.kernel_checks import Results
+from mindone_opensora.backend.kernels.checks import Results
+from mindone_opensora.backend.kernels.flash_attention import MAX_BATCH
 from mindone_opensora.base.errors import UserError, is_out_of_memory
 from mindone_opensora.base.files import write_json
 from mindone_opensora.base.rng import generator

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.encoders.vae_blocks import ResidualUnit, as_frames, as_video
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.layers.norm import GroupNorm
 from mindone_opensora.layers.parameter import ZEROS
-from mindone_opensora.modeling.vae_blocks import ResidualUnit, as_frames, as_video
 
 GROUPS = 32
 _FAR_SIDE = (0, 1)  # zeros below and to the right

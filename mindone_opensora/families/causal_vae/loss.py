@@ -7,10 +7,8 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.families.causal_vae.discriminator import Discriminator
-from mindone_opensora.families.causal_vae.vae import CausalVAE
-from mindone_opensora.modeling.lpips import PerceptualTerm
-from mindone_opensora.modeling.vae_blocks import (
+from mindone_opensora.encoders.lpips import PerceptualTerm
+from mindone_opensora.encoders.vae_blocks import (
     frame_share,
     inner_product,
     kl_divergence,
@@ -18,6 +16,8 @@ from mindone_opensora.modeling.vae_blocks import (
     values_in_a_frame,
     with_slope,
 )
+from mindone_opensora.families.causal_vae.discriminator import Discriminator
+from mindone_opensora.families.causal_vae.vae import CausalVAE
 
 
 class GeneratorSettings(NamedTuple):

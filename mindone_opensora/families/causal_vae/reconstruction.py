@@ -10,11 +10,11 @@ from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.encoders.tiles import Convert, by_squares
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling.autoencoder import RoundTrip, Vae
-from mindone_opensora.modeling.tiles import Convert, by_squares
 
 
 @dataclass(frozen=True)

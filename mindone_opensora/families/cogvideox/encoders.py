@@ -13,14 +13,14 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.encoders import tokenizer
+from mindone_opensora.encoders.tiles import Cuts, InChunks, by_tiles
+from mindone_opensora.encoders.vae_blocks import LOG_VARIANCE_RANGE
 from mindone_opensora.families.cogvideox.options import FRAME_STEP, PipelineConfig
 from mindone_opensora.families.cogvideox.vae import PRESETS, CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.media.write import to_pixels
-from mindone_opensora.modeling import tokenizer
 from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip, sample_latents
 from mindone_opensora.modeling.encoders import TextEncoder
-from mindone_opensora.modeling.tiles import Cuts, InChunks, by_tiles
-from mindone_opensora.modeling.vae_blocks import LOG_VARIANCE_RANGE
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.weights import pipeline
 

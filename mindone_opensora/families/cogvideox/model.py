@@ -15,7 +15,9 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.families.cogvideox import cells, diffusion
+from mindone_opensora.diffusion.process import Process, variance_preserving
+from mindone_opensora.families.cogvideox import denoiser as cells
+from mindone_opensora.families.cogvideox import schedule as diffusion
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
 from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder, PromptEncoder, open_autoencoder
 from mindone_opensora.families.cogvideox.formats import SCHEDULER_DEFAULTS, SNR_SHIFTS, TRANSFORMERS
@@ -29,7 +31,6 @@ from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import diffusion as shared
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
-from mindone_opensora.modeling.process import Process, variance_preserving
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields

@@ -16,4 +16,6 @@ V1_1 = Family(
     costs.DIVIDED_ATTENTION_ON_ALL_FRAMES,
     f"{__name__}.v1_1:OpenSoraV11.for_training",
 )
-VAE = Family(options.AutoencoderConfig, [formats.VaeFormat()], costs.PIXELS, f"{__name__}.vae_recipe:OpenSoraVaeRecipe")
+VAE = Family(
+    options.AutoencoderConfig, [formats.VaeFormat()], costs.PIXELS, f"{__name__}.vae_objective:OpenSoraVaeRecipe"
+)

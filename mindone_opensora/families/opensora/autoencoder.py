@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.encoders.frame_autoencoder import FRAME_LATENT_SCALE, Decode, Encode, FrameAutoencoder, FrameCodec
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.modeling.autoencoder import draw_latents, sample_latents
-from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE, Decode, Encode, FrameAutoencoder, FrameCodec
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 

@@ -8,7 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindone_opensora.families.opensora.cells import DenoisingLoss
+from mindone_opensora.families.opensora.denoiser import DenoisingLoss
 from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
 
 TRAINING_STEPS = 1000

@@ -13,11 +13,11 @@ from mindspore import nn
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.kernels import Bounds
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.mask_ratios import draw_frame_mask
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.data.windows import STILL_RATE, Shape
-from mindone_opensora.families.opensora.cells import STDiTStages
-from mindone_opensora.families.opensora.masks import draw_frame_mask
+from mindone_opensora.families.opensora.denoiser import STDiTStages
 from mindone_opensora.families.opensora.options import DenoiserConfig, DenoisingConfig, STDiTTrainConfig
 from mindone_opensora.families.opensora.stdit import STDiTConfig
 from mindone_opensora.modeling import loading

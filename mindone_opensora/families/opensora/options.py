@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
+from mindone_opensora.conditioning.mask_ratios import MaskRatios
 from mindone_opensora.config.autoencoders import DistanceConfig, VaeModelConfig, VaeTrainConfig
 from mindone_opensora.config.diffusion import DropoutConfig, StandardDiffusionConfig, StartConfig
 from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.opensora.masks import MaskRatios
 
 
 class DenoiserConfig(StartConfig):

@@ -6,10 +6,10 @@ import mindspore as ms
 from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.encoders.vae_blocks import ResidualUnit
 from mindone_opensora.layers.conv import CausalConv
 from mindone_opensora.layers.linear import Whole
 from mindone_opensora.layers.norm import GroupNorm
-from mindone_opensora.modeling.vae_blocks import ResidualUnit
 
 EPS = 1e-5
 

@@ -10,12 +10,12 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
+from mindone_opensora.diffusion.process import Process, variance_preserving
+from mindone_opensora.encoders.frame_autoencoder import FrameAutoencoder
 from mindone_opensora.families.opensora import iddpm, stdit2
 from mindone_opensora.families.opensora.model import OpenSora
 from mindone_opensora.families.opensora.options import FrameVaeConfig
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, Noise, Predict, SampleSettings, Step
-from mindone_opensora.modeling.frame_autoencoder import FrameAutoencoder
-from mindone_opensora.modeling.process import Process, variance_preserving
 from mindone_opensora.weights.formats import Fields
 
 _FRAME_INTERVAL = 3  # the released weights are told this multiple of their frames' rate

@@ -9,14 +9,14 @@ from mindspore import Tensor, nn
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
+from mindone_opensora.diffusion import solvers
+from mindone_opensora.diffusion.process import Process
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
-from mindone_opensora.families.opensora.cells import DenoisingLoss
+from mindone_opensora.families.opensora.denoiser import DenoisingLoss
 from mindone_opensora.families.opensora.model import OpenSora
 from mindone_opensora.families.opensora.options import FlowConfig
-from mindone_opensora.modeling import flow
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, Noise, Predict, SampleSettings, Step
-from mindone_opensora.modeling.process import Process
 from mindone_opensora.weights.formats import Fields
 
 _CHUNK, _CHUNK_LATENTS = 17, 5
@@ -49,7 +49,7 @@ class FlowLoss(DenoisingLoss):
         dropped: Tensor,
         *sizes: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        noisy = flow.add_noise(latents, noise, timestep.expand_dims(1) * x_mask)
+        noisy = solvers.add_noise(latents, noise, timestep.expand_dims(1) * x_mask)
         velocity = self.output(noisy, timestep, (y, mask, dropped), x_mask, sizes)[:, : self.channels]
         error = velocity - (latents - noise)
         by_sample = self.by_sample(error * error, x_mask)
@@ -77,30 +77,30 @@ class OpenSoraV12(OpenSora):
         return FlowLoss(denoiser)
 
     def _shifted(self, times: np.ndarray, shape: Shape) -> np.ndarray:
-        return flow.shift_times(times, shift_ratio(*shape) if self.denoising.use_timestep_transform else 1.0)
+        return solvers.shift_times(times, shift_ratio(*shape) if self.denoising.use_timestep_transform else 1.0)
 
     def draw_times(self, rng: np.random.Generator, count: int, shape: Shape) -> np.ndarray:
         config = self.denoising
-        times = flow.draw_times(rng, count, config.sample_method, config.logit_loc, config.logit_scale)
+        times = solvers.draw_times(rng, count, config.sample_method, config.logit_loc, config.logit_scale)
         return self._shifted(times, shape)
 
     def time_at(self, share: float, shape: Shape) -> float:
-        return float(self._shifted(np.array(flow.END_TIME * share), shape))
+        return float(self._shifted(np.array(solvers.END_TIME * share), shape))
 
     def _sampling_shift(self, settings: SampleSettings) -> float:
         return shift_ratio(*settings[:3]) if settings.shift_times else 1.0
 
     def _sampling_times(self, settings: SampleSettings, count: int) -> np.ndarray:
-        return flow.sampling_times(settings.steps, np.full(count, self._sampling_shift(settings)))
+        return solvers.sampling_times(settings.steps, np.full(count, self._sampling_shift(settings)))
 
     def process(self, settings: SampleSettings) -> Process:
-        return flow.flow_process(self._sampling_shift(settings))
+        return solvers.flow_process(self._sampling_shift(settings))
 
     def steps(
         self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise
     ) -> Iterator[Step]:
         times = self._sampling_times(settings, len(latents))
-        return flow.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
+        return solvers.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
 
     def step_weights(self, settings: SampleSettings) -> np.ndarray:
         return -np.diff(self._sampling_times(settings, 1)[:, 0])

@@ -8,11 +8,11 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.encoders import spatial_vae
+from mindone_opensora.encoders.spatial_vae import SpatialConfig, SpatialVAE
+from mindone_opensora.encoders.vae_blocks import ResidualUnit
 from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
 from mindone_opensora.layers.parameter import constant, parameter
-from mindone_opensora.modeling import spatial_vae
-from mindone_opensora.modeling.spatial_vae import SpatialConfig, SpatialVAE
-from mindone_opensora.modeling.vae_blocks import ResidualUnit
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from typing import NamedTuple
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.families.opensora.vae import OpenSoraVAE
-from mindone_opensora.modeling.frame_autoencoder import FRAME_LATENT_SCALE
-from mindone_opensora.modeling.lpips import PerceptualTerm
-from mindone_opensora.modeling.spatial_vae import SpatialVAE
-from mindone_opensora.modeling.vae_blocks import (
+from mindone_opensora.encoders.frame_autoencoder import FRAME_LATENT_SCALE
+from mindone_opensora.encoders.lpips import PerceptualTerm
+from mindone_opensora.encoders.spatial_vae import SpatialVAE
+from mindone_opensora.encoders.vae_blocks import (
     Chunks,
     as_frames,
     as_video,
@@ -19,6 +18,7 @@ from mindone_opensora.modeling.vae_blocks import (
     values_in_a_frame,
     with_slope,
 )
+from mindone_opensora.families.opensora.vae import OpenSoraVAE
 
 
 class LossWeights(NamedTuple):

@@ -11,13 +11,13 @@ from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
+from mindone_opensora.encoders.tiles import Convert, Cuts, InChunks, by_tiles
 from mindone_opensora.families.wan.encoders import ImageEncoder
 from mindone_opensora.families.wan.releases import FRAME_STEP
 from mindone_opensora.families.wan.vae import PRESETS, Half, WanVAE, WanVAEConfig
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip
-from mindone_opensora.modeling.tiles import Convert, Cuts, InChunks, by_tiles
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 _TILE_SIZE = 256  # as in diffusers

@@ -14,9 +14,10 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.encoders import TextConfig
+from mindone_opensora.encoders import t5, tokenizer
 from mindone_opensora.families.wan import clip
 from mindone_opensora.families.wan.pipelines import Folder
-from mindone_opensora.modeling import loading, t5, tokenizer
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
 from mindone_opensora.weights.parts import is_all_in_one
 

@@ -203,7 +203,7 @@ class VaeFormat(Format):
 
 class Umt5Format(T5Format):
     name, aliases = "UMT5EncoderModel", ("umt5", "UMT5Model", "UMT5ForConditionalGeneration")
-    network = "mindone_opensora.modeling.t5:UMT5Encoder"
+    network = "mindone_opensora.encoders.t5:UMT5Encoder"
     released = T5Format.released | {"vocab_size": 256384}
 
     def recognises(self, names: Collection[str]) -> bool:

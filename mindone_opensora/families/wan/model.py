@@ -17,7 +17,12 @@ from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.families.wan import cells, noise, releases
+from mindone_opensora.diffusion import solvers as flow
+from mindone_opensora.diffusion import times as noise
+from mindone_opensora.diffusion.process import Process
+from mindone_opensora.diffusion.unipc import unipc_steps
+from mindone_opensora.families.wan import denoiser as cells
+from mindone_opensora.families.wan import releases
 from mindone_opensora.families.wan.autoencoder import ConditioningAutoencoder, WanAutoencoder, check_sides
 from mindone_opensora.families.wan.encoders import ImageEncoder, PromptEncoder
 from mindone_opensora.families.wan.options import (
@@ -32,12 +37,10 @@ from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.media.transforms import crop_to_shape
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.modeling import diffusion as shared
-from mindone_opensora.modeling import flow, loading
+from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
 from mindone_opensora.modeling.encoders import pad_embeddings
-from mindone_opensora.modeling.process import Process
 from mindone_opensora.modeling.start import Start
-from mindone_opensora.modeling.unipc import unipc_steps
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields
 

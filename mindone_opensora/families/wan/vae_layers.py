@@ -10,10 +10,10 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.encoders.vae_blocks import as_frames, as_video
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.layers.linear import Whole
 from mindone_opensora.layers.parameter import ONES, parameter
-from mindone_opensora.modeling.vae_blocks import as_frames, as_video
 
 Caches = tuple[Tensor, ...]
 Slots = Iterator[int]  # numbers the caches, in the order in which the layers run

@@ -9,11 +9,12 @@ import numpy as np
 from mindspore import nn, ops
 
 from mindone_opensora.backend.graph import Field, dtype_name
+from mindone_opensora.diffusion import solvers
+from mindone_opensora.encoders.frame_autoencoder import FrameAutoencoder
 from mindone_opensora.layers.embeddings import ScalarEmbedder
 from mindone_opensora.layers.linear import Linear
-from mindone_opensora.modeling import diffusion, flow
+from mindone_opensora.modeling import diffusion
 from mindone_opensora.modeling.encoders import TextEncoder
-from mindone_opensora.modeling.frame_autoencoder import FrameAutoencoder
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE
 from toy_family import ToyFormat
@@ -86,7 +87,7 @@ class ToyStages(diffusion.Stages):
 
 class ToyLoss(diffusion.Loss):
     def construct(self, latents, noise, timestep, text):
-        error = self.denoiser(flow.add_noise(latents, noise, timestep), timestep, text) - (latents - noise)
+        error = self.denoiser(solvers.add_noise(latents, noise, timestep), timestep, text) - (latents - noise)
         by_sample = (error * error).reshape(latents.shape[0], -1).mean(1)
         return by_sample.mean(), by_sample
 
@@ -117,11 +118,11 @@ class Toy(diffusion.DiffusionModel):
         return ToyLoss(stages, (*drawn, *diffusion.sample_fields("timestep"), *stages.inputs))
 
     def training_inputs(self, clips, rng):
-        noise, times = rng.standard_normal(clips.latents.shape), flow.draw_times(rng, len(clips.texts), "uniform")
+        noise, times = rng.standard_normal(clips.latents.shape), solvers.draw_times(rng, len(clips.texts), "uniform")
         return {"latents": clips.latents, "noise": noise, "timestep": times, **pooled(clips.texts)}
 
     def validation_inputs(self, inputs, share, shape):
-        return inputs | {"timestep": np.full(len(inputs["latents"]), share * flow.END_TIME)}
+        return inputs | {"timestep": np.full(len(inputs["latents"]), share * solvers.END_TIME)}
 
     def stages(self, denoiser, settings):
         return ToyStages(denoiser)
@@ -130,11 +131,11 @@ class Toy(diffusion.DiffusionModel):
         return pooled(prompts.texts), pooled([prompts.negative] * len(prompts.texts))
 
     def steps(self, settings, predict, latents, edit_ratios, noise):
-        times = flow.sampling_times(settings.steps, np.ones(len(latents)))
-        return flow.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
+        times = solvers.sampling_times(settings.steps, np.ones(len(latents)))
+        return solvers.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
 
     def process(self, settings):
-        return flow.flow_process()
+        return solvers.flow_process()
 
     def step_weights(self, settings):
         return np.ones(settings.steps)

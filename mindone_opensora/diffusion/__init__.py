@@ -1,0 +1,1 @@
+"""Noising, the denoising loss and the solvers, for every family."""

@@ -1,0 +1,1 @@
+"""What a run minimises, with which networks and optimizers."""

@@ -1,0 +1,192 @@
+"""LoRAs in the files that diffusers, ComfyUI and other trainers read and write."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.tensorfile import damaged, write_tensors
+from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_file
+from mindone_opensora.weights.containers.deepspeed import is_states_file, refuse_placeholders
+from mindone_opensora.weights.formats import Fields, Format, matching
+from mindone_opensora.weights.hubs import locate
+from mindone_opensora.weights.identify import known_formats
+from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, scale_of
+from mindone_opensora.weights.lora.alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
+from mindone_opensora.weights.lora.keys import PREFIX, is_adapter_key, placed_keys, spellings
+from mindone_opensora.weights.names import BASE_LAYER
+from mindone_opensora.weights.pipeline import small_file
+from mindone_opensora.weights.places import for_export, with_places
+from mindone_opensora.weights.run import is_run
+from mindone_opensora.weights.store import NOTE_KEY, Contents, Weights, write_note
+
+FILE_NAME = "pytorch_lora_weights.safetensors"
+_FILE_NAMES = (FILE_NAME, f"{PEFT_STEM}.safetensors", "pytorch_lora_weights.bin", f"{PEFT_STEM}.bin")
+_COMFY_PREFIX = "diffusion_model."
+_STRENGTH_ADVICE = "strength_advice"  # in the config of a LoRA whose alpha is unknown, and may well not be its rank
+
+
+def format_of_lora(adapter: Weights) -> Format | None:
+    """Return the format of the network that these adapters are for, if other programs load its LoRAs."""
+    formats = (each for each in known_formats().values() if each.lora_layers)
+    return next((each for each in formats if matching(each.lora_layers, adapter.shapes)), None)
+
+
+def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str], origin: Mapping[str, Any]) -> None:
+    metadata |= {"format": "pt", NOTE_KEY: write_note(for_export(origin), None)}
+    write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
+
+
+def write_lora(path: Path, adapter: Weights, origin: Mapping[str, Any]) -> None:
+    """Write diffusers' form. The matrices stay unscaled, and alpha goes in the header, where 0.35 looks for it.
+
+    `origin` is what one of our runs knows of its model and its sampling.
+    """
+    layers = adapted_layers(adapter)
+    ranks = {adapter.shapes[layer + DOWN][0] for layer in layers}
+    if len(ranks) != 1 or len(adapter.shapes) != 2 * len(layers):
+        raise UserError(f"{adapter.origin} is not a plain LoRA of one rank.", "Merge it with `convert --lora_path`.")
+    settings = {"r": ranks.pop(), "lora_alpha": adapter.config["lora_alpha"], "target_modules": sorted(layers)}
+    settings |= {"rank_pattern": {}, "alpha_pattern": {}}  # the loader wants them even when they are empty
+    header = json.dumps({PREFIX + name: value for name, value in settings.items()})
+    _write(path, {PREFIX + name: adapter.read(name) for name in adapter.shapes}, {DIFFUSERS_SETTINGS: header}, origin)
+
+
+def write_comfy_lora(path: Path, adapter: Weights, stored_as: Format, origin: Mapping[str, Any]) -> None:
+    """Write the makers' names. The scale is folded into the matrices, since not every reader looks for an alpha."""
+    tensors = {}
+    for layer in adapted_layers(adapter):
+        name, up = str(stored_as.original_name(f"{layer}.weight")).removesuffix(".weight"), adapter.read(layer + UP)
+        tensors[_COMFY_PREFIX + name + DOWN] = adapter.read(layer + DOWN)
+        tensors[_COMFY_PREFIX + name + UP] = (up.astype(np.float32) * scale_of(adapter, layer)).astype(up.dtype)
+    if len(tensors) != sum(not name.endswith(ALPHA) for name in adapter.shapes):
+        raise UserError(f"{adapter.origin} is not a plain LoRA.", "Merge it with `convert --lora_path`.")
+    _write(path, tensors, {}, {name: value for name, value in origin.items() if name != "lora_alpha"})
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The file of a standard name; else any that may be a LoRA, also where PEFT puts an adapter that has a name."""
+    if standard := [folder / name for name in _FILE_NAMES if (folder / name).is_file()]:
+        return standard[:1]
+    if (folder / "config.json").exists() or is_run(folder):
+        return []
+    files = [path for path in sorted(folder.iterdir()) if path.suffix in WEIGHT_SUFFIXES and path.name[0] != "."]
+    return files or sorted(folder.glob(f"*/{PEFT_STEM}.*"))
+
+
+def _on_hub(source: str) -> Path | None:
+    names = [source] if source.endswith(WEIGHT_SUFFIXES) else [f"{source.rstrip('/')}/{name}" for name in _FILE_NAMES]
+    for name in names:
+        with suppress(UserError):  # opening it as a model then says what is wrong
+            path = locate(name)
+            if path.stem == PEFT_STEM:
+                small_file(name.rpartition("/")[0], PEFT_SETTINGS)
+            return path
+    return None
+
+
+def _candidates(source: str | Path) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.exists():
+        return _files_in(path) if path.is_dir() else [path]
+    return [found] if (found := _on_hub(str(source))) else []
+
+
+def _find(source: str | Path) -> Path:
+    found = _candidates(source)
+    if len(found) > 1:
+        raise UserError(f"{source} holds several LoRAs.", f"Name one of them: {listing(list(map(str, found)))}.")
+    if not found:
+        locate(str(source))
+        raise UserError(f"{source} holds no {FILE_NAME}.", "Name the LoRA's file, or the folder that it is in.")
+    return found[0]
+
+
+def _holds_adapters(path: Path) -> bool:
+    if path.name in _FILE_NAMES:
+        return True
+    if path.suffix not in WEIGHT_SUFFIXES or is_states_file(path):
+        return False
+    try:
+        contents = read_file(path)
+    except UserError:  # it may be an optimizer's state beside the weights; other damage is reported on opening
+        return False
+    # Our own exports in other containers, and a whole model that still has its adapters, are opened as weights.
+    if path.suffix != ".safetensors" and (contents.note or contents.from_mindspore):
+        return False
+    return any(map(is_adapter_key, contents.tensors)) and not any(BASE_LAYER in key for key in contents.tensors)
+
+
+def is_lora_file(source: str | Path) -> bool:
+    """Whether it is such a file, or a folder or hub name of one."""
+    found = _candidates(source)
+    return bool(found) and all(map(_holds_adapters, found))
+
+
+def _note(contents: Contents) -> Fields:
+    note = contents.note or {"config": {}, "ema": None}
+    return note | {"config": with_places(note["config"])}
+
+
+def origin_of(source: str | Path) -> Fields:
+    """Return what a file that we wrote knows of its model and its sampling."""
+    return dict(_note(read_file(_find(source)))["config"])
+
+
+def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
+    """Open a file, its folder or a hub name, in the form that `weights.lora` merges.
+
+    Other names than diffusers' are understood only with the `base` that the LoRA is for.
+    """
+    path = _find(source)
+    contents = read_file(path)
+    tensors, note = contents.tensors, _note(contents)
+    refuse_placeholders(tensors, str(path))
+    stated = StatedAlphas(path, contents)
+    keys = placed_keys(tensors, base, path)
+    shapes = {name: tensors[key].shape for name, key in keys.items()}
+    alphas: dict[str, float] = {}
+    for layer in (name.removesuffix(DOWN) for name in keys if name.endswith(DOWN)):
+        down, up = shapes[layer + DOWN], shapes[layer + UP]
+        if not (min(len(down), len(up)) > 1 and 0 not in down and down[0] == math.prod(up[1:])):
+            raise UserError(f"In {path}, {layer} has another rank in one matrix than in the other.", "Export it again.")
+        shapes[layer + DOWN], shapes[layer + UP] = (down[0], math.prod(down[1:])), (up[0], down[0])
+        own = None
+        if layer + ALPHA in keys:
+            if math.prod(shapes.pop(layer + ALPHA)) != 1:
+                raise damaged(path, f"{keys[layer + ALPHA]} is not one number")
+            own = tensors[keys[layer + ALPHA]].read().astype(np.float64).item()
+        alphas[layer] = stated.alpha((layer, *spellings(keys[layer + DOWN])), down[0], own)
+    stated.report()
+    usual = next(iter(alphas.values()), 1.0)
+    shapes |= {layer + ALPHA: () for layer, alpha in alphas.items() if alpha != usual}
+
+    def read(name: str) -> np.ndarray:
+        if name.endswith(ALPHA):
+            return np.array(alphas[name.removesuffix(ALPHA)], np.float32)
+        return tensors[keys[name]].read().reshape(shapes[name])
+
+    config = {**note["config"], "architectures": [LORA], "lora_alpha": usual}
+    adapter = Weights(str(source), shapes, read, config, (path,), ema=note["ema"])
+    stored_as = format_of_lora(adapter)
+    if stored_as and stated.is_unknown and all(key.startswith(PREFIX) for key in tensors):
+        rank = shapes[next(iter(alphas)) + DOWN][0]
+        if (alpha := stored_as.unrecorded_alpha(alphas, rank)) not in (None, rank):
+            config[_STRENGTH_ADVICE] = f"{alpha / rank:g} for the default alpha of its model's own trainer"
+    elif stated.is_unknown and all(key.startswith("base_model.model.") for key in tensors):
+        config[_STRENGTH_ADVICE] = f"PEFT saved both in its {PEFT_SETTINGS}"
+    return adapter
+
+
+def refuse_unknown_strength(adapter: Weights) -> None:
+    if advice := adapter.config.get(_STRENGTH_ADVICE):
+        raise UserError(
+            f"{adapter.origin} records no alpha, and has the form of a trainer whose alpha is often not the rank.",
+            f"Set lora_strength to alpha / rank: {advice}. It is 1 if they were equal. "
+            f"Or state lora_alpha in an {PEFT_SETTINGS} beside it, in a folder of its own.",
+        )
