@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from mindone_opensora import families
+from mindone_opensora.base import registry
+from mindone_opensora.training import objectives
+
 __version__ = "0.1.0"
 
 # Imported on first use, so that `--help` and the loader processes never load MindSpore.
@@ -14,6 +18,10 @@ _HOMES = {
     "save_video": "media.frames",
 }
 __all__ = list(_HOMES)
+
+registry.FAMILIES.built_in |= families.BUILT_IN
+registry.OBJECTIVES.built_in |= objectives.BUILT_IN
+registry.DEFAULTS |= families.DEFAULTS
 
 
 def __getattr__(name: str) -> Any:

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 from mindone_opensora.base.files import write_text
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.load import options_of
 from mindone_opensora.config.preparation import PrepareConfig
-from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, EvaluateConfig, ReconstructConfig
-from mindone_opensora.families import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
 HEAD = """# Options
@@ -37,8 +37,8 @@ def _tables(schema: type[Section], shown: set[tuple[str | None, str, str]]) -> s
 def page() -> str:
     """An option that an earlier heading has shown is not repeated."""
     shown: set[tuple[str | None, str, str]] = set()
-    parts = {f"`train` with `family: {name}`": registry.family(name).options for name in registry.BUILT_IN}
-    parts |= {"`sample`": SampleConfig, "`calibrate`": CalibrateConfig, "`decode`": DecodeConfig}
+    parts = {f"`train` with `family: {name}`": FAMILIES[name].options for name in FAMILIES.built_in}
+    parts |= {"`sample`": SampleConfig, "`decode`": DecodeConfig}
     parts |= {"`reconstruct`": ReconstructConfig, "`prepare`": PrepareConfig, "`evaluate`": EvaluateConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())
 

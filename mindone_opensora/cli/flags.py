@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.cli.legacy.files import read_any_layers
 from mindone_opensora.cli.usual import USUAL
 from mindone_opensora.config.aliases import ALIASES, SIDES, option_hint, option_named
@@ -19,11 +20,10 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import parse_yaml
-from mindone_opensora.families.registry import DEFAULT_FAMILY
 
 log = logging.getLogger(__name__)
 
-_CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULT_FAMILY}/tiny; flags override it."
+_CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULTS['family']}/tiny; flags override it."
 _REMEDIES = {
     "csv_path": "Join the tables, or name a folder that holds all the clips.",
     "config": "Keep one. A config can name another as its `base`.",
@@ -152,7 +152,8 @@ def parse_config(
     first = Parser("", add_help=False)
     for each in (first, parser):
         each.add_argument("-c", "--config", metavar="CONFIG", help=_CONFIG_HELP)
-    first.add_argument("--family", default=argparse.SUPPRESS)
+    for name in ("--family", "--objective"):  # they decide which other options there are
+        first.add_argument(name, default=argparse.SUPPRESS)
     early = vars(first.parse_known_args(arguments)[0])
     usual = choose_schema([])
     layers = read_any_layers(early.pop("config"), TrainConfig if issubclass(usual, TrainConfig) else usual)

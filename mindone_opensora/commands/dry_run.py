@@ -17,10 +17,9 @@ from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe
 from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.families import registry
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.planning.card_model import kind_of
@@ -108,7 +107,7 @@ def _sample(
 
 
 def _simulate(request: dict[str, Any]) -> None:
-    config = registry.family(request["config"]["family"]).options.model_validate(request["config"])
+    config = train_schema([Layer("The config", request["config"])]).model_validate(request["config"])
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
     fast_kernels.use(config.runtime.fast_kernels)  # as on a card that passes their trial
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.host import GIB
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
@@ -14,7 +15,6 @@ from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.data.windows import Shape, window_starts
-from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
@@ -71,7 +71,7 @@ def job_report(
     dataset = load_training_set(config)
     replicas = setup.cards // config.parallel.sequence_parallel_shards
     group = replicas * config.optimizer.gradient_accumulation_steps
-    batcher = Batcher(dataset, data, run.seed, group, registry.family(config.family).cost)
+    batcher = Batcher(dataset, data, run.seed, group, FAMILIES[config.family].cost)
     summary, (stored, trained) = batcher.summary(), parameters
     steps = run.train_steps or (run.epochs or 1) * summary["updates"]
     checkpoint = 4 * ((1 + config.optimizer.use_ema) * stored + 2 * trained)

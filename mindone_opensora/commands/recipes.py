@@ -3,9 +3,9 @@
 import pkgutil
 from collections.abc import Callable
 
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.families import registry
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.training.cached import text_needs
@@ -19,7 +19,7 @@ RecipeOpener = Callable[[TrainConfig, Fields | None], Recipe]  # for a family th
 
 
 def open_diffusion_recipe(config: DiffusionConfig, resumed: Fields | None = None) -> DiffusionRecipe:
-    open_model: ModelOpener = pkgutil.resolve_name(registry.family(config.family).opener)
+    open_model: ModelOpener = pkgutil.resolve_name(FAMILIES[config.family].opener)
     start = Start(config.model, bool(config.adapters().lora_rank), resumed)
     return DiffusionRecipe(
         model=open_model(config, start),
@@ -40,5 +40,5 @@ def open_recipe(config: TrainConfig, resumed: Fields | None = None) -> Recipe:
     """`resumed` is the config.json of a checkpoint that will supply the weights."""
     if isinstance(config, DiffusionConfig):
         return open_diffusion_recipe(config, resumed)
-    opener: RecipeOpener = pkgutil.resolve_name(registry.family(config.family).opener)
+    opener: RecipeOpener = pkgutil.resolve_name(FAMILIES[config.family].opener)
     return opener(config, resumed)

@@ -10,6 +10,7 @@ from mindone_opensora.backend import card, device, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.base.host import host_memory, require_memory
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.commands.cache import fill_before_training
 from mindone_opensora.commands.diagnosis import kernel_trial
@@ -29,7 +30,6 @@ from mindone_opensora.data.losses import (
     require_most_of_the_table,
     warn_of_caption_losses,
 )
-from mindone_opensora.families import registry
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
@@ -199,7 +199,7 @@ def _outline(config: TrainConfig, found: Checkpoint | None, topology: Topology, 
             "offload_parameters frees the card between passes only. It does not lower a pass's peak, and it makes "
             "every step wait for the weights. It helps only where the encoders or the update need the most memory."
         )
-    cost_model = registry.family(config.family).cost
+    cost_model = FAMILIES[config.family].cost
     if found and found.record.get("cost_model") != cost_model.name:
         cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
     batcher = Batcher(dataset, config.data, config.run.seed, group, cost_model)

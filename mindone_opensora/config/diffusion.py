@@ -62,6 +62,7 @@ class DiffusionConfig(TrainConfig):
     needs_captions = splits_samples = True
     has_null_caption: ClassVar[bool] = False  # or else a dropped caption is the empty text
 
+    objective: str = option("denoising", "What the run minimises.")
     model: StartConfig = StartConfig()
     preview: PreviewConfig = PreviewConfig()
 

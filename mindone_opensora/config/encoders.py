@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.schema import Precision
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.registry import DEFAULT_VAE
 
 RANDOM_PREFIX = "random:"
 SAME_SIZE_PREFIX = f"{RANDOM_PREFIX}like:"  # an untrained encoder that has the size of the one named after it
@@ -23,7 +23,7 @@ def text_stand_in(source: str | None) -> dict[str, str | None]:
 
 
 class VaeConfig(Section):
-    vae_checkpoint: str = option(DEFAULT_VAE, "VAE weights; random:tiny is an untrained one.")
+    vae_checkpoint: str = option(DEFAULTS["vae"], "VAE weights; random:tiny is an untrained one.")
     vae_dtype: Precision = option("auto", "Compute type of the VAE.")
     vae_micro_batch_size: int = option(4, "Frames in one call of the per-frame VAE.", ge=1, le=2048)
 

@@ -1,20 +1,21 @@
 """Merges base files, the config file and flags, in rising precedence, and validates the result."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES, Registry
 from mindone_opensora.config.aliases import SIDES, option_hint, option_named
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, spelt_as
 from mindone_opensora.config.yaml_file import read_yaml
-from mindone_opensora.families import registry
 
 # In a checkout, a link to `configs/`; in a wheel, a copy.
 _SHIPPED = Path(__file__).with_name("shipped")
@@ -82,15 +83,28 @@ def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> lis
     return [*earlier, Layer(str(path), settings)]
 
 
-def train_schema(layers: list[Layer]) -> type[TrainConfig]:
-    named = [layer for layer in layers if "family" in layer.settings]
-    family = str(named[-1].settings["family"] if named else TrainConfig.model_fields["family"].default)
-    family = spelt_as(family, registry.names())
-    if family not in registry.names():
+def _chosen(option: str, default: str, registry: Registry, layers: list[Layer]) -> str:
+    named = [layer for layer in layers if option in layer.settings]
+    name = spelt_as(str(named[-1].settings[option]) if named else default, registry.names())
+    if name not in registry.names():
         raise UserError(
-            f"{named[-1].origin}: the family '{family}' is unknown.", f"Use {' or '.join(registry.names())}."
+            f"{named[-1].origin}: the {option} '{name}' is unknown.", f"Use {' or '.join(registry.names())}."
         )
-    return registry.family(family).options
+    return name
+
+
+@cache
+def _with_section(schema: type[TrainConfig], name: str, section: type[Section]) -> type[TrainConfig]:
+    fields: dict[str, Any] = {name: (section, section())}
+    return create_model(schema.__name__, __base__=schema, **fields)
+
+
+def train_schema(layers: list[Layer]) -> type[TrainConfig]:
+    """Return the options of the family that the layers name, with those of their objective."""
+    schema = FAMILIES[_chosen("family", DEFAULTS["family"], FAMILIES, layers)].options
+    objective = _chosen("objective", schema.model_fields["objective"].default, OBJECTIVES, layers)
+    section = OBJECTIVES[objective].options
+    return _with_section(schema, objective, section) if section else schema
 
 
 def takes_sides(options: dict[str, Option]) -> bool:

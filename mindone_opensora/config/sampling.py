@@ -1,15 +1,15 @@
-"""The configs of `sample` and `calibrate`."""
+"""The config of `sample`."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.buckets import Side
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, option
-from mindone_opensora.families.registry import DEFAULT_WEIGHTS
 
 MAX_SAMPLES = 1_000_000
 MAX_PROMPT_LENGTH = 10_000
@@ -21,7 +21,7 @@ def check_prompt_length(prompt: str, where: str) -> None:
 
 
 class SamplingConfig(Section):
-    ckpt_path: str = option(DEFAULT_WEIGHTS, "A run's folder, a checkpoint, a weight file or a hub name.")
+    ckpt_path: str = option(DEFAULTS["weights"], "A run's folder, a checkpoint, a weight file or a hub name.")
     ckpt_path_2: str | None = option(None, "For a model of two experts: the low-noise one; by default the pipeline's.")
     use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
     model_path: str | None = option(None, "A diffusers pipeline that supplies the VAE, T5 and the schedule.")
@@ -145,16 +145,3 @@ class SampleConfig(CommandConfig):
 
     def check_complete(self) -> None:
         self.sampling.check_complete()
-
-
-class CalibrationConfig(Section):
-    speedup: float = option(2.0, "Steps in all for each step that is computed.", gt=1, le=10)
-
-
-class CalibrateConfig(SampleConfig):
-    calibration: CalibrationConfig = CalibrationConfig()
-
-    def check_complete(self) -> None:
-        super().check_complete()
-        if self.sampling.fast:
-            raise UserError("fast needs no calibration.", "Pass it to `sample`.")

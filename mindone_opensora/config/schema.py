@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.section import Section, option, spelt_as
-from mindone_opensora.families import registry
 
 CONFIG_VERSION = 1
 MAX_EPOCHS = 1_000_000  # each is planned at the start, to count the run's updates
@@ -112,7 +112,7 @@ class CommandConfig(Section):
 
 
 class TrainConfig(CommandConfig):
-    """What the training loop reads. Each family adds the sections that its recipe reads."""
+    """What the training loop reads. Each family adds the sections that its model reads."""
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
@@ -120,7 +120,8 @@ class TrainConfig(CommandConfig):
     is_multilingual: ClassVar[bool] = False  # whether its text encoder reads more than European languages
     splits_samples: ClassVar[bool] = False  # whether the family has sequence parallelism
 
-    family: str = option(registry.DEFAULT_FAMILY, f"{' or '.join(registry.BUILT_IN)}.")
+    family: str = option(DEFAULTS["family"], f"{' or '.join(FAMILIES.built_in)}.")
+    objective: str = option("reconstruction", "What the run minimises.")
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -130,7 +131,12 @@ class TrainConfig(CommandConfig):
     @field_validator("family")
     @classmethod
     def _family_in_any_case(cls, name: str) -> str:
-        return spelt_as(name, registry.names())
+        return spelt_as(name, FAMILIES.names())
+
+    @field_validator("objective")
+    @classmethod
+    def _objective_in_any_case(cls, name: str) -> str:
+        return spelt_as(name, OBJECTIVES.names())
 
     @model_validator(mode="after")
     def _can_split_samples(self) -> "TrainConfig":

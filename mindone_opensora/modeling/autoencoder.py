@@ -8,11 +8,11 @@ from typing import Protocol
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.encoders import RANDOM_PREFIX, VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
-from mindone_opensora.families.registry import DEFAULT_VAE_CLASS
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.weights.identify import format_of, known_formats
@@ -138,7 +138,7 @@ def open_vae(config: VaeConfig, fused_attention: bool | None, kind: str | None =
     if kind is None and not config.vae_checkpoint.startswith(RANDOM_PREFIX):
         weights = open_weights(config.vae_checkpoint, ema=ema, part=Vae.title)
         kind = format_of(weights).name
-    stored_as = known_formats().get(kind or DEFAULT_VAE_CLASS)
+    stored_as = known_formats().get(kind or DEFAULTS["vae_class"])
     runner: type = pkgutil.resolve_name(stored_as.runner) if stored_as and stored_as.runner else object
     if not issubclass(runner, Vae):
         raise UserError(f"{config.vae_checkpoint} holds a {kind}, and a VAE is needed here.", "Check the path.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.families import registry
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES
 from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.run import sampling_defaults
@@ -17,7 +17,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[高低]噪")
 # What may follow the expert's word in a name, and also makes up the names that trainers choose themselves.
 _TECHNICAL = (
     r"(?:\d+|[abeirstv]|ep|epochs?|steps?|rank|dim|fp|bf|q|k|m|lora|model|expert|lightning|lightx|final|last"
-    rf"|adapter|pytorch|weights|checkpoints?|comfy\w*|{'|'.join(registry.BUILT_IN)})"
+    rf"|adapter|pytorch|weights|checkpoints?|comfy\w*|{'|'.join(FAMILIES.built_in)})"
 )
 # In these phrases the word describes the picture.
 _ORDINARY = r"(?:poly|angle|light|key|res|resolution|quality|contrast|detail|speed|heels?|fi|five|jump|tide)"

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.families import registry
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.weights.formats import Fields, Format, Shapes, merged
 from mindone_opensora.weights.spatial_vae import SpatialVaeFormat
 from mindone_opensora.weights.store import Weights
@@ -17,7 +17,7 @@ _LISTED = 20
 @cache
 def known_formats() -> dict[str, Format]:
     """The shared formats come last, since many video VAEs also have the per-frame VAE's names."""
-    own = [each for family in registry.families() for each in family.formats]
+    own = [each for family in FAMILIES.values() for each in family.formats]
     return {each.name: each for each in (*own, SpatialVaeFormat(), T5Format())}
 
 

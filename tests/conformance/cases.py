@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve, shipped_configs
-from mindone_opensora.families import registry
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, ROOT, STEPS, TABLE, Job
@@ -33,14 +33,14 @@ FAST = LATENTS | {"fast": True, "sampling_steps": 30, "teacache_threshold": None
 
 
 def is_diffusion(name):
-    return issubclass(registry.family(name).options, DiffusionConfig)
+    return issubclass(FAMILIES[name].options, DiffusionConfig)
 
 
 class Case:
     """Each job runs when a test first needs it."""
 
     def __init__(self, name, folder):
-        self.name, self.folder, self.schema = name, folder, registry.family(name).options
+        self.name, self.folder, self.schema = name, folder, FAMILIES[name].options
         self.is_diffusion = is_diffusion(name)
         self.cached = {"cache_folder": str(folder / "cache")} if self.is_diffusion else {}
 

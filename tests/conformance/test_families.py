@@ -10,12 +10,12 @@ import pytest
 
 from mindone_opensora import UserError, load_model, read_clip
 from mindone_opensora.backend import standins
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import train
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.families import registry
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
@@ -50,11 +50,11 @@ def each(names, in_ci=None):
     return pytest.mark.parametrize("case", cases, indirect=True)
 
 
-every_family = each(registry.names())
-every_diffusion_family = each(filter(is_diffusion, registry.names()))
+every_family = each(FAMILIES.names())
+every_diffusion_family = each(filter(is_diffusion, FAMILIES.names()))
 # CI has time for the ranks, the dry run and the card of one family. Open-Sora 1.2 has tests of its own for them.
-every_family_in_time = each(registry.names(), in_ci=["wan"])
-every_diffusion_family_in_time = each(filter(is_diffusion, registry.names()), in_ci=["wan"])
+every_family_in_time = each(FAMILIES.names(), in_ci=["wan"])
+every_diffusion_family_in_time = each(filter(is_diffusion, FAMILIES.names()), in_ci=["wan"])
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +70,7 @@ def case(request, cases, tmp_path_factory):
 
 
 def test_a_family_from_outside_the_package_is_registered_and_short():
-    assert set(registry.names()) > set(registry.BUILT_IN)
+    assert set(FAMILIES.names()) > set(FAMILIES.built_in)
     assert sum(len(path.read_text().splitlines()) for path in PLUGIN.glob("*/*.*") if path.is_file()) < 200
 
 

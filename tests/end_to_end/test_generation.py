@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from mindone_opensora.sampling.reuse import Reusing
 
 from mindone_opensora import Pipeline, UserError, read_clip
 from mindone_opensora.config.buckets import BatchShape
@@ -13,7 +14,6 @@ from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
 from mindone_opensora.modeling.diffusion import Prompts, SampleSettings
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
-from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import Guided
 from tests.small_models import ENCODERS, SMALL, write_model
 from tests.virtual_card.cards import relative_error

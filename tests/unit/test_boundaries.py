@@ -38,7 +38,7 @@ def test_only_one_package_may_use(pattern, home):
 def test_a_family_is_named_only_in_its_folder_the_registry_and_the_legacy_tables(folder, names):
     texts = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
     naming = {path for path, text in texts.items() if re.search(names, f"{path} {text}", re.IGNORECASE)}
-    allowed = (f"families/{folder}/", "families/registry.py", "cli/legacy/tables/")
+    allowed = (f"families/{folder}/", "families/__init__.py", "cli/legacy/tables/")
     assert naming and not {path for path in naming if not path.startswith(allowed)}
 
 

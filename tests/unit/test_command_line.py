@@ -15,6 +15,7 @@ import yaml
 
 from mindone_opensora.backend import compile_cache
 from mindone_opensora.base import waiting
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main
 from mindone_opensora.cli.usual import USUAL
@@ -24,10 +25,9 @@ from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.data.aspect import image_size
-from mindone_opensora.families import registry
 from mindone_opensora.sampling import files
 
-SCHEMAS = [SampleConfig, EvaluateConfig, PrepareConfig, *(registry.family(name).options for name in registry.BUILT_IN)]
+SCHEMAS = [SampleConfig, EvaluateConfig, PrepareConfig, *(FAMILIES[name].options for name in FAMILIES.built_in)]
 
 
 def help_of(capsys, *words):
@@ -77,7 +77,7 @@ def test_other_trainers_names_work_as_flags_and_in_configs(script, tmp_path):
 @pytest.mark.parametrize("targets", ["--lora_targets", "--target_modules"])
 def test_a_loras_flags_are_the_same_for_every_family(script, family, targets):
     config = printed(script, "train", f"--family {family} --lora_rank 4 --lora_alpha 2 {targets} a b")
-    adapters = registry.family(family).options.model_validate(config).adapters()
+    adapters = FAMILIES[family].options.model_validate(config).adapters()
     assert (adapters.lora_rank, adapters.lora_alpha, adapters.lora_targets) == (4, 2, ["a", "b"])
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.main import main, run
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import options_of, read_layers, resolve, shipped_configs
-from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, ReconstructConfig
 from mindone_opensora.config.yaml_file import parse_yaml, read_yaml
-from mindone_opensora.families import registry
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.families.opensora.vae_loss import TERMS
 from tests.flags import overridden
@@ -165,7 +165,7 @@ def test_a_bad_command_line_gives_one_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("schema", [*(family.options for family in registry.families()), SampleConfig])
+@pytest.mark.parametrize("schema", [*(family.options for family in FAMILIES.values()), SampleConfig])
 def test_option_names_are_unique_and_described(schema):
     sections = [type(field.default) for field in schema.model_fields.values() if isinstance(field.default, Section)]
     count = sum(len(section.model_fields) for section in sections) + len(schema.model_fields) - len(sections)
@@ -176,8 +176,7 @@ def test_option_names_are_unique_and_described(schema):
 @pytest.mark.parametrize(
     "schema",
     [
-        *(family.options for family in registry.families()),
-        CalibrateConfig,
+        *(family.options for family in FAMILIES.values()),
         DecodeConfig,
         ReconstructConfig,
         DoctorConfig,

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindone_opensora import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.legacy.tables.common import BUCKET_RULES
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
-from mindone_opensora.families import registry
 from tests.made_clips import dataset_of_sizes
 from tests.reference_cases import BUNDLED
 
@@ -160,12 +160,12 @@ def test_a_family_orders_batches_by_its_own_cost(family, images):
     """17 frames are 5 latent frames to Open-Sora 1.2 alone. So a batch of 10 images costs more there, else less."""
     config = DataConfig(bucket_config={"256": {1: (1.0, 10), 17: (1.0, 1)}})
     dataset = dataset_of_sizes([(1, 256, 256)] * 11 + [(17, 256, 256)] * 2)
-    batcher = Batcher(dataset, config, 0, 2, registry.family(family).cost)
+    batcher = Batcher(dataset, config, 0, 2, FAMILIES[family].cost)
     pairs = {tuple(sorted(len(m.clips) for m in u.micro_batches)) for u in islice(batcher.updates(Cursor()), 2)}
     frames = {tuple(sorted(m.bucket[0] for m in u.micro_batches)) for u in islice(batcher.updates(Cursor()), 2)}
     assert pairs == {(1, 1), (1, 10)} and frames == ({(1, 17)} if images == 5 else {(1, 1), (17, 17)})
 
 
 def test_full_attention_grows_with_the_square_of_a_long_clip():
-    cost = registry.family("cogvideox").cost.cost
+    cost = FAMILIES["cogvideox"].cost.cost
     assert cost((161, 768, 1360)) / cost((81, 768, 1360)) > 3

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.families import registry
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training import resume, sources
 
@@ -38,7 +38,7 @@ def warnings(monkeypatch):
 
 def test_every_listed_option_exists():
     listed = {*resume.FREE_OPTIONS, *resume.ORDERING_OPTIONS, *resume.NOTED_OPTIONS, *sources.SOURCE_OPTIONS}
-    assert listed <= {name for family in registry.families() for name in options_of(family.options)}
+    assert listed <= {name for family in FAMILIES.values() for name in options_of(family.options)}
 
 
 def test_of_the_run_section_only_the_seed_steers():

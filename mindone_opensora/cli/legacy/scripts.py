@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.flags import Parser, add_option, flag_value
 from mindone_opensora.cli.legacy import files
 from mindone_opensora.cli.legacy.rules import Table
@@ -23,7 +24,6 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import ConvertConfig
-from mindone_opensora.families import registry
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _borrowed(script: Script, layers: list[Layer]) -> list[Layer]:
 
 def _habits(schema: type[Section], layers: Sequence[Layer]) -> Layer:
     if issubclass(schema, TrainConfig):
-        family = loosely_flat(layers, TrainConfig).get("family", registry.DEFAULT_FAMILY)
+        family = loosely_flat(layers, TrainConfig).get("family", TrainConfig.model_fields["family"].default)
         return Layer(DEFAULTS, common.TRAINERS.get(str(family).lower(), {}))
     return Layer(DEFAULTS, common.CLEANING if "keep_words" in known_options(schema) else {})
 
@@ -108,7 +108,7 @@ def read_request(name: str, arguments: Sequence[str]) -> Request:
     script = SCRIPTS[name]
     parser = Parser("", script.summary)
     parser.prog = name
-    options = known_options(registry.family(script.family).options if script.family else script.schema)
+    options = known_options(FAMILIES[script.family].options if script.family else script.schema)
     given, path, printing = parse_flags(parser, arguments, script.table, options)
     if script.schema is ConvertConfig and path and path.lower().endswith(".json"):
         given, path = {"architecture": path, **given}, None  # as `mindone-opensora convert --config` takes it

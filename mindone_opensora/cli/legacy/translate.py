@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.legacy.rules import Context, Settings, Table
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
 from mindone_opensora.cli.legacy.tables.families import V1_2
@@ -16,7 +17,6 @@ from mindone_opensora.config.aliases import option_hint
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
-from mindone_opensora.families import registry
 
 DEFAULTS = "The old defaults"
 # Their rules decide the family, which all other rules may ask for.
@@ -25,7 +25,7 @@ _FAMILY_OPTIONS = ("model_version", "model.type")
 
 def known_options(schema: type[Section]) -> dict[str, Option]:
     """`TrainConfig` stands for all families."""
-    schemas = [family.options for family in registry.families()] if schema is TrainConfig else [schema]
+    schemas = [family.options for family in FAMILIES.values()] if schema is TrainConfig else [schema]
     return {name: option for each in schemas for name, option in options_of(each).items()}
 
 

@@ -1,8 +1,8 @@
 """Open-Sora 1.2 and 1.1, and the training of 1.2's VAE."""
 
 from mindone_opensora.data import costs
+from mindone_opensora.families import Family
 from mindone_opensora.families.opensora import formats, options
-from mindone_opensora.families.registry import Family
 
 V1_2 = Family(
     options.OpenSoraConfig,

@@ -1,7 +1,7 @@
 """Wan 2.1 and 2.2, for text and image to video."""
 
 from mindone_opensora.data.costs import FULL_ATTENTION
-from mindone_opensora.families.registry import Family
+from mindone_opensora.families import Family
 from mindone_opensora.families.wan.formats import ClipFormat, TransformerFormat, Umt5Format, VaeFormat
 from mindone_opensora.families.wan.options import WanTrainConfig
 

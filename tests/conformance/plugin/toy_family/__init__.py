@@ -2,7 +2,7 @@
 
 from mindone_opensora.config.diffusion import StandardDiffusionConfig
 from mindone_opensora.data.costs import FULL_ATTENTION
-from mindone_opensora.families.registry import Family
+from mindone_opensora.families import Family
 from mindone_opensora.weights.formats import Format
 
 
