@@ -1,4 +1,4 @@
-"""`fast` beside the default sampler, and beside Euler and two kinds of reuse at the same cost.
+"""`fast` beside the default sampler, and beside Euler at the same cost.
 
 python tools/train_sampling_models.py FOLDER
 python tools/bench_sampling.py FOLDER/opensora-? FOLDER/wan-? --cache_folder FOLDER/converged
@@ -8,12 +8,9 @@ the PSNR that the worst tenth stay below, and how many videos show what their pr
 """
 
 import argparse
-import itertools
 import os
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,19 +18,18 @@ import numpy as np
 
 os.environ.setdefault("GLOG_v", "3")
 
+
 from mindone_opensora.backend import device
 from mindone_opensora.base.files import atomic_path, file_digest, value_digest
-from mindone_opensora.commands.calibrate import calibrate
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import Layer, read_layers, resolve
-from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
 from mindone_opensora.diffusion.solvers import euler_steps
 from mindone_opensora.diffusion.unipc import unipc_steps
 from mindone_opensora.modeling.diffusion import Prompts, Step
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator, open_generator
-from mindone_opensora.sampling.reuse import Reusing
 from mindone_opensora.sampling.sampler import noise_source
 
 # By the first word of a model's name. The weak guidance suits these small models; the strong is the family's default.
@@ -94,22 +90,6 @@ class Problem:
         times = np.repeat(self._even_times(self.budget)[:, None], len(self.noise), 1)
         return _last(euler_steps(self.guided, self.noise, times, self.ratios, np.zeros))
 
-    def reusing(self, steps: frozenset[int]) -> np.ndarray:
-        predict = Reusing(self.guided, steps, self.settings.steps, np.asarray)
-        return self.sampler.denoise(self.settings, predict, self.sources)
-
-    def reusing_output(self, steps: frozenset[int]) -> np.ndarray:
-        """Skip the whole network in the other steps, and keep its output minus its input, as EasyCache does."""
-        numbers, kept = itertools.count(), np.zeros_like(self.noise)
-
-        def predict(latents: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-            nonlocal kept
-            if next(numbers) in steps:
-                kept = self._flow(latents, *rest) + latents  # our flow is data minus noise, so the signs turn
-            return kept - latents
-
-        return self.sampler.denoise(self.settings, predict, self.sources)
-
     def pixels(self, latents: np.ndarray) -> np.ndarray:
         return np.stack([self.run.decode(latent) for latent in latents])
 
@@ -134,23 +114,10 @@ def converged_videos(problem: Problem, folder: Path) -> np.ndarray:
     return np.load(path)
 
 
-def calibrated_steps(problem: Problem, options: dict[str, Any]) -> frozenset[int]:
-    """They are fitted on other noise than is scored."""
-    with tempfile.TemporaryDirectory() as folder:
-        asked = {"speedup": problem.settings.steps / (problem.budget + 0.5), "output_path": folder}
-        asked |= {"seed": options["seed"] + 1, "captions": list(PROMPTS)[::5], "num_samples": 1}
-        files = calibrate(resolve(CalibrateConfig, [Layer("bench", options | asked)]))
-        by_steps = next(path for path in files if path.stem == "computed_steps")
-        return frozenset(resolve(SampleConfig, read_layers(by_steps)).reuse.computed_steps)
-
-
-def row(generator: Generator, options: dict[str, Any], cache_folder: Path, with_reuse: bool) -> list[object]:
+def row(generator: Generator, options: dict[str, Any], cache_folder: Path) -> list[object]:
     problem = Problem(generator, options)
     converged = converged_videos(problem, cache_folder)
     methods: list[Callable[[], np.ndarray]] = [problem.default, problem.fast, problem.euler]
-    if with_reuse:
-        computed = calibrated_steps(problem, options)
-        methods += [partial(problem.reusing, computed), partial(problem.reusing_output, computed)]
     scores = [problem.score(method(), converged) for method in methods]
     return [f"{problem.settings.steps}, {problem.budget}", problem.right(converged), *scores]
 
@@ -161,12 +128,10 @@ def main() -> None:
     parser.add_argument("--cache_folder", type=Path, required=True, help="Keeps the converged videos.")
     parser.add_argument("--seed", type=int, default=23)
     parser.add_argument("--num_samples", type=int, default=2, help="For each of the 16 prompts.")
-    parser.add_argument("--no_reuse", action="store_true", help="Leave out the reuse, which needs calibrating.")
     asked = parser.parse_args()
     shared = {"seed": asked.seed, "num_samples": asked.num_samples, "captions": list(PROMPTS), "fps": FPS}
     shared |= {"use_vae_decode": False, "batch_size": len(PROMPTS), "cpu_threads": 1}
     titles = ["Model", "Guidance", "Steps", "Converged, right", "Default", "`fast`", "Euler"]
-    titles += [] if asked.no_reuse else ["Step reuse", "Output reuse"]
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
     for model in asked.models:
         family = model.name.partition("-")[0]
@@ -177,7 +142,7 @@ def main() -> None:
         device.start(config.runtime)
         generator = open_generator(config)
         for guidance in GUIDANCE[family]:
-            cells = row(generator, options | {"guidance_scale": guidance}, asked.cache_folder, not asked.no_reuse)
+            cells = row(generator, options | {"guidance_scale": guidance}, asked.cache_folder)
             print("|", " | ".join(map(str, [model.name, f"{guidance:g}", *cells])), "|", flush=True)
 
 

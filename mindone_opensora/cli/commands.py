@@ -19,7 +19,7 @@ from mindone_opensora.cli.purpose import (
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import dump, options_of, train_schema
 from mindone_opensora.config.preparation import PrepareConfig
-from mindone_opensora.config.sampling import CalibrateConfig, SampleConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, EvaluateConfig, ReconstructConfig
 
@@ -85,15 +85,6 @@ def decode(parser: Parser, arguments: Sequence[str]) -> None:
             from mindone_opensora.commands import decode
 
         decode.decode(config)
-
-
-def calibrate(parser: Parser, arguments: Sequence[str]) -> None:
-    """Fit step reuse to your weights, and write configs that make `sample` faster."""
-    if config := _printable_config(parser, arguments, lambda layers: CalibrateConfig):
-        with doing("Loading MindSpore"):
-            from mindone_opensora.commands import calibrate
-
-        calibrate.calibrate(config)
 
 
 def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
@@ -281,7 +272,6 @@ _LISTED = (
     report,
     sample,
     decode,
-    calibrate,
     reconstruct,
     convert,
     doctor,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mindone_opensora.families.registry import DEFAULT_FAMILY
+from mindone_opensora.base.registry import DEFAULTS
 
 
 class Usual(NamedTuple):
@@ -10,7 +10,7 @@ class Usual(NamedTuple):
     options: str = ""  # of its config; a family that lacks one leaves it out
 
 
-_CONFIG = f"{DEFAULT_FAMILY}/stage2"
+_CONFIG = f"{DEFAULTS['family']}/stage2"
 _SIZE = "image_size num_frames batch_size"
 _TABLE = "csv_path video_folder caption_column"
 _WEIGHTS = "pretrained_model_path model_path"
@@ -49,7 +49,6 @@ USUAL = {
     "decode": Usual(
         "--latent_folder samples --vae_tile_size 512", "latent_folder output_path vae_checkpoint vae_tile_size"
     ),
-    "calibrate": Usual('--ckpt_path outputs/run --prompt "A corgi runs." --output_path reuse', f"{_VIDEO} speedup"),
     "reconstruct": Usual(
         "--vae_checkpoint outputs/vae --csv_path clips --image_size 256 256",
         "vae_checkpoint csv_path output_path image_size num_frames eval_lpips",

@@ -1,1 +1,1 @@
-"""Sampling for every diffusion family: settings, guidance, step reuse, references and loops."""
+"""Sampling for every diffusion family: prompts, settings, guidance and the one generator."""

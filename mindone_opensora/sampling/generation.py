@@ -15,12 +15,11 @@ from mindone_opensora.conditioning.mask_strategy import apply_strategy, continue
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.media.video import probe_clip, read_clip
-from mindone_opensora.modeling.diffusion import Predict, Prompts
+from mindone_opensora.modeling.diffusion import Prompts
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.requests import SampleRequest, list_requests, warn_of_overruled_settings
-from mindone_opensora.sampling.reuse import Reusing
-from mindone_opensora.sampling.sampler import Guided, noise_source
-from mindone_opensora.sampling.settings import require_room, reuse_rule, settings_of
+from mindone_opensora.sampling.sampler import noise_source
+from mindone_opensora.sampling.settings import require_room, settings_of
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +48,6 @@ class Generation:
         sampling, self.conditioning = self.config.sampling, self.config.conditioning
         settings = settings_of(sampling, self.config.video, self.model)
         self.settings = settings._replace(stretches_images=bool(config.video.image_size))
-        self.rule = reuse_rule(self.config.reuse, self.settings.steps, self.model)
-        if self.rule is not None and sampling.fast:
-            raise UserError("fast leaves too few steps for step reuse to skip any.", "Use one of the two.")
         self.requests = list_requests(sampling, self.conditioning, self.model.lenient_json)
         if not sampling.text_embed_folder:
             for prompt in dict.fromkeys(request.prompt for request in self.requests):
@@ -172,11 +168,6 @@ class Generation:
     def _start_images(self, files: Sequence[Path]) -> np.ndarray:
         return read_images(files, self.settings[1:3], "stretch" if self.settings.stretches_images else "area_crop")
 
-    def predictor(self, guided: Guided) -> Predict:
-        if self.rule is None:
-            return guided
-        return Reusing(guided, self.rule, self.settings.steps, self.generator.exchange.as_on_first_rank)
-
     def decode(self, latent: np.ndarray) -> np.ndarray:
         """Return one clip, as uint8 [T, H, W, 3]."""
         self.generator.make_room_to_decode()
@@ -201,18 +192,15 @@ class Generation:
         negative = None if self.negative is None else embeddings[self.negative]
         texts = [embeddings[request.texts[loop]] for request in batch]
         prompts = Prompts(texts, sources, negative, images, start_files=files)
-        predict = self.predictor(sampler.guided(settings, prompts, self.generator.pair))
+        predict = sampler.guided(settings, prompts, self.generator.pair)
 
         def by_the_expert(latents: np.ndarray, times: np.ndarray, noisy: np.ndarray) -> np.ndarray:
-            if self.generator.use(settings.expert_at(float(times[0]))) and isinstance(predict, Reusing):
-                predict.forget()
+            self.generator.use(settings.expert_at(float(times[0])))
             return predict(latents, times, noisy)
 
         latents = sampler.denoise(settings, by_the_expert, sources, start, self._after_step)
         if not np.isfinite(latents).all():
             raise UserError("Denoising gave values that are not finite.", "Check the weights, or use bf16 or fp32.")
-        if isinstance(predict, Reusing):
-            return Denoised(latents, np.sum(predict.computed, 0))
         return Denoised(latents, np.full(len(batch), settings.steps_taken))
 
     def videos(

@@ -12,13 +12,12 @@ from mindone_opensora.base.host import GIB, host_memory, require_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.load import Layer, options_of, resolve
-from mindone_opensora.config.sampling import ReuseConfig, SampleConfig, SamplingConfig, VideoConfig
+from mindone_opensora.config.sampling import SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.data import aspect
 from mindone_opensora.diffusion.multistep import fast_steps
 from mindone_opensora.diffusion.solvers import END_TIME
 from mindone_opensora.media.video import probe_clip
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
-from mindone_opensora.sampling.reuse import ReuseRule, TeaCache
 from mindone_opensora.weights.parts import is_all_in_one
 
 log = logging.getLogger(__name__)
@@ -119,23 +118,6 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         model.process(settings)  # a family that has none says so now
         log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
     return settings
-
-
-def reuse_rule(reuse: ReuseConfig, steps: int, model: DiffusionModel) -> ReuseRule | None:
-    if reuse.computed_steps:
-        if max(reuse.computed_steps) >= steps:
-            raise UserError(
-                f"computed_steps has step {max(reuse.computed_steps)}, and the last of sampling_steps is {steps - 1}.",
-                "Use the sampling_steps that the list was made for.",
-            )
-        return frozenset(reuse.computed_steps)
-    if reuse.teacache_threshold is None:
-        return None
-    if not reuse.teacache_polynomial:
-        if not model.teacache_polynomial():
-            raise UserError("TeaCache has no published fit for this model.", "Run `calibrate` on these weights.")
-        log.info("TeaCache uses its fit to the released weights; `calibrate` makes one for others.")
-    return TeaCache(reuse.teacache_threshold, reuse.teacache_polynomial or model.teacache_polynomial())
 
 
 def require_room(model: DiffusionModel, settings: SampleSettings, config: SampleConfig, videos: int, kept: int) -> None:
