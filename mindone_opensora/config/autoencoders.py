@@ -7,13 +7,13 @@ from pydantic import model_validator
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, Frames, Side
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig, ValidationConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 
 class LpipsConfig(Section):
     vgg_checkpoint: str = option("timm/vgg16.tv_in1k", "VGG-16 weights for LPIPS; random:vgg is an untrained LPIPS.")
     lpips_linear_path: str | None = option(
-        None, "LPIPS's vgg.pth; by default the one beside the VGG-16 weights, or in the `lpips` package."
+        None, "LPIPS's vgg.pth; by default the one beside the VGG-16 weights, or in the `lpips` package.", Trait.FREE
     )
 
 
@@ -37,10 +37,12 @@ class ScoredValidationConfig(ValidationConfig):
 
 
 class VaeModelConfig(Section):
-    pretrained_model_path: str | None = option(None, "VAE weights to start from; by default the model is new.")
+    pretrained_model_path: str | None = option(
+        None, "VAE weights to start from; by default the model is new.", Trait.FREE
+    )
     preset: Literal["full", "tiny"] | None = option(None, "Size of a new model; by default full.")
     vae_micro_batch_size: int | None = option(
-        None, "Frames in one chunk of LPIPS and of a per-frame VAE; by default all.", ge=1
+        None, "Frames in one chunk of LPIPS and of a per-frame VAE; by default all.", Trait.FREE, ge=1
     )
 
 

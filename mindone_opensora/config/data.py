@@ -17,7 +17,7 @@ from mindone_opensora.config.buckets import (
     named_resolutions,
     resolution,
 )
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 Transform = Literal["resize_crop", "area_crop", "center", "crop", "stretch"]
 FITTING = (
@@ -32,30 +32,47 @@ class DataConfig(Section):
     frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
     released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
 
-    csv_path: str | None = option(None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.")
-    video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
-    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
-    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.")
-    table_encoding: str | None = option(None, "Encoding of the table, as in shift_jis; by default it is detected.")
-    trigger_word: str | None = option(None, "Replaces [trigger], or goes in front of each caption.", max_length=200)
-    use_ranges: bool = option(True, "Honour the columns start, end, cut and crop; False takes whole files.")
-    filter_data: bool = option(False, "Also probe the files whose sizes the table gives, and leave out the bad ones.")
+    # These are free on resume, as the dataset's digest tells whether they have changed the clips or captions.
+    csv_path: str | None = option(
+        None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.", Trait.FREE
+    )
+    video_folder: str | None = option(
+        None, "Folder that the table's paths start from; by default the table's own.", Trait.FREE
+    )
+    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.", Trait.FREE)
+    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.", Trait.FREE)
+    table_encoding: str | None = option(
+        None, "Encoding of the table, as in shift_jis; by default it is detected.", Trait.FREE
+    )
+    trigger_word: str | None = option(
+        None, "Replaces [trigger], or goes in front of each caption.", Trait.FREE, max_length=200
+    )
+    use_ranges: bool = option(True, "Honour the columns start, end, cut and crop; False takes whole files.", Trait.FREE)
+    filter_data: bool = option(
+        False, "Also probe the files whose sizes the table gives, and leave out the bad ones.", Trait.FREE
+    )
 
-    bucket_config: BucketConfig | None = option(None, "resolution: {frames: [probability, batch size]}.")
+    bucket_config: BucketConfig | None = option(
+        None, "resolution: {frames: [probability, batch size]}.", Trait.ORDERING
+    )
     image_size: tuple[Side, Side] | None = option(
-        None, "Height and width of one fixed bucket; overrides bucket_config."
+        None, "Height and width of one fixed bucket; overrides bucket_config.", Trait.ORDERING
     )
-    num_frames: int = option(51, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
-    batch_size: int = option(1, "Clips per rank in the fixed bucket.", ge=1, le=MAX_BATCH_SIZE)
+    num_frames: int = option(51, "Frames of the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BUCKET_FRAMES)
+    batch_size: int = option(1, "Clips per rank in the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BATCH_SIZE)
     target_fps: float | None = option(
-        None, "Resample videos to this frame rate; by default they keep theirs.", ge=1, le=240
+        None, "Resample videos to this frame rate; by default they keep theirs.", Trait.ORDERING, ge=1, le=240
     )
-    frame_stride: int = option(1, "Take every Nth frame.", ge=1, le=1000)
+    frame_stride: int = option(1, "Take every Nth frame.", Trait.ORDERING, ge=1, le=1000)
     random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
     transform_name: Transform = option("resize_crop", FITTING)
-    drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.")
-    small_clips: Literal["keep", "drop"] = option("keep", "Train a clip below every resolution at its own size.")
-    short_clips: ShortClips = option("keep", "For a video shorter than every bucket; keep takes its own length.")
+    drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.", Trait.ORDERING)
+    small_clips: Literal["keep", "drop"] = option(
+        "keep", "Train a clip below every resolution at its own size.", Trait.ORDERING
+    )
+    short_clips: ShortClips = option(
+        "keep", "For a video shorter than every bucket; keep takes its own length.", Trait.ORDERING
+    )
     views_per_clip: int | None = option(
         None, "Choose each window among this many fixed ones; by default they cover the clip.", ge=1, le=MAX_VIEWS
     )
@@ -63,23 +80,35 @@ class DataConfig(Section):
     data_rules: int = option(
         DATA_RULES,
         "Version of the rules that make samples of clips; a run keeps its own.",
+        Trait.ORDERING,
         ge=1,
         le=DATA_RULES,
     )
 
-    cache_folder: str | None = option(None, "Train from the embeddings and latents that `cache` stored here.")
+    cache_folder: str | None = option(
+        None, "Train from the embeddings and latents that `cache` stored here.", Trait.NOTED
+    )
     text_embed_folder: str | None = option(None, "Read embeddings from the old port's .npz files in this folder.")
     vae_latent_folder: str | None = option(
         None, "Read per-frame latents from the old port's .npz files in this folder."
     )
 
-    video_backend: Literal["av", "decord"] = option("av", "Video decoder; decord needs the `decord` extra.")
-    num_parallel_workers: int = option(2, "Decoding processes per rank.", ge=1, le=256)
-    prefetch_size: int = option(4, "Batches that each rank loads ahead.", ge=1, le=256)
-    decode_timeout: float = option(60.0, "Seconds without progress after which a decoder is killed.", gt=0, le=86_400)
-    max_lost_share: float = option(0.1, "Stop when a larger share of the table cannot be trained on.", ge=0, le=1)
+    video_backend: Literal["av", "decord"] = option(
+        "av", "Video decoder; decord needs the `decord` extra.", Trait.NOTED
+    )
+    num_parallel_workers: int = option(2, "Decoding processes per rank.", Trait.FREE, ge=1, le=256)
+    prefetch_size: int = option(4, "Batches that each rank loads ahead.", Trait.FREE, ge=1, le=256)
+    decode_timeout: float = option(
+        60.0, "Seconds without progress after which a decoder is killed.", Trait.FREE, gt=0, le=86_400
+    )
+    max_lost_share: float = option(
+        0.1, "Stop when a larger share of the table cannot be trained on.", Trait.FREE, ge=0, le=1
+    )
     max_bad_clips: int | None = option(
-        None, "Clips that may fail on one rank; by default 1% of the table or 10, within max_lost_share.", ge=0
+        None,
+        "Clips that may fail on one rank; by default 1% of the table or 10, within max_lost_share.",
+        Trait.FREE,
+        ge=0,
     )
 
     def resolutions(self) -> list[tuple[str, Resolution, dict[int, Entry]]]:

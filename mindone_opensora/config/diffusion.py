@@ -9,11 +9,11 @@ from pydantic import model_validator
 from mindone_opensora.config.buckets import Frames, Side
 from mindone_opensora.config.encoders import TextConfig, VaeConfig, text_stand_in
 from mindone_opensora.config.schema import Fraction, TrainConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 
 class StartConfig(Section):
-    pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.")
+    pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.", Trait.FREE)
 
     def source(self) -> str | None:
         """Return the path or hub name of the denoiser's first weights."""
@@ -41,6 +41,8 @@ class DropoutConfig(Section):
 
 
 class PreviewConfig(Section):
+    traits = (Trait.FREE,)
+
     preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
     preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")

@@ -14,7 +14,7 @@ from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES, Regis
 from mindone_opensora.config.aliases import SIDES, option_hint, option_named
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.config.section import Section, spelt_as
+from mindone_opensora.config.section import Section, Trait, spelt_as
 from mindone_opensora.config.yaml_file import read_yaml
 
 # In a checkout, a link to `configs/`; in a wheel, a copy.
@@ -66,6 +66,16 @@ def options_of(schema: type[Section]) -> dict[str, Option]:
         else:
             options[name] = Option(None, field)
     return options
+
+
+def options_with(schema: type[Section], trait: Trait) -> set[str]:
+    """Return the names of a config's options that have the trait."""
+    names = set()
+    for name, (section, _) in options_of(schema).items():
+        owner = type(schema.model_fields[section].default) if section else schema
+        if trait in owner.traits_of(name):
+            names.add(name)
+    return names
 
 
 def read_layers(path: str | Path | None, children: tuple[Path, ...] = ()) -> list[Layer]:
@@ -187,7 +197,7 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:
 def dump(config: Section, flat: bool = False) -> str:
     """YAML that resolves to the same config."""
     settings, options = config.model_dump(mode="json"), options_of(type(config))
-    for name in config.deferred:
+    for name in options_with(type(config), Trait.DEFERRED):
         section = str(options[name].section)
         if name not in getattr(config, section).model_fields_set:
             del settings[section][name]

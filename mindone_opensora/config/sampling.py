@@ -9,7 +9,7 @@ from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.buckets import Side
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 MAX_SAMPLES = 1_000_000
 MAX_PROMPT_LENGTH = 10_000
@@ -21,49 +21,103 @@ def check_prompt_length(prompt: str, where: str) -> None:
 
 
 class SamplingConfig(Section):
-    ckpt_path: str = option(DEFAULTS["weights"], "A run's folder, a checkpoint, a weight file or a hub name.")
-    ckpt_path_2: str | None = option(None, "For a model of two experts: the low-noise one; by default the pipeline's.")
-    use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.")
-    model_path: str | None = option(None, "A diffusers pipeline that supplies the VAE, T5 and the schedule.")
-    image_encoder_path: str | None = option(
-        None, "For a model that has an image encoder: its weights; by default the pipeline's."
+    ckpt_path: str = option(
+        DEFAULTS["weights"], "A run's folder, a checkpoint, a weight file or a hub name.", Trait.COMMAND
     )
-    lora_path: str | list[str] | None = option(None, "LoRA runs or files, to merge into those weights; repeatable.")
-    lora_strength: float | list[float] = option(1.0, "Factor on all LoRAs, or on each; 1 is as trained.")
-    lora_path_2: str | list[str] | None = option(None, "LoRAs for the low-noise expert.")
-    lora_strength_2: float | list[float] | None = option(None, "Factor on those; by default lora_strength.")
-    captions: list[str] = option([], "Prompts.")
-    prompt_path: str | None = option(None, "Prompts from a file: the lines of a .txt, or a .csv, .json or .toml.")
-    text_embed_folder: str | None = option(None, "Prompts as the .npz embeddings of infer_t5.py, in name order.")
-    output_path: str = option("samples", "Folder for the results.")
-    save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.")
-    use_vae_decode: bool = option(True, "False keeps only the latents, for `decode`.")
-    save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
+    ckpt_path_2: str | None = option(
+        None,
+        "For a model of two experts: the low-noise one; by default the pipeline's.",
+        Trait.LOADING,
+        Trait.PER_MODEL,
+    )
+    use_ema: bool = option(True, "Take a run's averaged weights, if it kept any.", Trait.LOADING)
+    model_path: str | None = option(
+        None,
+        "A diffusers pipeline that supplies the VAE, T5 and the schedule.",
+        Trait.DEFERRED,
+        Trait.LOADING,
+        Trait.PER_MODEL,
+    )
+    image_encoder_path: str | None = option(
+        None,
+        "For a model that has an image encoder: its weights; by default the pipeline's.",
+        Trait.DEFERRED,
+        Trait.LOADING,
+        Trait.PER_MODEL,
+    )
+    lora_path: str | list[str] | None = option(
+        None, "LoRA runs or files, to merge into those weights; repeatable.", Trait.LORA
+    )
+    lora_strength: float | list[float] = option(
+        1.0, "Factor on all LoRAs, or on each; 1 is as trained.", Trait.DEFERRED, Trait.LORA
+    )
+    lora_path_2: str | list[str] | None = option(None, "LoRAs for the low-noise expert.", Trait.PER_MODEL, Trait.LORA)
+    lora_strength_2: float | list[float] | None = option(
+        None, "Factor on those; by default lora_strength.", Trait.PER_MODEL, Trait.LORA
+    )
+    captions: list[str] = option([], "Prompts.", Trait.COMMAND, Trait.MACHINE)
+    prompt_path: str | None = option(
+        None, "Prompts from a file: the lines of a .txt, or a .csv, .json or .toml.", Trait.COMMAND, Trait.MACHINE
+    )
+    text_embed_folder: str | None = option(
+        None, "Prompts as the .npz embeddings of infer_t5.py, in name order.", Trait.COMMAND, Trait.PER_MODEL
+    )
+    output_path: str = option("samples", "Folder for the results.", Trait.COMMAND, Trait.MACHINE)
+    save_latent: bool = option(False, "Also keep each sample's latents, in denoised_latents/.", Trait.COMMAND)
+    use_vae_decode: bool = option(True, "False keeps only the latents, for `decode`.", Trait.COMMAND)
+    save_format: Literal["mp4", "gif", "png"] | None = option(
+        None, "By default mp4, or png for a single frame.", Trait.COMMAND
+    )
     num_samples: int = option(1, "Videos for each prompt.", ge=1, le=MAX_SAMPLES)
-    batch_size: int = option(1, "Videos that are denoised together.", ge=1)
+    batch_size: int = option(1, "Videos that are denoised together.", Trait.MACHINE, ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
     sampler: Literal["rflow", "ddpm", "ddim", "dpm", "unipc", "euler"] = option(
-        "rflow", "The solver, among those that suit the model; by default the model's own."
+        "rflow", "The solver, among those that suit the model; by default the model's own.", Trait.DEFERRED
     )
-    sampling_steps: int = option(30, "Denoising steps; by default the model's own.", ge=1, le=1000)
+    sampling_steps: int = option(30, "Denoising steps; by default the model's own.", Trait.DEFERRED, ge=1, le=1000)
     fast: bool = option(False, "Take half of those steps, with a solver of its own in place of sampler.")
-    guidance_scale: float = option(7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", ge=0)
-    guidance_scale_2: float | None = option(None, "The same for the low-noise expert; by default guidance_scale.", ge=0)
+    guidance_scale: float = option(
+        7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", Trait.DEFERRED, ge=0
+    )
+    guidance_scale_2: float | None = option(
+        None, "The same for the low-noise expert; by default guidance_scale.", Trait.DEFERRED, Trait.PER_MODEL, ge=0
+    )
     boundary_ratio: float | None = option(
-        None, "Noise level below which that expert runs; by default the model's own.", gt=0, le=1
+        None,
+        "Noise level below which that expert runs; by default the model's own.",
+        Trait.DEFERRED,
+        Trait.PER_MODEL,
+        gt=0,
+        le=1,
     )
     flow_shift: float | None = option(
-        None, "Shift of the steps towards noise; by default the model's own.", gt=0, le=1000
+        None,
+        "Shift of the steps towards noise; by default the model's own.",
+        Trait.DEFERRED,
+        Trait.PER_MODEL,
+        gt=0,
+        le=1000,
     )
     negative_prompt: str = option(
-        "", "What guidance steers away from; by default the model's own, or its null caption."
+        "", "What guidance steers away from; by default the model's own, or its null caption.", Trait.DEFERRED
     )
-    dynamic_guidance: bool = option(False, "Vary the guidance from step to step, if the model has a curve for it.")
-    guidance_channels: int | None = option(None, "Guide only the first channels; by default the model's own.", ge=1)
-    use_timestep_transform: bool = option(True, "Shift times towards noise; a run remembers its own choice.")
-    aes: float | None = option(None, "Aesthetic score to append to prompts; by default the model's own, or none.")
-    flow: float | None = option(None, "Motion score to append to prompts.")
-    camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.")
+    dynamic_guidance: bool = option(
+        False, "Vary the guidance from step to step, if the model has a curve for it.", Trait.PER_MODEL
+    )
+    guidance_channels: int | None = option(
+        None, "Guide only the first channels; by default the model's own.", Trait.DEFERRED, ge=1
+    )
+    use_timestep_transform: bool = option(
+        True, "Shift times towards noise; a run remembers its own choice.", Trait.DEFERRED, Trait.PER_MODEL
+    )
+    aes: float | None = option(
+        None,
+        "Aesthetic score to append to prompts; by default the model's own, or none.",
+        Trait.DEFERRED,
+        Trait.PER_MODEL,
+    )
+    flow: float | None = option(None, "Motion score to append to prompts.", Trait.PER_MODEL)
+    camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.", Trait.PER_MODEL)
 
     @field_validator("lora_path", "lora_strength", "lora_path_2", "lora_strength_2")
     @classmethod
@@ -82,23 +136,37 @@ class SamplingConfig(Section):
 
 
 class VideoConfig(Section):
-    image_size: tuple[Side, Side] | None = option(None, "Height and width; by default a run's own, or else 240p.")
+    image_size: tuple[Side, Side] | None = option(
+        None, "Height and width; by default a run's own, or else 240p.", Trait.DEFERRED
+    )
     resolution: str | None = option(None, "A named size such as 720p, instead of image_size.")
-    aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.")
-    num_frames: str | None = option(None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or the model's.")
-    fps: float = option(24, "Frame rate that conditions the model and is written to the file.", ge=1, le=240)
-    save_fps: float | None = option(None, "Frame rate of the file alone, in place of fps.", ge=0.01, le=1000)
+    aspect_ratio: str = option("9:16", "Height:width of the named size, so 9:16 is landscape.", Trait.DEFERRED)
+    num_frames: str | None = option(
+        None, "A count, or 2s, 4s, 8s or 16s; by default a run's own, or the model's.", Trait.DEFERRED
+    )
+    fps: float = option(
+        24, "Frame rate that conditions the model and is written to the file.", Trait.DEFERRED, ge=1, le=240
+    )
+    save_fps: float | None = option(
+        None, "Frame rate of the file alone, in place of fps.", Trait.DEFERRED, Trait.COMMAND, ge=0.01, le=1000
+    )
 
 
 class ConditioningConfig(Section):
     reference_path: list[str] = option([], "For each prompt, or once for all: images or videos joined by `;`.")
-    mask_strategy: list[str] = option([], "Likewise: where the references go; by default 0, the first frame.")
-    loop: int = option(1, "Clips to chain into one video.", ge=1, le=1000)
-    condition_frame_length: int = option(
-        5, "Latent frames by which chained clips overlap; by default the model's own.", ge=0
+    mask_strategy: list[str] = option(
+        [], "Likewise: where the references go; by default 0, the first frame.", Trait.PER_MODEL
     )
-    condition_frame_edit: float = option(0.0, "How far the overlap may change.", ge=0, le=1)
-    align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", ge=1)
+    loop: int = option(1, "Clips to chain into one video.", Trait.PER_MODEL, ge=1, le=1000)
+    condition_frame_length: int = option(
+        5,
+        "Latent frames by which chained clips overlap; by default the model's own.",
+        Trait.DEFERRED,
+        Trait.PER_MODEL,
+        ge=0,
+    )
+    condition_frame_edit: float = option(0.0, "How far the overlap may change.", Trait.PER_MODEL, ge=0, le=1)
+    align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", Trait.PER_MODEL, ge=1)
 
 
 class ReuseConfig(Section):
@@ -117,6 +185,10 @@ class ReuseConfig(Section):
         return self
 
 
+class PromptEncoderConfig(TextConfig):
+    traits = (Trait.DEFERRED, Trait.LOADING)
+
+
 class SamplingRanksConfig(ParallelConfig):
     split_guidance: bool = option(False, "Compute the two halves of guidance on different ranks.")
 
@@ -127,20 +199,13 @@ class SampleConfig(CommandConfig):
         ("image_size", "resolution"),
         ("teacache_threshold", "computed_steps"),
     )
-    deferred = (
-        *("vae_checkpoint", "t5_model_name_or_path", "clean_captions", "keep_words", "use_timestep_transform"),
-        *("image_size", "aspect_ratio", "num_frames", "fps", "save_fps"),
-        *("model_path", "guidance_scale", "t5_dtype", "sampler", "sampling_steps", "guidance_channels"),
-        *("condition_frame_length", "negative_prompt", "guidance_scale_2", "boundary_ratio", "flow_shift"),
-        *("image_encoder_path", "enable_tiling", "aes", "lora_strength"),
-    )
 
     sampling: SamplingConfig = SamplingConfig()
     video: VideoConfig = VideoConfig()
     conditioning: ConditioningConfig = ConditioningConfig()
     reuse: ReuseConfig = ReuseConfig()
     vae: DecoderConfig = DecoderConfig()
-    text: TextConfig = TextConfig()
+    text: PromptEncoderConfig = PromptEncoderConfig()
     parallel: SamplingRanksConfig = SamplingRanksConfig()
 
     def check_complete(self) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.section import Section, option, spelt_as
+from mindone_opensora.config.section import Section, Trait, option, spelt_as
 
 CONFIG_VERSION = 1
 MAX_EPOCHS = 1_000_000  # each is planned at the start, to count the run's updates
@@ -16,30 +16,48 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class RuntimeConfig(Section):
-    device_target: Literal["auto", "Ascend", "CPU"] = option("auto", "Where to compute; auto takes a card if present.")
+    traits = (Trait.FREE, Trait.LOADING, Trait.MACHINE)
+
+    device_target: Literal["auto", "Ascend", "CPU"] = option(
+        "auto", "Where to compute; auto takes a card if present.", Trait.NOTED
+    )
     mode: int = option(0, "0 compiles graphs; 1 runs operator by operator, for debugging.", ge=0, le=1)
     jit_level: Literal["O0", "O1"] = option("O1", "O0 launches kernels one by one; O1 also fuses them.")
     max_device_memory: str | None = option(
         None, "Cap on the card's memory pool, as in 55GB.", pattern=r"^\d+(\.\d+)?GB$"
     )
-    dtype: Precision = option("auto", "Compute type of the main network; auto is bf16 on Ascend and fp32 on CPU.")
-    enable_flash_attention: bool | None = option(None, "Fused attention; by default wherever the device has it.")
-    fast_kernels: bool = option(True, "Unpadded attention and fused matrix products, if they pass a trial on the card.")
+    dtype: Precision = option(
+        "auto", "Compute type of the main network; auto is bf16 on Ascend and fp32 on CPU.", Trait.NOTED
+    )
+    enable_flash_attention: bool | None = option(
+        None, "Fused attention; by default wherever the device has it.", Trait.NOTED
+    )
+    fast_kernels: bool = option(
+        True, "Unpadded attention and fused matrix products, if they pass a trial on the card.", Trait.NOTED
+    )
     dynamic_shapes: bool | None = option(None, "One graph for all shapes; by default when training on several.")
     cpu_threads: int | None = option(
-        None, "Threads for CPU kernels; by default all cores. 1 suits tiny models.", ge=1, le=4096
+        None, "Threads for CPU kernels; by default all cores. 1 suits tiny models.", Trait.NOTED, ge=1, le=4096
     )
-    deterministic: bool = option(False, "Slower kernels and collectives on cards, with which a run repeats exactly.")
+    deterministic: bool = option(
+        False, "Slower kernels and collectives on cards, with which a run repeats exactly.", Trait.NOTED
+    )
 
 
 class ParallelConfig(Section):
+    traits = (Trait.FREE, Trait.COMMAND, Trait.MACHINE)
+
     use_parallel: bool | None = option(None, "True insists on a launcher; by default msrun or mpirun is detected.")
-    sequence_parallel_shards: int = option(1, "Ranks that share each sample.", ge=1)
+    sequence_parallel_shards: int = option(1, "Ranks that share each sample.", Trait.NOTED, ge=1)
 
 
 class ShardingConfig(ParallelConfig):
-    zero_stage: int = option(0, "Split the optimizer (1), also the gradients (2), also the weights (3).", ge=0, le=3)
-    offload_optimizer: bool = option(False, "Keep master weights and moments in host memory, and update them there.")
+    zero_stage: int = option(
+        0, "Split the optimizer (1), also the gradients (2), also the weights (3).", Trait.NOTED, ge=0, le=3
+    )
+    offload_optimizer: bool = option(
+        False, "Keep master weights and moments in host memory, and update them there.", Trait.NOTED
+    )
     offload_parameters: bool = option(
         False, "At stage 3, hold the weights on the host between passes. It does not lower a pass's own peak."
     )
@@ -63,20 +81,22 @@ class OptimizerConfig(Section):
     optim_eps: float = option(1e-8, "AdamW's epsilon.", ge=1e-30)
     weight_decay: float = option(0.0, "Decoupled weight decay; biases and norm gains are exempt.", ge=0)
     max_grad_norm: float | None = option(1.0, "Clip the global gradient norm to this; None does not clip.", gt=0)
-    gradient_accumulation_steps: int = option(1, "Batches per rank in one update.", ge=1, le=65_536)
+    gradient_accumulation_steps: int = option(1, "Batches per rank in one update.", Trait.FREE, ge=1, le=65_536)
     loss_scaler_type: Literal["auto", "static", "dynamic"] = option("auto", "auto is dynamic for fp16, else static.")
     init_loss_scale: float | None = option(None, "First loss scale; by default 65536 if dynamic, else 1.", gt=0)
     loss_scale_factor: float = option(2.0, "Factor by which a dynamic scale grows and shrinks.", gt=1)
     scale_window: int = option(2000, "Finite updates in a row after which a dynamic scale grows.", ge=1)
-    max_skipped_updates: int = option(20, "Stop after this many non-finite updates in a row.", ge=1)
+    max_skipped_updates: int = option(20, "Stop after this many non-finite updates in a row.", Trait.FREE, ge=1)
     use_ema: bool = option(True, "Keep a moving average of the weights, in host memory.")
     ema_decay: Fraction = option(0.99, "Share of the average that each update keeps, after the warm-up.")
     ema_warmup: bool = option(True, "Update n keeps at most n / (n + 9), so that the starting weights fade out.")
 
 
 class RunConfig(Section):
+    traits = (Trait.FREE,)
+
     output_path: str | None = option(None, "Folder for checkpoints, metrics and previews.")
-    seed: int = option(42, "Decides the initial weights, the data order and all noise.", ge=0)
+    seed: int = option(42, "Decides the initial weights, the data order and all noise.", Trait.ORDERING, ge=0)
     train_steps: int | None = option(None, "Stop after this many updates in all.", ge=1)
     epochs: int | None = option(None, "Stop after this many passes over the data, unless train_steps is set.", ge=1)
     use_recompute: bool | Literal["auto", "full"] = option(
@@ -98,6 +118,8 @@ class RunConfig(Section):
 
 
 class ValidationConfig(Section):
+    traits = (Trait.FREE,)
+
     val_csv_path: str | None = option(None, "Table of held-out clips for the validation loss.")
     val_video_folder: str | None = option(None, "Folder that its paths start from; by default the table's own.")
     val_steps: int | None = option(500, "Updates between validations and previews.", ge=1)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -9,6 +10,22 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from mindone_opensora.base.errors import UserError
 
 AnySection = TypeVar("AnySection", bound="Section")
+
+
+class Trait(str, Enum):
+    """What the code that handles options in bulk must know of one. `options_with` lists those that have a trait."""
+
+    # When a run is resumed, a change of an option with none of these three needs accept_changes.
+    FREE = "free"  # says where things are, how fast or how long the run goes, or what it reports; not what it learns
+    NOTED = "noted"  # free, but the run goes on with other rounding or other windows of the clips
+    ORDERING = "ordering"  # decides the order of the batches, and so is not free even where its section is
+    # In sampling.
+    DEFERRED = "deferred"  # the weights may supply it, so it is printed only if set: a default would override them
+    LOADING = "loading"  # fixed once the networks are loaded
+    COMMAND = "command"  # belongs to `sample`, and not to the Python API
+    PER_MODEL = "per model"  # means something only for a model that says so
+    LORA = "lora"  # decides which LoRAs are merged into the weights
+    MACHINE = "machine"  # may differ when unfinished samples are taken up again
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -36,10 +53,21 @@ class Section(BaseModel):
     )
     # Groups of options that say the same thing in different ways: setting one drops the others from earlier files.
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    # Options that the weights may supply. They are printed only if set, as a printed default would override those.
-    deferred: ClassVar[tuple[str, ...]] = ()
+    traits: ClassVar[tuple[Trait, ...]] = ()  # of all its options
     # Options of a shared section that would have no effect in this command. They are hidden, and refused if changed.
     unused: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def traits_of(cls, name: str) -> set[Trait]:
+        """Return an option's traits. A subclass adds to those of its bases, even if it declares the option anew."""
+        found: set[Trait] = set()
+        for section in cls.__mro__:
+            if issubclass(section, Section):
+                found.update(section.traits)
+                field = section.model_fields.get(name)
+                extra: Any = field.json_schema_extra if field else None
+                found.update(extra["traits"] if extra else ())
+        return found
 
     @classmethod
     def spelt_out(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +115,6 @@ class Section(BaseModel):
         return value
 
 
-def option(default: Any, description: str, **limits: Any) -> Any:
+def option(default: Any, description: str, *traits: Trait, **limits: Any) -> Any:
     """Declare an option. The description is its `--help` text and its row in the config reference."""
-    return Field(default=default, description=description, **limits)
+    return Field(default=default, description=description, json_schema_extra={"traits": list(traits)}, **limits)

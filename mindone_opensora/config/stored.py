@@ -24,7 +24,8 @@ def stored_options(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the options of a checkpoint's config by name, with those that came into being later."""
     sections = (part for part in settings.values() if isinstance(part, dict))
     own = {name: value for part in sections for name, value in part.items()}
-    return _BEFORE_IT_EXISTED | {"family": settings["family"]} | own
+    choices = {name: settings[name] for name in ("family", "objective") if name in settings}
+    return _BEFORE_IT_EXISTED | choices | own
 
 
 def as_it_began(config: Config, settings: dict[str, Any]) -> Config:

@@ -9,7 +9,7 @@ from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Frames, Side
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
 from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 
 class ToolConfig(CommandConfig):
@@ -76,13 +76,13 @@ class DecodingConfig(Section):
     latent_folder: list[str] = option(["samples/denoised_latents"], "Folders of .npy or .safetensors latents.")
     output_path: str = option("samples", "Folder for the results.")
     save_format: Literal["mp4", "gif", "png"] | None = option(None, "By default mp4, or png for a single frame.")
-    fps: float = option(24, "Frame rate of the file; by default what the sample's settings say.", ge=0.01, le=1000)
+    fps: float = option(
+        24, "Frame rate of the file; by default what the sample's settings say.", Trait.DEFERRED, ge=0.01, le=1000
+    )
     num_frames: int | None = option(None, "Frames to decode; by default what the sample's settings say.", ge=1)
 
 
 class DecodeConfig(ToolConfig):
-    deferred = ("vae_checkpoint", "fps", "enable_tiling")
-
     decoding: DecodingConfig = DecodingConfig()
     vae: DecoderConfig = DecoderConfig()
 

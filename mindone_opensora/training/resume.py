@@ -9,7 +9,9 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import lock_folder
+from mindone_opensora.config.load import options_with
 from mindone_opensora.config.schema import OptimizerConfig, TrainConfig
+from mindone_opensora.config.section import Trait
 from mindone_opensora.config.stored import stored_options
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
@@ -20,40 +22,6 @@ from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
-
-# These say where things are, how fast or for how long the run goes, and what it reports; not what it learns.
-FREE_SECTIONS = ("runtime", "parallel", "validation", "preview")
-FREE_OPTIONS = (
-    *("profile", "compile_cache", "trackers", "tracker_project"),
-    *("output_path", "train_steps", "epochs", "use_recompute", "log_interval", "resume", "accept_changes"),
-    *("ckpt_save_steps", "ckpt_save_epochs", "ckpt_save_minutes", "ckpt_max_keep"),
-    *("max_skipped_updates", "gradient_accumulation_steps"),
-    *("video_backend", "num_parallel_workers", "prefetch_size", "decode_timeout", "max_bad_clips", "max_lost_share"),
-    *("pretrained_model_path", "vae_micro_batch_size", "cache_folder"),
-    *("model_config_path", "disc_checkpoint", "lpips_linear_path"),
-    # The dataset's digest tells whether these have changed the clips or captions.
-    *("csv_path", "video_folder", "video_column", "caption_column", "table_encoding", "filter_data", "data_root"),
-    *("use_ranges", "trigger_word"),
-)
-# The order of the batches follows from these and the dataset.
-ORDERING_OPTIONS = (
-    *("seed", "bucket_config", "image_size", "num_frames", "batch_size"),
-    *("target_fps", "frame_stride", "drop_remainder", "short_clips", "small_clips", "data_rules"),
-)
-# These are free, but with another value the run goes on with other rounding or other windows of the clips.
-NOTED_OPTIONS = (
-    *(
-        "device_target",
-        "dtype",
-        "enable_flash_attention",
-        "fast_kernels",
-        "cpu_threads",
-        "deterministic",
-        "zero_stage",
-        "offload_optimizer",
-    ),
-    *("sequence_parallel_shards", "video_backend", "cache_folder"),
-)
 
 
 @contextmanager
@@ -120,22 +88,18 @@ def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
 
 def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batches_per_update: int) -> bool:
     """Explain what differs from the run that wrote the checkpoint. Return whether its data position still holds."""
-    settings = config.model_dump(mode="json")
-    before, now = stored_options(found.record["config"]), stored_options(settings)
+    schema, now = type(config), stored_options(config.model_dump(mode="json"))
+    # A run that names no objective had its family's default.
+    before = {"objective": schema.model_fields["objective"].default} | stored_options(found.record["config"])
     differences = {
         key: f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
     }
-    free = {*FREE_OPTIONS, *(key for section in FREE_SECTIONS for key in settings.get(section, ()))}
+    ordering, noted = options_with(schema, Trait.ORDERING), options_with(schema, Trait.NOTED)
+    free = (options_with(schema, Trait.FREE) | noted) - ordering
     for key, known in found.record.get("sources", {}).items():
         if key in differences and now[key] and sources.fingerprint(now[key]) == known:
             log.info("%s has moved, and holds the same files.", key)
             free.add(key)
-    if (before["scheduler"], now["scheduler"]) == (
-        "polynomial_decay",
-        "linear_decay",
-    ) and "sources" not in found.record:
-        log.warning("This run began when `linear` meant a polynomial of the power 0.9. It goes on along a line.")
-        free.add("scheduler")
     changes = [text for key, text in differences.items() if key not in free]
     for place, digest in sources.encoder_fingerprints(now).items():
         if found.record.get("encoders", {}).get(place, digest) != digest:
@@ -151,14 +115,14 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batc
         )
     for change in changes:
         log.warning("Resuming although %s.", change)
-    if noted := [differences[key] for key in NOTED_OPTIONS if key in differences]:
-        log.warning("The run may not continue bit for bit: %s.", "; ".join(noted))
+    if notes := [text for key, text in differences.items() if key in noted]:
+        log.warning("The run may not continue bit for bit: %s.", "; ".join(notes))
     if found.record["batches_per_update"] != batches_per_update:
         log.warning(
             "Updates now take %d batches instead of %d. The data continues where it stopped, with other losses.",
             *(batches_per_update, found.record["batches_per_update"]),
         )
-    if reordered := other_data or any(key in differences for key in ORDERING_OPTIONS):
+    if reordered := other_data or any(key in differences for key in ordering):
         log.warning("The old position in the data no longer applies, so a new epoch begins.")
     return not reordered
 

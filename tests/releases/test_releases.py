@@ -12,8 +12,9 @@ from safetensors.numpy import load_file
 
 from mindone_opensora import read_clip
 from mindone_opensora.cli.commands import COMMANDS
-from mindone_opensora.config.load import options_of
+from mindone_opensora.config.load import options_of, options_with
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.section import Trait
 from mindone_opensora.training.metrics import read_metrics
 from tests.releases import recipe
 from tests.releases.recipe import HERE, continuation
@@ -63,7 +64,8 @@ def test_every_printed_config_means_what_it_did_and_its_name_still_opens(stored,
         command, expected = "sample" if path.stem == "sample" else "train", settings_of(path.read_text())
         settings = settings_of(script(command, "--print_config -c", path).out)
         if command == "sample":  # what a model may supply is printed only if it is set
-            settings = {name: options_of(SampleConfig)[name].field.default for name in SampleConfig.deferred} | settings
+            deferred = options_with(SampleConfig, Trait.DEFERRED)
+            settings = {name: options_of(SampleConfig)[name].field.default for name in deferred} | settings
         assert {name: settings[name] for name in expected} == expected, path
         named = settings_of(script(command, f"--print_config -c {path.parent.name}/{path.stem}").out)
         assert named.get("family") == expected.get("family")

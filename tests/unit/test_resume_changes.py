@@ -7,17 +7,19 @@ import numpy as np
 import pytest
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.registry import FAMILIES
-from mindone_opensora.config.load import Layer, options_of, resolve
+from mindone_opensora.base.registry import FAMILIES, OBJECTIVES
+from mindone_opensora.config.load import Layer, options_of, options_with, resolve, train_schema
+from mindone_opensora.config.section import Section, Trait, option
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training import resume, sources
+from mindone_opensora.training.objectives import ObjectiveKind
 
 BASE = {"bucket_config": {"144p": {51: [[1.0, 0.5], 2]}}, "train_steps": 10}
 
 
 def config(**changes):
-    return resolve(OpenSoraConfig, [Layer("", BASE | changes)])
+    layers = [Layer("", BASE | changes)]
+    return resolve(train_schema(layers), layers)
 
 
 def clips(digest):
@@ -36,15 +38,48 @@ def warnings(monkeypatch):
     return said
 
 
-def test_every_listed_option_exists():
-    listed = {*resume.FREE_OPTIONS, *resume.ORDERING_OPTIONS, *resume.NOTED_OPTIONS, *sources.SOURCE_OPTIONS}
-    assert listed <= {name for family in FAMILIES.values() for name in options_of(family.options)}
+def test_every_option_that_names_a_source_exists():
+    assert set(sources.SOURCE_OPTIONS) <= {name for family in FAMILIES.values() for name in options_of(family.options)}
 
 
-def test_of_the_run_section_only_the_seed_steers():
-    assert {name for name, option in options_of(OpenSoraConfig).items() if option.section == "run"} - {
-        *resume.FREE_OPTIONS
-    } == {"seed"}
+class ToyOptions(Section):
+    toy_weight: float = option(1.0, "Steers the run.")
+    toy_log: bool = option(False, "Only reports.", Trait.FREE)
+
+
+TOY = ObjectiveKind("nowhere:Toy", ToyOptions)
+
+
+@pytest.fixture
+def toy_objective(monkeypatch):
+    monkeypatch.setitem(OBJECTIVES.built_in, "toy", f"{__name__}:TOY")
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_another_objective_is_another_run(is_named, toy_objective, warnings):
+    found = saved()
+    if not is_named:
+        del found.record["config"]["objective"]
+    assert resume.check_changes(found, config(), clips("a"), 2) and not warnings
+    with pytest.raises(UserError, match="objective was denoising and is toy"):
+        resume.check_changes(found, config(objective="toy"), clips("a"), 2)
+
+
+def test_an_objectives_own_options_are_compared_by_their_traits(toy_objective, warnings):
+    found = saved(objective="toy")
+    assert resume.check_changes(found, config(objective="toy", toy_log=True), clips("a"), 2) and not warnings
+    with pytest.raises(UserError, match=r"toy_weight was 1\.0 and is 2\.0"):
+        resume.check_changes(found, config(objective="toy", toy_weight=2), clips("a"), 2)
+
+
+def test_an_option_that_is_declared_anew_keeps_its_traits():
+    class Redeclared(ToyOptions):
+        traits = (Trait.NOTED,)
+        toy_log: bool = option(True, "Reports by default.")
+
+    assert options_with(Redeclared, Trait.FREE) == {"toy_log"}
+    assert options_with(Redeclared, Trait.NOTED) == {"toy_weight", "toy_log"}
+    assert not options_with(ToyOptions, Trait.NOTED)
 
 
 @pytest.mark.parametrize(
@@ -108,11 +143,3 @@ def test_data_and_weights_may_move_but_not_change(tmp_path, warnings):
     for other in (vae_at(tmp_path / "tuned", changed_from=2000), {"vae_checkpoint": "org/hub-name"}):
         with pytest.raises(UserError, match="vae_checkpoint was"):
             resume.check_changes(found, config(**other), table_at("/job-1"), 2)
-
-
-def test_a_run_that_began_when_linear_was_a_polynomial_goes_on(warnings):
-    found, linear = saved(scheduler="polynomial_decay"), config(scheduler="linear_decay")
-    assert resume.check_changes(found, linear, clips("a"), 2) and "along a line" in warnings[0]
-    found.record["sources"] = {}  # as in every checkpoint since
-    with pytest.raises(UserError, match="scheduler was"):
-        resume.check_changes(found, linear, clips("a"), 2)

@@ -5,11 +5,13 @@ from typing import Literal
 from pydantic import model_validator
 
 from mindone_opensora.config.autoencoders import DistanceConfig, VaeModelConfig, VaeTrainConfig
-from mindone_opensora.config.section import Section, option
+from mindone_opensora.config.section import Section, Trait, option
 
 
 class CausalModelConfig(VaeModelConfig):
-    model_config_path: str | None = option(None, "A config.json, in place of the preset or the weights' own.")
+    model_config_path: str | None = option(
+        None, "A config.json, in place of the preset or the weights' own.", Trait.FREE
+    )
     freeze_encoder: bool = option(False, "Train the decoder alone, so that the latents keep their meaning.")
 
     @model_validator(mode="after")
@@ -28,7 +30,9 @@ class AdversarialConfig(Section):
     disc_weight: float = option(0.5, "Gradient of the adversarial term, relative to the reconstruction's.", ge=0)
     disc_loss: Literal["hinge", "vanilla"] = option("hinge", "The discriminator's loss.")
     disc_channels: int = option(64, "Width of its first layer.", ge=1, le=1024)
-    disc_checkpoint: str | None = option(None, "A run or an Open-Sora-Plan checkpoint to take its first weights from.")
+    disc_checkpoint: str | None = option(
+        None, "A run or an Open-Sora-Plan checkpoint to take its first weights from.", Trait.FREE
+    )
 
 
 class CausalVaeConfig(VaeTrainConfig):

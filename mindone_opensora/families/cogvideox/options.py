@@ -11,7 +11,7 @@ from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_s
 from mindone_opensora.config.data import FITTING, DataConfig, Transform
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig, PreviewConfig
 from mindone_opensora.config.encoders import text_stand_in
-from mindone_opensora.config.section import option
+from mindone_opensora.config.section import Trait, option
 from mindone_opensora.weights import pipeline
 
 FRAME_STEP, SIDE_STEP = 8, 16
@@ -65,7 +65,7 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
 class ListsConfig(DataConfig):
     frame_step, released_sizes = FRAME_STEP, ((480, 720), (768, 1360))
 
-    data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.")
+    data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.", Trait.FREE)
     video_column: str | None = option(
         None, "With data_root, its list of videos (videos.txt); else the column of paths."
     )
