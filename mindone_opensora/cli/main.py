@@ -14,6 +14,7 @@ from mindone_opensora import __version__
 from mindone_opensora.base.errors import UserError, is_out_of_memory, suggest
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.flags import CommandParser
+from mindone_opensora.config.aliases import USE_FAST
 
 
 class _AboveProgressBar(logging.Handler):
@@ -49,7 +50,8 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
         print(__version__ if name == "--version" else _overview())
         return 0
     if name not in COMMANDS:
-        raise UserError(f"The command '{name}' is unknown.", suggest(name, COMMANDS) or "See mindone-opensora --help.")
+        hint = USE_FAST if name == "calibrate" else suggest(name, COMMANDS)
+        raise UserError(f"The command '{name}' is unknown.", hint or "See mindone-opensora --help.")
     return COMMANDS[name](CommandParser(name, COMMANDS[name].__doc__ or "", arguments[1:]), arguments[1:])
 
 

@@ -29,6 +29,9 @@ ALIASES = {
     "report_to": ("trackers",),
 }
 SIDES = ("height", "width")  # together they are image_size
+# Stored configs still hold these with empty values, in their section `reuse`.
+STEP_REUSE = ("reuse", "teacache_threshold", "teacache_polynomial", "computed_steps")
+USE_FAST = "Step reuse, TeaCache and `calibrate` were removed. Use `sample --fast`, which needs no calibration."
 # Other tools' names for what our options do. They are no aliases, as their values or defaults may differ.
 _SAME_MEANING = {
     "image_size": "size video_size resolution",
@@ -80,7 +83,9 @@ def _is_a_slip(typed: str, meant: str) -> bool:
 
 
 def option_hint(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the one known option which means the same, or an empty string."""
+    """A sentence that names the one option which means the same or has taken its place, or an empty string."""
+    if name.lstrip("-") in STEP_REUSE:
+        return USE_FAST
     options, given = {option: _words(option) for option in known}, _words(name)
     vocabulary = {word for words in options.values() for word in words}
     equal = [_words(own) for own, others in _SAME_MEANING.items() if given in map(_words, others.split())]

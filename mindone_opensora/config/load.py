@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES, Registry
-from mindone_opensora.config.aliases import SIDES, option_hint, option_named
+from mindone_opensora.config.aliases import SIDES, STEP_REUSE, option_hint, option_named
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, Trait, spelt_as
@@ -132,10 +132,17 @@ def _with_image_size(settings: Mapping[str, Any], origin: str, options: dict[str
     return {name: value for name, value in settings.items() if name not in SIDES} | {"image_size": sides}
 
 
+def _is_empty(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else [value]
+    return all(part in (None, []) for part in parts)
+
+
 def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     sections = {option.section for option in options.values() if option.section}
     flat: dict[str, Any] = {}
     for key, value in _with_image_size(layer.settings, layer.origin, options).items():
+        if key in STEP_REUSE and _is_empty(value):
+            continue
         if key in sections and not isinstance(value, dict | None):
             raise UserError(f"{layer.origin}: '{key}' is a section.", "Give it indented `name: value` lines.")
         inner = _with_image_size(value or {}, layer.origin, options) if key in sections else {key: value}

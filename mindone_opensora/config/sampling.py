@@ -1,8 +1,8 @@
 """The config of `sample`."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import field_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import DEFAULTS
@@ -169,22 +169,6 @@ class ConditioningConfig(Section):
     align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", Trait.PER_MODEL, ge=1)
 
 
-class ReuseConfig(Section):
-    teacache_threshold: float | None = option(None, "Skip the blocks until their estimated change reaches this.", gt=0)
-    teacache_polynomial: list[float] = option(
-        [], "From `calibrate`; by default the model's published fit, if it has one."
-    )
-    computed_steps: list[Annotated[int, Field(ge=0)]] = option([], "Run the blocks in these steps only, from 0.")
-
-    @model_validator(mode="after")
-    def _is_one_method(self) -> "ReuseConfig":
-        if self.teacache_threshold and self.computed_steps:
-            raise ValueError("teacache_threshold and computed_steps are two ways to choose the steps; keep one")
-        if self.computed_steps and 0 not in self.computed_steps:
-            raise ValueError("computed_steps lacks 0, and the first step has nothing to reuse")
-        return self
-
-
 class PromptEncoderConfig(TextConfig):
     traits = (Trait.DEFERRED, Trait.LOADING)
 
@@ -194,16 +178,11 @@ class SamplingRanksConfig(ParallelConfig):
 
 
 class SampleConfig(CommandConfig):
-    alternatives = (
-        ("captions", "prompt_path", "text_embed_folder"),
-        ("image_size", "resolution"),
-        ("teacache_threshold", "computed_steps"),
-    )
+    alternatives = (("captions", "prompt_path", "text_embed_folder"), ("image_size", "resolution"))
 
     sampling: SamplingConfig = SamplingConfig()
     video: VideoConfig = VideoConfig()
     conditioning: ConditioningConfig = ConditioningConfig()
-    reuse: ReuseConfig = ReuseConfig()
     vae: DecoderConfig = DecoderConfig()
     text: PromptEncoderConfig = PromptEncoderConfig()
     parallel: SamplingRanksConfig = SamplingRanksConfig()

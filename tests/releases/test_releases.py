@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from mindone_opensora import read_clip
 from mindone_opensora.cli.commands import COMMANDS
-from mindone_opensora.config.load import options_of, options_with
+from mindone_opensora.config.load import Layer, options_of, options_with, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.training.metrics import read_metrics
@@ -22,6 +22,7 @@ from tests.unit.test_prepare import rows
 
 RELEASES = sorted(path.parent for path in HERE.glob("*/flags.json"))
 LIMIT = 5_000_000
+REPLACED_BY_FAST = {"teacache_threshold": "0.1", "teacache_polynomial": "1 0", "computed_steps": "0 2"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -43,12 +44,19 @@ def test_the_fixtures_are_there_and_small():
     assert all(sum(path.stat().st_size for path in each.rglob("*") if path.is_file()) < LIMIT for each in RELEASES)
 
 
-def test_every_flag_is_still_offered(stored, script, capsys):
+def test_every_flag_is_still_offered_or_names_its_replacement(stored, script, capsys):
     for call, flags in json.loads((stored / "flags.json").read_text()).items():
         name, _, arguments = call.partition(" ")
+        if name == "calibrate":
+            assert "--fast" in script(name, "--captions a", status=2).err
+            continue
         with pytest.raises(SystemExit):
             script(name, f"{arguments} {'--help-all' if name in COMMANDS else '--help'}")
-        assert flags and set(flags) <= set(recipe.flags_in(capsys.readouterr().out)), call
+        gone = set(flags) - set(recipe.flags_in(capsys.readouterr().out))
+        replaced = REPLACED_BY_FAST if name in ("sample", "scripts/inference.py") else {}
+        assert flags and gone == {f"--{option}" for option in replaced}, call
+        for option, value in replaced.items():
+            assert "--fast" in script(name, f"--{option} {value}", status=2).err
 
 
 def settings_of(text):
@@ -66,9 +74,16 @@ def test_every_printed_config_means_what_it_did_and_its_name_still_opens(stored,
         if command == "sample":  # what a model may supply is printed only if it is set
             deferred = options_with(SampleConfig, Trait.DEFERRED)
             settings = {name: options_of(SampleConfig)[name].field.default for name in deferred} | settings
+            assert [expected.pop(name) for name in REPLACED_BY_FAST] == [None, [], []]
         assert {name: settings[name] for name in expected} == expected, path
         named = settings_of(script(command, f"--print_config -c {path.parent.name}/{path.stem}").out)
         assert named.get("family") == expected.get("family")
+
+
+def test_the_config_in_a_samples_record_still_opens(stored):
+    (record,) = (json.loads(path.read_text()) for path in stored.glob("samples/*.json"))
+    config = resolve(SampleConfig, [Layer("The sample", record["config"])])
+    assert "reuse" in record["config"] and config.sampling.seed == record["config"]["sampling"]["seed"]
 
 
 def stored_runs():

@@ -81,6 +81,14 @@ def test_a_loras_flags_are_the_same_for_every_family(script, family, targets):
     assert (adapters.lora_rank, adapters.lora_alpha, adapters.lora_targets) == (4, 2, ["a", "b"])
 
 
+@pytest.mark.parametrize("setting", ["teacache_threshold: 0.1", "teacache_polynomial: [1, 0]", "computed_steps: [0]"])
+@pytest.mark.parametrize("form", ["{}", "reuse: {{{}}}"])
+@pytest.mark.parametrize("command", ["sample", "scripts/inference.py"])
+def test_step_reuse_in_a_config_names_its_replacement(script, tmp_path, command, form, setting):
+    (tmp_path / "a.yaml").write_text(form.format(setting))
+    assert "--fast" in script(command, "--print_config -c", tmp_path / "a.yaml", status=2).err
+
+
 def test_the_letter_case_of_a_choice_does_not_matter(script, tmp_path):
     settings = "family: OpenSora-V1-2\npreset: TINY\ndevice_target: cpu\nuse_recompute: Auto\n"
     (tmp_path / "loud.yaml").write_text(settings + "max_device_memory: 55gb\ntrackers: [SwanLab]\n")

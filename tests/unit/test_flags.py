@@ -25,7 +25,7 @@ def refused(capsys, line):
         ("train --image_size 32 32 --image_size 64 64", "--image_size is given twice"),
         ("train --use_ema --use_ema False", "--use_ema is given twice"),
         ("sample --prompt_path a.txt --prompt_path b.txt", "--prompt_path is given twice"),
-        ("sample --teacache_polynomial 1 2 --teacache_polynomial 3", "--teacache_polynomial is given twice"),
+        ("train --betas 0.8 0.9 --betas 0.7 0.9", "--betas is given twice"),
         ("prepare in --trigger_word a --trigger_word b", "--trigger_word is given twice"),
         ("convert a b --dtype bf16 --dtype fp16", "--dtype is given twice"),
     ],
