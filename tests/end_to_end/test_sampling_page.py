@@ -1,4 +1,4 @@
-"""Runs every example of docs/sampling.md, in its order, with a small model as outputs/tiny."""
+"""Runs every example of docs/sampling.md and docs/opensora.md, in their order, with a small model as outputs/tiny."""
 
 import re
 
@@ -14,7 +14,7 @@ from tests.small_models import ENCODERS, write_lora, write_model
 from tests.virtual_card.cards import latents_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-model")]
-PAGE = "docs/sampling.md"
+SAMPLING, OPENSORA = "docs/sampling.md", "docs/opensora.md"
 # In place of the released weights and their size.
 SMALL = "--ckpt_path outputs/tiny --vae_checkpoint random:tiny --t5_model_name_or_path random:tiny --image_size 16 16"
 
@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_examples_run(folder, script):
     program = {}
-    for language, block in examples(PAGE):
+    for language, block in examples(SAMPLING) + examples(OPENSORA):
         assert language in ("bash", "python")
         if language == "python":
             exec(block, program)
@@ -56,7 +56,8 @@ def test_the_examples_run(folder, script):
 
 
 def test_the_table_of_references_holds(pipe, tmp_path):
-    rng, rows = np.random.default_rng(0), re.findall(r"\| `(a\.\S+)` \| `(\S+)`", (REPOSITORY / PAGE).read_text())
+    rng = np.random.default_rng(0)
+    rows = re.findall(r"\| `(a\.\S+)` \| `(\S+)`", (REPOSITORY / OPENSORA).read_text())
     for name, frames in (("a.png", 1), ("a.mp4", 51), ("b.mp4", 51)):
         save_video(rng.integers(0, 255, (frames, 16, 16, 3), np.uint8), tmp_path / name)
     options = {"num_frames": 51, "height": 16, "width": 16, "num_inference_steps": 4, "progress_bar": False}
