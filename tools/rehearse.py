@@ -1,7 +1,7 @@
 """Runs the walk-through on Wan 1.3B at full size, on the virtual card, and checks the host's memory at each stage.
 
 Each stage runs first on a thin pipeline with the same layers. What the full one takes beyond that is due to its
-weights. docs/rehearsal.md has the limits and the results.
+weights. docs/virtual-card.md has the limits and the results.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The constants of a card, and the time that its kernels take. docs/performance.md gives the sources."""
+"""The constants of a card, and the time that its kernels take. docs/dry-run.md gives the sources."""
 
 import math
 from collections import defaultdict

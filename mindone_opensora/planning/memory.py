@@ -1,7 +1,7 @@
 """A formula for the peak memory of training a denoiser on one card.
 
 The sizes of the state are exact. Each family's shares of activations were fitted to the dry run;
-docs/performance.md says how.
+docs/dry-run.md says how.
 """
 
 from collections.abc import Iterable, Sequence
