@@ -6,6 +6,7 @@ import pytest
 from tools import write_options
 
 REPOSITORY = Path(__file__).parents[2]
+GENERATED = ("options.md", "migration.md")
 
 
 def anchors(page):
@@ -26,3 +27,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_manual_is_short():
+    pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    words = {page.name: len(page.read_text().split()) for page in pages if page.name not in GENERATED}
+    assert sum(words.values()) < 20_000, words
