@@ -20,7 +20,7 @@ from mindone_opensora.config.buckets import (
 from mindone_opensora.config.section import Section, Trait, option
 
 Transform = Literal["resize_crop", "area_crop", "center", "crop", "stretch"]
-FITTING = (
+_FITTING = (
     "How frames are fitted; area_crop averages as it shrinks, crop only enlarges, and stretch takes the whole clip."
 )
 ShortClips = Literal["keep", "drop", "repeat_last"]
@@ -65,7 +65,7 @@ class DataConfig(Section):
     )
     frame_stride: int = option(1, "Take every Nth frame.", Trait.ORDERING, ge=1, le=1000)
     random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
-    transform_name: Transform = option("resize_crop", FITTING)
+    transform_name: Transform = option("resize_crop", _FITTING)
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.", Trait.ORDERING)
     small_clips: Literal["keep", "drop"] = option(
         "keep", "Train a clip below every resolution at its own size.", Trait.ORDERING
@@ -154,7 +154,7 @@ class DataConfig(Section):
 
     @property
     def image_list(self) -> Path | None:
-        """The list of the images that the clips start from, if they are not the clips' first frames."""
+        """The list that gives each clip an image, if there is one."""
         return None
 
     @property
@@ -189,3 +189,16 @@ class DataConfig(Section):
         except (LookupError, ValueError):
             raise ValueError(f"{name!r} is not a text encoding; try utf-8, gbk, cp1252 or shift_jis") from None
         return name
+
+
+class PipelineDataConfig(DataConfig):
+    """For the families that are released as pipelines, none of which the old port had."""
+
+    transform_name: Transform = option("area_crop", _FITTING)
+
+    @field_validator("text_embed_folder", "vae_latent_folder")
+    @classmethod
+    def _has_no_old_files(cls, folder: str | None) -> str | None:
+        if folder:
+            raise ValueError("this family cannot use the old port's files; set cache_folder")
+        return folder

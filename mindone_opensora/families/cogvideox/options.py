@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, exact_size, resolution
-from mindone_opensora.config.data import FITTING, DataConfig, Transform
+from mindone_opensora.config.data import PipelineDataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig, PreviewConfig
 from mindone_opensora.config.encoders import text_stand_in
 from mindone_opensora.config.section import Trait, option
@@ -62,7 +62,7 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
     return {"num_frames": frames, "image_size": sides, **settings}
 
 
-class ListsConfig(DataConfig):
+class ListsConfig(PipelineDataConfig):
     frame_step, released_sizes = FRAME_STEP, ((480, 720), (768, 1360))
 
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.", Trait.FREE)
@@ -73,7 +73,6 @@ class ListsConfig(DataConfig):
     image_column: str | None = option(None, "List of images in data_root; by default each video's first frame.")
     train_resolution: str | None = option(None, f"Sets num_frames and image_size, as in {_USUAL_RESOLUTION}.")
     num_frames: int = option(49, "Frames of a clip.", ge=1, le=MAX_BUCKET_FRAMES)
-    transform_name: Transform = option("area_crop", FITTING)
     target_fps: float | None = option(
         None, "Resample videos to this frame rate; by default gen_fps, so that they keep their speed.", ge=1, le=240
     )
@@ -112,9 +111,6 @@ class ListsConfig(DataConfig):
         size = (self.num_frames, *(self.image_size or ()))
         if self.train_resolution and parse_resolution(self.train_resolution) != size:
             raise ValueError("train_resolution disagrees with num_frames or image_size; give the size once")
-        for name in ("text_embed_folder", "vae_latent_folder"):
-            if getattr(self, name):
-                raise ValueError(f"{name} holds the old port's files, which CogVideoX cannot use; set cache_folder")
         if self.image_column and not self.data_root:
             raise ValueError("image_column names a list in data_root, which is not set")
         if self.transform_name == "stretch" and (self.frame_stride != 1 or self.views_per_clip not in (None, 1)):

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
-from mindone_opensora.config.data import FITTING, DataConfig, Transform
+from mindone_opensora.config.data import PipelineDataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
 from mindone_opensora.config.section import option
@@ -23,12 +23,11 @@ def frames_problem(frames: int) -> str | None:
     return f"the frames must be {FRAME_STEP}N + 1, such as {below} or {below + FRAME_STEP}, not {frames}"
 
 
-class WanDataConfig(DataConfig):
+class WanDataConfig(PipelineDataConfig):
     frame_step, released_sizes = FRAME_STEP, ((480, 832), (704, 1280), (720, 1280))
 
     num_frames: int = option(81, "Frames of the fixed bucket.", ge=1, le=MAX_BUCKET_FRAMES)
     target_fps: float | None = option(16, "Resample videos to this frame rate; the 5B has 24.", ge=1, le=240)
-    transform_name: Transform = option("area_crop", FITTING)
     side_multiple: int = option(16, "Round the buckets' sides to multiples of this; the 5B needs 32.", ge=1, le=256)
 
     @property
@@ -41,9 +40,6 @@ class WanDataConfig(DataConfig):
         for frames in [self.num_frames] if self.image_size else lengths:
             if problem := frames_problem(frames):
                 raise ValueError(problem)
-        for name in ("text_embed_folder", "vae_latent_folder"):
-            if getattr(self, name):
-                raise ValueError(f"{name} holds the old port's files, which Wan cannot use; set cache_folder")
         return self
 
 
