@@ -9,7 +9,7 @@ loss:
   feature_loss_weight: 1
   kl_loss_weight: 1e-6
 lengths:
-  mixed_image_ratio: 0.2  # so that an image encodes like a clip's first frame
+  mixed_image_ratio: 0.2  # so that an image encodes like the beginning of a clip
 data:
   batch_size: 4
 optimizer:

@@ -43,7 +43,7 @@ _SAME_MEANING = {
     "seed": "base_seed random_seed",
     "fps": "frame_rate",
     "negative_prompt": "neg_prompt n_prompt",
-    "reference_path": "image image_path input_image start_image first_frame",
+    "reference_path": "image image_path",
     "output_path": "out out_dir outdir save_path save_file sample_dir",
     "ckpt_path": "checkpoint checkpoint_path weights",
     "pretrained_model_path": "pretrained_model_name_or_path",
@@ -62,6 +62,7 @@ _SAME_MEANING = {
 }
 _PLACES = dict.fromkeys(("dir", "directory", "folder", "file"), "path")
 _OFTEN_LEFT_OUT = {"use", "enable", "num", "path", "scale"}
+_OPENING = {"input", "init", "start", "first"}  # before `image` or `frame`, these mean the same as `image` alone
 _SHORTEST_WITH_A_SLIP = 6  # letters; among shorter names, another letter makes another word
 
 
@@ -88,7 +89,9 @@ def option_hint(name: str, known: Iterable[str]) -> str:
         return USE_FAST
     options, given = {option: _words(option) for option in known}, _words(name)
     vocabulary = {word for words in options.values() for word in words}
-    equal = [_words(own) for own, others in _SAME_MEANING.items() if given in map(_words, others.split())]
+    is_a_picture = given[1:] in (["image"], ["frame"]) and given[0] in _OPENING
+    meaning = ["image"] if is_a_picture else given
+    equal = [_words(own) for own, others in _SAME_MEANING.items() if meaning in map(_words, others.split())]
 
     def is_mistyped(words: list[str]) -> bool:
         other = [pair for pair in zip(given, words, strict=False) if pair[0] != pair[1]]

@@ -56,7 +56,7 @@ class PreviewConfig(Section):
         return self
 
     def lists(self) -> tuple[Path, Path] | None:
-        """Return the files that list the prompts and their start images, if the previews come from files."""
+        """Return the files that list the prompts and their images, if the previews come from files."""
         return None
 
 

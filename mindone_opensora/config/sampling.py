@@ -155,7 +155,7 @@ class VideoConfig(Section):
 class ConditioningConfig(Section):
     reference_path: list[str] = option([], "For each prompt, or once for all: images or videos joined by `;`.")
     mask_strategy: list[str] = option(
-        [], "Likewise: where the references go; by default 0, the first frame.", Trait.PER_MODEL
+        [], "Likewise: where the references go; by default 0, the beginning.", Trait.PER_MODEL
     )
     loop: int = option(1, "Clips to chain into one video.", Trait.PER_MODEL, ge=1, le=1000)
     condition_frame_length: int = option(

@@ -89,6 +89,18 @@ def test_step_reuse_in_a_config_names_its_replacement(script, tmp_path, command,
     assert "--fast" in script(command, "--print_config -c", tmp_path / "a.yaml", status=2).err
 
 
+@pytest.mark.parametrize("name", ["image", "input_image", "start_image", "first_frame", "first-frame", "init_image"])
+def test_other_tools_names_for_a_given_picture_lead_to_reference_path(script, name):
+    assert "'--reference_path'" in script("sample", f"--{name} a.png", status=2).err
+
+
+@pytest.mark.parametrize("family", ["cogvideox", "wan"])
+@pytest.mark.parametrize("name", ["text_embed_folder", "vae_latent_folder"])
+def test_the_old_ports_files_are_refused_by_the_families_that_it_lacked(script, family, name):
+    error = script("train", f"--family {family} --{name} old", status=2).err
+    assert name in error and "this family cannot use the old port's files; set cache_folder" in error
+
+
 def test_the_letter_case_of_a_choice_does_not_matter(script, tmp_path):
     settings = "family: OpenSora-V1-2\npreset: TINY\ndevice_target: cpu\nuse_recompute: Auto\n"
     (tmp_path / "loud.yaml").write_text(settings + "max_device_memory: 55gb\ntrackers: [SwanLab]\n")
