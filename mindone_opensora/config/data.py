@@ -1,9 +1,9 @@
 """The `data` section: the table, its buckets and the loader."""
 
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import AfterValidator, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import (
@@ -28,10 +28,18 @@ DATA_RULES = 2
 MAX_VIEWS = 2_000_000  # the frames that a file may have
 
 
-class DataConfig(Section):
-    frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
-    released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not a text encoding; try utf-8, gbk, cp1252 or shift_jis") from None
+    return name
 
+
+Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
+
+
+class TableConfig(Section):
     # These are free on resume, as the dataset's digest tells whether they have changed the clips or captions.
     csv_path: str | None = option(
         None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.", Trait.FREE
@@ -41,9 +49,18 @@ class DataConfig(Section):
     )
     video_column: str | None = option(None, "Column of paths; by default `path` or `video`.", Trait.FREE)
     caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.", Trait.FREE)
-    table_encoding: str | None = option(
+    table_encoding: Encoding = option(
         None, "Encoding of the table, as in shift_jis; by default it is detected.", Trait.FREE
     )
+
+    def as_data(self) -> "DataConfig":
+        return DataConfig(**self.model_dump())
+
+
+class DataConfig(TableConfig):
+    frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
+    released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
+
     trigger_word: str | None = option(
         None, "Replaces [trigger], or goes in front of each caption.", Trait.FREE, max_length=200
     )
@@ -180,15 +197,6 @@ class DataConfig(Section):
         if self.target_fps and self.vae_latent_folder:
             raise ValueError("target_fps cannot resample the latents in vae_latent_folder; set cache_folder instead")
         return self
-
-    @field_validator("table_encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            "a".encode(name or "utf-8")
-        except (LookupError, ValueError):
-            raise ValueError(f"{name!r} is not a text encoding; try utf-8, gbk, cp1252 or shift_jis") from None
-        return name
 
 
 class PipelineDataConfig(DataConfig):

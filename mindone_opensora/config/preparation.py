@@ -2,9 +2,9 @@
 
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import Encoding
 from mindone_opensora.config.schema import CONFIG_VERSION
 from mindone_opensora.config.section import Section, option
 
@@ -80,21 +80,13 @@ class PrepareConfig(Section):
     output_path: str | None = option(None, "Folder for the tables and the page.")
     val_fraction: float = option(0.1, "Share of the source files that is held out. 0 holds out none.", ge=0, lt=1)
     discard_edits: bool = option(False, "Forget what you have changed, added and deleted in the tables.")
-    table_encoding: str | None = option(None, "Encoding of the tables and captions that are not UTF-8, as in gbk.")
+    table_encoding: Encoding = option(None, "Encoding of the tables and captions that are not UTF-8, as in gbk.")
     num_parallel_workers: int | None = option(None, "Decoding processes; by default one for each core.", ge=1, le=1024)
     decode_timeout: float = option(120, "Seconds without progress after which a file is given up.", gt=0, le=86_400)
 
     scenes: ScenesConfig = ScenesConfig()
     filters: FiltersConfig = FiltersConfig()
     captions: CaptionsConfig = CaptionsConfig()
-
-    @field_validator("table_encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            return DataConfig(table_encoding=name).table_encoding
-        except ValidationError as error:
-            raise error.errors()[0]["ctx"]["error"] from None
 
     def check_complete(self) -> None:
         self.require("output_path")

@@ -150,15 +150,10 @@ class TrainConfig(CommandConfig):
     parallel: ShardingConfig = ShardingConfig()
     validation: ValidationConfig = ValidationConfig()
 
-    @field_validator("family")
+    @field_validator("family", "objective")
     @classmethod
-    def _family_in_any_case(cls, name: str) -> str:
-        return spelt_as(name, FAMILIES.names())
-
-    @field_validator("objective")
-    @classmethod
-    def _objective_in_any_case(cls, name: str) -> str:
-        return spelt_as(name, OBJECTIVES.names())
+    def _name_in_any_case(cls, name: str) -> str:
+        return spelt_as(name, [*FAMILIES.names(), *OBJECTIVES.names()])
 
     @model_validator(mode="after")
     def _can_split_samples(self) -> "TrainConfig":

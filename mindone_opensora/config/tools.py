@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Frames, Side
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import TableConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
 from mindone_opensora.config.schema import CONFIG_VERSION, CommandConfig, ParallelConfig
 from mindone_opensora.config.section import Section, Trait, option
@@ -21,25 +21,7 @@ class ToolConfig(CommandConfig):
     def _has_no_denoiser(self) -> "ToolConfig":
         if self.runtime.dtype != "auto":
             raise ValueError("dtype belongs to a denoiser; set t5_dtype or vae_dtype here")
-        if self.parallel.sequence_parallel_shards > 1:
-            raise ValueError("sequence_parallel_shards belongs to a denoiser; here each rank takes whole files")
         return self
-
-
-class TableConfig(Section):
-    csv_path: str | None = option(None, "Table of clips, or a folder of them.")
-    video_folder: str | None = option(None, "Folder that the table's paths start from; by default the table's own.")
-    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.")
-    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.")
-    table_encoding: str | None = option(None, "Encoding of the table; by default it is detected.")
-
-    @model_validator(mode="after")
-    def _is_valid_data(self) -> "TableConfig":
-        self.as_data()
-        return self
-
-    def as_data(self) -> DataConfig:
-        return DataConfig(**self.model_dump())
 
 
 class EmbeddingConfig(Section):
