@@ -13,22 +13,16 @@ from mindone_opensora.backend import card, device, fast_kernels
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
-from mindone_opensora.config.load import Layer, options_of, resolve
+from mindone_opensora.config.load import Layer, options_with, resolve
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.section import Trait
 from mindone_opensora.media.frames import as_frames
 from mindone_opensora.media.write import write_lossless
 from mindone_opensora.sampling.generation import Callback, Generation
-from mindone_opensora.sampling.generator import Generator, open_generator
+from mindone_opensora.sampling.generator import LoadingGenerator, open_generator
 
-_OPTIONS = options_of(SampleConfig)
-_OF_THE_COMMAND = {
-    *("ckpt_path", "captions", "prompt_path", "text_embed_folder"),
-    *("use_parallel", "sequence_parallel_shards", "split_guidance"),
-    *("output_path", "save_latent", "use_vae_decode", "save_format", "save_fps"),
-}
-_OF_LOADING = {"use_ema", "model_path", "ckpt_path_2", "image_encoder_path"} | {
-    name for name, option in _OPTIONS.items() if option.section in ("runtime", "vae", "text")
-} - {"vae_tile_size"}
+_OF_THE_COMMAND = options_with(SampleConfig, Trait.COMMAND)
+_OF_LOADING = options_with(SampleConfig, Trait.LOADING)
 _DIFFUSERS_NAMES = {
     "num_inference_steps": "sampling_steps",
     "num_videos_per_prompt": "num_samples",
@@ -81,7 +75,7 @@ class Pipeline:
     """`Pipeline.from_pretrained(path)(prompt)` gives frames. Both take the options of `sample` as keywords."""
 
     def __init__(
-        self, _generator: Generator, _layers: list[Layer], _keeps_text_encoder: bool, _fast: bool = False
+        self, _generator: LoadingGenerator, _layers: list[Layer], _keeps_text_encoder: bool, _fast: bool = False
     ) -> None:
         self._generator, self._layers, self._keeps_text_encoder = _generator, _layers, _keeps_text_encoder
         self._has_fast_kernels = _fast
@@ -128,7 +122,7 @@ class Pipeline:
             layers = [_with_files(each, Path(folder)) for each in (*loaded, layer)]
             config = resolve(SampleConfig, [*layers, prompts])
             self._generator.change_loras(config.sampling)
-            generation = Generation(self._generator, config, latents, keeps_videos=True)
+            generation = Generation(self._generator, config, latents=latents, keeps_videos=True)
             embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
             batches = generation.batches(generation.requests)
             with generation.progress(len(batches), progress_bar, callback):

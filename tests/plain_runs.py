@@ -89,7 +89,7 @@ def stand_ins(is_lora):
             step.updates = found.record["objectives"]["denoiser"]["updates"]
         return {"denoiser": step}
 
-    parts = {"open_recipe": Recipe, "build_steps": build_steps, "Validation": Validation}
+    parts = {"open_objective": Recipe, "build_steps": build_steps, "Validation": Validation}
     with (
         patch.multiple("mindone_opensora.commands.train", **parts),
         patch("mindone_opensora.training.loop.Loader", Loader),

@@ -25,7 +25,7 @@ def _save_at_once(trainer):
         step._own_part("ema", 0)[:] += 1
     trainer.progress.step = trainer.progress.last_step
     trainer.save(None)
-    return step.objective.base and step.objective.base.read(UNADAPTED)
+    return step.trained.base and step.trained.base.read(UNADAPTED)
 
 
 def train(output, start=None, steps=1, while_caching=lambda: None, **changes):

@@ -10,11 +10,10 @@ os.environ.setdefault("GLOG_v", "3")
 from bench_memory import sizes_only
 
 from mindone_opensora.backend import cpu, device
-from mindone_opensora.commands.recipes import open_recipe
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.training.synthetic import synthetic_batch
+from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.objectives.objective import open_objective
 
 ROUNDS = 5
 
@@ -28,9 +27,9 @@ def step() -> None:
     small = {"transformer": {"num_layers": 1}, "train_resolution": "9x256x256", "use_recompute": False, "dtype": "fp32"}
     config = sizes_only("cogvideox/2b-sft", zero_stage=0, **small)
     device.start(config.runtime)
-    recipe, shape = open_recipe(config), config.data.batch_shapes()[0][1][0]
+    recipe, shape = open_objective(config), config.data.batch_shapes()[0][1][0]
     (ours,) = build_steps(config, recipe, [shape], Topology(), None).values()
-    inputs = recipe.prepare(synthetic_batch(recipe, shape, with_vae=False), np.random.default_rng(0))
+    inputs = recipe.prepare(recipe.blank_batch(shape, with_vae=False), np.random.default_rng(0))
     theirs = diffusers.CogVideoXTransformer3DModel.from_config(loading.describe_architecture(recipe.model.architecture))
     start = ours.objective.start
     theirs.load_state_dict({name: torch.from_numpy(start.read(name)) for name in start.shapes})

@@ -16,12 +16,12 @@ import numpy as np
 os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.planning.memory import cap_gib, choose_kept
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.objectives.objective import open_objective
 
 DEPTHS = (2, 3)
 
@@ -41,7 +41,7 @@ def measure(row: str) -> None:
         frames, *sides = map(int, str(size).split("x"))
         changes |= {"num_frames": frames, "image_size": sides}
     full = sizes_only(name, **changes)
-    recipe, shapes = open_recipe(full), [shape for _, sizes in full.data.batch_shapes() for shape in sizes]
+    recipe, shapes = open_objective(full), [shape for _, sizes in full.data.batch_shapes() for shape in sizes]
     memory, setup = recipe.memory(shapes), Setup.of(full, cards)
     setup = setup.keeping(choose_kept(full, memory, shapes, setup, cap_gib(full.runtime)))
     shape: BatchShape = max(shapes, key=lambda each: memory.peak_gib(each, setup))

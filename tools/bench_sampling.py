@@ -19,6 +19,8 @@ import numpy as np
 os.environ.setdefault("GLOG_v", "3")
 
 
+from mindone_opensora.diffusion.unipc import unipc_steps
+
 from mindone_opensora.backend import device
 from mindone_opensora.base.files import atomic_path, file_digest, value_digest
 from mindone_opensora.config.buckets import BatchShape
@@ -26,7 +28,6 @@ from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
 from mindone_opensora.diffusion.solvers import euler_steps
-from mindone_opensora.diffusion.unipc import unipc_steps
 from mindone_opensora.modeling.diffusion import Prompts, Step
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator, open_generator

@@ -17,13 +17,13 @@ from mindone_opensora.base.files import read_json
 from mindone_opensora.cli.flags import Parser, parse_config
 from mindone_opensora.cli.main import main, run
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import train_schema
 from mindone_opensora.media.transforms import resize_crop
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.run import Checkpoint, list_checkpoints
 
@@ -54,7 +54,7 @@ def learn(family: str, folder: Path) -> bool:
     tiny = ["-c", str(CONFIGS / family / "tiny.yaml")]
     config, _ = parse_config(Parser("learn"), tiny, train_schema)
     _split_footage(folder, config.data.image_size)
-    architecture = open_recipe(config).architecture
+    architecture = open_objective(config).architecture
     first = loading.new_weights(architecture, config.run.seed)
     write_folder(first, loading.describe_architecture(architecture), folder / "new")
     train = ["train", *tiny, "--csv_path", folder / "train", "--val_csv_path", folder / "held_out"]
@@ -80,7 +80,7 @@ def memory(path: str, words: list[str]) -> None:
     shapes = [BatchShape(*map(int, word.split("x"))) for word in takewhile(lambda word: word[0] != "-", words)]
     sizes_only = ["--vgg_checkpoint", "random:vgg", "--pretrained_model_path", "None"]
     config, _ = parse_config(Parser("memory"), ["-c", path, *sizes_only, *words[len(shapes) :]], train_schema)
-    report, formula = dry_run(config, shapes), open_recipe(config).memory(shapes)
+    report, formula = dry_run(config, shapes), open_objective(config).memory(shapes)
     for shape, peak in zip(shapes, report.peaks_gib, strict=True):
         estimate = formula.peak_gib(shape, Setup.of(config, 1))
         print(f"{'x'.join(map(str, shape))}: peak {peak:.1f} GiB, formula {estimate:.1f} GiB")

@@ -15,8 +15,6 @@ from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.rates import card_constants, card_matrix_rate, matrix_rates, seconds_of
-from mindone_opensora.commands.recipes import open_diffusion_recipe
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
@@ -24,9 +22,9 @@ from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.training.step import TrainStep
-from mindone_opensora.training.synthetic import synthetic_batch
 
 log = logging.getLogger(__name__)
 
@@ -77,25 +75,25 @@ WORKLOADS = {
 class Timed(NamedTuple):
     """Whole updates: draws, gradients, clipping, AdamW and EMA."""
 
-    recipe: DiffusionRecipe
+    objective: Denoising
     step: TrainStep
     update: Callable[[], None]
 
 
 def compiled_update(workload: Workload) -> Timed:
     config = workload.config()
-    recipe = open_diffusion_recipe(config)
-    (step,) = build_steps(config, recipe, [workload.shape], Topology(), None).values()
-    batch, rng = synthetic_batch(recipe, workload.shape, False, workload.text_tokens), np.random.default_rng(0)
+    objective = Denoising(config)
+    (step,) = build_steps(config, objective, [workload.shape], Topology(), None).values()
+    batch, rng = objective.blank_batch(workload.shape, False, workload.text_tokens), np.random.default_rng(0)
 
     def update() -> None:
-        step.accumulate(recipe.prepare(batch, rng))
+        step.accumulate(objective.prepare(batch, rng))
         if not np.isfinite(step.update(1e-5).grad_norm):
             raise UserError("The benchmark's gradient is not finite.", "Run `mindone-opensora doctor`.")
         device.wait()
 
     update()
-    return Timed(recipe, step, update)
+    return Timed(objective, step, update)
 
 
 def traffic(workload: Workload) -> dict[str, float]:
@@ -121,10 +119,12 @@ def in_the_dry_run(workload: Workload) -> dict[str, Any]:
 
 
 def on_a_card(workload: Workload, timed: Timed, seconds: float, card_tflops: float | None) -> dict[str, float]:
-    model, config = timed.recipe.model, workload.config()
+    model, config = timed.objective.model, workload.config()
     tokens = model.activations(workload.shape, 1, LoraConfig()).tokens
     peak, rate = device.peak_memory() / 2**30, card_tflops * 1e12 if card_tflops else card_matrix_rate()
-    times = timed.recipe.times(timed.recipe.memory([workload.shape]), CardModel(), bool(config.runtime.dynamic_shapes))
+    times = timed.objective.times(
+        timed.objective.memory([workload.shape]), CardModel(), bool(config.runtime.dynamic_shapes)
+    )
     setup = Setup.of(config, 1).keeping(timed.step.kept)
     return {
         "step_s": seconds,

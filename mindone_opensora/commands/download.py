@@ -9,6 +9,7 @@ from mindone_opensora.config.load import Layer, flatten, options_of
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.tools import ReconstructConfig
+from mindone_opensora.data.old_caches import in_old_files
 from mindone_opensora.weights.hubs import HubSource, is_hub_name, recorded_files
 from mindone_opensora.weights.pipeline import encoder_sources
 
@@ -27,7 +28,7 @@ def _is_needed(option: str, config: TrainConfig) -> bool:
     validates = bool(config.validation.val_csv_path)
     if option == _VGG and isinstance(config, VaeTrainConfig):
         return bool(config.loss.perceptual_loss_weight) or (validates and config.validation.eval_lpips)
-    if option == _TEXT and isinstance(config, DiffusionConfig) and config.data.text_embed_folder:
+    if option == _TEXT and isinstance(config, DiffusionConfig) and in_old_files(config.data, "text"):
         return validates or bool(config.preview.preview_prompts)
     return True
 
@@ -55,18 +56,21 @@ def downloads_of(config: TrainConfig) -> list[Download]:
 
 
 def _open_for_training(config: TrainConfig) -> None:
-    from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe  # these import MindSpore
-    from mindone_opensora.encoders.lpips import Perceptual
+    from mindone_opensora.encoders.lpips import Perceptual  # these import MindSpore
+    from mindone_opensora.sampling.settings import Defaults
+    from mindone_opensora.training.objectives.denoising import Denoising
+    from mindone_opensora.training.objectives.objective import open_objective
 
     if not isinstance(config, DiffusionConfig):
-        open_recipe(config)
+        open_objective(config)
         if isinstance(config, VaeTrainConfig) and _is_needed(_VGG, config):
             Perceptual(config.lpips, config.runtime.dtype).check()
         return
-    recipe = open_diffusion_recipe(config)
-    model, _ = recipe.model, recipe.start.weights
-    model.pipeline_defaults(model.architecture, model.record(), 1)  # previews and samples read the scheduler
-    model.vae.check()
+    objective = Denoising(config)
+    model, _ = objective.model, objective.start.weights
+    Defaults.of(model)  # previews and samples read the scheduler
+    for encoder in model.video_encoders():
+        encoder.check()
     if _is_needed(_TEXT, config):
         model.text.check()
 

@@ -13,8 +13,6 @@ import numpy as np
 
 from mindone_opensora.backend import device, dryrun, fast_kernels
 from mindone_opensora.base.files import read_json, write_json
-from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
@@ -25,8 +23,10 @@ from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.planning.card_model import kind_of
 from mindone_opensora.sampling.experts import Experts
 from mindone_opensora.sampling.generation import Generation
-from mindone_opensora.sampling.generator import Generator
-from mindone_opensora.training.synthetic import synthetic_batch, synthetic_captions
+from mindone_opensora.sampling.generator import LoadingGenerator
+from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
+from mindone_opensora.training.objectives.objective import open_objective
 
 
 class Report(NamedTuple):
@@ -71,13 +71,14 @@ def dry_run(
 
 def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
     """Yield once it is built, and after each shape."""
-    recipe = open_recipe(config)
-    steps = build_steps(config, recipe, shapes, topology, None)
+    objective = open_objective(config)
+    steps = build_steps(config, objective, shapes, topology, None)
     yield
     for shape in shapes:
         for step in steps.values():
             for _ in range(config.optimizer.gradient_accumulation_steps):
-                step.accumulate(recipe.prepare(synthetic_batch(recipe, shape, with_vae), np.random.default_rng(0)))
+                prepared = objective.prepare(objective.blank_batch(shape, with_vae), np.random.default_rng(0))
+                step.accumulate(step.trained.inputs_for(1, prepared))
             step.update(config.optimizer.start_learning_rate)
         yield
 
@@ -87,20 +88,20 @@ def _sample(
 ) -> Iterator[None]:
     """Yield as `_train` does. `with_vae` runs T5 too, as `sample` does."""
     assert isinstance(config, DiffusionConfig)
-    model = open_diffusion_recipe(config).model
+    model = Denoising(config).model
     model.fit_to_encoders()
     described = loading.describe_architecture(model.architecture) | {"sampling_defaults": model.record()}
     weights = dataclasses.replace(loading.new_weights(model.architecture, config.run.seed), config=described)
     shared = config.runtime.model_dump() | {"vae_dtype": model.vae.precision, "t5_dtype": model.text.precision}
     shared |= {"vae_micro_batch_size": model.vae.frames_per_call, "use_vae_decode": with_vae, "sampling_steps": 2}
     shared |= options
-    generator = Generator(Experts([weights]), resolve(SampleConfig, [Layer("The dry run", shared)]), topology)
+    generator = LoadingGenerator(Experts([weights]), resolve(SampleConfig, [Layer("The dry run", shared)]), topology)
     yield
     for count, frames, *size in shapes:
         own = {"captions": ["a " * 1024] * count, "num_frames": frames, "image_size": size}
         generation = Generation(generator, resolve(SampleConfig, [Layer("The dry run", shared | own)]))
         embeddings = (
-            generation.embed(generation.requests) if with_vae else defaultdict(lambda: synthetic_captions(model, 1)[0])
+            generation.embed(generation.requests) if with_vae else defaultdict(lambda: made_up_captions(model, 1)[0])
         )
         list(generation.videos(generation.requests, embeddings))
         yield

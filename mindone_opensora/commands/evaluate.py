@@ -14,7 +14,6 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.evaluated_weights import Subject, open_subject
-from mindone_opensora.conditioning.images import read_images
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
@@ -24,7 +23,8 @@ from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.previews import Asked, Previews, asked_for
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
@@ -44,40 +44,33 @@ def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
     return Validation(held_out, first.data, first.run.seed, needs_captions=True, caption_fault=caption_fault(first))
 
 
-def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewConfig:
-    """Choose the prompts, and their images if the model needs any."""
-    own, dataset = first.config.preview, held_out.dataset
-    changes: dict[str, Any] = {"preview_size": settings.preview_size or own.preview_size}
+def _asked(first: Subject, held_out: Validation, settings: EvaluationConfig, folder: Path) -> list[Asked]:
+    """Choose the prompts, and the files that the model's conditions need with them."""
+    objective, preview = first.objective(), first.config.preview
     if settings.captions or settings.reference_path:
         if settings.reference_path and len(settings.reference_path) != len(settings.captions):
             raise UserError("reference_path must name one image for each of captions.", "Give both, or neither.")
-        changes |= {"preview_prompts": settings.captions, "preview_images": settings.reference_path}
-    elif own.preview_prompts or own.lists():
-        return own.model_copy(update=changes)
-    else:
-        distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
-        clips = distinct[:: -(-len(distinct) // _PROMPTS)]
-        changes["preview_prompts"] = [dataset.caption(clip) for clip in clips]
-        if first.recipe().model.takes_image:
-            changes["preview_images"] = [str(folder / f"first-frames/{number:03d}.png") for number in range(len(clips))]
-            for clip, name in zip(clips, changes["preview_images"], strict=True):
-                write_clip(
-                    Path(name), read_images([dataset.file(clip)], tuple(dataset.sizes[clip, 1:]), "stretch")[0], 1
-                )
-    kept: dict[str, Any] = {"preview_steps": own.preview_steps, "preview_guidance_scale": own.preview_guidance_scale}
-    return PreviewConfig.model_construct(**kept, **changes)
+        preview = PreviewConfig(preview_prompts=settings.captions, preview_images=settings.reference_path)
+    if asked := asked_for(preview, held_out.data, objective.model):
+        return asked
+    dataset = objective.with_companions(held_out.dataset, held_out.data)
+    distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
+    for number, clip in enumerate(distinct[:: -(-len(distinct) // _PROMPTS)]):
+        examples = [condition.example(dataset, clip, folder, number) for condition in objective.model.conditions]
+        asked.append((dataset.caption(clip), {key: files[key] for files in examples for key in files}))
+    return asked
 
 
-def _recipe_of(subject: Subject) -> tuple[DiffusionRecipe, bool]:
-    """Also return whether its objective starts from the run's starting weights. A LoRA's checkpoint names its model."""
+def _objective_of(subject: Subject) -> tuple[Denoising, bool]:
+    """Also return whether it starts from the run's starting weights. A LoRA's checkpoint names its model."""
     if subject.checkpoints[-1].is_lora:
-        return subject.recipe(), True
+        return subject.objective(), True
     try:
-        return subject.recipe_at_the_start(), True
+        return subject.objective_at_the_start(), True
     except UserError as error:
-        recipe = subject.recipe()
+        objective = subject.objective()
         log.warning("The starting weights of %s are left out: %s", subject.name, error.message)
-        return recipe, False
+        return objective, False
 
 
 class _Scorer:
@@ -87,41 +80,46 @@ class _Scorer:
         self,
         subject: Subject,
         held_out: Validation,
-        preview: PreviewConfig,
+        asked: Sequence[Asked],
         shape: BatchShape,
         settings: EvaluationConfig,
     ) -> None:
         self.subject, self.held_out = subject, held_out
-        self.recipe, self.has_start = _recipe_of(subject)
-        recipe, shapes = self.recipe, [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)]
-        recipe.preview, recipe.validates, recipe.seed = preview, True, subject.config.run.seed
-        recipe.data = held_out.data
-        recipe.preview_options = settings.model_dump(
-            include={"sampling_steps", "guidance_scale", "fast"}, exclude_none=True
+        self.objective, self.has_start = _objective_of(subject)
+        objective, shapes = (
+            self.objective,
+            [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)],
         )
-        recipe.check_settings(held_out.dataset, shapes)
-        recipe.check_inputs(held_out.dataset)
-        assert recipe.previews
-        self.previews, self.previews.seed = recipe.previews, settings.seed
+        own, chosen = subject.config.preview, {"seed", "sampling_steps", "guidance_scale", "fast"}
+        preview = own.model_copy(update={"preview_size": settings.preview_size or own.preview_size})
+        options = settings.model_dump(include=chosen, exclude_none=True)
+        objective.previews = self.previews = Previews(
+            objective.model, asked, preview, objective.record_at(shape), options
+        )
+        held_out.dataset = objective.with_companions(held_out.dataset, held_out.data)
+        objective.check_settings(held_out.dataset, shapes)
+        objective.check_inputs(held_out.dataset)
         dynamic = len(set(shapes[1:])) > 1
-        self.objective = recipe.build(shapes, dynamic, ALONE)["denoiser"]
-        self.loss = Graph(self.objective.loss, self.objective.inputs, dynamic, "the loss")
-        model = recipe.model
+        trained, self.frozen = objective.build(shapes, dynamic, ALONE)
+        self.trained = trained["denoiser"]
+        self.loss = Graph(self.trained.loss, self.trained.inputs, dynamic, "the loss")
+        model = objective.model
         self.kind = value_digest([subject.config.family, repr(model.architecture), model.vae.source, model.text.source])
 
     def inputs(self) -> list[tuple[int, list[Batch]]]:
         """Return each batch's number of clips, and its inputs at each noise level."""
         batches = self.held_out.own_batches(ONE_PROCESS)
-        return [(len(batch.clips), self.held_out.inputs(self.recipe, place, batch)) for place, batch in batches]
+        return [(len(batch.clips), self.held_out.inputs(self.objective, place, batch)) for place, batch in batches]
 
     def load_each(self, ema: bool) -> Iterator[int]:
         """Read each of the weights into the network, and yield their step."""
-        if self.objective.base:
-            loading.load_into(self.recipe.denoiser, self.objective.base)
-        waiting: list[Checkpoint | None] = [*[None] * self.has_start, *self.subject.checkpoints]
+        for network, weights in self.frozen:
+            loading.load_into(network, weights)
+        waiting: list[Checkpoint | None] = [None] if self.has_start else []
+        waiting += self.subject.checkpoints
         for each in waiting:
             try:
-                loading.load_into(self.objective.network, each.weights(ema) if each else self.objective.start)
+                loading.load_into(self.trained.network, each.weights(ema) if each else self.trained.start)
             except run.RemovedError as error:
                 log.warning("%s It is left out.", error.message)
                 if each and (newer := self.subject.successor(each)):
@@ -135,8 +133,8 @@ class _Scorer:
 
     def samples(self, folder: Path, page: Path) -> list[dict[str, Any]]:
         settings, made = self.previews.settings, []
-        for number, latents in enumerate(self.previews.latents(self.recipe.denoiser)):
-            pixels = self.recipe.model.vae.decode(latents, settings.frames)
+        for number, latents in enumerate(self.previews.latents(self.objective.network)):
+            pixels = self.previews.generation.decode(latents)
             write_clip(path := folder / f"{number:03d}.{'mp4' if len(pixels) > 1 else 'png'}", pixels, settings.fps)
             made.append(
                 {
@@ -148,8 +146,9 @@ class _Scorer:
         return made
 
     def release(self) -> None:
-        device.discard(self.recipe.denoiser.get_parameters())
-        self.recipe.model.vae.release()
+        device.discard(self.objective.network.get_parameters())
+        for encoder in self.objective.model.video_encoders():
+            encoder.release()
 
 
 def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
@@ -164,16 +163,16 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
     verdicts = [kernel_trial.for_training(each.config, each.checkpoints[-1]) for each in subjects]
     card.open_card()
     kernel_trial.agree(kernel_trial.strictest(verdicts))
-    preview = _previews(subjects[0], held_out, settings, folder)
+    asked = _asked(subjects[0], held_out, settings, folder)
     shape = BatchShape(1, int(record["num_frames"]), *record["image_size"])
     results: list[Result] = []
     inputs: dict[str, list[tuple[int, list[Batch]]]] = {}  # runs of one kind share them, whatever their noise settings
     with interruptible():
         for number, subject in enumerate(subjects, 1):
-            scorer = _Scorer(subject, held_out, preview, shape, settings)
+            scorer = _Scorer(subject, held_out, asked, shape, settings)
             if scorer.kind not in inputs:
                 inputs[scorer.kind] = scorer.inputs()
-            scorer.recipe.model.text.release()
+            scorer.objective.model.text.release()
             for step in scorer.load_each(settings.use_ema):
                 log.info("Evaluating %s at step %d", subject.name, step)
                 losses, group = scorer.losses(inputs[scorer.kind]), list(inputs).index(scorer.kind)

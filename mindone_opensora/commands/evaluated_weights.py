@@ -9,19 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.stored import stored_config
 from mindone_opensora.config.tools import EvaluateConfig
+from mindone_opensora.data.cache import without_stores
 from mindone_opensora.training.best import read_best
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.training.sources import SOURCE_OPTIONS
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
-
-_NO_STORED_DATA = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
 
 
 class Subject(NamedTuple):
@@ -32,26 +30,26 @@ class Subject(NamedTuple):
     config: DiffusionConfig
     best_step: int | None
 
-    def recipe(self) -> DiffusionRecipe:
+    def objective(self) -> Denoising:
         """As for resuming the run. It holds no starting weights of a whole model."""
-        return open_diffusion_recipe(self.config, self.checkpoints[-1].resumed_config)
+        return Denoising(self.config, self.checkpoints[-1].resumed_config)
 
-    def recipe_at_the_start(self) -> DiffusionRecipe:
+    def objective_at_the_start(self) -> Denoising:
         """Raise a UserError if the weights that a whole model began with are gone."""
         config, start = self.config, self.checkpoints[-1].record.get("start")
         if start:
             model = config.model.model_copy(update={"pretrained_model_path": start["source"]})
-            recipe = open_diffusion_recipe(config.model_copy(update={"model": model}))
-            if recipe.start.record().get("sampled_digest") != start.get("sampled_digest"):
+            objective = Denoising(config.model_copy(update={"model": model}))
+            if objective.start.record().get("sampled_digest") != start.get("sampled_digest"):
                 raise UserError(f"{start['source']} holds other weights now.")
-            return recipe
-        recipe = open_diffusion_recipe(config)
+            return objective
+        objective = Denoising(config)
         # An earlier release noted only the option, which may name a run that has gone on since.
-        if (weights := recipe.start.weights) and (source := weights.files[0].with_name(run.RECORD)).exists():
+        if (weights := objective.start.weights) and (source := weights.files[0].with_name(run.RECORD)).exists():
             own = self.checkpoints[-1].path / run.RECORD
             if own.exists() and source.stat().st_mtime > own.stat().st_mtime:
                 raise UserError(f"{weights.origin} was saved after this run.")
-        return recipe
+        return objective
 
     def successor(self, removed: Checkpoint) -> Checkpoint | None:
         """A run's newest checkpoint is removed only for a newer one, which takes its place."""
@@ -71,15 +69,15 @@ def spread(paths: list[Path], count: int, best: Path | None) -> list[Path]:
 
 
 def _stored_config(newest: Checkpoint, config: EvaluateConfig) -> DiffusionConfig:
-    settings, recipe = deepcopy(newest.record["config"]), newest.record["recipe"]
-    # The options may hold paths from another working folder, and the recipe has them whole.
-    places = {name: recipe[name] for name in SOURCE_OPTIONS if os.path.exists(recipe.get(name) or "")}
+    settings, remembered = deepcopy(newest.record["config"]), newest.record["recipe"]
+    # The options may hold paths from another working folder, and the record has them whole.
+    places = {name: remembered[name] for name in SOURCE_OPTIONS if os.path.exists(remembered.get(name) or "")}
     for section in (part for part in settings.values() if isinstance(part, dict)):
         section |= {name: place for name, place in places.items() if name in section}
     own = stored_config(str(newest.path / run.RECORD), settings)
     if not isinstance(own, DiffusionConfig):
         raise UserError(f"{newest.path} holds an autoencoder.", "Score it with `reconstruct`.")
-    return own.model_copy(update={"runtime": config.runtime, "data": own.data.model_copy(update=_NO_STORED_DATA)})
+    return own.model_copy(update={"runtime": config.runtime, "data": without_stores(own.data)})
 
 
 def open_subject(path: Path, config: EvaluateConfig) -> Subject:

@@ -14,18 +14,18 @@ from mindone_opensora.base.files import write_text
 from mindone_opensora.commands.download import downloads_of
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.plan_job import job_report, print_downloads, print_job
-from mindone_opensora.commands.recipes import open_recipe
-from mindone_opensora.commands.train import has_dynamic_shapes
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, BatchShape
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
-from mindone_opensora.config.sampling import SamplingConfig, VideoConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.planning.card_model import CardModel, read_card_model
 from mindone_opensora.planning.memory import MARGIN, DenoiserMemory, MemoryModel, cap_gib, choose_kept
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.sampling.settings import Defaults
+from mindone_opensora.training.build import has_dynamic_shapes
+from mindone_opensora.training.objectives.objective import open_objective
 
 log = logging.getLogger(__name__)
 
@@ -135,9 +135,7 @@ def _add_times(
     report: dict[str, Any], config: TrainConfig, times: DenoiserTime, worst: list[BatchShape], setup: Setup
 ) -> None:
     model, batches = times.model, config.optimizer.gradient_accumulation_steps
-    defaults = model.sampling_defaults(model.architecture, VideoConfig(), False)
-    defaults = defaults | model.pipeline_defaults(model.architecture, model.record(), 1)
-    steps = defaults.get("sampling_steps", SamplingConfig().sampling_steps)
+    steps = Defaults.of(model).under(SampleConfig()).sampling.sampling_steps
     for row, shape in zip(report["buckets"], worst, strict=True):
         seconds = batches * times.batch_seconds(shape, setup) + times.update_seconds(setup)
         row["estimated_seconds"] = round(seconds, 2)
@@ -171,9 +169,9 @@ def plan(
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
-    recipe, entries = open_recipe(config), config.data.batch_shapes()
+    objective, entries = open_objective(config), config.data.batch_shapes()
     shapes = [shape for _, sizes in entries for shape in sizes]
-    memory = recipe.memory(shapes)
+    memory = objective.memory(shapes)
     setup = Setup.of(config, cards)
     cap = cap_gib(config.runtime)
     budget = cap * (1 - MARGIN)
@@ -207,9 +205,7 @@ def plan(
         "recomputation": setup.kept.describe(),
         "caveat": CAVEAT,
     }
-    times = None
-    if isinstance(recipe, DiffusionRecipe) and isinstance(memory, DenoiserMemory):
-        times = recipe.times(memory, card, has_dynamic_shapes(config, shapes))
+    if times := objective.times(memory, card, has_dynamic_shapes(config, shapes)):
         _add_times(report, config, times, worst, setup)
     try:
         if config.data.csv_path:

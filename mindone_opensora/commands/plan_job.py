@@ -34,15 +34,11 @@ def _views(dataset: Dataset, batcher: Batcher, config: TrainConfig) -> Counter[S
 
 def _cache_bytes(model: DiffusionModel, dataset: Dataset, batcher: Batcher, config: TrainConfig) -> int:
     space, most = model.vae.space, model.architecture.model_max_length
-    channels = 2 * space.channels  # the mean and the deviation
-    values = sum(
-        count
-        * (
-            channels * math.prod(space.latent_size(*shape))
-            + sum(map(math.prod, model.vae.condition_shapes(BatchShape(1, *shape)).values()))
-        )
-        for shape, count in _views(dataset, batcher, config).items()
-    )
+    values = 0
+    for shape, count in _views(dataset, batcher, config).items():
+        sizes: list[tuple[int, ...]] = [(2, space.channels, *space.latent_size(*shape))]  # the mean and the deviation
+        sizes += [size for each in model.conditions for size in each.encoded_shapes(BatchShape(1, *shape)).values()]
+        values += count * sum(map(math.prod, sizes))
     captions = {dataset.caption(clip) for clip in batcher.buckets.drawable().tolist()}
     if model.text.settings.get("attends_to_padding"):
         tokens = most * len(captions)

@@ -14,15 +14,17 @@ from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.diffusion import multistep
+from mindone_opensora.modeling.request import REFERENCES, SampleRequest
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
 from mindone_opensora.reports.gallery import write_gallery
 from mindone_opensora.sampling.files import latent_files, read_latents, reserve_stem, write_latents, write_video
-from mindone_opensora.sampling.generation import Denoised, Generation, join_clips
+from mindone_opensora.sampling.generation import Generation, join_clips
 from mindone_opensora.sampling.generator import Embeddings, open_generator
-from mindone_opensora.sampling.requests import SampleRequest, given_prompts
+from mindone_opensora.sampling.requests import given_prompts
 from mindone_opensora.sampling.unfinished import Left, Remains, job_digest, what_is_left
+from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +43,12 @@ def sample(config: SampleConfig) -> list[Path]:
 
 
 def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
-    generation = Generation(open_generator(config, topology), config)
-    log.info("Making %d frame(s) of %dx%d", *generation.settings[:3])
+    generator = open_generator(config, topology)
+    generation = Generation(generator, config)
+    log.info("Making %d frame(s) of %dx%d", *generation.settings.shape)
     folder = Path(config.sampling.output_path)
     folder.mkdir(parents=True, exist_ok=True)
-    job = job_digest(generation)
+    job = job_digest(generation, generator.experts)
     left, remains = what_is_left(generation, folder, job), Remains(folder)
     left = _agreed(left, generation, topology.world)
     if done := len(generation.requests) - len(left.requests):
@@ -54,7 +57,7 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
     own = left.requests[topology.replica :: topology.replicas]
     requests = [request for request in own if request.number not in left.latents]
     embeddings, batches = generation.embed(requests), generation.batches(requests)
-    writer = _Writer(generation, folder, job, left.stems, remains, writes=topology.sample.rank == 0)
+    writer = _Writer(generation, generator.weights, folder, job, left.stems, remains, writes=topology.sample.rank == 0)
     try:
         for request in own:
             if request.number in left.latents:
@@ -83,19 +86,19 @@ def _agreed(left: Left, generation: Generation, world: Group) -> Left:
     return left if len(set(seen)) == 1 else Left(generation.requests, {}, {})
 
 
-def _reserve(generation: Generation, request: SampleRequest, computed: int, folder: Path, job: str) -> Path:
-    config, weights, vae = generation.config, generation.generator.weights, generation.model.vae
+def _reserve(generation: Generation, weights: Weights, request: SampleRequest, folder: Path, job: str) -> Path:
+    config, vae = generation.config, generation.model.vae
     per_prompt = {"sampling": {"captions", "prompt_path"}, "conditioning": {"reference_path", "mask_strategy"}}
     settings = {
         "prompt": request.prompt,
         "repeat": request.repeat,
         "job": job,
         "number": request.number,
-        "reference_path": ";".join(map(str, request.references)),
+        **{key: ";".join(map(str, paths)) for key, paths in {REFERENCES: (), **request.files}.items()},
         "mask_strategy": request.strategy,
         **generation.settings._asdict(),
         "solver": multistep.NAME if config.sampling.fast else generation.settings.sampler,
-        "computed_steps": computed,
+        "computed_steps": generation.settings.steps_taken,
         "loops": config.conditioning.loop,
         "overlap": generation.overlap,
         "save_fps": config.video.save_fps or config.video.fps,
@@ -113,9 +116,16 @@ class _Writer:
     """Every rank of a replica computes with it, and the first one `writes`."""
 
     def __init__(
-        self, generation: Generation, folder: Path, job: str, stems: dict[int, Path], remains: Remains, writes: bool
+        self,
+        generation: Generation,
+        weights: Weights,
+        folder: Path,
+        job: str,
+        stems: dict[int, Path],
+        remains: Remains,
+        writes: bool,
     ) -> None:
-        self.remains = remains
+        self.weights, self.remains = weights, remains
         self.generation, self.folder, self.job, self.stems, self.writes = generation, folder, job, dict(stems), writes
         self.settings, video = generation.config.sampling, generation.config.video
         self.fps = video.save_fps or video.fps
@@ -136,12 +146,11 @@ class _Writer:
         """Latents reach the disk before decoding starts, and stay there if it fails."""
         stored: dict[int, Path] = {}
 
-        def store(loops: Sequence[Denoised]) -> None:
-            by_sample = np.stack([clips.latents for clips in loops], 1)
-            for request, computed, own in zip(batch, loops[0].computed.tolist(), by_sample, strict=True):
+        def store(loops: Sequence[np.ndarray]) -> None:
+            for request, own in zip(batch, np.stack(loops, 1), strict=True):
                 if request.number not in self.stems:
                     self.remains.free_name(prompt_stem(request.number, request.prompt))
-                    self.stems[request.number] = _reserve(self.generation, request, computed, self.folder, self.job)
+                    self.stems[request.number] = _reserve(self.generation, self.weights, request, self.folder, self.job)
                 stored[request.number] = write_latents(self.stems[request.number], own, self.keeps_latents)
 
         try:

@@ -1,18 +1,34 @@
-"""The image that each clip starts from in image-to-video training: a listed one, or its window's first frame."""
+"""The ways in which a video starts from an image."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
+from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.table import locate, read_table
+from mindone_opensora.config.sampling import ConditioningConfig
+from mindone_opensora.data.dataset import Companion, Dataset
+from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import filled_lines
+from mindone_opensora.data.windows import View
 from mindone_opensora.media.excerpt import ClipFile
-from mindone_opensora.media.transforms import Size, fit_frames
+from mindone_opensora.media.transforms import Size, crop_to_shape, fit_frames, normalise
 from mindone_opensora.media.video import open_clip
+from mindone_opensora.media.write import write_clip
+from mindone_opensora.modeling.autoencoder import Autoencoder, draw_latents, sample_latents
+from mindone_opensora.modeling.condition import Condition
+from mindone_opensora.modeling.encoders import ImageTokenizer
+from mindone_opensora.modeling.request import REFERENCES, Files, SampleBatch, SampleRequest, SampleSettings
+from mindone_opensora.weights.formats import Fields
+
+# The logarithm of the deviation of the noise on a training image is normal, with this mean and deviation.
+IMAGE_NOISE = (-3.0, 0.5)
 
 
 def listed_images(image_list: Path, count: int, partner: str | Path, encoding: str | None) -> list[Path]:
@@ -27,20 +43,165 @@ def listed_images(image_list: Path, count: int, partner: str | Path, encoding: s
     return paths
 
 
-def start_files(dataset: Dataset, config: DataConfig) -> list[ClipFile]:
-    """Return, for each clip, its listed image, or else its own file."""
-    if not config.image_list:
-        return [dataset.file(clip) for clip in range(len(dataset))]
-    table = read_table(config)
-    images = listed_images(config.image_list, len(table.names), str(config.csv_path), config.table_encoding)
-    rows = zip(
-        map(table.label, range(len(images))), table.captions, images, strict=True
-    )  # the dataset is these, less the bad ones
-    kept = zip(map(dataset.name, range(len(dataset))), dataset.captions, strict=True)
-    return [next(image for name, caption, image in rows if (name, caption) == clip) for clip in kept]
+def _fitted(file: ClipFile, size: Size, transform: str) -> np.ndarray:
+    """Return the first frame as a clip, uint8 [1, H, W, 3]."""
+    source = open_clip(file)
+    return fit_frames(source.frames([0]), 1, size, transform, source.is_still)
 
 
-def read_images(paths: Sequence[ClipFile], size: Size, transform: str) -> np.ndarray:
-    """Read the first frames, as uint8 [B, 1, H, W, 3]."""
-    sources = map(open_clip, paths)
-    return np.stack([fit_frames(source.frames([0]), 1, size, transform, source.is_still) for source in sources])
+def _cropped(request: SampleRequest, settings: SampleSettings) -> np.ndarray:
+    frame = next(iter(open_clip(request.references[0]).frames([0])))
+    return frame if settings.stretches_images else crop_to_shape(frame, settings.size)
+
+
+def _resized(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
+    """As diffusers fits an image to the size."""
+    return np.asarray(Image.fromarray(image).resize((settings.width, settings.height), Image.Resampling.LANCZOS))
+
+
+class _StartImage(Condition):
+    accepted = (REFERENCES,)
+    required: tuple[str, ...] = (REFERENCES,)
+
+    def __init__(self, vae: Autoencoder) -> None:
+        self.vae = vae
+
+    def example(self, dataset: Dataset, clip: int, folder: Path, number: int) -> Files:
+        if not self.required:
+            return {}
+        path = folder / "first-frames" / f"{number:03d}.png"
+        write_clip(path, _fitted(dataset.file(clip), tuple(dataset.sizes[clip, 1:]), "stretch"), 1)
+        return {REFERENCES: (path,)}
+
+    def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:
+        if len(request.references) > 1:
+            raise UserError(f"This model takes one image in {REFERENCES}, not {len(request.references)}.", "Keep one.")
+        for path in request.references:
+            open_clip(path)
+
+
+def noisy_images(images: np.ndarray, log_deviation: float, noise: np.ndarray) -> np.ndarray:
+    """Return what training encodes in place of images in [-1, 1]. One draw from `IMAGE_NOISE` serves a whole batch."""
+    return images + np.float32(math.exp(log_deviation)) * noise
+
+
+def _start_of_window(view: View) -> View:
+    return view._replace(shape=(1, *view.shape[1:]), stride=1)
+
+
+def _listed_image(view: View) -> View:
+    return _start_of_window(view)._replace(start=0, backend="av")
+
+
+class NoisedImage(_StartImage):
+    """The input `image` is one latent frame. Training noises its pixels, so no cache can hold it."""
+
+    runs_the_vae = True
+
+    def __init__(self, vae: Autoencoder, scale: Callable[[bool], float]) -> None:
+        """`scale` gives the factor on the latent, in sampling if it is given True."""
+        super().__init__(vae)
+        self.scale = scale
+
+    def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
+        if data.image_list:
+            count = len(dataset) + len(dataset.rejected)
+            images = listed_images(data.image_list, count, str(data.csv_path), data.table_encoding)
+            listed = dataclasses.replace(dataset, names=[str(images[row].absolute()) for row in dataset.rows], cuts={})
+            return {"start_image": Companion(listed, _listed_image, is_cached=False)}
+        # Without a cache, the clips' own pixels hold the first frame already.
+        return {"start_image": Companion(dataset, _start_of_window, is_cached=False)} if data.cache_folder else {}
+
+    def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
+        return {"start_image": pixels_of(shape._replace(frames=1))}
+
+    def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
+        images = normalise(given["start_image"] if "start_image" in given else given["pixels"][:, :1])
+        noisy = noisy_images(images, rng.normal(*IMAGE_NOISE), rng.standard_normal(images.shape, np.float32))
+        return {"image": sample_latents(self.vae.moments(noisy), rng) * self.scale(False)}
+
+    def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
+        settings, latents = batch.settings, []
+        transform = "stretch" if settings.stretches_images else "area_crop"
+        for request, source in zip(batch.requests, batch.sources, strict=True):
+            moments = self.vae.moments(_fitted(request.references[0], settings.size, transform)[None])
+            latents.append(sample_latents(moments, source(settings.steps + 1)) * self.scale(True))
+        return {"image": np.concatenate(latents)}
+
+
+class ImageChannels(_StartImage):
+    """The input `image` has channels that mark the given frame, and then the latents of that frame before grey ones.
+
+    With an image encoder there is also the input `image_tokens`.
+    """
+
+    def __init__(self, vae: Autoencoder, mask_channels: int, tokenizer: ImageTokenizer | None) -> None:
+        super().__init__(vae)
+        self.mask_channels, self.tokenizer = mask_channels, tokenizer
+        self.encoders = (tokenizer,) if tokenizer else ()
+
+    def cache_key(self) -> Fields:
+        return {"image_conditions": self.tokenizer.settings if self.tokenizer else "latents"}
+
+    def _encoded(self, fitted: np.ndarray, originals: Sequence[np.ndarray], frames: int) -> Batch:
+        videos = np.zeros((len(fitted), 3, frames, *fitted.shape[1:3]), np.float32)
+        videos[:, :, :1] = normalise(fitted[:, None])
+        encoded = {"image": self.vae.space.normalise(draw_latents(self.vae.moments(videos), None))}
+        if self.tokenizer:
+            encoded["image_tokens"] = self.tokenizer.tokens(originals)
+        return encoded
+
+    def encode(self, media: Batch) -> Batch:
+        pixels = media["pixels"]
+        return self._encoded(pixels[:, 0], list(pixels[:, 0]), pixels.shape[1])
+
+    def encoded_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        space = self.vae.space
+        shapes: dict[str, tuple[int, ...]] = {"image": (shape.samples, space.channels, *space.latent_size(*shape[1:]))}
+        if self.tokenizer:
+            shapes["image_tokens"] = (shape.samples, *self.tokenizer.token_shape)
+        return shapes
+
+    def _inputs(self, encoded: Batch) -> Batch:
+        image = encoded["image"]
+        mask = np.zeros((len(image), self.mask_channels, *image.shape[2:]), np.float32)
+        mask[:, :, 0] = 1
+        inputs = {"image": np.concatenate((mask, image), 1)}
+        if self.tokenizer:
+            inputs["image_tokens"] = encoded["image_tokens"]
+        return inputs
+
+    def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
+        return self._inputs(given)
+
+    def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
+        images = [_cropped(request, batch.settings) for request in batch.requests]
+        fitted = np.stack([_resized(image, batch.settings) for image in images])
+        encoded = self._encoded(fitted, images, batch.settings.frames)
+        if self.tokenizer:
+            self.tokenizer.move_to_host()
+        return self._inputs(encoded)
+
+
+class CleanFirstFrame(_StartImage):
+    """The first latent frame is left without noise: in this share of the training clips, and if a request has one."""
+
+    required = ()
+
+    def __init__(self, vae: Autoencoder, probability: float) -> None:
+        super().__init__(vae)
+        self.probability = probability
+
+    def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
+        is_noisy = drawn["x_mask"].copy()
+        count, frames = is_noisy.shape
+        is_noisy[:, 0] = (rng.random(count) >= self.probability) | (frames == 1)
+        return {"x_mask": is_noisy}
+
+    def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
+        latents, edit_ratios = start["latents"].copy(), start["edit_ratios"].copy()
+        for place, request in enumerate(batch.requests):
+            if request.references:
+                image = _resized(_cropped(request, batch.settings), batch.settings)
+                latents[place, :, :1], edit_ratios[place, 0] = self.vae.encode(image[None]), 0
+        return {"latents": latents, "edit_ratios": edit_ratios}

@@ -30,6 +30,7 @@ from mindone_opensora.data.cache_store import (
 from mindone_opensora.data.captions import has_words_at_risk
 from mindone_opensora.data.dataset import Dataset, file_corrections
 from mindone_opensora.data.memo import FileMemo
+from mindone_opensora.data.old_caches import OLD_FOLDERS, OldLatents, OldTexts, in_old_files
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import Shape, View, Window, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
@@ -60,7 +61,8 @@ class Encoder(NamedTuple):
     digest: str  # of everything on the encoder's side that changes its output
     info: dict
     encode: Callable
-    conditions: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None  # more to store with a clip's latents
+    # More to store with a clip's latents, from its `pixels` and those of its companions:
+    conditions: Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]] | None = None
 
 
 class CachedView(NamedTuple):
@@ -120,6 +122,11 @@ class Cache:
             raise UserError(f"{path} is not a cache record of version {CACHE_VERSION}.", _REFILL)
         return record["digest"], record["info"]
 
+    def encoder_digest(self, kind: str) -> str:
+        """It is empty if the cache holds no entries of that kind."""
+        record = self.encoder_record(kind)
+        return record[0] if record else ""
+
     def record_encoder(self, kind: str, encoder: Encoder) -> None:
         record = {"version": CACHE_VERSION, "digest": encoder.digest, "info": encoder.info}
         try:
@@ -135,8 +142,7 @@ class Cache:
         return CacheKey("text", caption, encoder, ("all words",) if differs else ())
 
     def empty_text(self) -> np.ndarray:
-        record = self.encoder_record("text")
-        entry = record and read_entry(self.folder, self.text_key("", record[0]))
+        entry = read_entry(self.folder, self.text_key("", self.encoder_digest("text")))
         if not entry:
             raise UserError(f"The cache {self.folder} lacks the empty caption, for class_dropout_prob.", _REFILL)
         return entry.values
@@ -207,19 +213,20 @@ class Contents:
         self, cache: Cache, dataset: Dataset, config: DataConfig, encoders: tuple[str, str] | None = None
     ) -> None:
         self.cache, self.folder, self.dataset, self.config = cache, cache.folder, dataset, config
-        self.text_encoder, self.latent_encoder = encoders or (
-            (cache.encoder_record(kind) or [""])[0] for kind in ("text", "latent")
-        )
+        self.text_encoder, self.latent_encoder = encoders or map(cache.encoder_digest, ("text", "latent"))
         if not (self.text_encoder or self.latent_encoder):
             raise UserError(f"{self.folder} holds no cache.", _REFILL)
-        for encoder, option in ((self.text_encoder, "text_embed_folder"), (self.latent_encoder, "vae_latent_folder")):
-            if encoder and getattr(config, option):
-                raise UserError(f"Both {option} and the cache {self.folder} would supply the same data.", "Unset one.")
+        for kind, encoder in (("text", self.text_encoder), ("latent", self.latent_encoder)):
+            if encoder and in_old_files(config, kind):
+                raise UserError(
+                    f"Both {OLD_FOLDERS[kind]} and the cache {self.folder} would supply the same data.", "Unset one."
+                )
         self.buckets = Buckets(dataset.sizes, config)
         self.clips = self.buckets.drawable().tolist()
-        self._digests = (
-            cache.clip_digests(dataset, self.clips, config.num_parallel_workers) if self.latent_encoder else {}
-        )
+        clips, threads = self.clips if self.latent_encoder else [], config.num_parallel_workers
+        self._digests = cache.clip_digests(dataset, clips, threads) if clips else {}
+        cached = {name: each.clips for name, each in dataset.companions.items() if each.is_cached}
+        self._companion_digests = {name: cache.clip_digests(files, clips, threads) for name, files in cached.items()}
         is_corrected = self.latent_encoder and config.data_rules > 1
         self._corrections = file_corrections(dataset, self.clips, config, self.folder) if is_corrected else {}
 
@@ -228,7 +235,8 @@ class Contents:
 
     def text_keys(self) -> list[CacheKey]:
         has_empty = bool(self.text_encoder) and self.cache.needs.drops_captions
-        return [*map(self.text_key, self.captioned()), *[self.cache.text_key("", self.text_encoder)] * has_empty]
+        keys = [self.text_key(clip) for clip in self.captioned()]
+        return [*keys, self.cache.text_key("", self.text_encoder)] if has_empty else keys
 
     def claim(self) -> Path:
         keys = [*self.text_keys(), *(key for _, _, key in self.views() if key)]
@@ -248,10 +256,14 @@ class Contents:
             fields = (*fields, view.fps)
         if clip in self._corrections:  # an entry without them may hold the pixels as they are stored
             fields = (*fields, *self._corrections[clip])
+        for name, digests in self._companion_digests.items():
+            fields = (*fields, name, digests[clip][0])
         return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
 
     def has_changed(self, clip: int) -> bool:
-        return stamp(self.dataset.path(clip)) != self._digests[clip][1]
+        sources = [(self.dataset, self._digests)]
+        sources += [(self.dataset.companions[name].clips, digests) for name, digests in self._companion_digests.items()]
+        return any(stamp(files.path(clip)) != digests[clip][1] for files, digests in sources)
 
     def captioned(self) -> list[int]:
         """One clip for each distinct caption."""
@@ -288,6 +300,26 @@ class Contents:
         return Window(entry.values, **entry.facts, conditions=entry.extras)
 
 
+def open_stores(
+    cache: Cache | None, dataset: Dataset, config: DataConfig
+) -> tuple[Contents | OldTexts | None, Contents | OldLatents | None]:
+    """Return what supplies the embeddings and the latents in place of their encoders."""
+    contents = Contents(cache, dataset, config) if cache else None
+    texts: Contents | OldTexts | None = contents if contents and contents.text_encoder else None
+    latents: Contents | OldLatents | None = contents if contents and contents.latent_encoder else None
+    if in_old_files(config, "text"):
+        texts = OldTexts(dataset.names, config)
+        texts.check(dataset.captions)
+    if in_old_files(config, "latent"):
+        latents = OldLatents(dataset.names, config)
+        latents.check(dataset.names)
+    return texts, latents
+
+
+def without_stores(config: DataConfig) -> DataConfig:
+    return config.model_copy(update=dict.fromkeys(("cache_folder", *OLD_FOLDERS.values())))
+
+
 def _finite(values: Any, name: str, dtype_option: str = "vae_dtype") -> np.ndarray:
     if not np.isfinite(values).all():
         raise UserError(f"The encoder of {name!r} gave values that are not finite.", overflow_remedy(dtype_option))
@@ -321,8 +353,13 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
             return pool.submit(dataset.name(clip), read_window, dataset.file(clip), view)
 
         for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), **SLOW_BAR):
-            name = dataset.name(needed[key][0])
-            if contents.has_changed(needed[key][0]):
+            clip, view = needed[key]
+            name = dataset.name(clip)
+            try:
+                media = dataset.read_companions(clip, view, pool, cached=True)
+            except BadClip as error:
+                window = error
+            if contents.has_changed(clip):
                 raise UserError(f"{name!r} changed while the cache was being filled.", _REFILL)
             if isinstance(window, BadClip):
                 # Recorded, so that cached training replaces the clip just as uncached training would.
@@ -330,7 +367,8 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
                 write_entry(contents.folder, key, Entry(np.zeros(1), {"failure": window.reason}))
                 continue
             moments = _finite(encoder.encode(window.values[None])[0], name)
-            conditions = encoder.conditions(window.values[None]) if encoder.conditions else {}
+            media = {label: pixels[None] for label, pixels in (media | {"pixels": window.values}).items()}
+            conditions = encoder.conditions(media) if encoder.conditions else {}
             extras = {label: _finite(rows[0], name) for label, rows in conditions.items()}
             facts = {"fps": window.fps, "source_frames": window.source_frames}
             write_entry(contents.folder, key, Entry(moments, facts, extras))

@@ -6,10 +6,10 @@ import logging
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -18,11 +18,13 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp, user_cache_folder, value_digest
 from mindone_opensora.base.waiting import SLOW_BAR, doing
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.data.columns import MissingColumn
 from mindone_opensora.data.memo import FileMemo
-from mindone_opensora.data.old_caches import OldLatents
+from mindone_opensora.data.old_caches import OldLatents, in_old_files
 from mindone_opensora.data.table import Table, clip_file, labelled, locate, read_table
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.trigger import has_placeholder
+from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.excerpt import ClipFile, Cut
 from mindone_opensora.media.source import MAX_FRAMES, MAX_PIXELS, BadClip
@@ -39,6 +41,18 @@ UNREAD_CAPTION = "its caption is not read"
 CaptionFault = Callable[[str], str | None]
 
 
+def _same_view(view: View) -> View:
+    return view
+
+
+class Companion(NamedTuple):
+    """Files that are read with the clips, for a condition."""
+
+    clips: "Dataset"  # with a row for each of them
+    view_of: Callable[[View], View] = _same_view  # what to read, given the view of the clip
+    is_cached: bool = True  # or else it is read in every step, even beside a cache
+
+
 @dataclass(frozen=True)
 class Dataset:
     root: Path
@@ -47,6 +61,8 @@ class Dataset:
     sizes: np.ndarray  # int32 [clips, 3]: frames, height, width
     rejected: list[tuple[str, str]] = field(default_factory=list)  # the name and reason of each row left out
     cuts: dict[int, Cut] = field(default_factory=dict)
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # of the table, for each clip
+    companions: dict[str, Companion] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -64,9 +80,25 @@ class Dataset:
     def file(self, clip: int) -> ClipFile:
         return clip_file(self.path(clip), self.cuts.get(clip))
 
+    def read_companions(self, clip: int, view: View, pool: WorkerPool, cached: bool) -> dict[str, np.ndarray]:
+        """Return the pixels of those whose encoding a cache holds, or of the others."""
+        pixels = {}
+        for name, (files, view_of, is_cached) in self.companions.items():
+            if is_cached == cached:
+                window = pool.submit(files.name(clip), read_window, files.file(clip), view_of(view)).result()
+                if isinstance(window, BadClip):
+                    raise BadClip(self.name(clip), f"its {name} {files.name(clip)} cannot be read: {window.reason}")
+                pixels[name] = window.values
+        return pixels
+
     @cached_property
     def digest(self) -> str:
         return self._digest_from(0)
+
+    @cached_property
+    def companion_digests(self) -> dict[str, str]:
+        """Of the names of the cached ones. The others follow from options, which a resumed run compares."""
+        return {name: each.clips.portable_digest for name, each in self.companions.items() if each.is_cached}
 
     @cached_property
     def portable_digest(self) -> str:
@@ -125,10 +157,10 @@ def file_corrections(dataset: Dataset, clips: list[int], config: DataConfig, fol
 
 
 def _probe_old_latents(table: Table, rows: list[int], config: DataConfig) -> Iterator[tuple[int, list[int] | str]]:
-    latents = OldLatents(config)
+    latents = OldLatents(table.names, config)
     for row in rows:
         try:
-            yield row, latents.size(table.names[row])
+            yield row, latents.size(row)
         except BadClip as error:
             yield row, error.reason
 
@@ -142,11 +174,11 @@ def inspect_table(
     pixels = sizes[:, 1].astype(np.int64) * sizes[:, 2]
     doubtful = (sizes == 0).any(axis=1) | (pixels > MAX_PIXELS) | (sizes[:, 0] > MAX_FRAMES)
     doubtful[list(table.cuts)] = True  # their sizes may be those of the whole file
-    if every_frame or config.filter_data or config.vae_latent_folder or config.target_fps:
+    if every_frame or config.filter_data or in_old_files(config, "latent") or config.target_fps:
         doubtful[:] = True
     rows = [row for row in np.flatnonzero(doubtful).tolist() if row not in reasons]
     if rows:
-        if config.vae_latent_folder:
+        if in_old_files(config, "latent"):
             facts = _probe_old_latents(table, rows, config)
         else:
             # Training plans from what PyAV finds; only a scan also tries the chosen decoder.
@@ -178,7 +210,27 @@ def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Da
         sizes = np.delete(sizes, list(reasons), axis=0)
     left_out = sorted(reasons)
     cuts = {row - bisect_left(left_out, row): cut for row, cut in table.cuts.items() if row not in reasons}
-    return Dataset(table.root, names, captions, sizes, [(table.label(row), why) for row, why in reasons.items()], cuts)
+    rejected, rows = (
+        [(table.label(row), why) for row, why in reasons.items()],
+        np.delete(np.arange(len(table.names)), left_out),
+    )
+    return Dataset(table.root, names, captions, sizes, rejected, cuts, rows.astype(np.int32))
+
+
+def companion_in_column(dataset: Dataset, config: DataConfig, column: str) -> Companion:
+    """Return the files that a column of the table names. They take the ranges and the windows of their clips."""
+    try:
+        cells = read_table(config.model_copy(update={"video_column": column}), need_captions=False).names
+    except MissingColumn as error:
+        raise UserError(error.message, f"This model needs a file for each clip in the column {column}.") from None
+    files = replace(dataset, names=[cells[row] for row in dataset.rows])
+    for clip, name in enumerate(files.names):
+        if not name or not files.path(clip).exists():
+            raise UserError(
+                f"In {config.csv_path}, the {column} of {printable(dataset.name(clip))} is {name!r}, which is no file.",
+                "Correct it, or remove the row.",
+            )
+    return Companion(files)
 
 
 def load_dataset(
@@ -189,7 +241,7 @@ def load_dataset(
     caption_fault: CaptionFault | None = None,
 ) -> Dataset:
     """Read the table and probe the sizes that it lacks. They are remembered in `state_folder` or the user's cache."""
-    need_captions = need_captions and not config.text_embed_folder
+    need_captions = need_captions and not in_old_files(config, "text")
     with doing(f"Reading {config.csv_path}"):
         table = read_table(config, need_captions)
     if not table.names:

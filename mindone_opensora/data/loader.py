@@ -1,10 +1,10 @@
 """Turns planned micro-batches into arrays, ahead of their use. A batch depends only on the seed and its plan."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +14,13 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.buckets import Buckets
-from mindone_opensora.data.cache import Cache, Contents
+from mindone_opensora.data.cache import Cache, Contents, open_stores
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import spare_clips
-from mindone_opensora.data.old_caches import OldLatents, OldTexts
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.decord_movie import require_decord
-from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.media.source import BadClip
 
 logger = logging.getLogger(__name__)
@@ -32,52 +30,35 @@ Failures = list[tuple[str, str]]
 
 @dataclass(frozen=True)
 class LoadedBatch:
-    """Exactly one of `pixels`, `moments` and `frame_moments` is set. Moments are the mean, then the deviation."""
+    """Exactly one of `pixels` and `moments` is set. Moments are the mean, then the deviation."""
 
     micro: MicroBatch  # as planned, unless no clip of its bucket could be read
     clips: tuple[int, ...]  # those really used
     names: list[str]
     captions: list[str]
     fps: np.ndarray  # float32 [B]
-    pixels: np.ndarray | None  # uint8 [B, T, H, W, 3]
-    moments: np.ndarray | None  # float32 [B, 2C, t, h, w]
-    frame_moments: np.ndarray | None  # float32 [B, 8, T, h, w], of the per-frame VAE
-    text: list[np.ndarray] | None  # float32 [tokens, channels] each
-    failures: Failures
-    start_images: np.ndarray | None = None  # uint8 [B, 1, H, W, 3], if the loader was given their files
-    conditions: dict[str, np.ndarray] | None = None  # what the cache holds besides `moments`, with a row for each clip
+    pixels: np.ndarray | None = None  # uint8 [B, T, H, W, 3]
+    moments: np.ndarray | None = None  # float32 [B, 2C, t, h, w]
+    is_by_frame: bool = False  # whether the moments are those of the per-frame VAE, as in the old port's files
+    text: list[np.ndarray] | None = None  # float32 [tokens, channels] each
+    conditions: dict[str, np.ndarray] = field(default_factory=dict)  # what is cached of them, or companions' pixels
+    failures: Failures = field(default_factory=list)
 
 
 class _Sample(NamedTuple):
     clip: int
     window: Window
     text: np.ndarray | None
-    start_image: np.ndarray | None
+    conditions: dict[str, np.ndarray]
 
 
 class Loader:
-    """Loads planned batches. `start_files` holds, for each clip, the file of the image that is to come with it."""
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        config: DataConfig,
-        seed: int,
-        cache: Cache | None = None,
-        start_files: Sequence[ClipFile] | None = None,
-    ) -> None:
-        self.dataset, self.config, self.seed, self._start_files = dataset, config, seed, start_files
+    def __init__(self, dataset: Dataset, config: DataConfig, seed: int, cache: Cache | None = None) -> None:
+        self.dataset, self.config, self.seed = dataset, config, seed
         self.bad_clips: dict[str, str] = {}
-        contents = Contents(cache, dataset, config) if cache else None
-        self._texts = contents if contents and contents.text_encoder else None
-        self._latents = contents if contents and contents.latent_encoder else None
-        self._old_texts = OldTexts(config) if config.text_embed_folder else None
-        self._old_latents = OldLatents(config) if config.vae_latent_folder else None
-        if self._old_texts:
-            self._old_texts.check(dataset.names, dataset.captions)
-        if self._old_latents:
-            self._old_latents.check(dataset.names, dataset.names)
-        if config.video_backend == "decord" and not (self._latents or self._old_latents):
+        self._texts, self._latents = open_stores(cache, dataset, config)
+        self._is_cached = isinstance(self._latents, Contents)
+        if config.video_backend == "decord" and not self._latents:
             require_decord()
         self._assigned = lru_cache(2)(lambda epoch: self._buckets.draw(seed, epoch))
         self.pool = WorkerPool(config.num_parallel_workers, config.decode_timeout)
@@ -141,10 +122,10 @@ class Loader:
         config, total, frames = self.config, int(self.dataset.sizes[clip, 0]), micro.bucket[0]
         rng = generator(self.seed, "window", micro.epoch, micro.index, slot)
         stride = int(rng.integers(config.frame_stride)) + 1 if config.random_stride else config.frame_stride
-        if self._latents and covers_clips(config):  # by turns, so that a few epochs see all of the clip
+        if self._is_cached and covers_clips(config):  # by turns, so that a few epochs see all of the clip
             starts = window_starts(total, frames, config)
             start = generator(self.seed, "turns", clip).permutation(starts)[micro.epoch % len(starts)]
-        elif config.views_per_clip or config.image_list or self._latents:
+        elif config.views_per_clip or config.image_list or self._is_cached:
             start = rng.choice(window_starts(total, frames, config))
         else:
             start = rng.integers(last_start(total, frames, stride) + 1)
@@ -154,21 +135,11 @@ class Loader:
         name, view = self.dataset.name(clip), self._view(micro, slot, clip)
         if self._latents:
             return self._readers.submit(self._latents.window, clip, view)
-        if self._old_latents:
-            return self._readers.submit(self._old_latents.read, name, view)
         return self.pool.submit(name, read_window, self.dataset.file(clip), view)
 
-    def _start_image(self, micro: MicroBatch, slot: int, clip: int) -> np.ndarray | None:
-        """A listed image, or the window's first frame."""
-        if self._start_files is None:
-            return None
-        view = self._view(micro, slot, clip)._replace(shape=(1, *micro.bucket[1:]), stride=1)
-        if self.config.image_list:
-            view = view._replace(start=0, backend="av")
-        image = self.pool.submit(self.dataset.name(clip), read_window, self._start_files[clip], view).result()
-        if isinstance(image, BadClip):
-            raise image
-        return image.values
+    def _conditions(self, clip: int, view: View, window: Window) -> dict[str, np.ndarray]:
+        read = partial(self.dataset.read_companions, clip, view, self.pool)
+        return read(cached=False) | ((window.conditions or {}) if self._is_cached else read(cached=True))
 
     def _finish(self, micro: MicroBatch, slot: int, clip: int, read: Future, failures: Failures) -> _Sample | None:
         name, frames = self.dataset.name(clip), micro.bucket[0]
@@ -183,10 +154,8 @@ class Loader:
                 raise BadClip(
                     name, f"it has {window.source_frames} frames, not the table's {self.dataset.sizes[clip, 0]}"
                 )
-            image = self._start_image(micro, slot, clip)
-            if self._old_texts:
-                return _Sample(clip, window, self._old_texts.read(name), image)
-            return _Sample(clip, window, self._texts.text(clip) if self._texts else None, image)
+            conditions = self._conditions(clip, self._view(micro, slot, clip), window)
+            return _Sample(clip, window, self._texts.text(clip) if self._texts else None, conditions)
         except BadClip as error:
             failures.append((name, error.reason))
         self._check_limit(dict(failures))
@@ -225,19 +194,16 @@ class Loader:
                 raise self._too_many("No clip of this epoch can be read", dict(failures), "filter_data leaves them out")
             samples, micro = [replacement[0]], replacement[1]
         values = np.stack([sample.window.values for sample in samples])
-        images = [sample.start_image for sample in samples if sample.start_image is not None]
-        stored = [sample.window.conditions for sample in samples if sample.window.conditions]
         return LoadedBatch(
             micro=micro,
             clips=tuple(sample.clip for sample in samples),
             names=[self.dataset.name(sample.clip) for sample in samples],
             captions=[self.dataset.caption(sample.clip) for sample in samples],
             fps=np.array([sample.window.fps for sample in samples], np.float32),
-            pixels=None if self._latents or self._old_latents else values,
+            pixels=None if self._latents else values,
             moments=values if self._latents else None,
-            frame_moments=values if self._old_latents else None,
+            is_by_frame=bool(self._latents) and not self._is_cached,
             text=[sample.text for sample in samples if sample.text is not None] or None,
+            conditions={name: np.stack([each.conditions[name] for each in samples]) for name in samples[0].conditions},
             failures=failures,
-            start_images=np.stack(images) if images else None,
-            conditions={name: np.stack([each[name] for each in stored]) for name in stored[0]} if stored else None,
         )

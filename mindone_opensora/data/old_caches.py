@@ -19,6 +19,7 @@ from mindone_opensora.data.windows import View, Window, conditioning_rate, frame
 from mindone_opensora.media.source import BadClip
 
 UNREADABLE = (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+OLD_FOLDERS = {"text": "text_embed_folder", "latent": "vae_latent_folder"}  # the options that name them
 _SPATIAL_FACTOR = 8
 
 
@@ -73,20 +74,27 @@ def stored_path(folder: Path, name: str) -> Path:
     return locate(folder, os.path.splitext(name)[0] + ".npz")
 
 
+def in_old_files(config: DataConfig, kind: str) -> bool:
+    """Whether such files supply the "text" or the "latent" of each clip."""
+    return bool(getattr(config, OLD_FOLDERS[kind]))
+
+
 class _OldCache:
-    def __init__(self, folder: str | None, option: str) -> None:
-        self.folder = Path(folder or "").expanduser()
-        self.option = option
+    """It answers for a clip's number, as the contents of our own cache do."""
+
+    def __init__(self, names: Sequence[str], config: DataConfig, kind: str) -> None:
+        self.names, self.option = names, OLD_FOLDERS[kind]
+        self.folder = Path(getattr(config, self.option) or "").expanduser()
         if not self.folder.is_dir():
-            raise UserError(f"{option} {self.folder} is not a folder.", "Check its path.")
+            raise UserError(f"{self.option} {self.folder} is not a folder.", "Check its path.")
 
     def path(self, name: str) -> Path:
         return stored_path(self.folder, name)
 
-    def check(self, names: Sequence[str], contents: Sequence[str]) -> None:
+    def check(self, contents: Sequence[str]) -> None:
         """Stop unless every row has a file, and no rows with different contents share one."""
         owners: dict[Path, tuple[str, str]] = {}
-        for name, content in zip(names, contents, strict=True):
+        for name, content in zip(self.names, contents, strict=True):
             path = self.path(name)
             if not os.path.isfile(path):
                 raise UserError(f"{self.option} has no {str(path)!r} for {name!r}.", "Add it, or remove the row.")
@@ -98,7 +106,8 @@ class _OldCache:
                 )
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[Any]:
+    def _opened(self, clip: int) -> Iterator[Any]:
+        name = self.names[clip]
         path = self.path(name)
         try:
             with open_arrays(path) as arrays:
@@ -108,20 +117,20 @@ class _OldCache:
 
 
 class OldTexts(_OldCache):
-    def __init__(self, config: DataConfig) -> None:
-        super().__init__(config.text_embed_folder, "text_embed_folder")
+    def __init__(self, names: Sequence[str], config: DataConfig) -> None:
+        super().__init__(names, config, "text")
 
-    def read(self, name: str) -> np.ndarray:
+    def text(self, clip: int) -> np.ndarray:
         """float32 [real tokens, channels]."""
-        with self._opened(name) as arrays:
+        with self._opened(clip) as arrays:
             return real_tokens(arrays)
 
 
 class OldLatents(_OldCache):
     """Posteriors of the per-frame VAE for whole clips, at one size."""
 
-    def __init__(self, config: DataConfig) -> None:
-        super().__init__(config.vae_latent_folder, "vae_latent_folder")
+    def __init__(self, names: Sequence[str], config: DataConfig) -> None:
+        super().__init__(names, config, "latent")
         if not config.image_size:
             raise UserError("vae_latent_folder holds latents of one size.", "Set image_size to that size.")
         self.image_size = config.image_size
@@ -132,9 +141,9 @@ class OldLatents(_OldCache):
         if len(shape) != 4 or not shape[0] or shape[2:] != tuple(side // _SPATIAL_FACTOR for side in self.image_size):
             raise ValueError(f"latents of shape {shape} were not made at image_size {list(self.image_size)}")
 
-    def size(self, name: str) -> list[int]:
+    def size(self, clip: int) -> list[int]:
         """Frames, height and width, from the array's header alone."""
-        with self._opened(name) as arrays, arrays.zip.open("latent_mean.npy") as file:
+        with self._opened(clip) as arrays, arrays.zip.open("latent_mean.npy") as file:
             if np.lib.format.read_magic(file) != (1, 0):
                 raise ValueError("latent_mean is not a plain array")
             shape = np.lib.format.read_array_header_1_0(file)[0]
@@ -143,9 +152,9 @@ class OldLatents(_OldCache):
                 raise ValueError(f"it lacks {' and '.join(sorted(missing))}")
             return [shape[0], *self.image_size]
 
-    def read(self, name: str, view: View) -> Window:
+    def window(self, clip: int, view: View) -> Window:
         """Mean and deviation, float32 [2C, T, h, w]."""
-        with self._opened(name) as arrays:
+        with self._opened(clip) as arrays:
             mean, deviation = arrays["latent_mean"], arrays["latent_std"]
             self._check_shape(mean.shape)
             if deviation.shape != mean.shape:

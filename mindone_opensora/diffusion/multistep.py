@@ -9,14 +9,13 @@ that path, where `level` is the share of noise.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from mindone_opensora.diffusion.process import Process
-from mindone_opensora.diffusion.solvers import END_TIME, shift_times
-from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
+from mindone_opensora.diffusion.process import END_TIME, Process, shift_times
+from mindone_opensora.diffusion.solvers import Problem, Step, where_frames
 
 NAME = "stabilised-adams"  # in a sample's JSON; other arithmetic needs another name
 _SHARE_OF_STEPS = 0.5
@@ -41,7 +40,7 @@ def spaced_times(process: Process, steps: int, boundary: float | None = None) ->
     shares = (1 - np.arange(steps) / steps) ** _CROWDING
     if process.shift and process.shift < _LEAST_SHIFT:  # two shifts multiply
         shares = shift_times(END_TIME * shares, _LEAST_SHIFT / process.shift) / END_TIME
-    times = process.times(shares).astype(np.float32)
+    times = process.times_at(shares).astype(np.float32)
     if boundary is not None and steps > 1 and boundary < times[0]:
         times[1 + np.abs(times[1:] - boundary).argmin()] = np.nextafter(np.float32(boundary), np.float32(0))
     return times
@@ -56,31 +55,22 @@ def _travel(earlier: _Point, now: _Point, end: float) -> np.ndarray:
     return length * (now.flow + length / 2 * slope)
 
 
-def multistep(
-    predict: Predict,
-    latents: np.ndarray,
-    process: Process,
-    times: np.ndarray,
-    edit_ratios: np.ndarray,
-    edit_noise: Callable[[], np.ndarray],
-    boundary: float | None = None,
-) -> Iterator[Step]:
-    """A frame whose edit ratio [B, T] is below 1 holds a clean reference, and joins in as in `flow.euler_steps`."""
-    mixtures = [*map(process.mixture, times.tolist()), (1.0, 0.0)]
+def multistep(problem: Problem, times: np.ndarray, boundary: float | None = None) -> Iterator[Step]:
+    predict, process, latents, edit_ratios, new_noise = problem
+    mixtures = [(float(signal), float(noise)) for signal, noise in map(process.mixture, times.tolist())] + [(1.0, 0.0)]
     scales = [signal + noise for signal, noise in mixtures]
     levels = [noise / (signal + noise) for signal, noise in mixtures]
     active, history = edit_ratios == 1, list[_Point]()
     for index, time in enumerate(times.tolist()):
-        level, (signal, noise) = levels[index], mixtures[index]
         joining = (edit_ratios * END_TIME >= time) & ~active
         if joining.any():
-            latents = where_frames(joining, signal * latents + noise * edit_noise(), latents)
+            latents = where_frames(joining, process.add_noise(latents, new_noise(0, 0), time), latents)
         if boundary is not None and time < boundary <= times[index - 1]:
             history = []  # the other expert's flow says nothing of this one's
         active = active | joining
-        flow = process.flow(predict(latents, np.full(len(latents), time, np.float32), active), latents, time)
+        flow = process.to_flow(latents, predict(latents, np.full(len(latents), time, np.float32), active), time)
         history = [_Point(old.level, where_frames(joining, flow, old.flow)) for old in history[-2:]]
-        history.append(_Point(level, flow))
+        history.append(_Point(levels[index], flow))
         moved = scales[index + 1] * (latents / scales[index] + _travel(history[0], history[-1], levels[index + 1]))
         step = Step(latents, active, where_frames(active, moved, latents))
         latents = step.latents

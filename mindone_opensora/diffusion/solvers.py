@@ -1,87 +1,185 @@
-"""Rectified flow. Time 0 is data and time 1000 is noise; the network predicts data minus noise."""
+"""The solvers that lead from noise to data. Each serves any family whose process suits it."""
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import pairwise
-from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
-from mindspore import Tensor
 
-from mindone_opensora.diffusion.process import Process
-from mindone_opensora.modeling.diffusion import Predict, Step, where_frames
+from mindone_opensora.diffusion.process import END_TIME, Process
 
-END_TIME = 1000.0
+Predict = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # of latents, times [B] and noisy frames [B, T]
 
 
-def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
-    share = np.asarray(times, np.float64) / END_TIME
-    return np.minimum(END_TIME * ratio * share / (1 + (ratio - 1) * share), END_TIME).astype(np.float32)
+class Problem(NamedTuple):
+    """A frame whose edit ratio is below 1 holds a clean reference. It is noised, and joins in for that share."""
+
+    predict: Predict
+    process: Process
+    latents: np.ndarray
+    edit_ratios: np.ndarray  # [B, T]
+    noise: Callable[..., np.ndarray]  # new latents, drawn at a position. The positions decide a seed's video.
 
 
-def flow_process(ratio: float = 1.0) -> Process:
-    return Process(lambda shares: shift_times(END_TIME * shares, ratio), _mixture, "flow", ratio)
+class Schedule(NamedTuple):
+    times: np.ndarray  # at which the network is asked, from noise to data
+    ends: np.ndarray  # at which each step arrives
+    rounds_down: bool = False  # the times that UniPC tells the network, as diffusers does
+
+    @classmethod
+    def through(cls, times: np.ndarray) -> "Schedule":
+        return cls(times[:-1], times[1:])
 
 
-def _mixture(time: float) -> tuple[float, float]:
-    return 1 - time / END_TIME, time / END_TIME
+class Step(NamedTuple):
+    model_input: np.ndarray
+    active: np.ndarray  # [B, T]: the frames that were denoised
+    latents: np.ndarray
 
 
-def draw_times(rng: np.random.Generator, count: int, method: str, loc: float = 0.0, scale: float = 1.0) -> np.ndarray:
-    """Draw one time for each sample, before the shift."""
-    if method == "logit-normal":
-        return END_TIME / (1 + np.exp(-rng.normal(loc, scale, count)))
-    if method == "discrete-uniform":
-        return rng.integers(0, int(END_TIME), count).astype(np.float64)
-    return END_TIME * rng.random(count)
+def where_frames(chosen: np.ndarray, these: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.where(chosen[:, None, :, None, None], these, others)
 
 
-def draw_times_between(
-    rng: np.random.Generator, count: int, span: tuple[float, float], logit: tuple[float, float] | None
-) -> np.ndarray:
-    """Draw from the part in `span` of a logit-normal distribution of this mean and deviation, or of a uniform one."""
-    if logit is None:
-        return rng.uniform(*span, count)
-    normal = NormalDist(*logit)
-    ends = [normal.cdf(math.log(time / (END_TIME - time))) if 0 < time < END_TIME else time / END_TIME for time in span]
-    logits = [normal.inv_cdf(share) for share in np.clip(rng.uniform(ends[0], ends[1], count), 1e-12, 1 - 1e-12)]
-    return np.clip(END_TIME / (1 + np.exp(-np.array(logits))), *span)
-
-
-def add_noise(
-    clean: Tensor | np.ndarray, noise: Tensor | np.ndarray, times: Tensor | np.ndarray
-) -> Tensor | np.ndarray:
-    """`times` is [B] or, for each frame, [B, T]."""
-    share = times.reshape(times.shape[0], 1, -1, 1, 1) / END_TIME
-    return (1 - share) * clean + share * noise
-
-
-def sampling_times(steps: int, ratios: np.ndarray, discrete: bool = False) -> np.ndarray:
-    """Return [steps + 1, B], from noise down to 0. `ratios` holds each sample's shift; 1 is none."""
-    times = END_TIME * (1 - np.arange(steps + 1) / steps)
-    return shift_times((np.round(times) if discrete else times)[:, None], np.asarray(ratios)[None])
-
-
-def euler_steps(
-    predict: Predict,
-    latents: np.ndarray,
-    times: np.ndarray,
-    edit_ratios: np.ndarray,
-    step_noise: Callable[[int], np.ndarray],
-) -> Iterator[Step]:
-    """Follow the velocity, which is the first channels of the prediction, from noise to data.
-
-    A frame whose edit ratio [B, T] is below 1 holds a clean reference. It is noised and joins in once the time
-    has fallen to that share of 1000, so at 0 it comes out unchanged.
-    """
-    active = edit_ratios == 1
-    for index, (now, later) in enumerate(pairwise(times)):
+def euler(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    """For a flow. The schedule may have a column for each sample. A frame at the ratio 0 comes out unchanged."""
+    predict, process, latents, edit_ratios, noise = problem
+    active, ones = edit_ratios == 1, np.ones(len(latents), np.float32)
+    for index, (time, end) in enumerate(zip(schedule.times, schedule.ends, strict=True)):
+        now, later = np.float32(time) * ones, np.float32(end) * ones
         due = edit_ratios * END_TIME >= now[:, None]
         if (joining := due & ~active).any():
-            latents = where_frames(joining, add_noise(latents, step_noise(index), now), latents)
+            latents = where_frames(joining, process.add_noise(latents, noise(0, index), now), latents)
         active = active | due
         velocity = predict(latents, now, active)[:, : latents.shape[1]]
         moved = latents + velocity * ((now - later) / END_TIME).reshape(-1, 1, 1, 1, 1)
         step = Step(latents, active, where_frames(active, moved, latents))
         latents = step.latents
         yield step
+
+
+def _kept(process: Process, time: float) -> float:
+    """Return the data's share of the variance."""
+    return float(process.mixture(time)[0]) ** 2
+
+
+def _ancestral(problem: Problem, schedule: Schedule, is_stochastic: bool) -> Iterator[Step]:
+    """As upstream, a reference counts as clean in the step that noises it, and goes through the last one."""
+    predict, process, latents, edit_ratios, noise = problem
+    count = len(schedule.times)
+    joins_at = (edit_ratios.astype(np.float32) * np.float32(count)).astype(np.int64)
+    for index, (time, end) in enumerate(zip(schedule.times, schedule.ends, strict=True)):
+        left, now, later = count - 1 - index, _kept(process, time), _kept(process, end)
+        if (joining := joins_at == left).any():
+            latents = where_frames(joining, process.add_noise(latents, noise(0, index), time), latents)
+        prediction = predict(latents, np.full(len(latents), time, np.float32), joins_at > left)
+        clean = process.to_clean(latents, prediction, time)
+        if is_stochastic and left:
+            beta, share = 1 - now / later, prediction[:, latents.shape[1] :]
+            least, most = math.log(beta * (1 - later) / (1 - now)), math.log(beta)
+            mean = (beta * math.sqrt(later) * clean + (1 - later) * math.sqrt(1 - beta) * latents) / (1 - now)
+            moved = mean + np.exp(((1 + share) * most + (1 - share) * least) / 4) * noise(1, index)
+        else:
+            stays = math.sqrt((1 - later) / (1 - now))
+            moved = stays * latents + (math.sqrt(later) - stays * math.sqrt(now)) * clean
+        step = Step(latents, joins_at > left, where_frames(joins_at >= left, moved, latents))
+        latents = step.latents
+        yield step
+
+
+def ddim(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    return _ancestral(problem, schedule, is_stochastic=False)
+
+
+def ddpm(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    """For a network whose further channels say where the variance lies between its two bounds."""
+    return _ancestral(problem, schedule, is_stochastic=True)
+
+
+def _log_snr(kept: float) -> float:
+    return math.log(kept / (1 - kept)) if kept else -math.inf
+
+
+def dpm(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    """The stochastic DPM-Solver++ of order 2. It takes no references."""
+    predict, process, latents, edit_ratios, noise = problem
+    active = edit_ratios == 1
+    previous: tuple[float, np.ndarray] | None = None
+    for index, (time, end) in enumerate(zip(schedule.times, schedule.ends, strict=True)):
+        now, later = _kept(process, time), _kept(process, end)
+        prediction = predict(latents, np.full(len(latents), time, np.float32), active)
+        aim = clean = process.to_clean(latents, prediction, time)
+        if previous is not None and end >= 0:
+            ratio = (_log_snr(later) - _log_snr(now)) / (_log_snr(now) - _log_snr(previous[0]))
+            aim = clean + ratio / 2 * (clean - previous[1])
+        previous = now, clean
+        decay = now * (1 - later) / (later * (1 - now))
+        moved = math.sqrt(decay * (1 - later) / (1 - now)) * latents + math.sqrt(later) * (1 - decay) * aim
+        moved = moved + math.sqrt((1 - later) * (1 - decay)) * noise(index + 1)
+        yield Step(latents, active, moved)
+        latents = moved
+
+
+class _Point(NamedTuple):
+    sigma: float
+    latents: np.ndarray
+    clean: np.ndarray  # the network's estimate
+
+
+def _log_ratio(sigma: float) -> float:
+    return math.log((1 - sigma) / sigma)
+
+
+def _move(start: _Point, sigma: float, clean: np.ndarray) -> np.ndarray:
+    """Solve the flow exactly, as if the estimate stayed at `clean` all the way."""
+    kept = sigma / start.sigma
+    return kept * start.latents + (1 - kept) * clean
+
+
+def _trend(earlier: _Point, start: _Point, sigma: float) -> tuple[np.ndarray, float]:
+    """Return how the estimate would change over the step if it went on as before, and where the earlier point lies."""
+    place = (_log_ratio(earlier.sigma) - _log_ratio(start.sigma)) / (_log_ratio(sigma) - _log_ratio(start.sigma))
+    return (earlier.clean - start.clean) / place, place
+
+
+def _predicted(history: list[_Point], sigma: float) -> np.ndarray:
+    start = history[-1]
+    if len(history) == 1 or sigma == 0:
+        return _move(start, sigma, start.clean)
+    return _move(start, sigma, start.clean + 0.5 * _trend(history[0], start, sigma)[0])
+
+
+def _corrected(history: list[_Point], sigma: float, clean: np.ndarray) -> np.ndarray:
+    start = history[-1]
+    change = clean - start.clean
+    if len(history) == 1:
+        return _move(start, sigma, start.clean + 0.5 * change)
+    trend, place = _trend(history[0], start, sigma)
+    step = _log_ratio(start.sigma) - _log_ratio(sigma)
+    growth = math.expm1(step)
+    remainder = growth / step - 1
+    first_moment, second_moment = remainder / growth, (2 * remainder / step - 1) / growth
+    on_trend = (first_moment - second_moment) / (1 - place)
+    return _move(start, sigma, start.clean + on_trend * trend + (first_moment - on_trend) * change)
+
+
+def unipc(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    """UniPC of order 2 for a flow (Zhao et al., arXiv 2302.04867), in the variant that the paper calls B2.
+
+    It works on estimates of the clean latents. Each step first corrects the step before it, with the newest estimate,
+    and so costs no further evaluation. Its times begin below 1000.
+    """
+    latents, active = problem.latents, problem.edit_ratios == 1
+    history: list[_Point] = []
+    for time, end in zip(schedule.times.tolist(), schedule.ends.tolist(), strict=True):
+        sigma, told = time / END_TIME, math.floor(time) if schedule.rounds_down else time
+        prediction = problem.predict(latents, np.full(len(latents), told, np.float32), active)
+        clean = problem.process.to_clean(latents, prediction, time)
+        here = _corrected(history, sigma, clean) if history else latents
+        history = [*history[-1:], _Point(sigma, here, clean)]
+        step = Step(latents, active, where_frames(active, _predicted(history, end / END_TIME), latents))
+        latents = step.latents
+        yield step
+
+
+SOLVERS = {"rflow": euler, "euler": euler, "unipc": unipc, "ddim": ddim, "ddpm": ddpm, "dpm": dpm}

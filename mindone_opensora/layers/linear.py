@@ -31,15 +31,14 @@ class Linear(nn.Cell):
         self.bias = parameter((outputs,), kernels.dtype, ZEROS) if bias else None
         self.fetch = Whole()
         self.product = kernels.product(fuses)
-        self.lora_A: Linear | None = None  # `lora.attach` sets these
-        self.lora_B: Linear | None = None
-        self.lora_scale = 1.0
+        self.adapters: nn.CellList | None = None  # `lora.attach` adds them
 
     def construct(self, x: Tensor) -> Tensor:
         result = self.product(x, self.fetch(self.weight), self.bias)
-        if self.lora_A is None or self.lora_B is None:
-            return result
-        return result + self.lora_B(self.lora_A(x) * self.lora_scale)
+        if self.adapters is not None:
+            for adapter in self.adapters:
+                result = result + adapter.lora_B(adapter(x))
+        return result
 
 
 class StackedLinear(Linear):
@@ -53,10 +52,12 @@ class StackedLinear(Linear):
         x = x.reshape(-1, x.shape[-1])
         weights, biases = self.split(self.fetch(self.weight)), self.split_bias(self.bias)
         results = [self.product(x, weights[index], biases[index]) for index in range(self.parts)]
-        if self.lora_A is None or self.lora_B is None:
-            return tuple(results)
-        narrow, widening = self.lora_A(x) * self.lora_scale, self.split(self.lora_B.fetch(self.lora_B.weight))
-        return tuple([results[i] + self.lora_B.product(narrow, widening[i], None) for i in range(self.parts)])
+        if self.adapters is not None:
+            for adapter in self.adapters:
+                narrow, up = adapter(x), adapter.lora_B
+                widening = self.split(up.fetch(up.weight))
+                results = [results[i] + up.product(narrow, widening[i], None) for i in range(self.parts)]
+        return tuple(results)
 
 
 class Embedding(nn.Cell):

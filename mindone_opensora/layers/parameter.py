@@ -1,14 +1,27 @@
 """Parameters that hold no memory until they are loaded, and know how a new model draws them."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from mindspore import Parameter, nn
 from mindspore.common.initializer import initializer
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+
+class ParameterSet(Protocol):
+    """A Cell, or a part of one: its adapters, or all but those."""
+
+    def parameters_and_names(self) -> Iterator[tuple[str, Parameter]]: ...
+
+    def cells_and_names(self) -> Iterator[tuple[str, nn.Cell]]: ...
+
+
+class Trainable(ParameterSet, Protocol):
+    def units(self) -> list[nn.Cell]:
+        """Return the blocks, which are the units of recomputation."""
 
 
 def parameter(shape: tuple[int, ...], dtype: Any, draw: Draw, trainable: bool = True) -> Parameter:
@@ -18,7 +31,7 @@ def parameter(shape: tuple[int, ...], dtype: Any, draw: Draw, trainable: bool = 
     return created
 
 
-def named_parameters(network: nn.Cell) -> dict[str, Parameter]:
+def named_parameters(network: ParameterSet) -> dict[str, Parameter]:
     """By attribute path, which is PyTorch's name. `Parameter.name` changes when a Cell is wrapped."""
     return dict(network.parameters_and_names())
 

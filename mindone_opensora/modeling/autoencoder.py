@@ -79,20 +79,16 @@ class Autoencoder(Vae):
 
     @abstractmethod
     def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
-        """Return the posterior's mean and deviation for uint8 [B, T, H, W, 3]."""
+        """Return the posterior's mean and deviation for uint8 [B, T, H, W, 3].
+
+        A VAE that serves a condition with noised or grey frames also takes floats [B, 3, T, H, W] in [-1, 1].
+        """
 
     @abstractmethod
     def decode(
         self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None
     ) -> np.ndarray:
         """Undo `encode`."""
-
-    def conditions(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        """Return what else the denoiser takes from uint8 [B, T, H, W, 3]. A cache keeps it with the latents."""
-        return {}
-
-    def condition_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
-        return {}
 
     def encode(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
         """Turn one clip into the denoiser's latents [C, T, h, w], through the posterior's mean."""
@@ -117,7 +113,7 @@ class Autoencoder(Vae):
 
     def moments_from_frames(self, frame_moments: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return `moments` from the per-frame posterior that the old port's files hold."""
-        raise UserError(f"{self.source} has no per-frame stage.", "Unset vae_latent_folder.")
+        raise UserError(f"{self.source} has no per-frame stage.", "Train without the old port's latents.")
 
     def overlap(self, latent_frames: int, frames: int) -> tuple[int, int]:
         """Return the frames that a clip's first latent frames stand for, and where to cut a clip to continue it."""

@@ -19,7 +19,7 @@ from mindone_opensora.backend.graph import host_type, uploaded
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
-from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.layers.parameter import ParameterSet, named_parameters
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import check_tensors, format_of, identify, known_formats
@@ -29,6 +29,7 @@ from mindone_opensora.weights.store import COMPUTED, Weights, read_as
 log = logging.getLogger(__name__)
 
 _Parsed = TypeVar("_Parsed")
+_Network = TypeVar("_Network", bound=ParameterSet)
 
 
 class Architecture(Protocol):
@@ -79,7 +80,7 @@ def build_network(architecture: Architecture, kernel_set: kernels.Kernels, *sequ
     return network.set_train(False)
 
 
-def network_shapes(network: nn.Cell) -> dict[str, tuple[int, ...]]:
+def network_shapes(network: ParameterSet) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in named_parameters(network).items()}
 
 
@@ -91,7 +92,7 @@ def _draw(draws: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], seed:
     return draws[name](generator(seed, "weights", zlib.crc32(name.encode())), shapes[name])
 
 
-def random_weights(network: nn.Cell, seed: int) -> Weights:
+def random_weights(network: ParameterSet, seed: int) -> Weights:
     """Draw new values. Each tensor depends on the seed and its name alone, so all ranks agree without talking."""
     shapes = network_shapes(network)
     draws = {name: parameter.draw for name, parameter in named_parameters(network).items()}
@@ -102,7 +103,7 @@ def new_weights(architecture: Architecture, seed: int) -> Weights:
     return random_weights(build_network(architecture, kernels.PORTABLE), seed)
 
 
-def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), seed: int = 0) -> Weights:
+def completed(weights: Weights, network: ParameterSet, fresh: tuple[str, ...] = (), seed: int = 0) -> Weights:
     """Check `weights` against the network, and add the derived tensors and those named as `fresh`."""
     drawn = random_weights(network, seed)
     check_tensors(weights, drawn.shapes, optional=(*COMPUTED, *fresh))
@@ -113,7 +114,7 @@ def completed(weights: Weights, network: nn.Cell, fresh: tuple[str, ...] = (), s
     )
 
 
-def load_into(network: nn.Cell, weights: Weights, only: Container[str] | None = None) -> nn.Cell:
+def load_into(network: _Network, weights: Weights, only: Container[str] | None = None) -> _Network:
     source = completed(weights, network)
     with doing(f"Loading {weights.origin}"):
         for name, parameter in named_parameters(network).items():

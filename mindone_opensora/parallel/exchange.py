@@ -39,10 +39,6 @@ class Exchange:
         message[0, : len(values)] = values
         return to_array(self._gather(Tensor(message)))[:, : len(values)]
 
-    def as_on_first_rank(self, values: np.ndarray) -> np.ndarray:
-        """Rank 0's copy of a vector that all ranks compute, and that must not differ even by rounding."""
-        return np.concatenate([self.numbers(values[at : at + _WIDTH])[0] for at in range(0, len(values), _WIDTH)])
-
     def texts(self, text: str) -> list[str]:
         if self.group.size == 1:
             return [text]

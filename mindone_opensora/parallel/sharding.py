@@ -148,7 +148,7 @@ class _Publish(nn.Cell):
 
 
 class Sharding:
-    """Applies a ZeRO stage to a network whose parameters are not loaded yet."""
+    """Applies a ZeRO stage to a network, or to a part of one, whose parameters are not loaded yet."""
 
     def __init__(self, network: nn.Cell, stage: int, world: Group, offload: bool = False) -> None:
         self.world = world

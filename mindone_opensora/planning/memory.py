@@ -50,7 +50,7 @@ def size_of(architecture: loading.Architecture, precision: str) -> Size:
 
 
 class MemoryModel(Protocol):
-    """What `plan` asks of a recipe."""
+    """What `plan` asks of a objective."""
 
     @property
     def parameters(self) -> int: ...
@@ -131,7 +131,8 @@ class DenoiserMemory:
         self._encoder_weights = vae + text
         self.encoders = [name for name, size in (("the VAE", vae), ("T5", text)) if size]
         self.simulates_vae = holds_vae and model.vae.working_bytes(BatchShape(1, 1, 1, 1), 1) > 0
-        self.unsimulated_gib = (text if self.simulates_vae or model.encodes_start_images else vae + text) / GIB
+        is_run = self.simulates_vae or any(condition.runs_the_vae for condition in model.conditions)
+        self.unsimulated_gib = (text if is_run else vae + text) / GIB
 
     def arithmetic(self, shape: BatchShape) -> float:
         return self.model.flops(shape, self.model.architecture.model_max_length)

@@ -1,17 +1,18 @@
-"""The one generator of all diffusion families: a denoiser's weights with their encoders."""
+"""The one generator of all diffusion families: a model with its network, and the defaults of its samples."""
 
 import pkgutil
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+from mindspore import nn
 
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import Layer
+from mindone_opensora.config.load import Layer, options_with
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
+from mindone_opensora.config.section import Trait
 from mindone_opensora.data.old_caches import read_stored_prompt
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, Encoders
@@ -19,14 +20,13 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ONE_PROCESS, Topology
 from mindone_opensora.sampling.experts import Experts, open_experts, with_loras
 from mindone_opensora.sampling.sampler import LatentSampler
-from mindone_opensora.sampling.settings import AnySampleConfig, with_defaults
-from mindone_opensora.weights.formats import Fields
+from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.weights.identify import format_of
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights, keeping
 
 Embeddings = dict[str | Path, np.ndarray]
-LORA_OPTIONS = {"lora_path", "lora_strength", "lora_path_2", "lora_strength_2"}
+LORA_OPTIONS = options_with(SampleConfig, Trait.LORA)
 _KEPT_EMBEDDING_BYTES = 2**30  # of earlier prompts, so that a repeated one needs no text encoder
 _SHARES_THE_CARD_BYTES = 16 * 2**30  # a larger denoiser makes room for the VAE
 
@@ -40,105 +40,33 @@ def _model_class(weights: Weights) -> type[DiffusionModel]:
 
 
 class Generator:
-    """Each network is loaded when it is first needed, and serves any number of generations."""
+    """Samples from a network that is handed to it, as a run's is."""
 
-    def __init__(self, experts: Experts, config: SampleConfig, ranks: Topology = ONE_PROCESS) -> None:
-        self.runtime, self.sequence = config.runtime, ranks.sequence
+    def __init__(self, model: DiffusionModel, defaults: Defaults, ranks: Topology = ONE_PROCESS) -> None:
+        self.model, self.defaults = model, defaults
         self.exchange, self.pair = Exchange(ranks.sample), Exchange(ranks.halves)
-        named = experts.bases[experts.place]
-        self._class = _model_class(named)
-        self._architecture = loading.architecture_of(named, self._class.architecture_class)
-        for expert in experts.bases:
-            if loading.architecture_of(expert, self._class.architecture_class) != self._architecture:
-                raise UserError(
-                    f"{expert.origin} and {named.origin} are not of one form.", "Name two experts of one model."
-                )
         self._sampler: LatentSampler | None = None
-        self._bounds = kernels.Bounds()
-        self._loaded: int | None = None  # the expert that the network holds
-        self._stale: set[str] = set()  # its tensors that other LoRAs have changed since
         self._embeddings: dict[str, np.ndarray] = {}  # the most recently used comes last
-        self._plain = self._adapted = experts
-        record = self._take(with_loras(experts, config.sampling), config.sampling)
-        config = self.completed(config)
-        encoders = Encoders(
-            config.text,
-            config.vae,
-            self.runtime.enable_flash_attention,
-            config.sampling.model_path,
-            config.sampling.image_encoder_path,
-        )
-        self.model = self._class.for_sampling(self._architecture, encoders, record)
-        self.model.vae.check_channels(self.model.vae.space.channels, self._architecture.latent_channels)
-        self.model.vae.check()
 
-    def _take(self, adapted: Experts, settings: SamplingConfig) -> Fields:
-        """Sample with these LoRAs from now on. Return what the weights remember."""
-        experts = adapted.merged()
-        weights = experts[adapted.place]
-        record = sampling_defaults(weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
-        named = record | settings.model_dump(include={"model_path"}, exclude_none=True) | {"ckpt_path": weights.origin}
-        record = self._class.pipeline_defaults(self._architecture, named, len(experts)) | record
-        if len(experts) == 1:
-            record.pop("boundary_ratio", None)
-        self.experts, self.weights, self._remembered = experts, weights, Layer(weights.origin, record)
-        self._adapted, self._lora_options = adapted, settings.model_dump(include=LORA_OPTIONS)
-        return record
-
-    def change_loras(self, settings: SamplingConfig) -> None:
-        """Only the tensors that differ are replaced. Their plain values then stay on the host, for the next change."""
-        if settings.model_dump(include=LORA_OPTIONS) == self._lora_options:
-            return
-        adapted = with_loras(self._plain, settings)
-        changed = [self._adapted.changed_tensors(at) | adapted.changed_tensors(at) for at in range(len(self.experts))]
-        bases = [keeping(base, names & base.shapes.keys()) for base, names in zip(adapted.bases, changed, strict=True)]
-        if self._loaded is not None:
-            self._stale |= changed[self._loaded]
-        self._take(adapted._replace(bases=bases), settings)
-        self._plain = self._plain._replace(bases=bases)
-
-    def completed(self, config: AnySampleConfig) -> AnySampleConfig:
-        return with_defaults(config, self._class, self._architecture, self._remembered)
+    def hold(self, network: nn.Cell) -> None:
+        if self._sampler is None or self._sampler.network is not network:
+            self._sampler = LatentSampler(self.model, network, dynamic=False)
 
     def sampler(self, shape: BatchShape) -> LatentSampler:
-        """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
-        runtime, sequence = self.runtime, self.sequence
-        needed = self.model.bounds([shape._replace(samples=2 * shape.samples)], sequence.size)
-        bounds = kernels.Bounds(*map(max, needed, self._bounds))
-        kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
-        if self._sampler is None or (bounds != self._bounds and runtime.dynamic_shapes and kernel_set.fused_attention):
-            self._sampler, self._bounds = None, bounds  # frees the old one first
-            denoiser, self._loaded = loading.build_network(self._architecture, kernel_set, sequence), None
-            for expert in self.experts[1:]:
-                loading.completed(expert, denoiser)  # so that damage shows now, and not half-way through a video
-            self._sampler = LatentSampler(self.model, denoiser, bool(runtime.dynamic_shapes), partial(self.use, 0))
+        assert self._sampler
         return self._sampler
 
-    def use(self, expert: int) -> bool:
-        """Read an expert into the network, unless it is there. So one is on the card, and both share the graphs."""
-        if self._sampler is None or (expert == self._loaded and not self._stale):
-            return False
-        if expert != self._loaded:
-            self._unload()
-        loading.load_into(self._sampler.denoiser, self.experts[expert], None if self._loaded is None else self._stale)
-        self._loaded, self._stale = expert, set()
-        return True
-
-    def _unload(self) -> None:
-        if self._sampler and self._loaded is not None:
-            device.discard(self._sampler.denoiser.get_parameters())
-        self._loaded = None
+    def use(self, expert: int) -> None:
+        """Make the network hold this expert's weights."""
 
     def make_room_to_decode(self) -> None:
-        parameters = self._sampler.denoiser.get_parameters() if self._sampler else ()
-        if sum(parameter.size * parameter.itemsize for parameter in parameters) > _SHARES_THE_CARD_BYTES:
-            self._unload()
+        """Free the network's memory, if it is large and can be read again."""
 
     def embed(self, texts: Iterable[str | Path], keep_encoder: bool = False) -> Embeddings:
         """Embed one text at a time, so that no result depends on the others. A path is a stored embedding."""
         distinct, encoder, known = dict.fromkeys(texts), self.model.text, self._embeddings
         if any(isinstance(text, str) and text not in known for text in distinct):
-            encoder.check_channels(encoder.channels, self._architecture.caption_channels)
+            encoder.check_channels(encoder.channels, self.model.architecture.caption_channels)
             encoder.check()
         embeddings: Embeddings = {}
         try:
@@ -159,8 +87,95 @@ class Generator:
         return embeddings
 
 
-def open_generator(config: SampleConfig, ranks: Topology = ONE_PROCESS) -> Generator:
+class LoadingGenerator(Generator):
+    """Samples from stored weights. Each network is loaded when it is first needed, and serves many generations."""
+
+    def __init__(self, experts: Experts, config: SampleConfig, ranks: Topology = ONE_PROCESS) -> None:
+        self.runtime, self.sequence = config.runtime, ranks.sequence
+        named = experts.bases[experts.place]
+        self._class = _model_class(named)
+        self._architecture = loading.architecture_of(named, self._class.architecture_class)
+        for expert in experts.bases:
+            if loading.architecture_of(expert, self._class.architecture_class) != self._architecture:
+                raise UserError(
+                    f"{expert.origin} and {named.origin} are not of one form.", "Name two experts of one model."
+                )
+        self._bounds = kernels.Bounds()
+        self._loaded: int | None = None  # the expert that the network holds
+        self._stale: set[str] = set()  # its tensors that other LoRAs have changed since
+        self._plain = self._adapted = experts
+        self._take(with_loras(experts, config.sampling), config.sampling)
+        config = self.defaults.under(config)
+        encoders = Encoders(
+            config.text,
+            config.vae,
+            self.runtime.enable_flash_attention,
+            config.sampling.model_path,
+            config.sampling.image_encoder_path,
+        )
+        model = self._class.for_sampling(self._architecture, encoders, self.defaults.record)
+        super().__init__(model, self.defaults, ranks)
+        model.vae.check_channels(model.vae.space.channels, self._architecture.latent_channels)
+        for encoder in model.video_encoders():
+            encoder.check()
+
+    def _take(self, adapted: Experts, settings: SamplingConfig) -> None:
+        """Sample with these LoRAs from now on."""
+        self.experts = adapted.merged()
+        self.weights = self.experts[adapted.place]
+        record = sampling_defaults(self.weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
+        remembered = Layer(self.weights.origin, record)
+        self.defaults = Defaults(self._class, self._architecture, remembered, len(self.experts), settings.model_path)
+        self._adapted, self._lora_options = adapted, settings.model_dump(include=LORA_OPTIONS)
+
+    def change_loras(self, settings: SamplingConfig) -> None:
+        """Only the tensors that differ are replaced. Their plain values then stay on the host, for the next change."""
+        if settings.model_dump(include=LORA_OPTIONS) == self._lora_options:
+            return
+        adapted = with_loras(self._plain, settings)
+        changed = [self._adapted.changed_tensors(at) | adapted.changed_tensors(at) for at in range(len(self.experts))]
+        bases = [keeping(base, names & base.shapes.keys()) for base, names in zip(adapted.bases, changed, strict=True)]
+        if self._loaded is not None:
+            self._stale |= changed[self._loaded]
+        self._take(adapted._replace(bases=bases), settings)
+        self._plain = self._plain._replace(bases=bases)
+
+    def sampler(self, shape: BatchShape) -> LatentSampler:
+        """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
+        runtime, sequence = self.runtime, self.sequence
+        needed = self.model.bounds([shape._replace(samples=2 * shape.samples)], sequence.size)
+        bounds = kernels.Bounds(*map(max, needed, self._bounds))
+        kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        if self._sampler is None or (bounds != self._bounds and runtime.dynamic_shapes and kernel_set.fused_attention):
+            self._sampler, self._bounds = None, bounds  # frees the old one first
+            denoiser, self._loaded = loading.build_network(self._architecture, kernel_set, sequence), None
+            for expert in self.experts[1:]:
+                loading.completed(expert, denoiser)  # so that damage shows now, and not half-way through a video
+            self._sampler = LatentSampler(self.model, denoiser, bool(runtime.dynamic_shapes))
+        return self._sampler
+
+    def use(self, expert: int) -> None:
+        """Read an expert into the network, unless it is there. So one is on the card, and both share the graphs."""
+        if self._sampler is None or (expert == self._loaded and not self._stale):
+            return
+        if expert != self._loaded:
+            self._unload()
+        loading.load_into(self._sampler.network, self.experts[expert], None if self._loaded is None else self._stale)
+        self._loaded, self._stale = expert, set()
+
+    def _unload(self) -> None:
+        if self._sampler and self._loaded is not None:
+            device.discard(self._sampler.network.get_parameters())
+        self._loaded = None
+
+    def make_room_to_decode(self) -> None:
+        parameters = self._sampler.network.get_parameters() if self._sampler else ()
+        if sum(parameter.size * parameter.itemsize for parameter in parameters) > _SHARES_THE_CARD_BYTES:
+            self._unload()
+
+
+def open_generator(config: SampleConfig, ranks: Topology = ONE_PROCESS) -> LoadingGenerator:
     experts = open_experts(config.sampling)
     for weights in experts.bases:
         loading.say_which_weights(weights)
-    return Generator(experts, config, ranks)
+    return LoadingGenerator(experts, config, ranks)

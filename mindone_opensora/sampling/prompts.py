@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +13,16 @@ from mindone_opensora.sampling.prompt_files import prompt_rows
 
 log = logging.getLogger(__name__)
 
-_JSON_KEYS = ("reference_path", "mask_strategy")
+JSON_KEYS = ("reference_path", "mask_strategy")
 
 
 class Prompt(NamedTuple):
     text: str
-    reference_path: str = ""
-    mask_strategy: str = ""
+    settings: dict[str, str]
+
+
+def split_paths(names: str) -> tuple[Path, ...]:
+    return tuple(Path(name.strip()).expanduser() for name in names.split(";") if name.strip())
 
 
 def _with_settings(text: str, cells: dict[str, str], path: Path, number: int) -> str:
@@ -45,25 +49,25 @@ def read_prompts(path: Path | str, with_references: bool = True) -> list[str]:
     return [_with_settings(row.text, row.references, path, row.number) for row in rows]
 
 
-def split_json(prompt: str, lenient: bool = False) -> Prompt:
+def split_json(prompt: str, lenient: bool = False, keys: Sequence[str] = JSON_KEYS) -> Prompt:
     """Separate the text from a JSON object at its end. `lenient` passes over unknown keys, with a warning."""
     text, brace, rest = prompt.partition("{")
     if not brace:
-        return Prompt(text)
+        return Prompt(text, {})
     example = 'Braces only start settings, as in: A lake.{"reference_path": "lake.png", "mask_strategy": "0"}'
     try:
         settings = json.loads(brace + rest)
     except (ValueError, RecursionError) as error:
         raise UserError(f"The prompt {prompt[:200]!r} does not end in one JSON object ({error}).", example) from None
-    for key in [key for key in settings if key not in _JSON_KEYS]:
+    for key in [key for key in settings if key not in keys]:
         if not lenient:
-            raise UserError(f"The prompt {prompt[:200]!r} sets {key!r}.", suggest(key, _JSON_KEYS) or example)
-        log.warning("The prompt %r sets %r, which has no effect. %s", prompt[:200], key, suggest(key, _JSON_KEYS))
+            raise UserError(f"The prompt {prompt[:200]!r} sets {key!r}.", suggest(key, keys) or example)
+        log.warning("The prompt %r sets %r, which has no effect. %s", prompt[:200], key, suggest(key, keys))
         del settings[key]
     for key, value in settings.items():
         if not isinstance(value, str):
             raise UserError(f"In the prompt {prompt[:200]!r}, {key} is not a string.", example)
-    return Prompt(text, **settings)
+    return Prompt(text, settings)
 
 
 def split_segments(text: str) -> list[tuple[int, str]]:

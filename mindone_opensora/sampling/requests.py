@@ -1,29 +1,22 @@
-"""What to make: each prompt with its texts, references and mask strategy."""
+"""What to make: each prompt with its texts and the files of its conditions."""
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.conditioning.mask_strategy import parse_strategy
 from mindone_opensora.config.load import Layer, options_of, resolve
 from mindone_opensora.config.sampling import MAX_SAMPLES, ConditioningConfig, SampleConfig, SamplingConfig
 from mindone_opensora.data.old_caches import files_in, read_stored_prompt
+from mindone_opensora.modeling.diffusion import DiffusionModel
+from mindone_opensora.modeling.request import REFERENCES, SampleRequest, SampleSettings
 from mindone_opensora.sampling import prompts
 from mindone_opensora.sampling.prompt_files import prompt_rows
 
 log = logging.getLogger(__name__)
 
-
-class SampleRequest(NamedTuple):
-    number: int
-    prompt: str  # without its trailing JSON
-    repeat: int  # how many before it ask for the same; it chooses the noise
-    texts: tuple[str | Path, ...]  # for each loop; a path is a stored embedding
-    references: tuple[Path, ...]
-    strategy: str
+_AT_THE_START = "0"  # a mask strategy
 
 
 def given_prompts(settings: SamplingConfig) -> Sequence[str | Path]:
@@ -59,35 +52,64 @@ def _for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
     return values if len(values) == count else (values or [""]) * count
 
 
-def list_requests(
-    settings: SamplingConfig, conditioning: ConditioningConfig, lenient_json: bool
-) -> list[SampleRequest]:
+def _identity(request: SampleRequest) -> tuple:
+    return tuple(sorted(request.files.items())), request.strategy
+
+
+def numbered(requests: Iterable[SampleRequest]) -> list[SampleRequest]:
+    """Number them, count those that ask for the same, and put references at the start unless a strategy says more."""
+    asked: Counter[tuple] = Counter()
+    result: list[SampleRequest] = []
+    for request in requests:
+        request = request._replace(strategy=request.strategy or (_AT_THE_START if request.references else ""))
+        same = (request.prompt, _identity(request))
+        result.append(request._replace(number=len(result), repeat=asked[same]))
+        asked[same] += 1
+    return result
+
+
+def list_requests(settings: SamplingConfig, options: ConditioningConfig, model: DiffusionModel) -> list[SampleRequest]:
+    """A prompt's trailing JSON may name files under any key that one of the model's conditions accepts."""
     sources = given_prompts(settings)
     if len(sources) * settings.num_samples > MAX_SAMPLES:
         raise UserError(
             f"The job has {len(sources) * settings.num_samples:,} samples, and the limit is {MAX_SAMPLES:,}.",
             "Divide the job.",
         )
-    paths = _for_each_prompt("reference_path", conditioning.reference_path, len(sources))
-    strategies = _for_each_prompt("mask_strategy", conditioning.mask_strategy, len(sources))
-    requests: list[SampleRequest] = []
-    asked: Counter[tuple] = Counter()
+    paths = _for_each_prompt(REFERENCES, options.reference_path, len(sources))
+    strategies = _for_each_prompt("mask_strategy", options.mask_strategy, len(sources))
+    keys = [*prompts.JSON_KEYS, *(key for condition in model.conditions for key in condition.accepted)]
+    requests = []
     for source, path, strategy in zip(sources, paths, strategies, strict=True):
         texts: tuple[str | Path, ...]
         if isinstance(source, Path):
-            prompt, texts = prompts.Prompt(read_stored_prompt(source)[0]), (source,) * conditioning.loop
+            prompt, texts = prompts.Prompt(read_stored_prompt(source)[0], {}), (source,) * options.loop
         else:
-            prompt = prompts.split_json(source, lenient_json)
+            prompt = prompts.split_json(source, model.lenient_json, keys)
+            model.text.require_readable(prompt.text, "The prompt")
             suffixes = (settings.aes, settings.flow, settings.camera_motion)
-            texts = tuple(prompts.loop_texts(prompt.text, conditioning.loop, *suffixes))
-        names = [name.strip() for name in (prompt.reference_path or path).split(";")]
-        references = tuple(Path(name).expanduser() for name in names if name)
-        strategy = prompt.mask_strategy or strategy or ("0" if references else "")
-        groups = parse_strategy(strategy)
-        for index in set(range(len(references))) - {g.reference for g in groups if g.loop < conditioning.loop}:
-            log.warning("%s has no effect: the mask strategy %r does not use it.", references[index], strategy)
-        earlier = asked[same := (prompt.text, references, strategy)]
-        asked[same] += settings.num_samples
-        for repeat in range(earlier, asked[same]):
-            requests.append(SampleRequest(len(requests), prompt.text, repeat, texts, references, strategy))
-    return requests
+            texts = tuple(prompts.loop_texts(prompt.text, options.loop, *suffixes))
+        cells = {REFERENCES: path, "mask_strategy": strategy} | {
+            key: cell for key, cell in prompt.settings.items() if cell
+        }
+        strategy = cells.pop("mask_strategy")
+        files = {key: named for key, cell in cells.items() if (named := prompts.split_paths(cell))}
+        requests += [SampleRequest(prompt.text, texts, files, strategy)] * settings.num_samples
+    return numbered(requests)
+
+
+def check_requests(
+    requests: Sequence[SampleRequest], settings: SampleSettings, options: ConditioningConfig, model: DiffusionModel
+) -> None:
+    """Refuse what the model would ignore, and what its conditions lack or cannot use."""
+    accepted = {key for condition in model.conditions for key in condition.accepted}
+    required = {key for condition in model.conditions for key in condition.required}
+    for request in {_identity(request): request for request in requests}.values():
+        if foreign := request.files.keys() - accepted:
+            raise UserError(f"This {model.name} model takes no {min(foreign)}.", "Leave it out.")
+        if missing := required - request.files.keys():
+            raise UserError(f"This {model.name} model needs {min(missing)} with each prompt.", "Name a file in it.")
+        if request.strategy not in ("", _AT_THE_START) and "mask_strategy" not in model.sampling_options:
+            raise UserError(f"This {model.name} model takes no mask_strategy.", "Leave it out.")
+        for condition in model.conditions:
+            condition.check(request, settings, options)

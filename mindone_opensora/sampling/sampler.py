@@ -1,89 +1,44 @@
-"""Turns a batch of embedded prompts into latents: the denoiser's graphs, guidance, and the solver's steps."""
+"""Turns a batch of embedded prompts into latents: the conditions, guidance, and the solver's steps."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
-import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
 from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
 from mindone_opensora.base.rng import generator
+from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.diffusion.multistep import multistep, spaced_times
-from mindone_opensora.modeling.diffusion import (
-    DenoiserArchitecture,
-    DiffusionModel,
-    NoiseSource,
-    Predict,
-    Prompts,
-    SampleSettings,
-    Stages,
-    latent_field,
-    sample_fields,
-)
+from mindone_opensora.diffusion.solvers import SOLVERS, Problem, Step
+from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
+from mindone_opensora.modeling.request import NoiseSource, SampleBatch, SampleSettings
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 
-class _Part(nn.Cell):
-    def __init__(self, stages: Stages) -> None:
+def noise_source(seed: int, prompt: str, repeat: int = 0, loop: int = 0) -> NoiseSource:
+    """Return a video's noise, which depends on nothing else. So the video is the same in any batch."""
+    return partial(generator, seed, "sampling", zlib.crc32(prompt.encode(errors="replace")), repeat, loop)
+
+
+class _Text(nn.Cell):
+    def __init__(self, denoiser: Denoiser) -> None:
         super().__init__(auto_prefix=False)
-        self.stages = stages
+        self.denoiser = denoiser
 
-
-class _Text(_Part):
     def construct(self, *inputs: Tensor) -> Tensor:
-        return self.stages.project_text(*inputs)
-
-
-class _Whole(_Part):
-    def construct(self, latents: Tensor, timestep: Tensor, *conditions: Tensor) -> Tensor:
-        return self.stages(latents, timestep, *conditions)
-
-
-class _WithResidual(_Part):
-    def construct(self, latents: Tensor, timestep: Tensor, *conditions: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, context = self.stages.embed(latents, timestep, conditions)
-        result = self.stages.blocks(tokens, context)
-        return self.stages.head(result, context), result - tokens
-
-
-class _FromResidual(_Part):
-    def construct(self, residual: Tensor, latents: Tensor, timestep: Tensor, *conditions: Tensor) -> Tensor:
-        tokens, context = self.stages.embed(latents, timestep, conditions)
-        return self.stages.head(tokens + residual, context)
-
-
-class _Change(_Part):
-    """For each sample, by what share the probe differs from the step before."""
-
-    def construct(self, earlier: Tensor, then: Tensor, latents: Tensor, timestep: Tensor, *others: Tensor) -> Tensor:
-        before = self.stages.probe(earlier, then, others).astype(ms.float32).reshape(then.shape[0], -1)
-        now = self.stages.probe(latents, timestep, others).astype(ms.float32).reshape(then.shape[0], -1)
-        return ops.abs(now - before).mean(1) / ops.abs(before).mean(1)
-
-
-class _Choose(nn.Cell):
-    def construct(self, residual: Tensor, older: Tensor, chosen: Tensor) -> Tensor:
-        chosen = chosen.astype(residual.dtype).reshape((-1,) + (1,) * (residual.ndim - 1))
-        return residual * chosen + older * (1 - chosen)
+        return self.denoiser.project_text(*inputs)
 
 
 class SamplingGraphs:
     """Each is compiled when it is first called. They hold no state of a video."""
 
-    def __init__(self, stages: Stages, architecture: DenoiserArchitecture, dynamic: bool) -> None:
-        self.channels = architecture.latent_channels
-        self.per_sample = {f.name for f in (*stages.inputs, *stages.text_inputs) if f.shape[:1] == ("B",)}
-        step = (latent_field("latents", architecture), *sample_fields("timestep"))
-        earlier = (latent_field("earlier", architecture), *sample_fields("then"))
-        residual, older = (Field(name, *stages.tokens[1:]) for name in ("residual", "older"))
-        self.text = Graph(_Text(stages), stages.text_inputs, dynamic) if stages.text_inputs else None
-        self.whole = Graph(_Whole(stages), (*step, *stages.inputs), dynamic, "the denoiser")
-        self.with_residual = Graph(_WithResidual(stages), (*step, *stages.inputs), dynamic, "the denoiser")
-        self.from_residual = Graph(_FromResidual(stages), (residual, *step, *stages.inputs), dynamic)
-        self.change = Graph(_Change(stages), (*earlier, *step, *stages.probe_inputs), dynamic)
-        self.choose = Graph(_Choose(), (residual, older, *sample_fields("chosen")), dynamic)
+    def __init__(self, denoiser: Denoiser, dynamic: bool) -> None:
+        self.channels = denoiser.channels
+        self.per_sample = {f.name for f in (*denoiser.inputs, *denoiser.text_inputs) if f.shape[:1] == ("B",)}
+        self.text = Graph(_Text(denoiser), denoiser.text_inputs, dynamic) if denoiser.text_inputs else None
+        self.denoiser = Graph(denoiser, denoiser.fields, dynamic, "the denoiser")
 
 
 class Guided:
@@ -103,7 +58,7 @@ class Guided:
         channels: int | None = None,
         pair: Exchange = ONE_RANK,
     ) -> None:
-        self.graphs, self.conditions, self.weight_at, self.pair = graphs, conditions, weight_at, pair
+        self.graphs, self.weight_at, self.pair = graphs, weight_at, pair
         self.channels, self.is_guided = channels or graphs.channels, negative is not None
         self._is_split = self.is_guided and pair.group.size == 2
         halves = [conditions] if negative is None else [conditions, conditions | negative]
@@ -112,102 +67,58 @@ class Guided:
         self._copies, self._fixed = len(halves), dict(conditions)
         for name in graphs.per_sample & conditions.keys():
             self._fixed[name] = np.concatenate([half[name] for half in halves])
-        if graphs.text:
-            self._fixed["text"] = graphs.text(self._fixed)
 
-    def _inputs(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> Batch:
-        state = {"latents": latents, "timestep": timestep, "x_mask": x_mask}
-        return self._fixed | {name: np.concatenate([values] * self._copies) for name, values in state.items()}
-
-    def _guide(self, own: Tensor, timestep: np.ndarray) -> np.ndarray:
+    def __call__(self, noisy: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> np.ndarray:
+        if self.graphs.text and "text" not in self._fixed:  # only now are the weights sure to be loaded
+            self._fixed["text"] = self.graphs.text(self._fixed)
+        state = {"noisy": noisy, "timestep": timestep, "x_mask": x_mask}
+        inputs = self._fixed | {name: np.concatenate([values] * self._copies) for name, values in state.items()}
+        own = to_array(self.graphs.denoiser(inputs))
         if not self.is_guided:
-            return to_array(own)
-        prompted, negative = self.pair.arrays(to_array(own)) if self._is_split else np.split(to_array(own), 2)
+            return own
+        prompted, negative = self.pair.arrays(own) if self._is_split else np.split(own, 2)
         weight, away = np.float32(self.weight_at(float(timestep[0]))), negative[:, : self.channels]
         prompted[:, : self.channels] = away + weight * (prompted[:, : self.channels] - away)
         return prompted
 
-    def __call__(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> np.ndarray:
-        return self._guide(self.graphs.whole(self._inputs(latents, timestep, x_mask)), timestep)
-
-    def with_residual(self, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray) -> tuple[np.ndarray, Tensor]:
-        """Return the prediction, and what the blocks added to the tokens."""
-        own, residual = self.graphs.with_residual(self._inputs(latents, timestep, x_mask))
-        return self._guide(own, timestep), residual
-
-    def from_residual(
-        self, residual: Tensor, latents: np.ndarray, timestep: np.ndarray, x_mask: np.ndarray
-    ) -> np.ndarray:
-        inputs = self._inputs(latents, timestep, x_mask) | {"residual": residual}
-        return self._guide(self.graphs.from_residual(inputs), timestep)
-
-    def change(self, latents: np.ndarray, timestep: np.ndarray, earlier: np.ndarray, then: np.ndarray) -> np.ndarray:
-        state = {"latents": latents, "timestep": timestep, "earlier": earlier, "then": then}
-        return to_array(self.graphs.change(self.conditions | state))
-
-    def choose(self, chosen: np.ndarray, residual: Tensor, older: Tensor) -> Tensor:
-        return self.graphs.choose({"residual": residual, "older": older, "chosen": np.tile(chosen, self._copies)})
-
-
-def noise_source(seed: int, prompt: str, repeat: int = 0, loop: int = 0) -> NoiseSource:
-    """Return a video's noise, which depends on nothing else. So the video is the same in any batch."""
-    return partial(generator, seed, "sampling", zlib.crc32(prompt.encode(errors="replace")), repeat, loop)
-
 
 class LatentSampler:
-    def __init__(
-        self, model: DiffusionModel, denoiser: nn.Cell, dynamic: bool, load: Callable[[], object] | None = None
-    ) -> None:
-        """`load` fills the denoiser once a batch's images are encoded, so that the encoders have the card alone."""
-        self.model, self.denoiser, self.dynamic, self._load = model, denoiser, dynamic, load
+    def __init__(self, model: DiffusionModel, network: nn.Cell, dynamic: bool) -> None:
+        self.model, self.network, self.dynamic = model, network, dynamic
         self._graphs: dict[tuple[Field, ...], SamplingGraphs] = {}  # a model's inputs may depend on the size
 
-    def noise(self, settings: SampleSettings, sources: Sequence[NoiseSource], *position: int) -> np.ndarray:
-        shape = self.model.latent_shape(settings)
-        return np.stack([source(*position).standard_normal(shape, np.float32) for source in sources])
+    def _noise(self, batch: SampleBatch, *position: int) -> np.ndarray:
+        shape = self.model.latent_shape(batch.settings.shape)
+        return np.stack([source(*position).standard_normal(shape, np.float32) for source in batch.sources])
 
-    def first_latents(self, settings: SampleSettings, sources: Sequence[NoiseSource]) -> np.ndarray:
-        return self.noise(settings, sources, *self.model.start_noise)
-
-    def guided(self, settings: SampleSettings, prompts: Prompts, pair: Exchange = ONE_RANK) -> Guided:
-        model = self.model
-        stages = model.stages(self.denoiser, settings)
-        if stages.inputs not in self._graphs:
-            self._graphs[stages.inputs] = SamplingGraphs(stages, model.architecture, self.dynamic)
+    def problem(
+        self, batch: SampleBatch, prompts: Prompts, noise: np.ndarray | None = None, pair: Exchange = ONE_RANK
+    ) -> Problem:
+        """Encode the conditions, which both halves of guidance see. The network need not hold its weights yet."""
+        model, settings = self.model, batch.settings
+        noise = self._noise(batch, *model.start_noise) if noise is None else noise
+        given = {"latents": noise, "edit_ratios": np.ones((len(noise), noise.shape[2]))}
+        for condition in model.conditions:
+            given |= condition.for_sampling(batch, given)
+        latents, edit_ratios = given.pop("latents"), given.pop("edit_ratios")
         text_length = None if self.dynamic else model.architecture.model_max_length
-        conditions, negative = model.conditions(settings, prompts._replace(text_length=text_length))
-        if self._load:
-            self._load()
-        return Guided(
-            self._graphs[stages.inputs],
-            conditions,
+        inputs, negative = model.sampling_inputs(settings, prompts._replace(text_length=text_length))
+
+        denoiser = model.denoiser(self.network, settings.shape, sampling=True)
+        if denoiser.inputs not in self._graphs:
+            self._graphs[denoiser.inputs] = SamplingGraphs(denoiser, self.dynamic)
+        guided = Guided(
+            self._graphs[denoiser.inputs],
+            inputs | given,
             negative if settings.is_guided else None,
             partial(model.guidance_weight, settings),
             settings.guided_channels,
             pair,
         )
+        return Problem(guided, model.sampling_process(settings), latents, edit_ratios, partial(self._noise, batch))
 
-    def denoise(
-        self,
-        settings: SampleSettings,
-        predict: Predict,
-        sources: Sequence[NoiseSource],
-        start: tuple[np.ndarray, np.ndarray] | None = None,
-        after_step: Callable[[int, int, np.ndarray], object] | None = None,
-    ) -> np.ndarray:
-        """`start` holds the first latents and each frame's edit ratio; by default all is noise."""
-        latents = start[0] if start else self.first_latents(settings, sources)
-        ratios = start[1] if start else np.ones((len(latents), latents.shape[2]))
-        frames = self.model.vae.space.latent_frames(settings.frames)
-        noise = partial(self.noise, settings, sources)
+    def steps(self, problem: Problem, settings: SampleSettings) -> Iterator[Step]:
         if settings.fast_steps:
-            process = self.model.process(settings)
-            times = spaced_times(process, settings.fast_steps, settings.boundary)
-            steps = multistep(predict, latents, process, times, ratios, partial(noise, 0, 0), settings.boundary)
-        else:
-            steps = self.model.steps(settings, predict, latents, ratios, noise)
-        for number, step in enumerate(steps, 1):
-            latents = step.latents[:, :, -frames:]
-            if after_step:
-                after_step(number, settings.steps_taken, latents)
-        return latents
+            times = spaced_times(problem.process, settings.fast_steps, settings.boundary)
+            return multistep(problem, times, settings.boundary)
+        return SOLVERS[settings.sampler](problem, self.model.schedule(settings))

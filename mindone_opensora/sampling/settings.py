@@ -4,45 +4,36 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.host import GIB, host_memory, require_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
-from mindone_opensora.config.load import Layer, options_of, resolve
+from mindone_opensora.config.load import Layer, options_of, options_with, resolve
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig, VideoConfig
+from mindone_opensora.config.section import Trait
 from mindone_opensora.data import aspect
 from mindone_opensora.diffusion.multistep import fast_steps
-from mindone_opensora.diffusion.solvers import END_TIME
+from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.media.video import probe_clip
-from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, SampleSettings
+from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, Source
+from mindone_opensora.modeling.request import SampleSettings
+from mindone_opensora.sampling.prompts import split_paths
 from mindone_opensora.weights.parts import is_all_in_one
 
 log = logging.getLogger(__name__)
 
-
-AnySampleConfig = TypeVar("AnySampleConfig", bound=SampleConfig)
-# These mean something only for a model that lists them in `sampling_options`.
-MODEL_OPTIONS = (
-    *("model_path", "dynamic_guidance", "use_timestep_transform", "enable_tiling"),
-    *("text_embed_folder", "clean_captions", "keep_words", "aes", "flow", "camera_motion"),
-    *("vae_tile_size", "vae_micro_batch_size"),
-    *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
-    *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
-    *("flow_shift", "image_encoder_path"),
-)
 _LEAST_ACTIVATIONS = 5  # a block's input, and the queries, keys, values and result of its attention
 _BYTES_OF_A_VALUE = 5  # a decoded clip is on the host in fp32 and in uint8
 
 
-def _shaped_like(references: Sequence[str], usual: Sequence[int]) -> tuple[int, int]:
+def _shaped_like(references: Sequence[Path], usual: Sequence[int]) -> tuple[int, int]:
     """Return the size of about the usual area that has the images' proportions."""
     area, step = math.prod(usual), math.gcd(*usual, 32)  # the usual sides suit the model, which needs 32 at most
     sizes = {}
     for name in references:
-        image = probe_clip(Path(name).expanduser())
+        image = probe_clip(name)
         scale = math.sqrt(area / (image.height * image.width)) / step
         sizes[step * max(1, round(image.height * scale)), step * max(1, round(image.width * scale))] = name
     if len(sizes) > 1:
@@ -54,34 +45,56 @@ def _shaped_like(references: Sequence[str], usual: Sequence[int]) -> tuple[int, 
     return next(iter(sizes))
 
 
-def with_defaults(
-    config: AnySampleConfig, model: type[DiffusionModel], architecture: DenoiserArchitecture, remembered: Layer
-) -> AnySampleConfig:
-    """Put the model's defaults, and then what its run remembers, under what the user has set."""
-    video, record = config.video, dict(remembered.settings)
-    if "model_path" not in model.sampling_options and is_all_in_one(record.get("model_path", "")):
-        record |= dict.fromkeys(("vae_checkpoint", "t5_model_name_or_path"), record.pop("model_path"))
-    defaults = model.sampling_defaults(architecture, video, is_run=bool(remembered.settings.keys() - {"model_path"}))
-    left_out = set(model.recorded_facts)
-    if video.resolution or "aspect_ratio" in video.model_fields_set:
-        left_out.add("image_size")
-    if config.sampling.text_embed_folder:
-        left_out.add("aes")
-    if "guidance_scale" in config.sampling.model_fields_set:
-        left_out.add("guidance_scale_2")
-    images = [name.strip() for entry in config.conditioning.reference_path for name in entry.split(";") if name.strip()]
-    if model.follows_its_image and images and not video.image_size and "image_size" not in left_out:
-        record["image_size"] = _shaped_like(images, (defaults | record)["image_size"])
-    layers = [
-        Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
-        for origin, settings in (Layer(model.name, defaults), Layer(remembered.origin, record))
-    ]
-    completed = resolve(type(config), [*layers, Layer("The settings", config.model_dump(exclude_unset=True))])
-    for name, (section, field) in options_of(SampleConfig).items():
-        is_foreign = name in MODEL_OPTIONS and name not in model.sampling_options
-        if is_foreign and getattr(getattr(completed, str(section)), name) != field.default:
-            raise UserError(f"{name} does not apply to {model.name}.", "Leave it unset.")
-    return completed
+class Defaults:
+    """What stands under a user's options: the family's own defaults, and over them what the weights remember."""
+
+    def __init__(
+        self,
+        model: type[DiffusionModel],
+        architecture: DenoiserArchitecture,
+        remembered: Layer,
+        experts: int = 1,
+        model_path: str | None = None,
+    ) -> None:
+        """`model_path` is the pipeline that the user has named, if any."""
+        self.model, self.origin, self.record = model, remembered.origin, dict(remembered.settings)
+        in_use = self.record | {"ckpt_path": self.origin} | ({"model_path": model_path} if model_path else {})
+        self.source = Source(in_use, experts, is_run=bool(self.record.keys() - {"model_path"}))
+        self.usual = model.sampling_defaults(architecture, self.source)
+        if experts == 1:
+            self.record.pop("boundary_ratio", None)
+        if "model_path" not in model.sampling_options and is_all_in_one(self.record.get("model_path", "")):
+            self.record |= dict.fromkeys(("vae_checkpoint", "t5_model_name_or_path"), self.record.pop("model_path"))
+
+    @classmethod
+    def of(cls, model: DiffusionModel) -> "Defaults":
+        """Those of a model that is about to be trained."""
+        return cls(type(model), model.architecture, Layer("The run", model.record()))
+
+    def under(self, config: SampleConfig) -> SampleConfig:
+        model, video, usual, record = self.model, config.video, dict(self.usual), dict(self.record)
+        if interval := usual.pop("frame_interval", None):
+            usual["save_fps"] = video.fps / interval
+        left_out = set(model.recorded_facts)
+        if video.resolution or "aspect_ratio" in video.model_fields_set:
+            left_out.add("image_size")
+        if config.sampling.text_embed_folder:
+            left_out.add("aes")
+        if "guidance_scale" in config.sampling.model_fields_set:
+            left_out.add("guidance_scale_2")
+        images = [path for entry in config.conditioning.reference_path for path in split_paths(entry)]
+        if model.follows_references and images and not video.image_size and "image_size" not in left_out:
+            record["image_size"] = _shaped_like(images, (usual | record)["image_size"])
+        layers = [
+            Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
+            for origin, settings in ((model.name, usual), (self.origin, record))
+        ]
+        completed = resolve(SampleConfig, [*layers, Layer("The settings", config.model_dump(exclude_unset=True))])
+        foreign = options_with(SampleConfig, Trait.PER_MODEL) - set(model.sampling_options)
+        for name, (section, field) in options_of(SampleConfig).items():
+            if name in foreign and getattr(getattr(completed, str(section)), name) != field.default:
+                raise UserError(f"{name} does not apply to {model.name}.", "Leave it unset.")
+        return completed
 
 
 def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionModel) -> SampleSettings:
@@ -115,17 +128,16 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
     )
     model.check_settings(settings)
     if sampling.fast:
-        model.process(settings)  # a family that has none says so now
         log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
     return settings
 
 
 def require_room(model: DiffusionModel, settings: SampleSettings, config: SampleConfig, videos: int, kept: int) -> None:
     """`videos` are asked for, and `kept` of them stay in memory."""
-    batch, size = min(config.sampling.batch_size, videos), "x".join(map(str, settings[:3]))
+    batch, size = min(config.sampling.batch_size, videos), "x".join(map(str, settings.shape))
     halves = 2 if settings.is_guided and not config.parallel.split_guidance else 1
     held = model.activations(
-        BatchShape(batch * halves, *settings[:3]), config.parallel.sequence_parallel_shards, LoraConfig()
+        BatchShape(batch * halves, *settings.shape), config.parallel.sequence_parallel_shards, LoraConfig()
     )
     activations = _LEAST_ACTIVATIONS * held.tokens * held.width
     job, smaller = f"Denoising {batch} video(s) of {size}", "Lower the size, num_frames or batch_size"
@@ -135,7 +147,7 @@ def require_room(model: DiffusionModel, settings: SampleSettings, config: Sample
         remedy = f"{smaller}, or use more sequence_parallel_shards."
         require_memory(job, 2 * activations, card.memory_gib() * GIB, "the card", remedy)
     if config.sampling.use_vae_decode:
-        values, loops = 3 * math.prod(settings[:3]), config.conditioning.loop
+        values, loops = 3 * math.prod(settings.shape), config.conditioning.loop
         needed = values * (_BYTES_OF_A_VALUE + (loops - 1) * batch + max(kept - 1, 0))
         job = f"Decoding {max(kept, 1)} video(s) of {loops} clip(s) of {size}"
         require_memory(job, needed, host_memory(), "the host", "Lower the size, num_frames, loop or num_samples.")

@@ -1,38 +1,37 @@
 """Finds what an interrupted `sample` has left, so that the same command makes only the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp, value_digest
+from mindone_opensora.config.load import Layer, flatten, options_of, options_with
+from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.section import Trait
+from mindone_opensora.modeling.request import SampleRequest
 from mindone_opensora.sampling.files import LATENT_FOLDER, latent_files, media_file, read_latents, read_settings
 from mindone_opensora.sampling.generation import Generation
-from mindone_opensora.sampling.requests import SampleRequest
-
-# A job may go on with other values of these, as after running out of memory.
-_OF_THE_MACHINE = {
-    "runtime": True,
-    "parallel": True,
-    "sampling": {"batch_size", "output_path", "prompt_path", "captions"},
-    "vae": {"vae_micro_batch_size"},
-}
+from mindone_opensora.weights.store import Weights
 
 
 def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in dict.fromkeys(paths)]
 
 
-def job_digest(generation: Generation) -> str:
-    """Return what identifies the prompts, the settings, the weights and the references."""
-    files = [path for expert in generation.generator.experts for path in expert.files]
-    files += [
-        path for each in generation.requests for path in (*each.references, *each.texts) if isinstance(path, Path)
-    ]
-    settings = generation.config.model_dump(mode="json", exclude=_OF_THE_MACHINE)  # type: ignore[arg-type]
-    return value_digest([settings, generation.config.runtime.dtype, repr(generation.requests), _stamps(files)])
+def job_digest(generation: Generation, experts: Sequence[Weights]) -> str:
+    """Return what identifies the prompts, the settings, the weights and the conditions' files."""
+    files = [path for expert in experts for path in expert.files]
+    for request in generation.requests:
+        files += [path for path in chain(*request.files.values(), request.texts) if isinstance(path, Path)]
+    settings = flatten(Layer("", generation.config.model_dump(mode="json")), options_of(SampleConfig))
+    # A job may go on with other values of these, as after running out of memory.
+    of_the_machine = options_with(SampleConfig, Trait.MACHINE) - {"dtype"}
+    decisive = {name: value for name, value in settings.items() if name not in of_the_machine}
+    return value_digest([decisive, repr(generation.requests), _stamps(files)])
 
 
 class Remains:
@@ -64,7 +63,7 @@ class Remains:
 class Left(NamedTuple):
     """What there is to do."""
 
-    requests: list[SampleRequest]
+    requests: Sequence[SampleRequest]
     stems: dict[int, Path]  # by a request's number: the name that it has been given already
     latents: dict[int, Path]  # of those that only need decoding
 
@@ -81,7 +80,7 @@ def what_is_left(generation: Generation, folder: Path, job: str) -> Left:
             number, stored = settings["number"], [each for each in latent_files(stem) if each.is_file()]
             if media_file(stem) and not latent_files(stem)[0].exists():  # their removal is the last step
                 finished[number] += 1
-            elif not stored or len(read_latents(stored[0])) < generation.conditioning.loop:
+            elif not stored or len(read_latents(stored[0])) < generation.config.conditioning.loop:
                 stems[number] = stem
             elif generation.config.sampling.use_vae_decode:
                 stems[number], latents[number] = stem, stored[0]

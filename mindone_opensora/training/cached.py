@@ -1,74 +1,145 @@
-"""Ties a cache to the encoders that filled it."""
+"""Fills a cache with a model's encoders and conditions, and ties it to them."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mindone_opensora.backend import kernels
+from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
+from mindone_opensora.data.cache import Cache, Encoder, FillSummary, TextNeeds, fill_cache
+from mindone_opensora.data.cache_store import predates_claims
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo
+from mindone_opensora.data.old_caches import in_old_files
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.encoders import FrozenEncoder
+from mindone_opensora.parallel.topology import Group
+from mindone_opensora.weights.formats import Fields
+
+log = logging.getLogger(__name__)
 
 
-def _contents_digest(encoder: FrozenEncoder, cache: Cache) -> str:
-    """Of the architecture, the weights and the tokenizer. A file is hashed again only when it has changed."""
-    digests: list[Any] = [loading.describe_architecture(encoder.architecture), encoder.is_random and encoder.source]
-    with FileMemo(cache.folder / "encoder-digests-v1.jsonl", [encoder.source]) as memo:
-        for path in encoder.files():
-            when = stamp(path)
-            if (digest := memo.get(path, when)) is None:
-                memo.put(path, when, digest := file_digest(path))
-            digests.append(digest)
-    return value_digest(digests)
+class _Maker(NamedTuple):
+    """All that makes one kind of entry. The conditions' encoders and settings count as the VAE's."""
+
+    encoders: list[FrozenEncoder]
+    settings: Fields
+
+    @classmethod
+    def of(cls, model: DiffusionModel, kind: str) -> "_Maker":
+        if kind == "text":
+            return cls([model.text], model.text.settings)
+        settings = dict(model.vae.settings)
+        for condition in model.conditions:
+            settings |= condition.cache_key()
+        return cls(model.video_encoders(), settings)
+
+    @property
+    def main(self) -> FrozenEncoder:
+        return self.encoders[0]
+
+    def contents_digest(self, cache: Cache) -> str:
+        """Of the architecture, the weights and the tokenizer. A file is hashed again only when it has changed."""
+        main = self.main
+        digests: list[Any] = [loading.describe_architecture(main.architecture), main.is_random and main.source]
+        with FileMemo(cache.folder / "encoder-digests-v1.jsonl", [main.source]) as memo:
+            for path in (path for encoder in self.encoders for path in encoder.files()):
+                when = stamp(path)
+                if (digest := memo.get(path, when)) is None:
+                    memo.put(path, when, digest := file_digest(path))
+                digests.append(digest)
+        return value_digest(digests)
+
+    def for_cache(self, cache: Cache, encode: Callable, conditions: Callable[[Batch], Batch] | None = None) -> Encoder:
+        for encoder in self.encoders:
+            encoder.check()
+        info = {
+            "source": self.main.source,
+            "contents": self.contents_digest(cache),
+            "architecture": loading.describe_architecture(self.main.architecture),
+            "settings": self.settings,
+            "precision": kernels.resolve_precision(self.main.precision),
+        }
+        return Encoder(value_digest([info["contents"], info["settings"], info["precision"]]), info, encode, conditions)
+
+    def difference(self, info: Fields, cache: Cache) -> str | None:
+        main = self.main
+        settings = {**self.settings, **({} if main.precision == "auto" else {"precision": main.precision})}
+        for name, value in settings.items():
+            if (before := {**info["settings"], "precision": info["precision"]}.get(name)) != value:
+                return f"{name} {before}, not {value}"
+        if main.is_random or Path(main.source).exists():
+            same = self.contents_digest(cache) == info["contents"]
+        else:  # a hub name, or weights that this machine lacks: only the name can be compared
+            same = Path(main.source).resolve() == Path(info["source"]).resolve()
+        return None if same else f"other weights ({info['source']}) than {main.source} holds now"
 
 
-def cache_encoder(encoder: FrozenEncoder, encode: Callable, cache: Cache) -> Encoder:
-    encoder.check()
-    info = {
-        "source": encoder.source,
-        "contents": _contents_digest(encoder, cache),
-        "architecture": loading.describe_architecture(encoder.architecture),
-        "settings": encoder.settings,
-        "precision": kernels.resolve_precision(encoder.precision),
-    }
-    return Encoder(value_digest([info["contents"], info["settings"], info["precision"]]), info, encode)
+def cache_of(config: DiffusionConfig) -> Cache:
+    return Cache(str(config.data.cache_folder), TextNeeds(config.keeps_words(), config.empty_caption_share() > 0))
 
 
-def _difference(encoder: FrozenEncoder, info: dict[str, Any], cache: Cache) -> str | None:
-    settings = {**encoder.settings, **({} if encoder.precision == "auto" else {"precision": encoder.precision})}
-    for name, value in settings.items():
-        if (before := {**info["settings"], "precision": info["precision"]}.get(name)) != value:
-            return f"{name} {before}, not {value}"
-    if encoder.is_random or Path(encoder.source).exists():
-        same = _contents_digest(encoder, cache) == info["contents"]
-    else:  # a hub name, or weights that this machine lacks: only the name can be compared
-        same = Path(encoder.source).resolve() == Path(info["source"]).resolve()
-    return None if same else f"other weights ({info['source']}) than {encoder.source} holds now"
-
-
-def text_needs(config: DiffusionConfig) -> TextNeeds:
-    return TextNeeds(config.keeps_words(), config.empty_caption_share() > 0)
-
-
-def open_cache(
-    data: DataConfig, needs: TextNeeds, dataset: Dataset, text: FrozenEncoder, video: FrozenEncoder
-) -> Cache:
-    """A cache that is complete and made by these encoders. They take their architecture from its record."""
-    cache = Cache(str(data.cache_folder), needs)
+def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig) -> Cache:
+    """A cache that is complete and made by the model's encoders. They take their architecture from its record."""
+    cache = cache_of(config)
     cache.pin()
-    for kind, encoder in (("text", text), ("latent", video)):
+    for kind in ("text", "latent"):
         if record := cache.encoder_record(kind):
-            if difference := _difference(encoder, record[1], cache):
+            maker, (_, info) = _Maker.of(model, kind), record
+            if difference := maker.difference(info, cache):
                 raise UserError(
-                    f"The cache {cache.folder} was made by a {encoder.title} with {difference}.",
+                    f"The cache {cache.folder} was made by a {maker.main.title} with {difference}.",
                     "Run `cache` with this config.",
                 )
-            encoder.assume(record[1]["architecture"], str(cache.folder))
-    cache.check(dataset, data)
+            maker.main.assume(info["architecture"], str(cache.folder))
+    cache.check(dataset, config.data)
     return cache
+
+
+def encode_conditions(model: DiffusionModel, media: Batch) -> Batch:
+    return {name: rows for condition in model.conditions for name, rows in condition.encode(media).items()}
+
+
+def fill(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> FillSummary:
+    """Write this rank's share of what is missing."""
+
+    def encode_video(pixels: np.ndarray) -> np.ndarray:
+        model.text.release()  # captions come first, and T5 is the larger of the two
+        return model.vae.moments(pixels)
+
+    cache, text, video = cache_of(config), None, None
+    if not in_old_files(config.data, "text"):
+        text = _Maker.of(model, "text").for_cache(cache, model.text.embed)
+    if not in_old_files(config.data, "latent"):
+        video = _Maker.of(model, "latent").for_cache(cache, encode_video, partial(encode_conditions, model))
+    return fill_cache(dataset, config.data, cache, text=text, video=video, rank=world.rank, ranks=world.size)
+
+
+def fill_before_training(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> None:
+    """Fill it, and leave no encoder on the card. A complete cache needs neither weights nor a writable folder.
+
+    A family that leaves the filling to `cache` still fills one of an earlier release, or for a run of one.
+    """
+    data = config.data
+    if not data.cache_folder:
+        return
+    if not (config.fills_cache or data.data_rules < DATA_RULES or predates_claims(Path(data.cache_folder))):
+        return
+    try:
+        found = open_cache(model, dataset, config)
+        if not config.fills_cache or (found.encoder_record("text") and found.encoder_record("latent")):
+            return
+    except UserError as error:
+        log.info("Filling the cache first. %s", error.message)
+    log.info("%s", fill(model, dataset, config, world))
+    for encoder in (model.text, *model.video_encoders()):
+        encoder.release()

@@ -166,7 +166,7 @@ def load(checkpoint: Checkpoint, steps: Mapping[str, TrainStep]) -> None:
     for objective, step in steps.items():
         entry = checkpoint.record["objectives"].get(objective, {})
         shapes = {name: tuple(shape) for name, shape in entry.get("shapes", {}).items()}
-        if shapes != step.objective.start.shapes:
+        if shapes != step.trained.start.shapes:
             raise UserError(
                 f"{checkpoint.path} holds another model.", "Resume with the config that the run began with."
             )

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +29,7 @@ from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training import best, checkpoint, recovery, resume
 from mindone_opensora.training.agreement import failing_together, load_in_agreement
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, SkippedClips, writing
-from mindone_opensora.training.objectives.objective import Recipe
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.recovery import collecting_stop_requests
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
 from mindone_opensora.training.step import TrainStep, averaged, suspect_clips
@@ -50,7 +50,7 @@ class Prepared(NamedTuple):
 class Trainer:
     config: TrainConfig
     output: Path
-    recipe: Recipe
+    objective: Objective
     steps: dict[str, TrainStep]
     dataset: Dataset
     batcher: Batcher
@@ -67,6 +67,10 @@ class Trainer:
         """Only rank 0 writes the record, so the others need not read the files."""
         return resume.identity(self.config, self.dataset) if self.topology.is_rank_zero else {}
 
+    @cached_property
+    def rates(self) -> dict[str, Callable[[int], float]]:
+        return {name: learning_rates(step.config, self.progress.last_step) for name, step in self.steps.items()}
+
     def agreeing_ranks(self, backward: bool) -> Exchange:
         """The ranks that can learn of a pass that failed on one. If it holds collectives, the others wait in them."""
         is_shared = self.topology.sequence.size > 1 or self.config.parallel.zero_stage >= (2 if backward else 3)
@@ -79,8 +83,8 @@ class Trainer:
         with ExitStack() as stack:
             metrics, skipped = None, SkippedClips(self.output, self.exchange)
             with self.exchange.fail_together():
-                stored = (self.recipe.cache, self.recipe.start_files)
-                loader = stack.enter_context(Loader(self.dataset, self.config.data, self.config.run.seed, *stored))
+                loader = Loader(self.dataset, self.config.data, self.config.run.seed, self.objective.cache)
+                stack.enter_context(loader)
                 skipped.start(progress.step, self.dataset.rejected)
                 if topology.is_rank_zero:
                     metrics = Metrics(self.output, progress.step, progress.last_step, validates_first)
@@ -101,14 +105,13 @@ class Trainer:
 
     def train(self, loader: Loader, metrics: Metrics | None, skipped: SkippedClips, stop_requests: list[int]) -> int:
         settings, topology, progress = self.config.run, self.topology, self.progress
-        rate_of = learning_rates(self.config.optimizer, progress.last_step)
         updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
         batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
         if settings.profile and topology.is_rank_zero:
             updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
         for update in updates:
-            entry = self.train_once(batches, rate_of(progress.step), skipped, progress.step + 1 < progress.last_step)
+            entry = self.train_once(batches, skipped, goes_on=progress.step + 1 < progress.last_step)
             progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
             overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
             news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
@@ -143,24 +146,29 @@ class Trainer:
             waited = time.perf_counter() - asked
             with naming_the_bucket(batch):
                 rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
-                return Prepared(batch, self.recipe.prepare(batch, rng), waited)
+                return Prepared(batch, self.objective.prepare(batch, rng), waited)
         except Exception as error:
             if batch and self.topology.sequence.size > 1:  # the others may wait in the VAE's collectives
                 raise
             return error
 
+    def take_next(self, batches: Iterator[LoadedBatch]) -> Prepared | Exception:
+        prepared = self.ahead or self.prepare(batches)
+        self.ahead = None
+        return prepared
+
     def train_once(
-        self, batches: Iterator[LoadedBatch], rate: float, skipped: SkippedClips, goes_on: bool = False
+        self, batches: Iterator[LoadedBatch], skipped: SkippedClips, goes_on: bool = False
     ) -> dict[str, Any]:
         """If the run `goes_on`, the next batch is prepared before the results are read."""
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
-        offered = {name: step.objective.inputs_for_step(self.progress.step + 1) for name, step in self.steps.items()}
-        due = {name: own_inputs for name, own_inputs in offered.items() if own_inputs is not None}
+        number, rates = self.progress.step + 1, {name: of(self.progress.step) for name, of in self.rates.items()}
+        due = {name: step for name, step in self.steps.items() if step.trained.is_due(number)}
         agreeing = self.agreeing_ranks(backward=True)
         with failing_together(agreeing):
             for _ in range(self.config.optimizer.gradient_accumulation_steps):
-                prepared, self.ahead = self.ahead or self.prepare(batches), None
+                prepared = self.take_next(batches)
                 with failing_together(self.exchange if agreeing is ONE_RANK else ONE_RANK):
                     if isinstance(prepared, Exception):
                         raise prepared
@@ -168,24 +176,26 @@ class Trainer:
                 names.append(list(batch.names))
                 skipped.note(batch.failures)
                 with naming_the_bucket(batch):
-                    for name, own_inputs in due.items():
-                        self.steps[name].accumulate(prepared.inputs | own_inputs)
+                    for step in due.values():
+                        step.accumulate(step.trained.inputs_for(number, prepared.inputs))
         self.can_save = False
         with naming_the_bucket(batch):
-            for name in due:
-                self.steps[name].start_update(rate)
+            for name, step in due.items():
+                step.start_update(rates[name])
             self.ahead = self.prepare(batches) if goes_on else None
             if isinstance(self.ahead, Prepared):
                 self.ahead, waited = self.ahead._replace(waited=0.0), waited + self.ahead.waited
-            outcomes = {name: self.steps[name].finish_update() for name in due}
+            outcomes = {name: step.finish_update() for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
-        entry.update(lr=rate, epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
+        entry.update(
+            lr=next(iter(rates.values())), epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket))
+        )
         entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
         if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
             entry.update(skipped=True, clips=suspect_clips(outcomes, names, self.exchange))
             self.progress.skipped_in_a_row += 1
-        elif not any(step.was_skipped for step in self.steps.values()):  # one objective must not cover for another
+        elif not any(step.was_skipped for step in self.steps.values()):  # one network must not cover for another
             self.progress.skipped_in_a_row = 0
         return entry
 
@@ -210,17 +220,17 @@ class Trainer:
     def validate(self, metrics: Metrics | None) -> None:
         """Score and preview the weights that `sample` will take, which are the moving average if there is one."""
         first, results = next(iter(self.steps.values())), {}
-        if not (self.validation or self.recipe.has_previews):
+        if not (self.validation or self.objective.has_previews):
             return
         agreeing = self.agreeing_ranks(backward=False)
         if agreeing.group != self.exchange.group and self.saved_step != self.progress.step:
             self.save(metrics)  # since a rank that fails below cannot tell the others
         folder, averages = recovery.previews_path(self.output, self.progress.step), "ema" in first.slots
-        both = bool(averages and first.objective.score)  # an autoencoder is scored with either weights
+        both = bool(averages and first.trained.score)  # an autoencoder is scored with either weights
 
         def score(prefix: str, videos: Path) -> None:
             if self.validation:
-                means = self.validation.run(self.recipe, first, self.topology, self.exchange, videos, agreeing)
+                means = self.validation.run(self.objective, first, self.topology, self.exchange, videos, agreeing)
                 results.update({prefix + name: value for name, value in means.items()})
 
         with doing("Validating"):
@@ -232,8 +242,8 @@ class Trainer:
                     self.log(metrics, results, VALIDATION_FILE)
                 with failing_together(agreeing), writing(folder):
                     unfinished = folder.with_name(f".partial-{folder.name}")
-                    self.recipe.write_previews(unfinished, self.topology.is_rank_zero)
-                    if self.topology.is_rank_zero and self.recipe.has_previews:
+                    self.objective.write_previews(unfinished, self.topology.is_rank_zero)
+                    if self.topology.is_rank_zero and self.objective.has_previews:
                         unfinished.rename(folder)
         if self.validation:
             self.keep_if_best(metrics, best.candidate(self.progress.step, results, self.validation.digest))
@@ -242,7 +252,8 @@ class Trainer:
         with self.exchange.fail_together():
             wins = self.topology.is_rank_zero and latest.step > 0 and latest.beats(best.read_best(self.output))
         if self.topology.is_rank_zero:
-            log.info("At step %d, %s is %.5g%s.", *latest[:3], ", the best of any checkpoint" if wins else "")
+            rank = ", the best of any checkpoint" if wins else ""
+            log.info("At step %d, %s is %.5g%s.", latest.step, latest.measure, latest.value, rank)
         if not self.exchange.numbers([wins]).any():
             return
         if self.saved_step != latest.step:
@@ -275,8 +286,9 @@ class Trainer:
             "batches_per_update": self.topology.replicas * self.config.optimizer.gradient_accumulation_steps,
             "cost_model": self.batcher.cost_model.name,
             **self.identity,
+            "companions": self.dataset.companion_digests,
             "config": self.config.model_dump(mode="json"),
-            "recipe": self.recipe.record(),
+            "recipe": self.objective.record(),
             **device.label(),
         }
         has_diverged = self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates

@@ -1,4 +1,4 @@
-"""One objective's graphs and state: gradients, accumulation, clipping, the update and the moving average.
+"""One trained network's graphs and state: gradients, accumulation, clipping, the update and the moving average.
 
 Only the gradient graph sees a batch. The others are static, so a new bucket compiles nothing.
 """
@@ -27,7 +27,7 @@ from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.setup import EVERYTHING, Kept
 from mindone_opensora.training.ema import MovingAverage
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.objective import Trained
 from mindone_opensora.training.optim import SLOTS, Coefficients, DeviceAdamW, HostAdamW, Part
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
@@ -58,7 +58,7 @@ class _Add(nn.Cell):
 
 class Outcome(NamedTuple):
     losses: list[float]  # of this rank's batches
-    details: np.ndarray  # the mean of the objective's named details
+    details: np.ndarray  # the mean of the loss's named details
     grad_norm: float  # before clipping; if it is not finite, nothing was changed
 
 
@@ -70,7 +70,7 @@ def whole_reader(weights: Weights) -> Reader:
 class TrainStep:
     def __init__(
         self,
-        objective: Objective,
+        trained: Trained,
         config: OptimizerConfig,
         parallel: ShardingConfig,
         world: Group,
@@ -78,15 +78,14 @@ class TrainStep:
         kept: Kept,
         dynamic: bool,
     ) -> None:
-        self.objective, self.config, self.world, self.kept = objective, config, world, kept
-        if objective.base:
-            Sharding(objective.network.base, parallel.zero_stage, world).load(whole_reader(objective.base))
-        self.sharding = Sharding(objective.network, parallel.zero_stage, world, parallel.offload_parameters)
+        config = config.model_copy(update=trained.optimizer)
+        self.trained, self.config, self.world, self.kept = trained, config, world, kept
+        self.sharding = Sharding(trained.network, parallel.zero_stage, world, parallel.offload_parameters)
         if kept != EVERYTHING:
-            recompute_blocks(objective.network.units(), kept)
-        fields = (Field("loss_scale", "float32", ()), *objective.inputs)
-        self._gradients = Graph(_Gradients(objective.loss, self.sharding), fields, dynamic, "the training step")
-        self._loss_only = Graph(objective.loss, objective.inputs, title="the validation loss")
+            recompute_blocks(trained.network.units(), kept)
+        fields = (Field("loss_scale", "float32", ()), *trained.inputs)
+        self._gradients = Graph(_Gradients(trained.loss, self.sharding), fields, dynamic, "the training step")
+        self._loss_only = Graph(trained.loss, trained.inputs, title="the validation loss")
         self._add = _Add()
         self._to_owners = all_gather(world if self.sharding.owners.size == 1 else ALONE)
         self.optimizer = HostAdamW() if parallel.offload_optimizer else DeviceAdamW()
@@ -94,7 +93,7 @@ class TrainStep:
         self.loss_scale = LossScale.from_config(self.config, fp16)
         self.updates = 0  # those that were applied
         self.was_skipped = False  # its latest update
-        averages = config.use_ema and objective.averaged
+        averages = config.use_ema and trained.averaged
         self._average = MovingAverage(config.ema_decay, config.ema_warmup) if averages else None
         self._average_is_behind = False
         self._copies_weights = device.current() == "Ascend" and not parallel.offload_optimizer  # to average them
@@ -104,7 +103,7 @@ class TrainStep:
 
     def keep_compiled(self, folder: Path, settings: Any, exchange: Exchange) -> None:
         """The gradient graph takes nearly all of the compile time."""
-        key = [settings, self.objective.config, self.world, self.kept, os.environ.get(fast_kernels.FLAGS)]
+        key = [settings, self.trained.config, self.world, self.kept, os.environ.get(fast_kernels.FLAGS)]
         own = folder / f"rank-{self.world.rank}"
         self._gradients.cache = CompileCache(own, key, lambda found: bool(exchange.numbers([found]).all()))
 
@@ -157,7 +156,7 @@ class TrainStep:
         self._average_is_behind = not self.was_skipped
         if not self._copies_weights:
             self._follow()
-        named = len(self.objective.details)
+        named = len(self.trained.details)
         details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
         return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
 
@@ -180,7 +179,7 @@ class TrainStep:
         return loss
 
     def score(self, batch: LoadedBatch, first: int, folder: Path | None) -> list[dict[str, float]]:
-        scores = self.objective.score(batch, first, folder) if self.objective.score else []
+        scores = self.trained.score(batch, first, folder) if self.trained.score else []
         self.sharding.release()
         return scores
 
@@ -225,8 +224,8 @@ class TrainStep:
 
     def record(self) -> dict[str, Any]:
         return {
-            "config": self.objective.config,
-            "shapes": self.objective.start.shapes,
+            "config": self.trained.config,
+            "shapes": self.trained.start.shapes,
             "has_ema": bool(self._average),
             "updates": self.updates,
             "was_skipped": self.was_skipped,
@@ -247,12 +246,12 @@ def _cut(part: Callable[[], np.ndarray], piece: Piece) -> np.ndarray:
 def averaged(
     outcomes: Mapping[str, Outcome], steps: Mapping[str, TrainStep], samples: int, replicas: int, exchange: Exchange
 ) -> dict[str, Any]:
-    """Average over all ranks. The first objective's values have plain names, and the others' carry theirs."""
+    """Average over all ranks. The first network's values have plain names, and the others' carry theirs."""
     local, norms = {}, {}
     for name, outcome in outcomes.items():
         prefix = "" if name == next(iter(steps)) else f"{name}_"
         local[f"{prefix}loss"] = float(np.mean(outcome.losses))
-        local.update(zip((prefix + key for key in steps[name].objective.details), outcome.details, strict=True))
+        local.update(zip((prefix + key for key in steps[name].trained.details), outcome.details, strict=True))
         norms[f"{prefix}grad_norm"] = outcome.grad_norm
     *means, mean_samples = exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()
     return {**dict(zip(local, means, strict=True)), **norms, "samples": round(mean_samples * replicas)}

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError, is_out_of_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
-from mindone_opensora.training.objectives.objective import Recipe
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.step import TrainStep
-from mindone_opensora.training.synthetic import synthetic_batch
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +31,18 @@ def naming_the_bucket(batch: LoadedBatch) -> Iterator[None]:
         ) from error
 
 
-def try_shape(recipe: Recipe, steps: dict[str, TrainStep], shape: BatchShape, batches: int, last_step: int) -> None:
+def try_shape(
+    objective: Objective, steps: dict[str, TrainStep], shape: BatchShape, batches: int, last_step: int
+) -> None:
     """Compute the gradients of blank clips, with the encoders that the run will use, and forget them."""
     log.info("Trying the costliest batch, %d clips of %dx%dx%d", *shape)
-    batch = synthetic_batch(
-        recipe, shape, with_vae=not (isinstance(recipe, DiffusionRecipe) and recipe.is_stored("latent"))
-    )
-    if isinstance(recipe, DiffusionRecipe) and not recipe.is_stored("text"):
-        batch = replace(batch, text=None, captions=["a " * recipe.model.architecture.model_max_length] * shape.samples)
+    batch = objective.costliest_batch(shape)
     with naming_the_bucket(batch):
-        inputs = recipe.prepare(batch, np.random.default_rng(0))
+        inputs = objective.prepare(batch, np.random.default_rng(0))
         for step in steps.values():
-            # Objectives may take turns, and some start late.
-            turns = [step.objective.inputs_for_step(number) for number in (last_step, max(last_step - 1, 1))]
-            if due := [own for own in turns if own is not None]:
+            # Networks may take turns, and some start late.
+            if due := [number for number in (last_step, max(last_step - 1, 1)) if step.trained.is_due(number)]:
                 for _ in range(min(batches, 2)):
-                    step.accumulate(inputs | due[0])
+                    step.accumulate(step.trained.inputs_for(due[0], inputs))
                 step.forget_gradients()
     log.info("It took %.1f GiB of the card", device.peak_memory() / 2**30)

@@ -14,12 +14,13 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import ValidationConfig
 from mindone_opensora.data.batching import Batcher, Cursor
+from mindone_opensora.data.cache import without_stores
 from mindone_opensora.data.dataset import CaptionFault, load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.training.agreement import failing_together, load_in_agreement
-from mindone_opensora.training.objectives.objective import Recipe
+from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.step import TrainStep
 
 
@@ -38,8 +39,7 @@ class Validation:
         own = {name: value for name, _ in data if (value := getattr(held_out, f"val_{name}", None))}
         own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
         own |= dict.fromkeys(data.list_options) | {"max_lost_share": 1.0}  # which is a share of the training set
-        uncached = dict.fromkeys(("cache_folder", "text_embed_folder", "vae_latent_folder"))
-        self.data = data.model_copy(update={**own, **uncached})
+        self.data = without_stores(data.model_copy(update=own))
         self.seed, self.levels = seed, held_out.num_eval_timesteps
         self.dataset = load_dataset(self.data, need_captions=needs_captions, caption_fault=caption_fault)
         batcher = Batcher(self.dataset, self.data, self.seed, 1)
@@ -62,16 +62,22 @@ class Validation:
             planned = (self.batches[place % len(self.batches)] for place in places)
             yield from zip(places, load_in_agreement(loader, planned, Exchange(topology.sequence)), strict=True)
 
-    def inputs(self, recipe: Recipe, place: int, batch: LoadedBatch) -> list[Batch]:
+    def inputs(self, objective: Objective, place: int, batch: LoadedBatch) -> list[Batch]:
         """Return the batch at each noise level, from data to noise."""
-        return recipe.validation_inputs(batch, generator(self.seed, "validation", place), self.levels)
+        return objective.validation_inputs(batch, generator(self.seed, "validation", place), self.levels)
 
     def _scores(self, step: TrainStep, place: int, batch: LoadedBatch, folder: Path) -> list[dict[str, float]]:
         first = sum(len(earlier.clips) for earlier in self.batches[:place])
         return step.score(batch, first, folder if place < len(self.batches) else None)
 
     def run(
-        self, recipe: Recipe, step: TrainStep, topology: Topology, exchange: Exchange, folder: Path, agreeing: Exchange
+        self,
+        objective: Objective,
+        step: TrainStep,
+        topology: Topology,
+        exchange: Exchange,
+        folder: Path,
+        agreeing: Exchange,
     ) -> dict[str, float]:
         """Return means over the clips, for the weights that the network holds. Videos go into `folder`.
 
@@ -84,7 +90,7 @@ class Validation:
                     place, batch = next(batches)
                 with failing_together(agreeing):
                     clips = []
-                    if inputs := self.inputs(recipe, place, batch):
+                    if inputs := self.inputs(objective, place, batch):
                         clips = [{"loss": float(np.mean([step.evaluate(one) for one in inputs]))}] * len(batch.clips)
                     clips += self._scores(step, place, batch, folder)
                 for name, value in (pair for clip in clips for pair in clip.items()):

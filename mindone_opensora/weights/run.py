@@ -194,7 +194,7 @@ class Checkpoint:
 
     @property
     def resumed_config(self) -> dict[str, Any]:
-        """What a recipe is told of the checkpoint that will supply its weights."""
+        """What an objective is told of the checkpoint that will supply its weights."""
         return self.config | ({"checkpoint": str(self.path)} if self.is_lora else {})
 
     def weights(self, ema: bool) -> Weights:

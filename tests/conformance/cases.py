@@ -8,9 +8,9 @@ import yaml
 
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve, shipped_configs
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, ROOT, STEPS, TABLE, Job
@@ -71,7 +71,7 @@ class Case:
 
     @cached_property
     def takes_image(self):
-        return open_recipe(self.config()).model.takes_image
+        return open_objective(self.config()).model.takes_image
 
     def sample(self, job, name, weights, patches=(), **changes):
         """The blocks are skipped in every other step."""

@@ -13,10 +13,10 @@ from mindone_opensora.backend import standins
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.commands.train import train
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import checkpoint_path
@@ -225,7 +225,7 @@ def test_two_ranks_with_split_guidance_make_the_same_fast_videos(case):
 @pytest.mark.long
 @every_diffusion_family
 def test_two_ranks_share_the_tiles_of_decoding(case):
-    if "enable_tiling" not in open_recipe(case.config()).model.sampling_options:
+    if "enable_tiling" not in open_objective(case.config()).model.sampling_options:
         pytest.skip("its VAE has no tiles to share")
     one, two = case.job("tiles"), case.job("shared-tiles")
     settings = FAST | {"use_vae_decode": True, "captions": ["a"], "num_frames": 1, "image_size": [272, 416]}

@@ -61,7 +61,7 @@ class OneLayerRecipe:
 def one_layer_recipe():
     """Its input has one shape, so on a card there is no costliest bucket to try first."""
     return patch.multiple(
-        "mindone_opensora.commands.train", open_recipe=OneLayerRecipe, _costliest_in_use=lambda _: None
+        "mindone_opensora.commands.train", open_objective=OneLayerRecipe, _costliest_in_use=lambda _: None
     )
 
 

@@ -9,12 +9,12 @@ import pytest
 from mindone_opensora.backend import dryrun, standins
 from mindone_opensora.commands.bench import WORKLOADS
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.families.opensora.options import OpenSoraConfig, OpenSoraV11Config
 from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.objectives.objective import open_objective
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -53,7 +53,7 @@ def test_buckets_train_with_dynamic_shapes_and_the_vae_as_plan_expects():
     shapes = [BatchShape(3, 17, 240, 426), BatchShape(37, 1, 706, 1306), BatchShape(1, 20, 554, 738)]
     report = dry_run(config, shapes, with_vae=True)
     assert launches(report, "FlashAttentionScoreGrad") == len(shapes) * 4
-    memory = open_recipe(config).memory(shapes)
+    memory = open_objective(config).memory(shapes)
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
@@ -63,7 +63,7 @@ def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
     shapes = [BatchShape(3, 16, 480, 854), BatchShape(40, 1, 706, 1306)]
     report = dry_run(config, shapes)
     assert launches(report, "FlashAttentionScoreGrad") >= len(shapes) * 2 * 3
-    memory = open_recipe(config).memory(shapes)
+    memory = open_objective(config).memory(shapes)
     assert [memory.peak_gib(shape, Setup.of(config, 1)) for shape in shapes] == pytest.approx(report.peaks_gib, 0.1)
 
 
@@ -106,7 +106,7 @@ from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.commands import rates
 from mindone_opensora.commands import doctor
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.modeling.encoders import TextEncoder
+from mindone_opensora.encoders.text import TextEncoder
 
 device.start(RuntimeConfig(device_target="Ascend"), simulated=True)
 fast_kernels.use(True)

@@ -4,11 +4,11 @@ import pytest
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.demo import demo
 from mindone_opensora.demo.clips import FRAMES, SIDE
 from mindone_opensora.modeling import loading
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.export import write_folder
 
 pytestmark = [
@@ -21,7 +21,7 @@ FRAME_VAE = demo.stage("frame-vae")
 
 @pytest.fixture
 def vae(tmp_path):
-    architecture = open_recipe(FRAME_VAE).architecture
+    architecture = open_objective(FRAME_VAE).architecture
     write_folder(loading.new_weights(architecture, 0), loading.describe_architecture(architecture), tmp_path / "vae")
     return str(tmp_path / "vae")
 

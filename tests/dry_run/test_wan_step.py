@@ -5,9 +5,9 @@ from bench_memory import sizes_only
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.planning.setup import Kept, Setup
+from mindone_opensora.training.objectives.objective import open_objective
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(standins.obstacle()), reason=str(standins.obstacle()))]
 
@@ -18,5 +18,5 @@ def test_a_lora_of_the_1_3b_keeps_a_half_precision_input_and_attentions_outputs_
     shape = BatchShape(1, 81, 480, 832)
     report, setup = dry_run(config, [shape]), Setup.of(config, 1).keeping(Kept(attention=1))
     assert report.peak_gib < 6.5
-    assert open_recipe(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.05)
+    assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.05)
     assert report.kernels["FlashAttentionScore"] == report.kernels["FlashAttentionScoreGrad"] == 4 * 2

@@ -15,7 +15,7 @@ import mindone_opensora
 from mindone_opensora.cli.main import main
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.training.metrics import read_metrics
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import Denoising
 from tests.flags import overridden
 
 REPOSITORY = Path(__file__).parents[2]
@@ -124,8 +124,8 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
         folder.mkdir(parents=True)
         np.empty(next(sizes), np.uint8)
 
-    monkeypatch.setattr(DiffusionRecipe, "has_previews", True)
-    monkeypatch.setattr(DiffusionRecipe, "write_previews", write_previews)
+    monkeypatch.setattr(Denoising, "has_previews", True)
+    monkeypatch.setattr(Denoising, "write_previews", write_previews)
     assert run("train", *cached, "--output_path", tmp_path / "run", "--train_steps", STEPS, "--batch_size", 8) == 2
     log = capsys.readouterr().err
     assert "Out of memory" in log and (tmp_path / "run/checkpoints/step-00000016").is_dir(), "a preview cost the run"

@@ -7,16 +7,15 @@ import pytest
 from safetensors.numpy import save_file
 
 from mindone_opensora.backend.graph import to_array
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
-from mindone_opensora.families.causal_vae.objective import CausalVaeRecipe
+from mindone_opensora.families.causal_vae.objective import CausalVaeReconstruction
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
+from mindone_opensora.training.build import build_steps
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import SkippedClips
-from mindone_opensora.training.synthetic import synthetic_batch
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights
 from tests.reference_cases import assert_close, assert_near
@@ -26,7 +25,7 @@ _built = {}
 _RENAMED = {"kl_weight": "kl_loss_weight", "perceptual_weight": "perceptual_loss_weight"}
 
 
-class FedRecipe(CausalVaeRecipe):
+class FedRecipe(CausalVaeReconstruction):
     """Takes its clips, its noise and its discriminator from a case."""
 
     def build(self, *arguments):
@@ -88,7 +87,7 @@ def loss_and_gradients(step, inputs):
     buckets = zip(step.sharding.buffers, vectors, strict=True)
     gradients = {piece.name: vector[piece.place] for bucket, vector in buckets for piece in bucket.pieces(0)}
     norm = np.sqrt(sum(np.square(vector, dtype=np.float64).sum() for vector in vectors))
-    return {"loss": loss, "grad_norm": norm, **dict(zip(step.objective.details, details, strict=True))}, gradients
+    return {"loss": loss, "grad_norm": norm, **dict(zip(step.trained.details, details, strict=True))}, gradients
 
 
 @cases("loss")
@@ -116,7 +115,7 @@ def test_both_objectives(case, tmp_path):
 @cases("train_steps")
 def test_the_loop(case, tmp_path):
     trainer, updated, losses = trainer_of(case, tmp_path, changes_weights=True), [], []
-    batch = synthetic_batch(trainer.recipe, shape_of(case)._replace(samples=1), False)
+    batch = trainer.recipe.blank_batch(shape_of(case)._replace(samples=1), False)
     for trainer.progress.step in range(len(case["updated"])):
         trainer.recipe.clips = slice(trainer.progress.step, trainer.progress.step + 1)
         entry = trainer.train_once(iter([batch]), case["config"]["lr"], SkippedClips(tmp_path, Exchange(ALONE)))
@@ -133,4 +132,4 @@ def test_the_loop(case, tmp_path):
         changes = under(f"out.change.{holder}.", case)
         assert changes
         for name, expected in changes.items():
-            assert_near(final[name]() - step.objective.start.read(name).reshape(-1), expected, 5e-2, name)
+            assert_near(final[name]() - step.trained.start.read(name).reshape(-1), expected, 5e-2, name)

@@ -4,8 +4,8 @@ from mindspore import Tensor
 
 from mindone_opensora import load_model
 from mindone_opensora.config.encoders import TextConfig
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.encoders.tokenizer import tokenize
-from mindone_opensora.modeling.encoders import TextEncoder
 from tests.reference_cases import assert_close, each_case
 
 pytestmark = [pytest.mark.usefixtures("graph_mode"), pytest.mark.slow]  # downloads the published weights

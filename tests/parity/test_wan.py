@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import mindspore as ms
 import numpy as np
 import pytest
+from mindone_opensora.diffusion.unipc import unipc_steps
 from PIL import Image
 from safetensors.numpy import load_file
 
 from mindone_opensora import Pipeline, UserError, load_model
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.diffusion.times import sampling_times
-from mindone_opensora.diffusion.unipc import unipc_steps
 from mindone_opensora.families.wan.denoiser import FlowLoss
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
 from mindone_opensora.layers.parameter import named_parameters

@@ -21,7 +21,7 @@ from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.encoders.lpips import Lpips, Perceptual
 from mindone_opensora.encoders.spatial_vae import SpatialConfig
-from mindone_opensora.families.causal_vae.objective import CausalVaeRecipe, open_discriminator
+from mindone_opensora.families.causal_vae.objective import CausalVaeReconstruction, open_discriminator
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAEConfig
 from mindone_opensora.media import scores
@@ -41,7 +41,7 @@ SCRIPT = "scripts/train_causalvae.py"
 
 
 def objectives_of(**options):
-    recipe = CausalVaeRecipe(resolve(CausalVaeConfig, [Layer("test", options)]))
+    recipe = CausalVaeReconstruction(resolve(CausalVaeConfig, [Layer("test", options)]))
     return recipe.build([BatchShape(1, 5, 16, 16)], False, ALONE)
 
 
@@ -223,7 +223,7 @@ def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monk
     said = []
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
     monkeypatch.setattr(autoencoder.log, "warning", lambda text, *values: said.append(text % values))
-    recipe = CausalVaeRecipe(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
+    recipe = CausalVaeReconstruction(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
     recipe.kernels_for([BatchShape(1, 25, side, side)], False)
     assert any(f"25x{side}x{side}" in line for line in said) == warns
 

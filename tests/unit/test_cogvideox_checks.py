@@ -12,7 +12,6 @@ from PIL import Image
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.conditioning.images import read_images, start_files
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
@@ -20,6 +19,7 @@ from mindone_opensora.data.windows import stretched_indices
 from mindone_opensora.families.cogvideox.formats import TRANSFORMERS, TransformerFormat
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig
 from mindone_opensora.modeling import loading
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_table
@@ -64,7 +64,7 @@ def test_every_config_resolves_again_from_its_dump(name, tmp_path):
 )
 def test_mistakes_are_named(changes, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        open_recipe(config_of(**changes))
+        open_objective(config_of(**changes))
 
 
 @pytest.mark.parametrize("form", ["5b", "5b-i2v"])
@@ -72,7 +72,7 @@ def test_the_5b_models_refuse_other_sizes_from_their_config_alone(form, tmp_path
     write_json(tmp_path / "transformer/config.json", {"_class_name": TransformerFormat.name, **TRANSFORMERS[form]})
     write_json(tmp_path / "scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
     with pytest.raises(UserError, match="--train_resolution 17x480x720"):
-        open_recipe(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
+        open_objective(config_of("5b-lora", model_path=str(tmp_path), train_resolution="17x256x256"))
 
 
 def test_buckets_replace_a_files_resolution_and_their_sides_are_multiples_of_16():
@@ -94,7 +94,7 @@ def test_buckets_replace_a_files_resolution_and_their_sides_are_multiples_of_16(
 def test_the_5b_models_mix_the_lengths_that_their_positions_allow(form, buckets, message):
     config = config_of(preset=form, transformer={}, bucket_config=buckets)
     with pytest.raises(UserError, match=message) if message else nullcontext():
-        assert open_recipe(config).model.architecture.num_layers == 42
+        assert open_objective(config).model.architecture.num_layers == 42
 
 
 def test_a_model_with_learned_positions_asks_what_to_do_with_a_short_clip_before_it_caches(script, tmp_path):
@@ -165,7 +165,7 @@ def test_held_out_clips_do_not_take_the_lists_for_their_columns(lists, tmp_path)
 )
 def test_a_mistake_is_found_before_the_cache_is_filled(flags, message, lists, tmp_path, script):
     line = " ".join(f"--{name} {value}" for name, value in lists.items()) + f" {flags} --output_path {tmp_path}/out"
-    recipe = open_recipe(config_of())
+    recipe = open_objective(config_of())
     base = tmp_path / "base"
     write_folder(
         loading.new_weights(recipe.model.architecture, 0),

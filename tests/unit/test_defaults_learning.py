@@ -8,7 +8,6 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import OptimizerConfig
 from mindone_opensora.config.stored import as_it_began, stored_config
@@ -18,9 +17,10 @@ from mindone_opensora.data.captions import clean_caption, has_words_at_risk
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.data.losses import load_training_set
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder
-from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.training.ema import MovingAverage
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import as_weights
 from tests.made_clips import write_table
@@ -77,7 +77,7 @@ def test_an_earlier_run_and_the_old_scripts_clean_as_they_did():
         return sampling_defaults(as_weights("run", {}, config={"sampling_defaults": record})).get("keep_words")
 
     assert remembered(clean_captions=True) is False and remembered() is None
-    assert remembered(**open_recipe(config_of("opensora-v1-2/tiny")).model.record()) is True
+    assert remembered(**open_objective(config_of("opensora-v1-2/tiny")).model.record()) is True
     for name, line in (("train", "--model_version v1.2"), ("inference", "--model_version v1.2"), ("infer_t5", "")):
         assert not read_request(f"scripts/{name}.py", line.split()).config.text.keep_words
 
@@ -113,7 +113,7 @@ def stored_batch(index, recipe, count=40):
     ("changes", "share"), [({}, 0.1), ({"lora_rank": 2}, 0), ({"lora_rank": 2, "class_dropout_prob": 0.5}, 0.5)]
 )
 def test_full_training_drops_a_tenth_of_the_captions_and_a_lora_none(name, changes, share):
-    recipe = open_recipe(config_of(name, **changes))
+    recipe = open_objective(config_of(name, **changes))
     recipe.model.fit_to_encoders()
     recipe._dynamic, length = True, recipe.model.architecture.model_max_length
     recipe.model.text.embed = lambda texts: [np.full((length, 64), len(text), np.float32) for text in texts]
@@ -140,7 +140,7 @@ def test_a_cache_holds_the_empty_caption_for_a_job_that_drops_captions(tmp_path)
 
 def test_cogvideox_1_5_trains_on_image_latents_of_the_size_that_sampling_gives(monkeypatch):
     monkeypatch.setattr(ClipAutoencoder, "moments", lambda *_: np.repeat([1.0, 0.0], 4).reshape(1, 8, 1, 1, 1))
-    recipe = open_recipe(config_of("cogvideox/tiny-i2v", class_dropout_prob=0))
+    recipe = open_objective(config_of("cogvideox/tiny-i2v", class_dropout_prob=0))
     vae, recipe._dynamic = recipe.model.vae, True
     vae.architecture = dataclasses.replace(vae.architecture, scaling_factor=0.7, invert_scale_latents=True)
     batch = dataclasses.replace(stored_batch(0, recipe, 1), start_images=np.zeros((1, 1, 32, 48, 3), np.uint8))

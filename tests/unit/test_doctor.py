@@ -16,8 +16,8 @@ from mindone_opensora.commands import doctor
 from mindone_opensora.commands.diagnosis import job, parts
 from mindone_opensora.commands.diagnosis.distances import GRADIENT, compare_networks
 from mindone_opensora.commands.diagnosis.report import Report
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.training.objectives.denoising import Denoising
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
 
@@ -187,6 +187,6 @@ def test_a_wrong_local_path_gets_no_stand_in(tmp_path):
 def test_the_shortened_text_encoder_gives_what_the_whole_one_does():
     """This one has few layers, so only its table of tokens is cut."""
     config = job_config("wan/2.1-t2v-1.3b-lora", model_path=str(Path(__file__).parents[1] / "pipelines/wan"))
-    part, whole = parts.Text(config), open_diffusion_recipe(config).model.text
+    part, whole = parts.Text(config), Denoising(config).model.text
     assert part.text.architecture.vocab_size < whole.architecture.vocab_size
     np.testing.assert_allclose(part.run()["embeddings"], np.concatenate(whole.embed(part.captions)), atol=1e-6)

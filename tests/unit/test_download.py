@@ -14,7 +14,6 @@ from mindone_opensora import UserError
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.download import Download, downloads_of
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.encoders import t5
 from mindone_opensora.encoders.lpips import Lpips
@@ -26,6 +25,7 @@ from mindone_opensora.families.wan import clip
 from mindone_opensora.families.wan import vae as wan_vae
 from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.modeling import loading
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights import hubs
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.hubs import client
@@ -57,7 +57,7 @@ def remote(tmp_path_factory):
     networks = {"t5": T5, "vae": opensora_vae.PRESETS["tiny"], "wan/transformer": WAN, "wan/text_encoder": UMT5}
     networks["wan/vae"] = dataclasses.replace(wan_vae.PRESETS["full"], base_dim=4, decoder_base_dim=4)
     networks["wan/image_encoder"] = clip.ClipConfig(32, 48, 2, 16, image_size=16, patch_size=8, projection_dim=6)
-    networks["cog/transformer"] = open_recipe(config_of("cogvideox/tiny-t2v")).model.architecture
+    networks["cog/transformer"] = open_objective(config_of("cogvideox/tiny-t2v")).model.architecture
     networks |= {"cog/vae": cogvideox_vae.PRESETS["tiny"], "cog/text_encoder": T5}
     for name, architecture in networks.items():
         save(architecture, org / name)
@@ -225,7 +225,7 @@ def test_plan_sizes_the_text_encoder_by_its_config(name, source, expected, serve
     write_json(tmp_path / "local/config.json", json.loads((remote / "org/t5/config.json").read_text()))
     given = {"t5_model_name_or_path": source, "pretrained_model_path": None}
     config = config_of(name, **given | config_of(name, **given).offline_settings())
-    assert open_recipe(config).model.text.architecture == expected
+    assert open_objective(config).model.text.architecture == expected
     assert ("size XXL" in caplog.text) == (source == "org/absent") and not folders(server)
 
 

@@ -18,7 +18,6 @@ from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.diagnosis import kernel_trial, trial_program, verdicts
 from mindone_opensora.commands.diagnosis.job import largest_clip
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
@@ -26,6 +25,7 @@ from mindone_opensora.parallel import watchdog
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.objectives.denoising import Denoising
 
 ROOT = Path(__file__).parents[2]
 PASSED = Verdict(True, "they passed")
@@ -169,7 +169,7 @@ def test_recomputation_is_chosen_for_the_kernels_that_run(trials):
     shape, peaks = largest_clip(config)._replace(height=512, width=512), []
     for verdict in (PASSED, verdicts.failed("")):
         kernel_trial.agree(verdict)
-        peaks.append(open_diffusion_recipe(config).memory([shape]).peak_gib(shape, Setup.of(config, 1)))
+        peaks.append(Denoising(config).memory([shape]).peak_gib(shape, Setup.of(config, 1)))
     assert peaks[1] > peaks[0]
 
 
@@ -291,7 +291,7 @@ def test_every_run_with_the_fast_kernels_must_match_the_usual_ones(tmp_path, usu
 @pytest.mark.parametrize("name", ["wan/tiny-t2v", "cogvideox/tiny-i2v", "opensora-v1-2/tiny", "opensora-v1-1/tiny"])
 def test_the_block_gets_thousands_of_tokens_however_small_the_jobs_clips_are(name):
     config = job(name)
-    model = open_diffusion_recipe(config).model
+    model = Denoising(config).model
     shape = trial_program.trial_shape(model, largest_clip(config))
     frame, clip = (model.activations(each, 1, LoraConfig()).tokens for each in (shape._replace(frames=1), shape))
     assert 2048 < frame <= clip < 12000
@@ -299,6 +299,6 @@ def test_the_block_gets_thousands_of_tokens_however_small_the_jobs_clips_are(nam
 
 def test_a_model_of_one_size_gets_its_tokens_from_more_frames():
     config = job("cogvideox/tiny-i2v", preset="5b-i2v", transformer={}, train_resolution="1x480x720")
-    model = open_diffusion_recipe(config).model
+    model = Denoising(config).model
     shape = trial_program.trial_shape(model, largest_clip(config))
     assert shape[2:] == (480, 720) and 4096 < model.activations(shape, 1, LoraConfig()).tokens < 8192

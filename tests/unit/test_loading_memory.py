@@ -10,7 +10,7 @@ from mindone_opensora.base.tensorfile import BFLOAT16
 from mindone_opensora.encoders import t5
 from mindone_opensora.modeling import loading
 from mindone_opensora.planning.memory import as_on_a_card
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.sources import open_weights
 from tests.distributed.jobs import TABLE
@@ -45,14 +45,14 @@ def test_the_host_makes_no_copy_of_what_it_sends_to_a_card(precision, monkeypatc
 
 @pytest.mark.slow
 def test_only_the_first_validation_needs_the_text_encoder(script, tmp_path, monkeypatch):
-    seen, write_previews = [], DiffusionRecipe.write_previews
+    seen, write_previews = [], Denoising.write_previews
 
     def watching(recipe, *arguments):
         was_loaded = recipe.model.text._network is not None
         write_previews(recipe, *arguments)
         seen.append((was_loaded, recipe.model.text._network is not None))
 
-    monkeypatch.setattr(DiffusionRecipe, "write_previews", watching)
+    monkeypatch.setattr(Denoising, "write_previews", watching)
     small = "-c wan/tiny-t2v --num_frames 1 --image_size 32 32 --train_steps 1 --val_steps 1 --val_batches 1"
     paths = {
         "csv_path": TABLE,

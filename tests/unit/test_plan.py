@@ -5,8 +5,6 @@ import pytest
 
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.commands.bench import WORKLOADS
-from mindone_opensora.commands.recipes import open_recipe
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
@@ -15,6 +13,8 @@ from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.objectives.objective import open_objective
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "opensora-v1-2"
 
@@ -57,7 +57,7 @@ def test_each_network_is_built_once_however_many_shapes_there_are(config, script
 
 def cost_spread(config):
     sizes_only = {"vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
-    model = open_recipe(resolve(OpenSoraConfig, [Layer("", sizes_only)])).model
+    model = open_objective(resolve(OpenSoraConfig, [Layer("", sizes_only)])).model
     costs = [model.flops(shapes[0], 300) for _, shapes in config.data.batch_shapes()]
     return max(costs) / min(costs)
 
@@ -76,7 +76,7 @@ def test_a_rebalanced_table_is_a_config_with_batches_of_like_cost(script, tmp_pa
 @pytest.mark.usefixtures("graph_mode")
 def test_the_formula_counts_the_parameters_that_training_builds():
     config = resolve(OpenSoraConfig, read_layers(CONFIGS / "tiny.yaml"))
-    recipe, shapes = open_recipe(config), [BatchShape(1, 5, 32, 32)]
+    recipe, shapes = open_objective(config), [BatchShape(1, 5, 32, 32)]
     (step,) = build_steps(config, recipe, shapes, Topology(), None).values()
     held, trained = (
         sum(p.size for p in group) for group in (step.sharding.parameters.values(), step.sharding.trainable)
@@ -95,7 +95,7 @@ def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():
 @pytest.mark.parametrize("name", ["narrow", "wide"])
 def test_our_flop_count_agrees_with_the_baselines(name):
     workload = WORKLOADS[name]
-    model = open_recipe(workload.config()).model
+    model = open_objective(workload.config()).model
     assert model.activations(workload.shape, 1, LoraConfig()).tokens == 1280
     assert model.flops(workload.shape, workload.text_tokens) / 1e9 == pytest.approx(workload.nominal_gflop, rel=0.03)
 

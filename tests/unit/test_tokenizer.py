@@ -39,7 +39,7 @@ def test_a_damaged_file_is_named(tmp_path):
 @pytest.mark.slow
 def test_a_published_t5_reads_alike_from_either_of_its_files(tmp_path):
     from mindone_opensora.config.encoders import TextConfig
-    from mindone_opensora.modeling.encoders import TextEncoder
+    from mindone_opensora.encoders.text import TextEncoder
 
     prompts = ["A red kite climbs over the café, 4K.", "ﬁne ½ day 猫", "very " * 40, ""]
     found = []

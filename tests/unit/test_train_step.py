@@ -58,7 +58,7 @@ def state(step, slot):
 @pytest.mark.parametrize("offload", [False, True])
 def test_adamw_clipping_accumulation_loss_scale_and_ema(offload):
     step = make_step(offload, max_grad_norm=2.0, init_loss_scale=1024)
-    weights = {name: step.objective.start.read(name).astype(np.float64) for name in ("weight", "bias")}
+    weights = {name: step.trained.start.read(name).astype(np.float64) for name in ("weight", "bias")}
     mean, square, average = dict.fromkeys(weights, 0.0), dict.fromkeys(weights, 0.0), dict(weights)
     rng, clipped = np.random.default_rng(0), []
     for number, size in enumerate((3.0, 0.1, 2.0, 0.2), 1):
@@ -86,7 +86,7 @@ def test_adamw_clipping_accumulation_loss_scale_and_ema(offload):
         assert outcome.losses == pytest.approx([(y**2).sum(1).mean() for y in outputs], rel=1e-5)
     assert clipped == [True, False, True, False]
     for name, expected in weights.items():
-        np.testing.assert_allclose(to_array(getattr(step.objective.network, name)), expected, atol=1e-6)
+        np.testing.assert_allclose(to_array(getattr(step.trained.network, name)), expected, atol=1e-6)
         np.testing.assert_allclose(state(step, "ema")[name], average[name].ravel(), atol=1e-6)
 
 

@@ -7,17 +7,16 @@ from mindspore import nn, ops
 from mindone_opensora.backend.graph import Field
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.commands.train import build_steps
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling.loading import random_weights
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
+from mindone_opensora.training.build import build_steps
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.metrics import SkippedClips
 from mindone_opensora.training.objectives.objective import Objective
-from mindone_opensora.training.synthetic import synthetic_batch
 
 
 class Square(nn.Cell):
@@ -66,5 +65,5 @@ def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
         for trainer.progress.step in range(9):
-            trainer.limit_skips(trainer.train_once(iter([synthetic_batch(recipe, shape, False)]), 0.1, skipped))
+            trainer.limit_skips(trainer.train_once(iter([recipe.blank_batch(shape, False)]), 0.1, skipped))
     assert (trainer.progress.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)

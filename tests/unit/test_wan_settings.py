@@ -7,7 +7,6 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.base.files import write_json
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.diffusion.times import TrainingTimes, sampling_times
@@ -18,6 +17,7 @@ from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.modeling.diffusion import Clips
 from mindone_opensora.modeling.loading import parse_architecture
 from mindone_opensora.sampling.settings import with_defaults
+from mindone_opensora.training.objectives.objective import open_objective
 
 
 def config_of(name, **changes):
@@ -102,7 +102,7 @@ def test_every_shipped_config_is_its_models_and_keeps_its_rules(preset, tuning, 
     config = config_of(f"{preset}-{tuning}")
     offline = config.offline_settings()
     assert offline["preset"] == preset and bool(config.lora.lora_rank) == (tuning == "lora")
-    open_recipe(config_of(f"{preset}-{tuning}", **offline))
+    open_objective(config_of(f"{preset}-{tuning}", **offline))
     assert not caplog.records
 
 
@@ -121,12 +121,12 @@ def test_every_shipped_config_is_its_models_and_keeps_its_rules(preset, tuning, 
 )
 def test_a_mistake_is_named_before_anything_is_loaded(name, changes, message):
     with pytest.raises(UserError, match=message):
-        open_recipe(config_of(name, **changes))
+        open_objective(config_of(name, **changes))
 
 
 @pytest.mark.parametrize("frames", [1, 3])
 def test_a_given_first_frame_leaves_the_loss_and_an_image_is_never_given(frames):
-    model, count = open_recipe(config_of("tiny-ti2v")).model, 400
+    model, count = open_objective(config_of("tiny-ti2v")).model, 400
     clips = Clips(
         np.zeros((count, 4, frames, 2, 2), np.float32), [np.ones((2, 64))] * count, None, (9, 32, 32), None, None, {}
     )

@@ -17,7 +17,6 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.base.files import write_json
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.commands.convert import convert
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
@@ -32,6 +31,7 @@ from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.experts import open_experts, with_loras
 from mindone_opensora.sampling.generator import open_generator
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.export import write_folder
 from mindone_opensora.weights.hubs.client import HubClient
 from mindone_opensora.weights.identify import identify
@@ -400,7 +400,7 @@ def test_one_downloaded_expert_can_be_trained_but_is_never_sampled_as_the_whole(
     save_folder(TINY, tmp_path / present)
     write_json(tmp_path / "model_index.json", {"transformer_2": ["diffusers", TINY.kind], "boundary_ratio": 0.8})
     options = {"model_path": str(tmp_path), "expert": "high" if present == "transformer" else "low"}
-    recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
     assert_holds(recipe.start.weights, TINY)
     assert recipe.model.times.at(options["expert"] == "low") == pytest.approx(800)
     with pytest.raises(UserError, match="do not exist"):
@@ -439,7 +439,7 @@ def test_a_hub_name_fetches_one_expert_for_training_and_both_for_sampling(two_ex
     monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")  # which leaves the whole download to that function
     monkeypatch.setattr(HubClient, "why_offline", lambda *_, **__: "")
     options = {"model_path": "makers/wan", "expert": "low", "vae_checkpoint": None, "t5_model_name_or_path": None}
-    recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
     assert_holds(recipe.start.weights, TINY, 1)
     assert len({name for name in fetched if name.endswith(".safetensors")}) == 1
     generator = open_generator(sample_config(ckpt_path="makers/wan"))

@@ -16,10 +16,10 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from mindone_opensora import UserError
 from mindone_opensora.base.tensorfile import write_tensors
-from mindone_opensora.commands.recipes import open_recipe
 from mindone_opensora.config.encoders import TextConfig, VaeConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.encoders import t5
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.families.cogvideox import encoders as cogvideox
 from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.families.opensora.v1_2 import OpenSoraV12
@@ -29,9 +29,9 @@ from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import open_vae
-from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.settings import with_defaults
+from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.hubs import absolute_source
 from mindone_opensora.weights.hubs.hugging_face import HuggingFace
 from mindone_opensora.weights.model import open_model
@@ -242,7 +242,7 @@ def test_an_all_in_one_checkpoint_is_all_that_sample_needs(all_in_one, options):
 )
 def test_training_takes_each_part_of_an_all_in_one_checkpoint(all_in_one, options):
     settings = {"vae_checkpoint": None, "t5_model_name_or_path": None} | dict.fromkeys(options, str(all_in_one))
-    recipe = open_recipe(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", settings)]))
+    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", settings)]))
     assert_holds(recipe.start.weights, TINY)
     assert_has_its_encoders(recipe.model)
 

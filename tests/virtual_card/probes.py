@@ -24,13 +24,13 @@ from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.load import read_layers, resolve, train_schema
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
 from mindone_opensora.encoders.t5 import PRESETS
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.parallel import layout, sharding
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.training.objectives.denoising import Denoising
 from tests.distributed.jobs import ROOT, TABLE
 from tests.no_zeros import no_zeros
 from tests.virtual_card.cards import relative_error
@@ -113,7 +113,7 @@ def pipeline_on_a_used_card(run):
 
 def memory_around_validation(cache, output):
     """Bytes that leave the card between the loss of each validation and its end, in a run that trains from a cache."""
-    freed, write_previews = [], DiffusionRecipe.write_previews
+    freed, write_previews = [], Denoising.write_previews
 
     def measured(*arguments):
         before = device.held_memory()
@@ -122,7 +122,7 @@ def memory_around_validation(cache, output):
 
     shared = ["-c", "opensora-v1-2/tiny", "--csv_path", str(TABLE), "--cache_folder", cache, "--depth", "1"]
     watch = ["--val_csv_path", str(TABLE), "--val_steps", "1", "--val_batches", "1", "--num_eval_timesteps", "1"]
-    with patch.object(DiffusionRecipe, "write_previews", measured):
+    with patch.object(Denoising, "write_previews", measured):
         status = main(["cache", *shared]) or main(
             ["train", *shared, *watch, "--train_steps=2", "--output_path", output]
         )

@@ -18,11 +18,13 @@ from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import Layer, flatten, options_of, resolve
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.encoders import tokenizer
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel, SampleSettings
-from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.modeling.diffusion import DiffusionModel
+from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.modeling.loading import AnyArchitecture
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
+from mindone_opensora.modeling.request import SampleSettings
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.hubs import is_hub_name, locate
 from mindone_opensora.weights.identify import known_formats
@@ -130,16 +132,16 @@ def _part(weights: Weights, shapes: Mapping[str, tuple[int, ...]], read: Callabl
     return dataclasses.replace(weights, shapes={n: shapes[n] for n in shapes if n in weights.shapes}, read=read)
 
 
-def keep_one_block(recipe: DiffusionRecipe) -> None:
+def keep_one_block(objective: Denoising) -> None:
     """Given weights are still checked against the whole model."""
-    model, weights = recipe.model, recipe.start.weights
+    model, weights = objective.model, objective.start.weights
     model.fit_to_encoders()
     whole, model.architecture = model.architecture, shallow(model.architecture, 1)
     if weights:
         network = loading.build_network(whole, kernels.PORTABLE)
         fitted, fresh = known_formats()[whole.kind].fit_to_model(weights, loading.network_shapes(network))
-        weights = loading.completed(fitted, network, tuple(fresh), recipe.seed)
-        recipe.start.weights = _part(weights, _shapes(model.architecture), weights.read)
+        weights = loading.completed(fitted, network, tuple(fresh), objective.seed)
+        objective.start.weights = _part(weights, _shapes(model.architecture), weights.read)
 
 
 def keep_first_layers(encoder: FrozenEncoder) -> None:

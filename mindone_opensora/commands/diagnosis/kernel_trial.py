@@ -17,7 +17,6 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import job, verdicts
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RunConfig, RuntimeConfig, TrainConfig
@@ -25,6 +24,7 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.sampling.experts import open_experts
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights import run
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import format_of
@@ -116,7 +116,7 @@ def for_training(config: TrainConfig, found: run.Checkpoint | None = None) -> Ve
         "recomputes": bool(config.run.use_recompute),
     }
     request = {"train": config.model_dump(mode="json"), "resumed": resumed}
-    return _verdict(config.runtime, lambda: open_diffusion_recipe(config, resumed).model.architecture, use, request)
+    return _verdict(config.runtime, lambda: Denoising(config, resumed).model.architecture, use, request)
 
 
 def for_sampling(config: SampleConfig) -> Verdict | None:

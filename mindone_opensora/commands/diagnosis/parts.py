@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,29 +16,30 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.commands.diagnosis import job
 from mindone_opensora.commands.diagnosis.distances import GRADIENT
 from mindone_opensora.commands.diagnosis.report import Source
-from mindone_opensora.commands.recipes import open_diffusion_recipe, open_recipe
-from mindone_opensora.commands.train import has_dynamic_shapes
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.modeling.diffusion import DiffusionModel, SampleSettings, Stages, latent_field, sample_fields
+from mindone_opensora.encoders.text import TextEncoder
+from mindone_opensora.layers.parameter import ParameterSet, named_parameters
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import Kept
-from mindone_opensora.training.objectives.denoising import DiffusionRecipe
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
+from mindone_opensora.training.build import has_dynamic_shapes
+from mindone_opensora.training.cached import encode_conditions
+from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
+from mindone_opensora.training.objectives.objective import Networks, Trained, open_objective
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
-from mindone_opensora.training.synthetic import synthetic_batch, synthetic_captions
 from mindone_opensora.weights.store import Weights
 
 _ENCODED_CLIP, _TRAINED_CLIP = (1, 9, 64, 64), (1, 5, 64, 64)
 _CAPTION = "A red fox trots through fresh snow at dawn, and the camera follows it between the birches."
 # About T5-XXL's. Much shorter tokens would drown in the biases, and their keys would differ by little but rounding.
 _EMBEDDING_LENGTH = 12.8
-_LATE_STEP = 10**9  # by which every objective has begun
+_LATE_STEP = 10**9  # by which every network has begun
 
 
 def _clip(config: TrainConfig, most: tuple[int, ...]) -> BatchShape:
@@ -56,14 +57,14 @@ def made_up_texts(model: DiffusionModel) -> list[np.ndarray]:
     """One embedding, which leaves room for padding if the model masks that."""
     most = model.architecture.model_max_length
     tokens = most if model.text.settings.get("attends_to_padding") else max(3 * most // 4, 1)
-    return [rows * (_EMBEDDING_LENGTH * rows.shape[1] ** -0.5) for rows in synthetic_captions(model, 1, tokens)]
+    return [rows * (_EMBEDDING_LENGTH * rows.shape[1] ** -0.5) for rows in made_up_captions(model, 1, tokens)]
 
 
 def _source(encoder: FrozenEncoder) -> Source:
     return Source(encoder.title, None if encoder.is_random else encoder.source)
 
 
-def load_without_zeros(network: nn.Cell, weights: Weights) -> None:
+def load_without_zeros(network: ParameterSet, weights: Weights) -> None:
     """New layers and adapters begin as zeros, which would hide the gradients of whatever comes before them."""
     for name, parameter in named_parameters(network).items():
         values = weights.read(name)
@@ -85,15 +86,6 @@ class _Gradients(nn.Cell):
     def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         loss, gradients = self.differentiate(*inputs)
         return (loss,) + gradients
-
-
-class _ProjectedText(nn.Cell):
-    def __init__(self, stages: Stages) -> None:
-        super().__init__(auto_prefix=False)
-        self.stages = stages
-
-    def construct(self, *inputs: Tensor) -> Tensor:
-        return self.stages.project_text(*inputs)
 
 
 class Part(ABC):
@@ -125,25 +117,25 @@ class _Trained(Part):
         self.dynamic = has_dynamic_shapes(config, job.job_shapes(config))
         self._graphs: dict[str, Graph] = {}
 
-    def prepare(self, objectives: dict[str, Objective]) -> None:
-        for objective in objectives.values():
-            if objective.base:
-                load_without_zeros(objective.network.base, objective.base)
-            load_without_zeros(objective.network, objective.start)
+    def prepare(self, networks: Networks) -> Mapping[str, Trained]:
+        for network, weights in networks.frozen:
+            load_without_zeros(network, weights)
+        for trained in networks.trained.values():
+            load_without_zeros(trained.network, trained.start)
             if mode := self.config.run.use_recompute:
                 keeps = mode != "full" and device.current() == "Ascend"
-                recompute_blocks(objective.network.units(), Kept(attention=float(keeps)))
+                recompute_blocks(trained.network.units(), Kept(attention=float(keeps)))
+        return networks.trained
 
-    def gradients(self, objective: Objective, inputs: Batch, prefix: str = "") -> Results:
+    def gradients(self, own: Trained, inputs: Batch, prefix: str = "") -> Results:
         """An overflow lowers the loss scale, as in the job."""
-        trained = {name: each for name, each in named_parameters(objective.network).items() if each.requires_grad}
+        trained = {name: each for name, each in named_parameters(own.network).items() if each.requires_grad}
         if prefix not in self._graphs:
-            fields = (Field("loss_scale", "float32", ()), *objective.inputs)
-            cell = _Gradients(objective.loss, ParameterTuple(trained.values()))
+            fields = (Field("loss_scale", "float32", ()), *own.inputs)
+            cell = _Gradients(own.loss, ParameterTuple(trained.values()))
             self._graphs[prefix] = Graph(cell, fields, self.dynamic)
         graph = self._graphs[prefix]
-        turns = (objective.inputs_for_step(step) for step in (_LATE_STEP, _LATE_STEP + 1))
-        inputs = inputs | next(own for own in turns if own is not None)
+        inputs = own.inputs_for(next(filter(own.is_due, (_LATE_STEP, _LATE_STEP + 1))), inputs)
         scale = LossScale.from_config(self.config.optimizer, self.precision == "fp16")
         for _ in range(self.config.optimizer.max_skipped_updates):
             found = [to_array(each) / scale.value for each in graph(inputs | {"loss_scale": np.array(scale.value)})]
@@ -156,57 +148,53 @@ class _Trained(Part):
 class Block(_Trained):
     """The denoiser with its first block alone: its prediction, its loss and every trained parameter's gradient."""
 
-    def __init__(self, config: DiffusionConfig, recipe: DiffusionRecipe, shape: BatchShape) -> None:
+    def __init__(self, config: DiffusionConfig, objective: Denoising, shape: BatchShape) -> None:
         super().__init__(config)
-        self.recipe, self.shape = recipe, shape
-        model, weights = recipe.model, recipe.start.weights
-        sizes = model.activations(self.shape, 1, recipe.lora)
-        self.size = f"{sizes.tokens:,} tokens of width {sizes.width:,}" + ", with a LoRA" * recipe.start.adapts
+        self.objective, self.shape = objective, shape
+        model, weights = objective.model, objective.start.weights
+        sizes = model.activations(self.shape, 1, objective.lora)
+        self.size = f"{sizes.tokens:,} tokens of width {sizes.width:,}" + (
+            ", with a LoRA" if objective.start.adapts else ""
+        )
         self.sources = [Source("denoiser", weights.origin if weights else None)]
-        if model.encodes_start_images:
+        if any(condition.runs_the_vae for condition in model.conditions):
             self.sources.append(_source(model.vae))
 
     @classmethod
     def of(cls, config: DiffusionConfig) -> "Block":
         """With the job's own weights, on as many tokens as the CPU can follow."""
-        recipe = open_diffusion_recipe(config)
-        job.keep_one_block(recipe)
-        return cls(config, recipe, job.block_shape(recipe.model, job.largest_clip(config)))
+        objective = Denoising(config)
+        job.keep_one_block(objective)
+        return cls(config, objective, job.block_shape(objective.model, job.largest_clip(config)))
 
     def _inputs(self) -> Batch:
-        model, rng = self.recipe.model, np.random.default_rng(0)
-        blank = synthetic_batch(self.recipe, self.shape, with_vae=False)
+        model, rng = self.objective.model, np.random.default_rng(0)
+        blank = self.objective.blank_batch(self.shape, with_vae=False, pixels_of=made_up_pixels)
         assert blank.moments is not None
-        batch = dataclasses.replace(
-            blank,
-            moments=rng.standard_normal(blank.moments.shape, np.float32),
-            text=made_up_texts(model),
-            conditions={name: rng.standard_normal(x.shape, np.float32) for name, x in (blank.conditions or {}).items()},
-            start_images=None if blank.start_images is None else made_up_pixels(self.shape._replace(frames=1)),
-        )
-        return model.validation_inputs(self.recipe.prepare(batch, rng), 0.5, self.shape[1:])
+        moments, conditions = rng.standard_normal(blank.moments.shape, np.float32), dict(blank.conditions)
+        for condition in model.conditions:
+            shapes = condition.encoded_shapes(self.shape)
+            conditions |= {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        batch = dataclasses.replace(blank, moments=moments, text=made_up_texts(model), conditions=conditions)
+        return self.objective.at_level(self.objective.draw(batch, rng, held_out=True), 0.5, self.shape[1:])
 
     def _prediction(self, inputs: Batch) -> np.ndarray:
-        model = self.recipe.model
-        stages = model.stages(self.recipe.denoiser, SampleSettings(*self.shape[1:]))
-        if stages.text_inputs:
-            inputs = inputs | {"text": Graph(_ProjectedText(stages), stages.text_inputs, dynamic=False)(inputs)}
-        fields = (latent_field("latents", model.architecture), *sample_fields("timestep"), *stages.inputs)
-        return to_array(Graph(stages, fields, dynamic=False)(inputs))
+        denoiser = self.objective.model.denoiser(self.objective.network, self.shape[1:], sampling=True)
+        predict = Guided(SamplingGraphs(denoiser, dynamic=False), inputs, None, weight_at=float)
+        return predict(inputs["latents"], inputs["timestep"], inputs["x_mask"])
 
     def run(self) -> Results:
-        objectives = self.recipe.build([self.shape], self.dynamic, ALONE)
-        self.prepare(objectives)
-        inputs, (objective,) = self._inputs(), objectives.values()
-        return self.gradients(objective, inputs) | {"prediction": self._prediction(inputs)}
+        (trained,) = self.prepare(self.objective.build([self.shape], self.dynamic, ALONE)).values()
+        inputs = self._inputs()
+        return self.gradients(trained, inputs) | {"prediction": self._prediction(inputs)}
 
 
-class Objectives(_Trained):
-    """For a family that trains on pixels: each objective's loss, and every trained parameter's gradient."""
+class PixelNetworks(_Trained):
+    """For a family that trains on pixels: each network's loss, and every trained parameter's gradient."""
 
     def __init__(self, config: TrainConfig) -> None:
         super().__init__(config)
-        self.recipe, self.shape = open_recipe(config), _clip(config, _TRAINED_CLIP)
+        self.objective, self.shape = open_objective(config), _clip(config, _TRAINED_CLIP)
         self.size, settings = "x".join(map(str, self.shape[1:])), job.settings_of(config)
         self.sources = [Source("VAE", settings.get("pretrained_model_path"))]
         if settings.get("perceptual_loss_weight"):
@@ -216,29 +204,28 @@ class Objectives(_Trained):
             self.sources.append(Source("discriminator", settings["disc_checkpoint"]))
 
     @cached_property
-    def objectives(self) -> dict[str, Objective]:
-        objectives = self.recipe.build([self.shape], self.dynamic, ALONE)
-        self.prepare(objectives)
-        return objectives
+    def trained(self) -> Mapping[str, Trained]:
+        return self.prepare(self.objective.build([self.shape], self.dynamic, ALONE))
 
     def sensitive_parameters(self) -> list[Parameter]:
-        return [parameter for objective in self.objectives.values() for parameter in objective.loss.get_parameters()]
+        return [parameter for each in self.trained.values() for parameter in each.loss.get_parameters()]
 
     def run(self) -> Results:
-        objectives = self.objectives  # first, since building fits the recipe to the shape
-        batch = dataclasses.replace(synthetic_batch(self.recipe, self.shape, True), pixels=made_up_pixels(self.shape))
-        # A recipe may cut a batch short at random.
-        draws = (self.recipe.prepare(batch, np.random.default_rng(seed)) for seed in range(8))
+        trained = self.trained  # first, since building fits the objective to the shape
+        batch = dataclasses.replace(self.objective.blank_batch(self.shape, True), pixels=made_up_pixels(self.shape))
+        # An objective may cut a batch short at random.
+        draws = (self.objective.prepare(batch, np.random.default_rng(seed)) for seed in range(8))
         inputs = max(draws, key=lambda drawn: sum(map(np.size, drawn.values())))
         results: Results = {}
-        for name, objective in objectives.items():
-            results |= self.gradients(objective, inputs, f"{name}: ")
+        for name, each in trained.items():
+            results |= self.gradients(each, inputs, f"{name}: ")
         return results
 
 
 class Text(Part):
     def __init__(self, config: DiffusionConfig) -> None:
-        self.text = text = open_diffusion_recipe(config).model.text
+        self.text = text = Denoising(config).model.text
+        assert isinstance(text, TextEncoder)
         self.captions = [_CAPTION, " ".join([_CAPTION] * max(text.max_tokens // 32, 1))]
         job.keep_first_layers(text)
         job.keep_tokens_of(text, self.captions)
@@ -255,8 +242,8 @@ class Vae(Part):
     """The whole VAE in both directions, and what else the denoiser takes from a clip, such as CLIP's tokens."""
 
     def __init__(self, config: DiffusionConfig) -> None:
-        self.vae = vae = open_diffusion_recipe(config).model.vae
-        helpers = [each for each in vars(vae).values() if isinstance(each, FrozenEncoder)]
+        self.model = Denoising(config).model
+        self.vae, (vae, *helpers) = self.model.vae, self.model.video_encoders()
         for helper in helpers:
             job.keep_first_layers(helper)
         self.shape = _clip(config, _ENCODED_CLIP)
@@ -271,10 +258,13 @@ class Vae(Part):
         latents = self.vae.encode(pixels[0])
         drawn = np.random.default_rng(0).standard_normal(latents.shape, np.float32)  # free of the encoder's errors
         results = {"latents": latents, "decoded video": self.vae.decode(drawn, self.shape.frames) / 127.5 - 1}
-        return results | self.vae.conditions(pixels)
+        media = {"pixels": pixels}
+        for condition in self.model.conditions:
+            media |= condition.made_up_companions(self.shape, made_up_pixels)
+        return results | encode_conditions(self.model, media)
 
 
 def parts_of(config: TrainConfig) -> dict[str, Callable[[], Part]]:
     if isinstance(config, DiffusionConfig):
         return {"text encoder": partial(Text, config), "VAE": partial(Vae, config), "block": partial(Block.of, config)}
-    return {"trained networks": partial(Objectives, config)}
+    return {"trained networks": partial(PixelNetworks, config)}

@@ -21,17 +21,18 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis.job import settings_of
 from mindone_opensora.commands.diagnosis.parts import parts_of
 from mindone_opensora.commands.diagnosis.processes import helper_process, take_request
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
+from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.layers.embeddings import frequencies
 from mindone_opensora.layers.rotary import RotatePairs, RotationTables
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import EVERYTHING, Kept
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.objective import Trained
 from mindone_opensora.training.step import TrainStep, whole_reader
 from mindone_opensora.weights.store import Weights
 
@@ -77,7 +78,7 @@ def one_update(kernel_set: kernels.Kernels, kept: Kept = EVERYTHING, dynamic: bo
     """Return the loss, and Adam's first moments, which after one update are the gradients in proportion."""
     config = resolve(train_schema([]), [Layer("doctor", _MODEL)])
     assert isinstance(config, DiffusionConfig)
-    model = open_diffusion_recipe(config).model
+    model = Denoising(config).model
     model.text.channels = 32
     model.fit_to_encoders()
     network = loading.build_network(model.architecture, kernel_set.within(kernels.Bounds(6, 40, 60)))
@@ -86,15 +87,16 @@ def one_update(kernel_set: kernels.Kernels, kept: Kept = EVERYTHING, dynamic: bo
     values = {
         name: new.read(name) + 0.02 * rng.standard_normal(shape, np.float32) for name, shape in new.shapes.items()
     }
-    loss = model.loss(network, [])
-    objective = Objective(loss, loss.inputs, network, Weights("doctor", new.shapes, values.__getitem__), {})
-    step = TrainStep(objective, config.optimizer, config.parallel, ALONE, kept=kept, dynamic=dynamic)
-    step.load({"weights": whole_reader(objective.start)})
-    shapes = {f.name: [_AXES[axis] if isinstance(axis, str) else axis for axis in f.shape] for f in objective.inputs}
+    loss = DenoisingLoss(model.denoiser(network, (1, 1, 1), sampling=False))
+    trained = Trained(loss, loss.inputs, network, Weights("doctor", new.shapes, values.__getitem__), {})
+    step = TrainStep(trained, config.optimizer, config.parallel, ALONE, kept=kept, dynamic=dynamic)
+    step.load({"weights": whole_reader(trained.start)})
+    shapes = {f.name: [_AXES[axis] if isinstance(axis, str) else axis for axis in f.shape] for f in trained.inputs}
     batch = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
     batch |= {"timestep": np.array([999.0, 321]), "mask": np.arange(12) < [[5], [12]], "dropped": np.array([0, 1])}
     batch |= {"x_mask": np.array([[0, 1, 1], [1, 1, 1]]), "fps": np.full(2, 24), "height": np.full(2, 480)}
-    step.accumulate(batch | {"width": np.full(2, 854)})
+    batch |= {"width": np.full(2, 854), "latents": batch["noisy"], "noise": batch["target"]}
+    step.accumulate(loss_inputs(model.process, batch))
     losses = np.array(step.update(1e-4).losses)
     moments = {piece.name: read().copy() for piece, read in step.pieces("exp_avg")}
     return {"loss": losses, **{name: moment for name, moment in moments.items() if name.endswith("weight")}}

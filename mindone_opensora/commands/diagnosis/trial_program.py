@@ -21,7 +21,6 @@ from mindone_opensora.commands.diagnosis import job, parts, verdicts
 from mindone_opensora.commands.diagnosis.distances import compare_networks
 from mindone_opensora.commands.diagnosis.processes import take_request
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
-from mindone_opensora.commands.recipes import open_diffusion_recipe
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.load import Layer, resolve, train_schema
@@ -29,11 +28,13 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts, SampleSettings
+from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
+from mindone_opensora.modeling.request import SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
 from mindone_opensora.sampling.settings import settings_of
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
 
@@ -90,20 +91,20 @@ def lively_weights(architecture: loading.Architecture) -> Weights:
 
 def training_runs(config: DiffusionConfig, resumed: Fields | None) -> tuple[int, list[Run]]:
     """Return the tokens, and the runs: with static shapes and with dynamic ones, since the table decides on that."""
-    recipe = open_diffusion_recipe(config, resumed)
-    model = recipe.model
+    objective = Denoising(config, resumed)
+    model = objective.model
     # Of the encoders it needs only the sizes, and the machine may lack their weights.
     model.text.channels = model.architecture.caption_channels
     if config.data.cache_folder and (record := Cache(config.data.cache_folder).encoder_record("latent")):
         model.vae.assume(record[1]["architecture"], config.data.cache_folder)
     model.fit_to_encoders()
     model.architecture = job.shallow(model.architecture, 1)
-    recipe.start = Start(config.model, recipe.start.adapts, None)
-    recipe.start.weights = lively_weights(model.architecture)
+    objective.start = Start(config.model, objective.start.adapts, None)
+    objective.start.weights = lively_weights(model.architecture)
     shape = trial_shape(model, job.largest_clip(config))
 
     def run(dynamic: bool) -> Results:
-        block = parts.Block(config, recipe, shape)
+        block = parts.Block(config, objective, shape)
         block.dynamic = dynamic
         return block.run()
 
@@ -112,17 +113,15 @@ def training_runs(config: DiffusionConfig, resumed: Fields | None) -> tuple[int,
 
 def sampling_runs(config: SampleConfig, folder: Path) -> tuple[int, list[Run]]:
     opened, runtime = open_generator(config), config.runtime
-    model, config = opened.model, opened.completed(config)
+    model, config = opened.model, opened.defaults.under(config)
     own = settings_of(config.sampling, config.video, model)
     model.architecture = job.shallow(model.architecture, 1)
-    shape = trial_shape(model, BatchShape(1, *own[:3]))
+    shape = trial_shape(model, BatchShape(1, *own.shape))
     settings = SampleSettings(*shape[1:], guidance=0.5)  # the mean of both halves, which magnifies no rounding
     (text,) = parts.made_up_texts(model)
-    prompts = Prompts([text], [noise_source(0, "")], text[::-1])
-    if model.takes_image:
-        images = parts.made_up_pixels(shape._replace(frames=1))
-        write_clip(folder / "start.png", images[0], 1)
-        prompts = prompts._replace(start_images=images, start_files=[folder / "start.png"])
+    write_clip(image := folder / "image.png", parts.made_up_pixels(shape._replace(frames=1))[0], 1)
+    files = {key: (image,) for condition in model.conditions for key in condition.required}
+    batch = SampleBatch(settings, [SampleRequest("", ("",), files)], [noise_source(0, "")])
 
     def run() -> Results:
         kernel_set = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention)
@@ -130,9 +129,8 @@ def sampling_runs(config: SampleConfig, folder: Path) -> tuple[int, list[Run]]:
         denoiser = loading.build_network(model.architecture, kernel_set.within(bounds))
         parts.load_without_zeros(denoiser, lively_weights(model.architecture))
         sampler = LatentSampler(model, denoiser, bool(runtime.dynamic_shapes))
-        latents = sampler.first_latents(settings, prompts.sources)
-        predict = sampler.guided(settings, prompts)
-        return {"prediction": predict(latents, np.full(1, 500.0), np.ones((1, latents.shape[2])))}
+        problem = sampler.problem(batch, Prompts([text], text[::-1]))
+        return {"prediction": problem.predict(problem.latents, np.full(1, 500.0), problem.edit_ratios)}
 
     return _tokens(model, shape), [run]
 

@@ -16,11 +16,11 @@ from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.encoders import tokenizer
 from mindone_opensora.encoders.frame_autoencoder import FrameAutoencoder, FrameCodec
+from mindone_opensora.encoders.text import TextEncoder, pad_embeddings
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.media.transforms import fit_frames
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.modeling.autoencoder import open_vae
-from mindone_opensora.modeling.encoders import TextEncoder, pad_embeddings
 from mindone_opensora.sampling.prompts import read_prompts
 
 log = logging.getLogger(__name__)

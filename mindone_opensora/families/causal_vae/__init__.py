@@ -5,4 +5,4 @@ from mindone_opensora.families import Family
 from mindone_opensora.families.causal_vae.formats import CausalVaeFormat
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 
-FAMILY = Family(CausalVaeConfig, [CausalVaeFormat()], PIXELS, f"{__name__}.objective:CausalVaeRecipe")
+FAMILY = Family(CausalVaeConfig, [CausalVaeFormat()], PIXELS, f"{__name__}.objective:CausalVaeReconstruction")

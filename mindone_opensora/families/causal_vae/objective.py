@@ -26,8 +26,8 @@ from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.autoencoder_memory import Blocks, level_blocks
-from mindone_opensora.training.objectives.autoencoder import PixelRecipe
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.autoencoder import Reconstruction
+from mindone_opensora.training.objectives.objective import Networks, Trained
 from mindone_opensora.weights import names
 from mindone_opensora.weights.containers.pth import read_pth
 from mindone_opensora.weights.formats import Fields
@@ -41,7 +41,7 @@ from mindone_opensora.weights.store import LazyTensor, Weights, as_weights, tens
 log = logging.getLogger(__name__)
 
 
-DISCRIMINATOR = "discriminator"  # the objective's name in a run
+DISCRIMINATOR = "discriminator"  # its name in a run
 
 
 def _in_last_frame(kernel: LazyTensor, frames: int) -> np.ndarray:
@@ -109,7 +109,7 @@ def _level_sizes(changes: Sequence[str], frames: int) -> list[float]:
     return found
 
 
-class CausalVaeRecipe(PixelRecipe):
+class CausalVaeReconstruction(Reconstruction):
     architecture: CausalVAEConfig
 
     def __init__(self, config: CausalVaeConfig, resumed: Fields | None = None) -> None:
@@ -156,13 +156,8 @@ class CausalVaeRecipe(PixelRecipe):
         start = self.config.adversarial.disc_start
         return start is not None and step >= start
 
-    def _discriminator_inputs(self, step: int) -> Batch | None:
-        return {} if self._is_adversarial(step) and step % 2 else None
-
-    def _vae_inputs(self, step: int) -> Batch | None:
-        return (
-            {"disc_factor": np.array(self._is_adversarial(step))} if self._discriminator_inputs(step) is None else None
-        )
+    def _trains_discriminator(self, step: int) -> bool:
+        return self._is_adversarial(step) and step % 2 == 1
 
     def _start(self, vae: CausalVAE) -> Weights:
         if not self.pretrained:
@@ -173,7 +168,7 @@ class CausalVaeRecipe(PixelRecipe):
         log.info("It is a per-frame VAE, so its kernels become the last frames of the 3D ones.")
         return loading.completed(inflated(self.pretrained, loading.network_shapes(vae)), vae)
 
-    def _opponent(self, vae: CausalVAE, kernel_set: Kernels) -> Objective:
+    def _opponent(self, vae: CausalVAE, kernel_set: Kernels) -> Trained:
         settings = self.config.adversarial
         network = Discriminator(DiscriminatorConfig(ndf=settings.disc_channels), kernel_set)
         start = loading.random_weights(network, self.config.run.seed)
@@ -181,11 +176,18 @@ class CausalVaeRecipe(PixelRecipe):
             start = loading.completed(open_discriminator(settings.disc_checkpoint), network)
         loss = DiscriminatorLoss(vae, network, settings.disc_loss)
         described = {"ndf": settings.disc_channels}
-        return Objective(
-            loss, loss.fields(), network, start, described, loss.details, self._discriminator_inputs, averaged=False
+        return Trained(
+            loss,
+            loss.fields(),
+            network,
+            start,
+            described,
+            loss.details,
+            is_due=self._trains_discriminator,
+            averaged=False,
         )
 
-    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
         config, kernel_set = self.config, self.kernels_for(shapes, dynamic)
         vae = loading.build_network(self.architecture, kernel_set)
         for name, parameter in named_parameters(vae).items():
@@ -194,11 +196,16 @@ class CausalVaeRecipe(PixelRecipe):
         opponent = None if config.adversarial.disc_start is None else self._opponent(vae, kernel_set)
         terms = config.loss
         weights = terms.perceptual_loss_weight, terms.kl_loss_weight, terms.logvar_init, config.adversarial.disc_weight
-        critics = self.perceptual_term(kernel_set), opponent.network if opponent else None
+        critics = self.perceptual_term(kernel_set), opponent.loss.discriminator if opponent else None
         loss = GeneratorLoss(vae, *critics, GeneratorSettings(terms.loss_type, *weights))
         described, score = loading.describe_architecture(self.architecture), self.scorer(_RoundTrip(vae))
-        own = Objective(loss, loss.fields(), vae, start, described, loss.details, self._vae_inputs, score=score)
-        return {"vae": own, DISCRIMINATOR: opponent} if opponent else {"vae": own}
+        own = Trained(
+            *(loss, loss.fields(), vae, start, described, loss.details),
+            is_due=lambda step: not self._trains_discriminator(step),
+            inputs_for=lambda step, prepared: prepared | {"disc_factor": np.array(self._is_adversarial(step))},
+            score=score,
+        )
+        return Networks({"vae": own, DISCRIMINATOR: opponent} if opponent else {"vae": own})
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         pixels = self.cropped(batch)

@@ -14,13 +14,13 @@ from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig, VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.encoders import tokenizer
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.encoders.tiles import Cuts, InChunks, by_tiles
 from mindone_opensora.encoders.vae_blocks import LOG_VARIANCE_RANGE
 from mindone_opensora.families.cogvideox.options import FRAME_STEP, PipelineConfig
 from mindone_opensora.families.cogvideox.vae import PRESETS, CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.media.write import to_pixels
-from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip, sample_latents
-from mindone_opensora.modeling.encoders import TextEncoder
+from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.weights import pipeline
 
@@ -122,10 +122,6 @@ class ClipAutoencoder(Autoencoder):
 
     def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
         return self.codec.moments(pixels)
-
-    def image_latents(self, images: np.ndarray, rng: np.random.Generator, sampling: bool) -> np.ndarray:
-        """Turn clips of one frame into the transformer's `image`."""
-        return sample_latents(self.moments(images), rng) * self.space.image_scale(sampling)
 
     def decode(
         self, latent: np.ndarray, frames: int, exchange: Exchange = ONE_RANK, tile_size: int | None = None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,15 +10,15 @@ from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.images import NoisedImage
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import LoraConfig
-from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.diffusion.process import Process, variance_preserving
-from mindone_opensora.families.cogvideox import denoiser as cells
-from mindone_opensora.families.cogvideox import schedule as diffusion
+from mindone_opensora.diffusion.solvers import Schedule
+from mindone_opensora.diffusion.times import WholeTimes
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
+from mindone_opensora.families.cogvideox.denoiser import CogVideoXDenoiser
 from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder, PromptEncoder, open_autoencoder
 from mindone_opensora.families.cogvideox.formats import SCHEDULER_DEFAULTS, SNR_SHIFTS, TRANSFORMERS
 from mindone_opensora.families.cogvideox.options import (
@@ -27,10 +27,19 @@ from mindone_opensora.families.cogvideox.options import (
     PipelineConfig,
     check_resolution,
 )
-from mindone_opensora.media.transforms import normalise
-from mindone_opensora.modeling import diffusion as shared
+from mindone_opensora.families.cogvideox.schedule import SchedulerConfig, guidance_weight
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
+from mindone_opensora.modeling.diffusion import (
+    Activations,
+    Clips,
+    DenoiserArchitecture,
+    DiffusionModel,
+    Encoders,
+    Prompts,
+    Source,
+    Work,
+)
+from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields
@@ -39,13 +48,13 @@ _PIXELS_PER_LATENT = 8  # of every released VAE; known here before any VAE is fe
 _FRAMES_PER_LATENT = 4
 
 
-def _schedule(parts: PipelineConfig) -> diffusion.Schedule:
+def _schedule(parts: PipelineConfig) -> SchedulerConfig:
     if parts.model_path:
         fields = SCHEDULER_DEFAULTS | pipeline.scheduler_config(parts.model_path)
-        return loading.parse_architecture(diffusion.Schedule, fields, f"The scheduler of {parts.model_path}")
+        return loading.parse_architecture(SchedulerConfig, fields, f"The scheduler of {parts.model_path}")
     if not parts.preset:
         raise UserError("Neither model_path nor preset is set.", "Name a diffusers pipeline with --model_path.")
-    return diffusion.Schedule(snr_shift_scale=SNR_SHIFTS[parts.preset])
+    return SchedulerConfig(snr_shift_scale=SNR_SHIFTS[parts.preset])
 
 
 def _architecture(parts: PipelineConfig, start: Start) -> CogVideoXConfig:
@@ -85,7 +94,7 @@ def _check_shapes(shapes: Sequence[BatchShape], sizes: CogVideoXConfig) -> None:
         )
 
 
-class CogVideoX(shared.DiffusionModel):
+class CogVideoX(DiffusionModel):
     architecture: CogVideoXConfig
     vae: ClipAutoencoder
     name, architecture_class = "CogVideoX", CogVideoXConfig
@@ -94,10 +103,11 @@ class CogVideoX(shared.DiffusionModel):
     recorded_facts = ("schedule",)
     start_noise, least_guidance = (0,), 1.0
 
-    def __init__(self, architecture: CogVideoXConfig, parts: PipelineConfig, schedule: diffusion.Schedule) -> None:
+    def __init__(self, architecture: CogVideoXConfig, parts: PipelineConfig, scheduler: SchedulerConfig) -> None:
         super().__init__(architecture, PromptEncoder(parts, architecture.max_text_seq_length), open_autoencoder(parts))
-        self.parts, self.schedule, self.takes_image = parts, schedule, architecture.takes_image
-        self.encodes_start_images = architecture.takes_image
+        self.parts, self.scheduler, self.process = parts, scheduler, scheduler.process()
+        if architecture.takes_image:
+            self.conditions = [NoisedImage(self.vae, self._image_scale)]
         self._tables = lru_cache(4)(architecture.tables)
 
     @classmethod
@@ -110,19 +120,17 @@ class CogVideoX(shared.DiffusionModel):
         return cls(architecture, config.model, schedule)
 
     @classmethod
-    def for_sampling(
-        cls, architecture: shared.DenoiserArchitecture, encoders: shared.Encoders, facts: Fields
-    ) -> "CogVideoX":
+    def for_sampling(cls, architecture: DenoiserArchitecture, encoders: Encoders, facts: Fields) -> "CogVideoX":
         assert isinstance(architecture, CogVideoXConfig)
         chosen = encoders.vae.model_dump(exclude_unset=True) | encoders.text.model_dump(exclude_unset=True)
         own = {name: value for name, value in chosen.items() if name in PipelineConfig.model_fields}
         parts = PipelineConfig(model_path=encoders.pipeline, **own)
         if schedule := facts.get("schedule"):
-            return cls(architecture, parts, loading.parse_architecture(diffusion.Schedule, schedule, "The run"))
+            return cls(architecture, parts, loading.parse_architecture(SchedulerConfig, schedule, "The run"))
         return cls(architecture, parts, _schedule(parts))
 
     @classmethod
-    def sampling_defaults(cls, architecture: shared.DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
+    def sampling_defaults(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
         assert isinstance(architecture, CogVideoXConfig)
         usual = {"sampler": "dpm", "sampling_steps": 50, "guidance_scale": 6, "t5_dtype": "auto"}
         if architecture.patch_size_t:
@@ -131,11 +139,14 @@ class CogVideoX(shared.DiffusionModel):
         return usual | {"num_frames": architecture.sample_frames, "image_size": size, "fps": 8}
 
     def record(self) -> Fields:
-        return self.parts.recorded() | {"schedule": dataclasses.asdict(self.schedule)}
+        return self.parts.recorded() | {"schedule": dataclasses.asdict(self.scheduler)}
 
     def _latent_size(self, shape: Sequence[int]) -> tuple[int, int, int]:
         frames, height, width = self.vae.space.latent_size(*shape)
-        return diffusion.padded_frames(frames, self.architecture.patch_frames), height, width
+        return frames + -frames % self.architecture.patch_frames, height, width
+
+    def _image_scale(self, sampling: bool) -> float:
+        return self.vae.space.image_scale(sampling or self.parts.invert_image_scale)
 
     def _video_tokens(self, shape: BatchShape) -> int:
         return math.prod(self.architecture.grid(*self._latent_size(shape[1:])))
@@ -145,7 +156,15 @@ class CogVideoX(shared.DiffusionModel):
         tokens = shape.samples * (math.ceil(self._video_tokens(shape) / shards) + sizes.max_text_seq_length)
         working_set, kept_by_a_block = (22.0, 12.9) if lora.lora_rank else (31.5, 15.7)
         keys, hidden = self._video_tokens(shape) + sizes.max_text_seq_length, 0 if lora.lora_rank else 4 * sizes.width
-        work = Work(sizes.attention_head_dim, keys, keys, 1, True, hidden, traffic=(33, 105))
+        work = Work(
+            head_size=sizes.attention_head_dim,
+            keys=keys,
+            long_keys=keys,
+            long_attentions=1,
+            keeps_attention=True,
+            gated_hidden=hidden,
+            traffic=(33, 105),
+        )
         return Activations(tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, work=work)
 
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
@@ -155,65 +174,35 @@ class CogVideoX(shared.DiffusionModel):
     def check_shapes(self, shapes: Sequence[BatchShape]) -> None:
         _check_shapes(shapes, self.architecture)
 
-    def loss(self, denoiser: nn.Cell, shapes: Sequence[BatchShape]) -> cells.VelocityLoss:
-        return cells.VelocityLoss(denoiser, self._latent_size(shapes[0][1:])[0], self.schedule)
+    def denoiser(self, network: nn.Cell, shape: Shape, sampling: bool) -> CogVideoXDenoiser:
+        return CogVideoXDenoiser(network, self._latent_size(shape)[0])
+
+    def text_inputs(self, texts: Sequence[np.ndarray], length: int | None) -> Batch:
+        return {"text": np.stack(texts)}
+
+    def latent_shape(self, shape: Shape) -> tuple[int, ...]:
+        return self.architecture.out_channels, *self._latent_size(shape)
+
+    def training_times(self, shape: Shape) -> WholeTimes:
+        return WholeTimes(self.scheduler.num_train_timesteps)
 
     def training_inputs(self, clips: Clips, rng: np.random.Generator) -> Batch:
-        latents = diffusion.pad_frames(clips.latents, self.architecture.patch_frames)
-        inputs = {
-            **self._tables(*latents.shape[2:]),
-            "latents": latents,
-            "noise": rng.standard_normal(latents.shape, np.float32),
-            "timestep": rng.integers(self.schedule.num_train_timesteps, size=len(latents)),
-            "text": np.stack(clips.texts),
-        }
-        if clips.start_images is not None:
-            images = normalise(clips.start_images)
-            noisy = diffusion.noisy_images(
-                images, rng.normal(*diffusion.IMAGE_NOISE), rng.standard_normal(images.shape, np.float32)
-            )
-            inputs["image"] = self.vae.image_latents(noisy, rng, self.parts.invert_image_scale)
-        return inputs
-
-    def validation_inputs(self, inputs: Batch, share: float, shape: Shape) -> Batch:
-        return inputs | {"timestep": np.full(len(inputs["latents"]), int(share * self.schedule.num_train_timesteps))}
+        return super().training_inputs(clips, rng) | self._tables(*self._latent_size(clips.shape))
 
     def check_settings(self, settings: SampleSettings) -> None:
         try:
-            check_resolution(*settings[:3])
+            check_resolution(*settings.shape)
         except ValueError as error:
-            raise UserError(f"CogVideoX cannot make {'x'.join(map(str, settings[:3]))}: {error}.") from None
-        self._tables(*self._latent_size(settings[:3]), sampling=True)
-        self.schedule.timesteps(settings.steps)
+            raise UserError(f"CogVideoX cannot make {'x'.join(map(str, settings.shape))}: {error}.") from None
+        self._tables(*self._latent_size(settings.shape), sampling=True)
+        self.schedule(settings)
 
-    def latent_shape(self, settings: SampleSettings) -> tuple[int, ...]:
-        return self.architecture.out_channels, *self._latent_size(settings[:3])
+    def sampling_inputs(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
+        texts, negative = super().sampling_inputs(settings, prompts)
+        return texts | self._tables(*self._latent_size(settings.shape), sampling=True), negative
 
-    def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> cells.VelocityStages:
-        return cells.VelocityStages(denoiser, self._latent_size(settings[:3])[0])
-
-    def conditions(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
-        """Both halves of guidance see the image."""
-        assert prompts.negative is not None
-        conditions = self._tables(*self._latent_size(settings[:3]), sampling=True) | {"text": np.stack(prompts.texts)}
-        if prompts.start_images is not None:
-            pairs = zip(prompts.start_images, prompts.sources, strict=True)
-            latents = [self.vae.image_latents(image[None], noise(settings.steps + 1), True) for image, noise in pairs]
-            conditions["image"] = np.concatenate(latents)
-        return conditions, {"text": np.stack([prompts.negative] * len(prompts.texts))}
+    def schedule(self, settings: SampleSettings) -> Schedule:
+        return self.scheduler.schedule(settings.steps)
 
     def guidance_weight(self, settings: SampleSettings, time: float) -> float:
-        return diffusion.guidance_weight(settings.guidance, settings.dynamic_guidance, int(time), settings.steps)
-
-    def steps(
-        self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise
-    ) -> Iterator[Step]:
-        if settings.sampler == "ddim":
-            return diffusion.ddim_steps(predict, latents, self.schedule, settings.steps)
-        return diffusion.dpm_steps(predict, latents, self.schedule, settings.steps, lambda step: noise(step + 1))
-
-    def process(self, settings: SampleSettings) -> Process:
-        return variance_preserving(self.schedule.alphas, "velocity")
-
-    def step_weights(self, settings: SampleSettings) -> np.ndarray:
-        return diffusion.step_weights(self.schedule, settings.steps)
+        return guidance_weight(settings.guidance, settings.dynamic_guidance, int(time), settings.steps)

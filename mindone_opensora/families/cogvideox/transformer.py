@@ -183,31 +183,13 @@ class CogVideoXTransformer(nn.Cell):
             raise TypeError("CogVideoX needs the tables that `config.tables` gives.")
         if ops.isconstant(text.shape[1]) and text.shape[1] != self.text_rows:
             raise ValueError("CogVideoX needs text that is padded to max_text_seq_length.")
-        tokens, context = self.embed(latents, text, timestep, rotation, positions, ofs)
-        return self.head(self.run_blocks(tokens, context), context)
-
-    def embed(
-        self,
-        latents: Tensor,
-        text: Tensor,
-        timestep: Tensor,
-        rotation: Tensor | None,
-        positions: Tensor | None,
-        ofs: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return this rank's tokens, and what the blocks and the head need besides."""
         tokens = self.patch_embed(latents, text, positions)
         video_rows = ops.zeros((tokens.shape[1] - self.text_rows,), ms.float32)
-        context = (latents, ops.silu(self.condition(timestep, ofs)), video_rows) + self.turns(rotation, text)
-        return self.sequence.split(tokens), context
-
-    def run_blocks(self, tokens: Tensor, context: tuple[Tensor, ...]) -> Tensor:
+        condition, turns = ops.silu(self.condition(timestep, ofs)), self.turns(rotation, text)
+        tokens = self.sequence.split(tokens)
         for block in self.transformer_blocks:
-            tokens = block(tokens, *context[1:])
-        return tokens
+            tokens = block(tokens, condition, video_rows, *turns)
 
-    def head(self, tokens: Tensor, context: tuple[Tensor, ...]) -> Tensor:
-        latents, condition, video_rows = context[:3]
         video = tokens[:, self.text_rows :]
         shift, scale = self.norm_out(condition, video)
         patches = self.proj_out(self.norm_out.norm(self.norm_final(video), shift, scale)).astype(ms.float32)

@@ -17,5 +17,5 @@ V1_1 = Family(
     f"{__name__}.v1_1:OpenSoraV11.for_training",
 )
 VAE = Family(
-    options.AutoencoderConfig, [formats.VaeFormat()], costs.PIXELS, f"{__name__}.vae_objective:OpenSoraVaeRecipe"
+    options.AutoencoderConfig, [formats.VaeFormat()], costs.PIXELS, f"{__name__}.vae_objective:OpenSoraReconstruction"
 )

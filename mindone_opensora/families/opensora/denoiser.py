@@ -1,76 +1,49 @@
-"""The graphs around both of Open-Sora's denoisers: the base of their losses, and their stages for sampling."""
+"""Both of Open-Sora's networks as denoisers. The null caption keeps its prompt's mask."""
 
-import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field, dtype_name
+from mindone_opensora.diffusion.loss import NOISY_FRAMES, Denoiser, sample_fields
 from mindone_opensora.families.opensora.stdit import STDiTConfig
-from mindone_opensora.modeling.diffusion import Loss, Stages, latent_field, sample_fields
 
-TEXT_MASK, FRAME_MASK = Field("mask", "float32", ("B", "L")), Field("x_mask", "float32", ("B", "T"))
-Tensors = tuple[Tensor, ...]
+_TEXT_MASK = Field("mask", "float32", ("B", "L"))
 
 
-def _caption_field(config: STDiTConfig) -> Field:
-    return Field("y", "float32", ("B", 1, "L", config.caption_channels))
+def _caption_fields(config: STDiTConfig) -> tuple[Field, ...]:
+    return Field("y", "float32", ("B", 1, "L", config.caption_channels)), *sample_fields("dropped")
 
 
-class DenoisingLoss(Loss):
-    """Frames that `x_mask` marks with 0 are conditions, and are not scored."""
-
-    def __init__(self, denoiser: nn.Cell) -> None:
-        config = denoiser.config
-        drawn = (latent_field("latents", config), latent_field("noise", config), *sample_fields("timestep"))
-        given = (_caption_field(config), TEXT_MASK, FRAME_MASK, *sample_fields("dropped", *config.size_names))
-        super().__init__(denoiser, (*drawn, *given))
-        self.channels = denoiser.in_channels
-
-    def output(
-        self, x: Tensor, timestep: Tensor, captions: tuple[Tensor, ...], x_mask: Tensor, sizes: tuple[Tensor, ...]
-    ) -> Tensor:
-        y, mask, dropped = captions
-        y = self.denoiser.y_embedder.blank(y, dropped)
-        return self.denoiser.predict(x, timestep, y, mask, self.denoiser.token_frames(x_mask), sizes)
-
-    def by_sample(self, values: Tensor, x_mask: Tensor) -> Tensor:
-        return (values.mean((1, 3, 4)) * x_mask).sum(1) / x_mask.sum(1)
-
-
-class STDiTStages(Stages):
-    """Every block's keys and values are projected once for a batch. The null caption keeps its prompt's mask."""
-
-    def __init__(self, denoiser: nn.Cell) -> None:
-        config, dtype, width = denoiser.config, dtype_name(denoiser.compute_dtype), denoiser.width
-        text = Field("text", dtype, ("B", "L", denoiser.block_count * 2 * config.num_heads, width // config.num_heads))
-        sizes = sample_fields(*config.size_names)
+class STDiTDenoiser(Denoiser):
+    def __init__(self, network: nn.Cell) -> None:
+        config = network.config
         super().__init__(
-            denoiser, (FRAME_MASK, text, TEXT_MASK, *sizes), Field("tokens", dtype, ("B", "F", "S", width))
+            network, (*_caption_fields(config), _TEXT_MASK, NOISY_FRAMES, *sample_fields(*config.size_names))
         )
-        self.text_inputs, self.probe_inputs = (_caption_field(config), *sample_fields("dropped")), sizes
-        self.by_block = ops.Split(2, denoiser.block_count)
+        self.predicts_variance = config.pred_sigma
 
-    def project_text(self, y: Tensor, dropped: Tensor) -> Tensor:
-        text = self.denoiser.embed_text(self.denoiser.y_embedder.blank(y, dropped))
-        return ops.cat(self.denoiser.project_text(text), 2)
+    def predict(self, noisy: Tensor, timestep: Tensor, conditions: tuple[Tensor, ...]) -> Tensor:
+        (y, dropped, mask, x_mask), sizes = conditions[:4], conditions[4:]
+        y = self.network.y_embedder.blank(y, dropped)
+        return self.network.predict(noisy, timestep, y, mask, self.network.token_frames(x_mask), sizes)
 
-    def embed(self, latents: Tensor, timestep: Tensor, conditions: Tensors) -> tuple[Tensor, Tensors]:
-        x_mask, text, mask = conditions[:3]
-        tokens, positions = self.denoiser.embed(latents, conditions[3:])
-        modulations = self.denoiser.conditions(timestep, conditions[3:])
-        noisy = self.denoiser.noisy_frames(self.denoiser.token_frames(x_mask))
-        return self.denoiser.sequence.split(tokens), (positions, modulations, noisy, text, mask, latents)
 
-    def blocks(self, tokens: Tensor, context: Tensors) -> Tensor:
-        positions, modulations, noisy, text, mask, _ = context
-        return self.denoiser.transform(tokens, positions, modulations, self.by_block(text), mask, noisy)
+class ProjectedTextDenoiser(Denoiser):
+    """For sampling, where every block's keys and values are projected once for a batch."""
 
-    def head(self, tokens: Tensor, context: Tensors) -> Tensor:
-        positions, modulations, noisy, _, _, latents = context
-        return self.denoiser.finish(tokens, positions, modulations, noisy, latents)
+    def __init__(self, network: nn.Cell) -> None:
+        config, head_size = network.config, network.width // network.config.num_heads
+        rows = ("B", "L", network.block_count * 2 * config.num_heads, head_size)
+        text = Field("text", dtype_name(network.compute_dtype), rows)
+        super().__init__(network, (text, _TEXT_MASK, NOISY_FRAMES, *sample_fields(*config.size_names)))
+        self.text_inputs, self.predicts_variance = _caption_fields(config), config.pred_sigma
+        self.by_block = ops.Split(2, network.block_count)
 
-    def probe(self, latents: Tensor, timestep: Tensor, conditions: Tensors) -> Tensor:
-        """Return the first attention's input."""
-        tokens, block = self.denoiser.embed(latents, conditions)[0], self.denoiser.first_block()
-        rows = self.denoiser.conditions(timestep, conditions)[0][:, :, :2] + block.scale_shift_table[:2]
-        rows = ops.tile(rows.astype(ms.float32), (1, tokens.shape[1], 1, 1))
-        return block.modulate(tokens, rows[:, :, :1], rows[:, :, 1:])
+    def project_text(self, *inputs: Tensor) -> Tensor:
+        text = self.network.embed_text(self.network.y_embedder.blank(*inputs))
+        return ops.cat(self.network.project_text(text), 2)
+
+    def predict(self, noisy: Tensor, timestep: Tensor, conditions: tuple[Tensor, ...]) -> Tensor:
+        (text, mask, x_mask), sizes = conditions[:3], conditions[3:]
+        return self.network.denoise(
+            noisy, timestep, self.by_block(text), mask, self.network.token_frames(x_mask), sizes
+        )

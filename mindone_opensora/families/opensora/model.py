@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import re
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, TypeVar
 
@@ -13,16 +12,21 @@ from mindspore import nn
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.kernels import Bounds
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.conditioning.mask_ratios import draw_frame_mask
+from mindone_opensora.conditioning.frame_masks import FrameMasks
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.data.old_caches import in_old_files
 from mindone_opensora.data.windows import STILL_RATE, Shape
-from mindone_opensora.families.opensora.denoiser import STDiTStages
+from mindone_opensora.diffusion.loss import Denoiser
+from mindone_opensora.encoders.text import TextEncoder, pad_embeddings
+from mindone_opensora.families.opensora.denoiser import ProjectedTextDenoiser, STDiTDenoiser
 from mindone_opensora.families.opensora.options import DenoiserConfig, DenoisingConfig, STDiTTrainConfig
 from mindone_opensora.families.opensora.stdit import STDiTConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, DiffusionModel, Prompts, SampleSettings, Work
-from mindone_opensora.modeling.encoders import TextEncoder, pad_embeddings
+from mindone_opensora.modeling.autoencoder import Autoencoder
+from mindone_opensora.modeling.diffusion import Activations, Clips, DenoiserArchitecture, DiffusionModel, Prompts, Work
+from mindone_opensora.modeling.encoders import CaptionEncoder
+from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.modeling.start import Start
 
 log = logging.getLogger(__name__)
@@ -54,11 +58,16 @@ class OpenSora(DiffusionModel):
         *DiffusionModel.sampling_options,
         *("loop", "mask_strategy", "align", "condition_frame_length", "condition_frame_edit"),
     )
-    has_null_caption = True
+    text_class, has_null_caption = TextEncoder, True
+    repeats_one_frame: ClassVar[bool] = False
     # Set for training only:
     options: DenoiserConfig
     denoising: DenoisingConfig
-    caption_dropout: float
+
+    def __init__(self, architecture: DenoiserArchitecture, text: CaptionEncoder, vae: Autoencoder) -> None:
+        super().__init__(architecture, text, vae)
+        self.frame_masks = FrameMasks(vae, self.repeats_one_frame)
+        self.conditions = [self.frame_masks]
 
     @classmethod
     def for_training(cls: type[_Version], config: STDiTTrainConfig, start: Start) -> _Version:
@@ -66,10 +75,11 @@ class OpenSora(DiffusionModel):
             raise UserError("only_train_temporal does not go with a LoRA.", "Choose layers with lora_targets.")
         sizes = cls._sizes(config.model, start)
         text = TextEncoder(config.text, sizes.model_max_length)
-        if config.data.text_embed_folder and not text.is_random:
+        if in_old_files(config.data, "text") and not text.is_random:
             text.channels = sizes.caption_channels
         model = cls(sizes, text, cls.vae_class(config.vae, config.runtime.enable_flash_attention))
-        model.options, model.denoising, model.caption_dropout = config.model, config.denoising, config.caption_dropout()
+        model.options, model.denoising = config.model, config.denoising
+        model.frame_masks.ratios = config.denoising.mask_ratios
         return model
 
     @classmethod
@@ -139,34 +149,20 @@ class OpenSora(DiffusionModel):
             return True
         return self.options.only_train_temporal and not re.match(self.temporal_names, parameter)
 
-    @abstractmethod
-    def draw_times(self, rng: np.random.Generator, count: int, shape: Shape) -> np.ndarray: ...
+    def denoiser(self, network: nn.Cell, shape: Shape, sampling: bool) -> Denoiser:
+        return ProjectedTextDenoiser(network) if sampling else STDiTDenoiser(network)
 
-    @abstractmethod
-    def time_at(self, share: float, shape: Shape) -> float: ...
+    def text_inputs(self, texts: Sequence[np.ndarray], length: int | None) -> Batch:
+        return pad_embeddings(texts, length)
 
     def training_inputs(self, clips: Clips, rng: np.random.Generator) -> Batch:
-        count, _, frames = clips.latents.shape[:3]
-        return {
-            **pad_embeddings(clips.texts, clips.text_length),
-            **size_conditions(count, clips.shape, clips.fps),
-            "latents": clips.latents,
-            "noise": rng.standard_normal(clips.latents.shape, np.float32),
-            "timestep": self.draw_times(rng, count, clips.shape),
-            "x_mask": np.stack([draw_frame_mask(rng, frames, self.denoising.mask_ratios) for _ in range(count)]),
-            "dropped": rng.random(count) < self.caption_dropout,
-        }
+        count = len(clips.texts)
+        dropped = {"dropped": rng.random(count) < clips.caption_dropout}
+        return super().training_inputs(clips, rng) | size_conditions(count, clips.shape, clips.fps) | dropped
 
-    def validation_inputs(self, inputs: Batch, share: float, shape: Shape) -> Batch:
-        plain = {"x_mask": np.ones_like(inputs["x_mask"]), "dropped": np.zeros_like(inputs["dropped"])}
-        return inputs | plain | {"timestep": np.full(len(inputs["latents"]), self.time_at(share, shape))}
-
-    def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> STDiTStages:
-        return STDiTStages(denoiser)
-
-    def conditions(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
+    def sampling_inputs(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
         count = len(prompts.texts)
-        sizes = size_conditions(count, settings[:3], STILL_RATE if settings.frames == 1 else settings.fps)
+        sizes = size_conditions(count, settings.shape, STILL_RATE if settings.frames == 1 else settings.fps)
         if prompts.negative is None:
             texts = pad_embeddings(prompts.texts, prompts.text_length)
             return texts | sizes | {"dropped": np.zeros(count)}, {"dropped": np.ones(count)}

@@ -80,7 +80,7 @@ def repeat_to(rows: Tensor, batch: int) -> Tensor:
 class STDiT(nn.Cell):
     """A subclass adds `y_embedder`, `final_layer` and these methods:
 
-    - `units()`: the blocks, which are the units of recomputation; and `first_block()`;
+    - `units()`: the blocks, which are the units of recomputation;
     - `conditions(timestep, sizes)`: the blocks' modulation [B, 1, rows, D] and the final layer's condition
       [B, 1, 1, D], each at the real time and at time 0;
     - `project_text(text)`: every block's keys and values;
@@ -131,14 +131,25 @@ class STDiT(nn.Cell):
             keep = self.key_mask(repeat_to((mask != 0).astype(ms.float32), batch), frames * tokens.shape[2])
         return self.run_blocks(tokens, modulation.astype(ms.float32), texts, keep, self.rope(batch, frames), positions)
 
-    def noisy_frames(self, x_mask: Tensor) -> Tensor:
-        return x_mask.astype(self.compute_dtype).reshape(x_mask.shape[0], x_mask.shape[1], 1, 1)
-
-    def finish(
-        self, tokens: Tensor, positions: Tensor, conditions: tuple[Tensor, ...], noisy: Tensor | None, like: Tensor
+    def denoise(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        texts: tuple[Tensor, ...],
+        mask: Tensor | None,
+        x_mask: Tensor | None,
+        sizes: tuple[Tensor, ...],
     ) -> Tensor:
+        tokens, positions = self.embed(x, sizes)
+        conditions = self.conditions(timestep, sizes)
+        noisy = (
+            None
+            if x_mask is None
+            else x_mask.astype(self.compute_dtype).reshape(x_mask.shape[0], x_mask.shape[1], 1, 1)
+        )
+        tokens = self.transform(self.sequence.split(tokens), positions, conditions, texts, mask, noisy)
         tokens = self.final_layer(tokens, conditions[2], conditions[3], noisy).astype(ms.float32)
-        return unpatchify(self.sequence.join(tokens, positions.shape[0]), self.patch, self.final_layer.channels, like)
+        return unpatchify(self.sequence.join(tokens, positions.shape[0]), self.patch, self.final_layer.channels, x)
 
     def predict(
         self,
@@ -149,12 +160,7 @@ class STDiT(nn.Cell):
         x_mask: Tensor | None,
         sizes: tuple[Tensor, ...],
     ) -> Tensor:
-        tokens, positions = self.embed(x, sizes)
-        conditions = self.conditions(timestep, sizes)
-        noisy = None if x_mask is None else self.noisy_frames(x_mask)
-        texts = (self.embed_text(y),) * self.block_count
-        tokens = self.transform(self.sequence.split(tokens), positions, conditions, texts, mask, noisy)
-        return self.finish(tokens, positions, conditions, noisy, x)
+        return self.denoise(x, timestep, (self.embed_text(y),) * self.block_count, mask, x_mask, sizes)
 
     def token_frames(self, x_mask: Tensor) -> Tensor:
         """A mask of latent frames as one of token frames."""

@@ -85,9 +85,6 @@ class STDiT2(STDiT):
     def units(self) -> list[nn.Cell]:
         return list(self.blocks)
 
-    def first_block(self) -> nn.Cell:
-        return self.blocks[0]
-
     def conditions(self, timestep: Tensor, sizes: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         fps, height, width, frames, ratio = [repeat_to(size.astype(ms.float32), timestep.shape[0]) for size in sizes]
         space = ops.cat((self.csize_embedder(height), self.csize_embedder(width), self.ar_embedder(ratio)), 1)

@@ -73,9 +73,6 @@ class STDiT3(STDiT):
     def units(self) -> list[nn.Cell]:
         return [*self.spatial_blocks, *self.temporal_blocks]
 
-    def first_block(self) -> nn.Cell:
-        return self.spatial_blocks[0]
-
     def conditions(self, timestep: Tensor, sizes: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         rate = self.fps_embedder(repeat_to(sizes[0].astype(ms.float32), timestep.shape[0]))
         now = (self.t_embedder(timestep) + rate).reshape(-1, 1, 1, self.width)

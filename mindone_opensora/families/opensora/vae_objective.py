@@ -25,8 +25,8 @@ from mindone_opensora.media.transforms import normalise
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.autoencoder_memory import Blocks, level_blocks
-from mindone_opensora.training.objectives.autoencoder import PixelRecipe
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.autoencoder import Reconstruction
+from mindone_opensora.training.objectives.objective import Networks, Trained
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.parts import VAE
@@ -58,7 +58,7 @@ def new_weights(vae: nn.Cell, seed: int) -> Weights:
     return dataclasses.replace(drawn, read=lambda name: _shaped(name, drawn.read(name)))
 
 
-class OpenSoraVaeRecipe(PixelRecipe):
+class OpenSoraReconstruction(Reconstruction):
     architecture: OpenSoraVAEConfig
 
     def __init__(self, config: AutoencoderConfig, resumed: Fields | None = None) -> None:
@@ -102,7 +102,7 @@ class OpenSoraVaeRecipe(PixelRecipe):
             trained += encoder
         return Blocks(trained, encoder, is_chunked=True, excess=_EXCESS)
 
-    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
         lengths = self.config.lengths
         varies = lengths.random_lengths or 0 < lengths.mixed_image_ratio < 1
         if varies and not dynamic and self.config.parallel.zero_stage >= 2:
@@ -124,7 +124,7 @@ class OpenSoraVaeRecipe(PixelRecipe):
             fresh = {name: tensor for name, tensor in tensors_of(start).items() if name.startswith(self.new_parts)}
             start = loading.completed(with_tensors(self.pretrained, tensors_of(self.pretrained) | fresh), vae)
         described, score = loading.describe_architecture(self.architecture), self.scorer(RoundTrip(loss))
-        return {"vae": Objective(loss, loss.fields(), vae, start, described, TERMS, score=score)}
+        return Networks({"vae": Trained(loss, loss.fields(), vae, start, described, TERMS, score=score)})
 
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         pixels = self.cropped(batch)

@@ -1,7 +1,6 @@
-"""Runs Wan's VAE on whole clips, and makes what an image-to-video model takes from a first frame."""
+"""Runs Wan's VAE on whole clips."""
 
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.tools import ReconstructionConfig
 from mindone_opensora.encoders.tiles import Convert, Cuts, InChunks, by_tiles
-from mindone_opensora.families.wan.encoders import ImageEncoder
 from mindone_opensora.families.wan.releases import FRAME_STEP
 from mindone_opensora.families.wan.vae import PRESETS, Half, WanVAE, WanVAEConfig
-from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
 from mindone_opensora.modeling.autoencoder import Autoencoder, RoundTrip
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
@@ -93,16 +90,13 @@ class WanAutoencoder(Autoencoder):
     def check_size(self, height: int, width: int) -> None:
         check_sides(height, width, self.downscale)
 
-    def means(self, videos: np.ndarray) -> np.ndarray:
-        """Of [B, 3, T, H, W]."""
-        self.check_size(*videos.shape[3:])
-        return np.concatenate([self.codec.encode(video[None], self.tile_size) for video in videos])[
-            :, : self.space.z_dim
-        ]
-
     def moments(self, pixels: np.ndarray, exchange: Exchange = ONE_RANK) -> np.ndarray:
         """Wan was trained on the posterior's mean, so the deviation is 0."""
-        means = self.means(pixels.transpose(0, 4, 1, 2, 3))
+        videos = pixels.transpose(0, 4, 1, 2, 3) if pixels.dtype == np.uint8 else pixels
+        self.check_size(*videos.shape[3:])
+        means = np.concatenate([self.codec.encode(video[None], self.tile_size) for video in videos])[
+            :, : self.space.z_dim
+        ]
         return np.concatenate((means, np.zeros_like(means)), 1)
 
     def decode(
@@ -126,50 +120,3 @@ def check_sides(height: int, width: int, step: int) -> None:
             f"This Wan model needs sides that are multiples of {step}, not {height}x{width}.",
             f"Use {nearest}. For a bucket_config, set side_multiple to {step}.",
         )
-
-
-class ConditioningAutoencoder(WanAutoencoder):
-    """For image to video. A cache's latents then depend on CLIP too, so the two count as one encoder."""
-
-    def __init__(self, config: VaeConfig, clip: ImageEncoder | None) -> None:
-        super().__init__(config)
-        self.clip = clip
-        self.settings |= {"image_conditions": clip.settings if clip else "latents"}
-
-    def image_latents(self, images: np.ndarray, frames: int) -> np.ndarray:
-        """Encode each of uint8 [B, H, W, 3] as a clip in which grey frames follow it."""
-        videos = np.zeros((len(images), 3, frames, *images.shape[1:3]), np.float32)
-        videos[:, :, :1] = normalise(images[:, None])
-        return self.space.normalise(self.means(videos))
-
-    def conditions(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        latents = {"image": self.image_latents(pixels[:, 0], pixels.shape[1])}
-        return latents | {"image_tokens": self.clip.tokens(list(pixels[:, 0]))} if self.clip else latents
-
-    def condition_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {
-            "image": (shape.samples, self.space.z_dim, *self.space.latent_size(*shape[1:]))
-        }
-        if self.clip:
-            return shapes | {
-                "image_tokens": (shape.samples, self.clip.architecture.tokens, self.clip.architecture.hidden_size)
-            }
-        return shapes
-
-    def files(self) -> tuple[Path, ...]:
-        return (*super().files(), *(self.clip.files() if self.clip else ()))
-
-    def check(self) -> None:
-        super().check()
-        if self.clip:
-            self.clip.check()
-
-    def move_to_host(self) -> None:
-        super().move_to_host()
-        if self.clip:
-            self.clip.move_to_host()
-
-    def release(self) -> None:
-        super().release()
-        if self.clip:
-            self.clip.release()

@@ -15,10 +15,11 @@ from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.encoders import t5, tokenizer
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.families.wan import clip
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.encoders import FrozenEncoder, TextEncoder
+from mindone_opensora.modeling.encoders import ImageTokenizer
 from mindone_opensora.weights.parts import is_all_in_one
 
 _TINY_UMT5 = t5.UMT5Config(4096, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)
@@ -109,10 +110,9 @@ class Preprocessing:
         return ((pixels / 255 - self.image_mean) / self.image_std).transpose(2, 0, 1)[None]
 
 
-class ImageEncoder(FrozenEncoder):
+class ImageEncoder(ImageTokenizer):
     architecture: clip.ClipConfig
     config_class, presets = clip.ClipConfig, clip.PRESETS
-    title, option = "image encoder", "image_encoder_path"
 
     def __init__(self, source: str, precision: str, folder: Folder, channels: int) -> None:
         self._stated = folder.settings("image_processor/preprocessor_config.json")
@@ -140,6 +140,10 @@ class ImageEncoder(FrozenEncoder):
     def codec(self) -> Graph:
         side, network = self.architecture.image_size, self.load(kernels.select(self.title, self.precision, False))
         return Graph(network, [Field("pixels", "float32", (1, 3, side, side))], dynamic=False)
+
+    @property
+    def token_shape(self) -> tuple[int, int]:
+        return self.architecture.tokens, self.architecture.hidden_size
 
     def tokens(self, images: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([to_array(self.codec({"pixels": self.preprocess(image)})) for image in images])

@@ -2,28 +2,26 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from mindspore import nn
-from PIL import Image
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.images import CleanFirstFrame, ImageChannels
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
-from mindone_opensora.config.sampling import VideoConfig
 from mindone_opensora.data.windows import Shape
-from mindone_opensora.diffusion import solvers as flow
-from mindone_opensora.diffusion import times as noise
-from mindone_opensora.diffusion.process import Process
-from mindone_opensora.diffusion.unipc import unipc_steps
-from mindone_opensora.families.wan import denoiser as cells
+from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow
+from mindone_opensora.diffusion.solvers import Schedule
+from mindone_opensora.diffusion.times import ExpertTimes
+from mindone_opensora.encoders.text import pad_embeddings
 from mindone_opensora.families.wan import releases
-from mindone_opensora.families.wan.autoencoder import ConditioningAutoencoder, WanAutoencoder, check_sides
+from mindone_opensora.families.wan.autoencoder import WanAutoencoder, check_sides
+from mindone_opensora.families.wan.denoiser import WanDenoiser
 from mindone_opensora.families.wan.encoders import ImageEncoder, PromptEncoder
 from mindone_opensora.families.wan.options import (
     NoiseConfig,
@@ -34,12 +32,16 @@ from mindone_opensora.families.wan.options import (
 )
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
-from mindone_opensora.media.transforms import crop_to_shape
-from mindone_opensora.media.video import open_clip
-from mindone_opensora.modeling import diffusion as shared
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Activations, Clips, Noise, Predict, Prompts, SampleSettings, Step, Work
-from mindone_opensora.modeling.encoders import pad_embeddings
+from mindone_opensora.modeling.diffusion import (
+    Activations,
+    DenoiserArchitecture,
+    DiffusionModel,
+    Encoders,
+    Source,
+    Work,
+)
+from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.formats import Fields
@@ -65,7 +67,7 @@ def _architecture(parts: PartsConfig, start: Start) -> WanConfig:
     return loading.parse_architecture(WanConfig, fields, "The model section")
 
 
-def _release(architecture: shared.DenoiserArchitecture, has_experts: bool, record: Fields) -> releases.Release:
+def _release(architecture: DenoiserArchitecture, has_experts: bool, record: Fields) -> releases.Release:
     sources = [str(record.get(name)) for name in ("ckpt_path", "model_path", "preset")]
     return releases.find_release(loading.describe_architecture(architecture), has_experts, sources)
 
@@ -75,17 +77,21 @@ def _boundary(architecture: WanConfig, folder: Folder) -> float | None:
     return folder.index.get("boundary_ratio") or usual
 
 
-def _first_frame(path: Path, settings: SampleSettings) -> np.ndarray:
-    frame = next(iter(open_clip(path).frames([0])))
-    return frame if settings.stretches_images else crop_to_shape(frame, (settings.height, settings.width))
+def _shifted(levels: np.ndarray, shift: float) -> np.ndarray:
+    """In float64, since UniPC's times are rounded down."""
+    return shift * levels / (1 + (shift - 1) * levels)
 
 
-def _resized(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
-    """As diffusers fits an image to the size."""
-    return np.asarray(Image.fromarray(image).resize((settings.width, settings.height), Image.Resampling.LANCZOS))
+def sampling_schedule(sampler: str, steps: int, shift: float) -> Schedule:
+    """Space the steps as diffusers' scheduler of that name does. Its Euler shifts the last level twice."""
+    if sampler == "unipc":
+        levels = (1 - np.linspace(1, 1 / END_TIME, steps + 1))[:0:-1]
+    else:
+        levels = np.linspace(1, _shifted(np.array(1 / END_TIME), shift), steps)
+    return Schedule.through(np.append(END_TIME * _shifted(levels, shift), 0))._replace(rounds_down=True)
 
 
-class Wan(shared.DiffusionModel):
+class Wan(DiffusionModel):
     architecture: WanConfig
     vae: WanAutoencoder
     name, architecture_class, lora_targets, samplers = "Wan", WanConfig, _LAYERS, ("unipc", "euler")
@@ -94,15 +100,14 @@ class Wan(shared.DiffusionModel):
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
     )
     recorded_facts = ("expert", "expand_timesteps")
-    least_guidance, follows_its_image = 1.0, True
+    least_guidance, follows_references = 1.0, True
 
-    def __init__(self, architecture: WanConfig, parts: PartsConfig, expand_timesteps: bool) -> None:
+    def __init__(self, architecture: WanConfig, parts: PartsConfig, expand_timesteps: bool, noise: NoiseConfig) -> None:
         """`expand_timesteps` is diffusers' name for what the 5B does: it gives a first frame the time 0."""
-        self.parts, self.folder, self.times = parts, Folder(parts.model_path), noise.TrainingTimes(NoiseConfig())
-        self.takes_image = architecture.takes_image
+        self.parts, self.folder, self.noise = parts, Folder(parts.model_path), noise
         has_new_vae = architecture.out_channels == releases.VAE_2_2["z_dim"]
         expands = self.folder.index.get("expand_timesteps", has_new_vae) or expand_timesteps
-        self.may_take_image = bool(expands) and not self.takes_image
+        self.expands_timesteps = bool(expands) and not architecture.takes_image
         self.boundary_ratio = parts.boundary_ratio or (_boundary(architecture, self.folder) if parts.expert else None)
 
         source = parts.part("t5_model_name_or_path", self.folder.name_of("text_encoder"))
@@ -117,17 +122,19 @@ class Wan(shared.DiffusionModel):
             clip = ImageEncoder(source, "fp32", self.folder, architecture.image_dim)
         elif parts.image_encoder_path:
             raise UserError("image_encoder_path is set, and this model has no image encoder.", "Unset it.")
-        vae = ConditioningAutoencoder(decoder, clip) if self.takes_image else WanAutoencoder(decoder)
-        super().__init__(architecture, PromptEncoder(text, architecture.text_len, self.folder), vae)
+        super().__init__(architecture, PromptEncoder(text, architecture.text_len, self.folder), WanAutoencoder(decoder))
+        if architecture.takes_image:
+            self.conditions = [ImageChannels(self.vae, architecture.in_channels - 2 * architecture.out_channels, clip)]
+        elif self.expands_timesteps:
+            self.conditions = [CleanFirstFrame(self.vae, noise.first_frame_probability)]
 
     @classmethod
     def for_training(cls, config: WanTrainConfig, start: Start) -> "Wan":
         parts = config.model
         if not parts.expert and parts.preset and releases.RELEASES[parts.preset].boundary:
             raise UserError(f"{parts.preset} has two experts, and a run trains one.", "Pass --expert high or low.")
-        model = cls(_architecture(parts, start), parts, parts.preset == "2.2-ti2v-5b")
-        model.times = noise.TrainingTimes(config.noise, parts.expert, model.boundary_ratio or 0)
-        if config.noise.first_frame_probability and not model.may_take_image:
+        model = cls(_architecture(parts, start), parts, parts.preset == "2.2-ti2v-5b", config.noise)
+        if config.noise.first_frame_probability and not model.expands_timesteps:
             raise UserError("first_frame_probability is for the 5B alone.", "Set it to 0.")
         if parts.expert and config.preview.preview_prompts:
             log.warning("Previews run the %s-noise expert at every noise level; `sample` runs both.", parts.expert)
@@ -137,7 +144,7 @@ class Wan(shared.DiffusionModel):
     def _check_data(self, data: WanDataConfig) -> None:
         release = _release(self.architecture, bool(self.parts.expert), self.parts.model_dump())
         shapes = [shape for _, sizes in data.batch_shapes() for shape in sizes]
-        if self.takes_image and any(shape.frames == 1 for shape in shapes):
+        if self.architecture.takes_image and any(shape.frames == 1 for shape in shapes):
             log.warning("An image-to-video model learns little from one-frame buckets, where it is given the answer.")
         if release is releases.UNRELEASED:
             return
@@ -149,42 +156,41 @@ class Wan(shared.DiffusionModel):
             )
 
     @classmethod
-    def for_sampling(cls, architecture: shared.DenoiserArchitecture, encoders: shared.Encoders, facts: Fields) -> "Wan":
+    def for_sampling(cls, architecture: DenoiserArchitecture, encoders: Encoders, facts: Fields) -> "Wan":
         assert isinstance(architecture, WanConfig)
         chosen = encoders.vae.model_dump(exclude_unset=True) | encoders.text.model_dump(exclude_unset=True)
         own = {name: value for name, value in chosen.items() if name in PartsConfig.model_fields}
         parts = PartsConfig(model_path=encoders.pipeline, image_encoder_path=encoders.image_encoder, **own)
-        return cls(architecture, parts, bool(facts.get("expand_timesteps")))
+        return cls(architecture, parts, bool(facts.get("expand_timesteps")), NoiseConfig())
 
     @classmethod
-    def sampling_defaults(cls, architecture: shared.DenoiserArchitecture, video: VideoConfig, is_run: bool) -> Fields:
-        assert isinstance(architecture, WanConfig)
-        negative = (releases.SHAKY_CAMERA if architecture.image_dim else "") + releases.NEGATIVE_PROMPT
-        return {"sampler": "unipc", "negative_prompt": negative, "t5_dtype": "auto", "enable_tiling": False}
-
-    @classmethod
-    def pipeline_defaults(cls, architecture: shared.DenoiserArchitecture, record: Fields, experts: int) -> Fields:
+    def sampling_defaults(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
         """A released model gets its makers' shift, unless its folder has been given a particular one."""
         assert isinstance(architecture, WanConfig)
-        folder, release = Folder(record.get("model_path")), _release(architecture, experts == 2, record)
+        folder = Folder(source.record.get("model_path"))
+        release = _release(architecture, source.experts == 2, source.record)
         usual: Fields = {
+            "sampler": "unipc",
             "sampling_steps": release.steps,
             "guidance_scale": release.guidance,
             "flow_shift": release.shift,
+            "negative_prompt": (releases.SHAKY_CAMERA if architecture.image_dim else "") + releases.NEGATIVE_PROMPT,
+            "t5_dtype": "auto",
+            "enable_tiling": False,
         }
         usual |= {"num_frames": release.size[0], "image_size": release.size[1:], "fps": release.fps}
         solver = folder.solver()
         if release is not releases.UNRELEASED and solver.get("flow_shift") == _SHIFT_IN_MOST_FOLDERS:
             del solver["flow_shift"]
-        if experts == 2:
+        if source.experts == 2:
             usual |= {"boundary_ratio": _boundary(architecture, folder), "guidance_scale_2": release.guidance_2}
         return usual | solver
 
     def record(self) -> Fields:
         side = self.parts.model_dump(include={"expert", "boundary_ratio"}, exclude_none=True)
-        return self.parts.recorded() | side | {"expand_timesteps": self.may_take_image}
+        return self.parts.recorded() | side | {"expand_timesteps": self.expands_timesteps}
 
-    def _check_size(self, frames: int, height: int, width: int) -> None:
+    def check_size(self, frames: int, height: int, width: int) -> None:
         if problem := frames_problem(frames):
             raise UserError(f"Wan cannot make {frames}x{height}x{width}: {problem}.")
         check_sides(height, width, self.vae.downscale * math.lcm(*self.architecture.patch_size))
@@ -199,17 +205,23 @@ class Wan(shared.DiffusionModel):
 
     def activations(self, shape: BatchShape, shards: int, lora: LoraConfig) -> Activations:
         sizes = self.architecture
-        tokens, wide = (
-            shape.samples * math.ceil(math.prod(self._grid(*shape[1:])) / shards),
-            sizes.ffn_dim / sizes.width,
-        )
+        tokens = shape.samples * math.ceil(math.prod(self._grid(*shape[1:])) / shards)
+        wide = sizes.ffn_dim / sizes.width
         working_set, kept_by_a_block = (24.0, 14.5) if lora.lora_rank else (54.0, 27.1)
-        if self.times.config.first_frame_probability:
+        if self.noise.first_frame_probability:
             working_set += 4
         working_set, kept_by_a_block = working_set + 4.6 * wide, kept_by_a_block + 2 * wide
         keys, attentions = math.prod(self._grid(*shape[1:])) + sizes.text_len, 3 if sizes.image_dim else 2
         hidden = 0 if lora.lora_rank else sizes.ffn_dim
-        work = Work(sizes.attention_head_dim, keys, keys, attentions, True, hidden, traffic=(33, 135))
+        work = Work(
+            head_size=sizes.attention_head_dim,
+            keys=keys,
+            long_keys=keys,
+            long_attentions=attentions,
+            keeps_attention=True,
+            gated_hidden=hidden,
+            traffic=(33, 135),
+        )
         return Activations(
             tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide, work=work
         )
@@ -217,89 +229,30 @@ class Wan(shared.DiffusionModel):
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
         sizes, tokens = self.architecture, math.prod(self._grid(*shape[1:]))
         by_token = 6 * sizes.width + 2 * sizes.ffn_dim + 2 * (tokens + sizes.text_len)
-        return (
-            3
-            * 2
-            * sizes.num_layers
-            * shape.samples
-            * sizes.width
-            * (tokens * by_token + 2 * sizes.text_len * sizes.width)
+        by_block = sizes.width * (tokens * by_token + 2 * sizes.text_len * sizes.width)
+        return 3 * 2 * sizes.num_layers * shape.samples * by_block
+
+    def denoiser(self, network: nn.Cell, shape: Shape, sampling: bool) -> WanDenoiser:
+        return WanDenoiser(network, self.expands_timesteps if sampling else self.noise.first_frame_probability > 0)
+
+    def text_inputs(self, texts: Sequence[np.ndarray], length: int | None) -> Batch:
+        """The transformer attends to the padding too, which is zeros."""
+        return {"text": pad_embeddings(texts, self.architecture.text_len)["y"][:, 0]}
+
+    def training_times(self, shape: Shape) -> ExpertTimes:
+        noise = self.noise
+        return ExpertTimes(
+            method=noise.sample_method,
+            loc=noise.logit_loc,
+            scale=noise.logit_scale,
+            shift=noise.flow_shift,
+            expert=self.parts.expert,
+            boundary_ratio=self.boundary_ratio or 0,
+            has_bell=noise.loss_weighting == "bell",
         )
 
-    def loss(self, denoiser: nn.Cell, shapes: Sequence[BatchShape]) -> cells.FlowLoss:
-        for shape in shapes:
-            self._check_size(*shape[1:])
-        return cells.FlowLoss(denoiser, by_frame=self.times.config.first_frame_probability > 0)
+    def sampling_process(self, settings: SampleSettings) -> RectifiedFlow:
+        return RectifiedFlow(settings.flow_shift or 1.0)
 
-    def _text(self, embeddings: Sequence[np.ndarray]) -> Batch:
-        """The transformer attends to the padding too, which is zeros."""
-        return {"text": pad_embeddings(embeddings, self.architecture.text_len)["y"][:, 0]}
-
-    def _with_mask(self, conditions: Batch) -> Batch:
-        """Put the channels that mark the given frame before the image's latents."""
-        if not self.takes_image:
-            return {}
-        image = conditions["image"]
-        channels = self.architecture.in_channels - 2 * self.architecture.out_channels
-        mask = np.zeros((len(image), channels, *image.shape[2:]), np.float32)
-        mask[:, :, 0] = 1
-        return conditions | {"image": np.concatenate((mask, image), 1)}
-
-    def training_inputs(self, clips: Clips, rng: np.random.Generator) -> Batch:
-        count, _, frames = clips.latents.shape[:3]
-        drawn = {"noise": rng.standard_normal(clips.latents.shape, np.float32), "timestep": self.times.draw(rng, count)}
-        noisy = np.ones((count, frames))
-        noisy[:, 0] = (rng.random(count) >= self.times.config.first_frame_probability) | (frames == 1)
-        weights = noisy / noisy.mean(1, keepdims=True) * self.times.weights(drawn["timestep"])[:, None]
-        conditions = self._text(clips.texts) | self._with_mask(clips.conditions)
-        return {"latents": clips.latents, "x_mask": noisy, "weights": weights, **drawn, **conditions}
-
-    def validation_inputs(self, inputs: Batch, share: float, shape: Shape) -> Batch:
-        noisy = inputs["x_mask"]
-        return inputs | {
-            "timestep": np.full(len(noisy), self.times.at(share)),
-            "weights": noisy / noisy.mean(1, keepdims=True),
-        }
-
-    def check_settings(self, settings: SampleSettings) -> None:
-        self._check_size(*settings[:3])
-
-    def first_latents(self, settings: SampleSettings, noise: np.ndarray, image: Path) -> tuple[np.ndarray, np.ndarray]:
-        if not self.may_take_image:
-            return super().first_latents(settings, noise, image)
-        first = self.vae.encode(_resized(_first_frame(image, settings), settings)[None])
-        return np.concatenate((first, noise[:, 1:]), 1), np.minimum(np.arange(noise.shape[1]), 1.0)
-
-    def stages(self, denoiser: nn.Cell, settings: SampleSettings) -> cells.WanStages:
-        return cells.WanStages(denoiser, by_frame=self.may_take_image)
-
-    def conditions(self, settings: SampleSettings, prompts: Prompts) -> tuple[Batch, Batch]:
-        """Both halves of guidance see the image."""
-        assert prompts.negative is not None
-        conditions = self._text(prompts.texts)
-        if isinstance(self.vae, ConditioningAutoencoder):
-            images = [_first_frame(path, settings) for path in prompts.start_files]
-            resized = np.stack([_resized(image, settings) for image in images])
-            conditions |= self._with_mask({"image": self.vae.image_latents(resized, settings.frames)})
-            if self.vae.clip:
-                conditions["image_tokens"] = self.vae.clip.tokens(images)
-                self.vae.clip.move_to_host()
-        return conditions, self._text([prompts.negative] * len(prompts.texts))
-
-    def _sampling_times(self, settings: SampleSettings) -> np.ndarray:
-        return noise.sampling_times(settings.sampler, settings.steps, settings.flow_shift or 1.0)
-
-    def steps(
-        self, settings: SampleSettings, predict: Predict, latents: np.ndarray, edit_ratios: np.ndarray, noise: Noise
-    ) -> Iterator[Step]:
-        times = self._sampling_times(settings)
-        if settings.sampler == "euler":
-            for_each = np.repeat(times.astype(np.float32)[:, None], len(latents), 1)
-            return flow.euler_steps(predict, latents, for_each, edit_ratios, partial(noise, 1))
-        return unipc_steps(lambda x, time, noisy: predict(x, np.floor(time), noisy), latents, times, edit_ratios == 1)
-
-    def process(self, settings: SampleSettings) -> Process:
-        return flow.flow_process(settings.flow_shift or 1.0)
-
-    def step_weights(self, settings: SampleSettings) -> np.ndarray:
-        return -np.diff(self._sampling_times(settings))
+    def schedule(self, settings: SampleSettings) -> Schedule:
+        return sampling_schedule(settings.sampler, settings.steps, settings.flow_shift or 1.0)

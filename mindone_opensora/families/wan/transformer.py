@@ -256,7 +256,7 @@ class WanTransformer(_Modulated):
         self.sequence = HeadSplit(group, kernels, config.num_attention_heads, 0)
         self.cos, self.sin = (_Positions(table) for table in _rotary_table(config))
         self.tables = RotationTables(config.num_attention_heads, config.attention_head_dim, kernels, self.sequence)
-        self.rows_of_table, self.choice_at = ops.Split(1, 2), 6 + bool(config.image_dim)
+        self.rows_of_table = ops.Split(1, 2)
 
         self.patch_embedding = PatchProjection(config.in_channels, config.width, config.patch_size, kernels, None)
         self.condition_embedder = _Conditions(config, kernels)
@@ -279,16 +279,12 @@ class WanTransformer(_Modulated):
             raise TypeError("encoder_hidden_states_image is for a model that has image_dim, and that one needs it.")
         times = timestep.reshape(-1, 1) if timestep.ndim < 2 else timestep
         times = times.astype(ms.float32) + ops.zeros((hidden_states.shape[0], 1), ms.float32)
-        tokens, context = self.embed(hidden_states, times, encoder_hidden_states, encoder_hidden_states_image, None)
-        return self.head(self.run_blocks(tokens, context), context)
+        return self.predict(hidden_states, times, encoder_hidden_states, encoder_hidden_states_image, None)
 
-    def embed(
+    def predict(
         self, latents: Tensor, times: Tensor, text: Tensor, image: Tensor | None, choice: Tensor | None
-    ) -> tuple[Tensor, Tensors]:
-        """Return this rank's tokens, and what the blocks and the head need besides.
-
-        `times` is [B, K], and `choice` [B, T, K] marks the one of each frame.
-        """
+    ) -> Tensor:
+        """`times` is [B, K], and `choice` [B, T, K] marks the one of each frame."""
         batch, _, frames, height, width = latents.shape
         rows, columns = height // self.patch[1], width // self.patch[2]
         x = latents.astype(self.compute_dtype).transpose(0, 2, 1, 3, 4)
@@ -302,18 +298,15 @@ class WanTransformer(_Modulated):
         for_blocks += self.tables(self.cos(frames, rows, columns), self.sin(frames, rows, columns), batch)
         if embedder.image_embedder is not None:
             for_blocks += (embedder.image_embedder(image),)
+        choices: Tensors = ()
         if choice is not None:
             by_site = choice.expand_dims(2) + ops.zeros((1, 1, rows * columns, 1), ms.float32)
-            for_blocks += (self.sequence.split(by_site.reshape(batch, -1, times.shape[1])),)
-        return _cast(self.patch_embedding(self.sequence.split(patches)), ms.float32), (latents, time) + for_blocks
+            choices = (self.sequence.split(by_site.reshape(batch, -1, times.shape[1])),)
 
-    def run_blocks(self, tokens: Tensor, context: Tensors) -> Tensor:
+        tokens = _cast(self.patch_embedding(self.sequence.split(patches)), ms.float32)
         for block in self.blocks:
-            tokens = tokens + block(_cast(tokens, self.compute_dtype), *context[2:])
-        return tokens
+            tokens = tokens + block(_cast(tokens, self.compute_dtype), *(for_blocks + choices))
 
-    def head(self, tokens: Tensor, context: Tensors) -> Tensor:
-        latents, time, for_blocks = context[0], context[1], context[2:]
         shift, scale = self.rows_of_table(self.scale_shift_table)
-        patches = self.proj_out(self.modulated_norm(tokens, time + shift, time + scale, for_blocks[self.choice_at :]))
-        return unpatchify(self.sequence.join(patches, for_blocks[1].shape[0]), self.patch, self.out_channels, latents)
+        patches = self.proj_out(self.modulated_norm(tokens, time + shift, time + scale, choices))
+        return unpatchify(self.sequence.join(patches, every_token.shape[0]), self.patch, self.out_channels, latents)

@@ -1,8 +1,9 @@
-"""What the recipes of autoencoders share: LPIPS, the checks, and the scores of held-out clips."""
+"""What the objectives of autoencoders share: LPIPS, the checks, and the scores of held-out clips."""
 
 import logging
 import math
-from abc import ABC, abstractmethod
+import pkgutil
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from mindspore import nn
 
 from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.autoencoders import VaeTrainConfig
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.encoders.lpips import Perceptual, PerceptualTerm, check_side, clip_scores
@@ -22,17 +26,14 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.planning.autoencoder_memory import AutoencoderMemory, Blocks
 from mindone_opensora.planning.memory import require_half_precision
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.objectives.objective import Scorer
+from mindone_opensora.training.objectives.objective import Objective, Scorer
 from mindone_opensora.weights.formats import Fields
 
 log = logging.getLogger(__name__)
 
 
-class PixelRecipe(ABC):
+class Reconstruction(Objective):
     architecture: loading.Architecture
-    cache = None
-    has_previews = False
-    start_files = None
     downscale: int
     frozen: tuple[str, ...]  # how the names of the parameters that are not trained begin
 
@@ -130,8 +131,10 @@ class PixelRecipe(ABC):
 
         return score
 
-    def write_previews(self, folder: Path, write: bool) -> None:  # noqa: B027
-        """An autoencoder has no prompts to preview."""
 
-    def record(self) -> Fields:
-        return {}
+def open_reconstruction(config: TrainConfig, resumed: Fields | None = None) -> Reconstruction:
+    """Each family of VAEs has losses of its own, and so a subclass."""
+    if not isinstance(config, VaeTrainConfig):
+        raise UserError(f"{config.family} trains no VAE, so it has no {config.objective}.", "Leave objective unset.")
+    opened: Reconstruction = pkgutil.resolve_name(FAMILIES[config.family].opener)(config, resumed)
+    return opened

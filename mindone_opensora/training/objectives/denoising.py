@@ -1,7 +1,8 @@
-"""The one recipe of all diffusion families."""
+"""The objective of all diffusion families: predict the process's target from noised latents."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,19 +12,19 @@ from mindspore import communication, nn
 from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.base.rng import generator
-from mindone_opensora.conditioning.images import start_files
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.diffusion import LoraConfig, PreviewConfig
-from mindone_opensora.config.schema import RuntimeConfig
-from mindone_opensora.data.cache import Cache, TextNeeds
+from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.data.old_caches import OldTexts
+from mindone_opensora.data.old_caches import OldTexts, in_old_files
+from mindone_opensora.data.windows import Shape
+from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.layers.lora import Adapters, attach
 from mindone_opensora.layers.parameter import named_parameters
-from mindone_opensora.media.excerpt import ClipFile
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import sample_latents
 from mindone_opensora.modeling.diffusion import Clips, DiffusionModel
@@ -31,96 +32,100 @@ from mindone_opensora.modeling.start import Start
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.memory import DenoiserMemory, as_on_a_card, require_half_precision
+from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, as_on_a_card, require_half_precision
 from mindone_opensora.planning.seconds import DenoiserTime
-from mindone_opensora.training.cached import open_cache
-from mindone_opensora.training.objectives.objective import Objective
-from mindone_opensora.training.previews import Previews
+from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
+from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
+from mindone_opensora.training.previews import Previews, asked_for
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import known_formats
-from mindone_opensora.weights.store import Weights
 
 SHORT_TEXT = 64  # tokens
 
 
-@dataclass(kw_only=True)
-class DiffusionRecipe:
-    model: DiffusionModel
-    start: Start
-    data: DataConfig
-    runtime: RuntimeConfig
-    lora: LoraConfig
-    preview: PreviewConfig
-    seed: int
-    fps: float
-    validates: bool
-    text_needs: TextNeeds
-    empty_caption_share: float
-    preview_options: Fields = field(default_factory=dict)  # of `sample`
-    cache: Cache | None = field(default=None, init=False)
-    start_files: Sequence[ClipFile] | None = field(default=None, init=False)
+def made_up_captions(model: DiffusionModel, count: int, tokens: int | None = None) -> list[np.ndarray]:
+    shape = (tokens or model.architecture.model_max_length, model.architecture.caption_channels)
+    return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
 
-    def __post_init__(self) -> None:
+
+class Denoising(Objective):
+    def __init__(self, config: TrainConfig, resumed: Fields | None = None) -> None:
+        if not isinstance(config, DiffusionConfig):
+            raise UserError(f"{config.family} has no denoiser for {config.objective}.", "Leave objective unset.")
+        self.config, self.lora, self.seed = config, config.adapters(), config.run.seed
+        self.start = Start(config.model, bool(self.lora.lora_rank), resumed)
+        self.model: DiffusionModel = pkgutil.resolve_name(FAMILIES[config.family].opener)(config, self.start)
+        self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
+        self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
         self._held_out_texts: dict[tuple[str, ...], list[np.ndarray]] = {}
         self._is_alone_on_cpu = device.current() == "CPU" and not communication.GlobalComm.INITED
 
-    @property
-    def has_previews(self) -> bool:
-        return self.previews is not None
-
     def is_stored(self, kind: str) -> bool:
-        in_old_files = kind == "text" and self.data.text_embed_folder
-        return bool(in_old_files or (self.cache and self.cache.encoder_record(kind)))
+        """Whether the "text" or the "latent" encoder has done its work already."""
+        in_cache = self.cache and self.cache.encoder_record(kind)
+        return bool(in_cache) or (kind == "text" and in_old_files(self.config.data, kind))
+
+    def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
+        found = [condition.companions(dataset, data) for condition in self.model.conditions]
+        return dataclasses.replace(dataset, companions={name: each[name] for each in found for name in each})
 
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
+        config = self.config
         if self.start.adapts and not (self.start.resumed or self.start.config.source()):
             raise UserError("A LoRA needs a model to adapt.", "Set pretrained_model_path, or train in full.")
         self.model.check_shapes(shapes)
-        if self.model.encodes_start_images:
-            files = start_files(dataset, self.data)
-            # Without a list or a cache, the loader's pixels hold the first frame already.
-            self.start_files = files if self.data.image_list or self.data.cache_folder else None
-        if self.preview.preview_prompts or self.preview.lists():
-            self.previews = Previews(
-                self.model, self.preview, self.data, self._record(shapes[0]), self.seed, self.preview_options
-            )
-        self.network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
+        if not self.previews and (asked := asked_for(config.preview, config.data, self.model)):
+            self.previews = Previews(self.model, asked, config.preview, self.record_at(shapes[0]), {"seed": self.seed})
+        self.build_network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
+
+    def store(self, dataset: Dataset, world: Group) -> None:
+        if world.rank == 0:
+            self.start.keep_base(Path(str(self.config.run.output_path)))  # before a cache takes hours to fill
+        fill_before_training(self.model, dataset, self.config, world)
+
+    def use_stored(self) -> None:
+        self.start.use_kept_base(Path(str(self.config.run.output_path)))
 
     def check_inputs(self, dataset: Dataset) -> None:
-        model, data = self.model, self.data
-        self.cache = open_cache(data, self.text_needs, dataset, model.text, model.vae) if data.cache_folder else None
+        model, config = self.model, self.config
+        self.cache = open_cache(model, dataset, config) if config.data.cache_folder else None
         encodes = self.validates or self.previews
         if encodes or not self.is_stored("text"):
             model.text.check()
-        elif data.text_embed_folder and (model.text.is_random or not self.start.weights):
-            model.text.channels = OldTexts(data).read(dataset.name(0)).shape[1]
-        if encodes or model.encodes_start_images or not self.is_stored("latent"):
-            model.vae.check()
+        elif in_old_files(config.data, "text") and (model.text.is_random or not self.start.weights):
+            model.text.channels = OldTexts(dataset.names, config.data).text(0).shape[1]
+        if encodes or self._runs_the_vae or not self.is_stored("latent"):
+            for encoder in model.video_encoders():
+                encoder.check()
         model.fit_to_encoders()
         model.text.check_channels(model.text.channels, model.architecture.caption_channels)
         model.vae.check_channels(model.vae.space.channels, model.architecture.latent_channels)
 
-    def network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters | None]:
-        """Build the denoiser and any adapters on it, without their values."""
-        denoiser, rank = loading.build_network(self.model.architecture, kernel_set, sequence), self.lora.lora_rank
-        if rank:
-            targets = self.lora.lora_targets or self.model.lora_targets
-            return denoiser, attach(denoiser, targets, rank, self.lora.lora_alpha or rank, kernel_set)
-        for name, parameter in named_parameters(denoiser).items():
+    def adapt(self, network: nn.Cell, kernel_set: kernels.Kernels, switched: bool = False) -> Adapters:
+        rank, targets = self.lora.lora_rank, self.lora.lora_targets or self.model.lora_targets
+        assert rank
+        return attach(network, targets, rank, self.lora.lora_alpha or rank, kernel_set, switched)
+
+    def build_network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters | None]:
+        """Build the network and any adapters on it, without their values."""
+        network = loading.build_network(self.model.architecture, kernel_set, sequence)
+        if self.lora.lora_rank:
+            return network, self.adapt(network, kernel_set)
+        for name, parameter in named_parameters(network).items():
             if self.model.is_frozen(name):
                 parameter.requires_grad = False
-        return denoiser, None
+        return network, None
 
     def _fit_to_shapes(self, shapes: Sequence[BatchShape]) -> None:
         self.model.fit_to_encoders()
         for shape in shapes:
-            self.model.vae.check_size(shape.height, shape.width)
+            self.model.check_size(*shape[1:])
 
-    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        model, pretrained = self.model, self.start.weights
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
+        model, runtime, pretrained = self.model, self.config.runtime, self.start.weights
         self._fit_to_shapes(shapes)
         self._dynamic, self._exchange, self._typical = dynamic, Exchange(sequence), shapes[0]
         if self.previews:
@@ -128,57 +133,30 @@ class DiffusionRecipe:
             if self.is_stored("text"):
                 model.text.release()
         bounds = model.bounds([*shapes, self.previews.shape] if self.previews else shapes, sequence.size)
-        kernel_set = kernels.select("denoiser", self.runtime.dtype, self.runtime.enable_flash_attention).within(bounds)
-        self.denoiser, adapters = self.network(kernel_set, sequence)
-        trained, base = adapters or self.denoiser, None
-        start, config = loading.random_weights(trained, self.seed), loading.describe_architecture(model.architecture)
+        self.kernels = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
+        self.network, adapters = self.build_network(self.kernels, sequence)
         if pretrained:
             loading.say_which_weights(pretrained)
+        start, frozen = loading.random_weights(adapters or self.network, self.seed), []
+        config = loading.describe_architecture(model.architecture)
         if adapters:  # only a dry run gets here without a model to adapt
-            base, config = self._frozen_base(adapters, pretrained or loading.new_weights(model.architecture, self.seed))
+            base = pretrained or loading.new_weights(model.architecture, self.seed)
+            frozen = [Frozen(adapters.base, loading.completed(base, adapters.base))]
+            config = lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha)
         elif pretrained:
             fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(pretrained, start.shapes)
-            start = loading.completed(fitted, self.denoiser, tuple(fresh), self.seed)
-        loss = model.loss(self.denoiser, shapes)
-        return {"denoiser": Objective(loss, loss.inputs, trained, start, config, loss.details, base=base)}
-
-    def _frozen_base(self, adapters: Adapters, base: Weights) -> tuple[Weights, Fields]:
-        """Return the values for the frozen model, and the adapters' config.json."""
-        values = loading.completed(base, adapters.network, tuple(loading.network_shapes(adapters)))
-        return values, lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha)
-
-    def _expects(self, kind: str) -> bool:
-        """Whether it is stored. `plan` has not opened the cache, and takes it to hold both kinds."""
-        is_planned = bool(self.data.cache_folder or self.data.is_cached_by_default)
-        return self.is_stored(kind) or (is_planned and not self.cache)
-
-    def times(self, memory: DenoiserMemory, card: CardModel, dynamic: bool) -> DenoiserTime:
-        encodes = (not self._expects("latent"), not self._expects("text"))
-        counts = (memory.denoiser.values, memory.text.values, memory.trained)
-        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes)
-
-    def memory(self, shapes: Sequence[BatchShape]) -> DenoiserMemory:
-        require_half_precision(self.runtime)
-        self._fit_to_shapes(shapes)
-        previews = bool(self.preview.preview_prompts or self.preview.lists())
-        has_latents, has_texts = self._expects("latent"), self._expects("text")
-        denoiser, adapters = self.network(as_on_a_card())
-        return DenoiserMemory(
-            self.model,
-            adapters or denoiser,
-            self.lora,
-            holds_vae=self.validates or previews or self.model.encodes_start_images or not has_latents,
-            holds_text_encoder=self.validates or not has_texts,
-            is_fast=self.runtime.fast_kernels and self.runtime.jit_level == "O1" and not fast_kernels.are_ruled_out(),
-        )
+            start = loading.completed(fitted, self.network, tuple(fresh), self.seed)
+        loss = DenoisingLoss(model.denoiser(self.network, shapes[0][1:], sampling=False), model.variance_term())
+        trained = Trained(loss, loss.inputs, adapters or self.network, start, config, loss.details)
+        return Networks({"denoiser": trained}, frozen)
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:
-        if batch.moments is not None:
-            return batch.moments
-        if batch.frame_moments is not None:
-            return self.model.vae.moments_from_frames(batch.frame_moments, rng)
-        assert batch.pixels is not None
-        return self.model.vae.moments(batch.pixels, self._exchange)
+        if batch.moments is None:
+            assert batch.pixels is not None
+            return self.model.vae.moments(batch.pixels, self._exchange)
+        if batch.is_by_frame:
+            return self.model.vae.moments_from_frames(batch.moments, rng)
+        return batch.moments
 
     def _texts(self, batch: LoadedBatch) -> Sequence[np.ndarray]:
         if batch.text is None:
@@ -200,44 +178,127 @@ class DiffusionRecipe:
             return self.cache.empty_text()
         return self.model.text.embed([""])[0].copy()
 
-    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
-        dropped = np.zeros(len(batch.clips), bool)
-        if self.empty_caption_share:  # from a stream of its own, so that the share changes no noise
-            draws = generator(self.seed, "captions", batch.micro.epoch, batch.micro.index).random(len(dropped))
-            dropped = draws < self.empty_caption_share
-        return self._inputs(batch, rng, dropped)
+    def _with_dropout(self, texts: Sequence[np.ndarray], batch: LoadedBatch) -> list[np.ndarray]:
+        """The draws are a stream of their own, so that the share changes no noise."""
+        draws = generator(self.seed, "captions", batch.micro.epoch, batch.micro.index).random(len(texts))
+        share = self.config.empty_caption_share()
+        return [self._empty_text if draw < share else text for text, draw in zip(texts, draws, strict=True)]
 
-    def _inputs(self, batch: LoadedBatch, rng: np.random.Generator, dropped: np.ndarray) -> Batch:
-        model, images = self.model, batch.start_images
-        if images is None and model.encodes_start_images:
-            assert batch.pixels is not None
-            images = batch.pixels[:, :1]
+    def draw(self, batch: LoadedBatch, rng: np.random.Generator, held_out: bool = False) -> Batch:
+        """Return the latents, the noise, the times and the denoiser's inputs. Their order is part of exact resume."""
+        model, shape = self.model, batch.micro.bucket
         latents = model.vae.space.normalise(sample_latents(self._moments(batch, rng), rng))
-        texts = [self._empty_text if drop else text for text, drop in zip(self._texts(batch), dropped, strict=True)]
-        conditions = (batch.conditions or {}) if batch.pixels is None else model.vae.conditions(batch.pixels)
-        clips = Clips(latents, texts, self._text_length(texts), batch.micro.bucket, batch.fps, images, conditions)
-        return model.training_inputs(clips, rng)
+        if added := model.latent_shape(shape)[1] - model.vae.space.latent_frames(shape[0]):
+            latents = np.pad(latents, ((0, 0), (0, 0), (added, 0), (0, 0), (0, 0)), "edge")
+        texts = self._texts(batch) if held_out else self._with_dropout(self._texts(batch), batch)
+        given = dict(batch.conditions)
+        if batch.pixels is not None:
+            given["pixels"] = batch.pixels
+            given |= encode_conditions(model, given)
+        drawn = {
+            "latents": latents,
+            "noise": rng.standard_normal(latents.shape, np.float32),
+            "timestep": model.training_times(shape).draw(rng, len(latents)),
+            "x_mask": np.ones((len(latents), latents.shape[2]), bool),
+        }
+        for condition in model.conditions:
+            drawn |= (
+                condition.for_validation(given, drawn, rng) if held_out else condition.for_training(given, drawn, rng)
+            )
+        clips = Clips(
+            texts, self._text_length(texts), shape, batch.fps, 0 if held_out else self.config.caption_dropout()
+        )
+        return drawn | model.training_inputs(clips, rng)
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        drawn = self.draw(batch, rng)
+        weights = self.model.training_times(batch.micro.bucket).weights(drawn["timestep"])
+        return loss_inputs(self.model.process, drawn, weights)
+
+    def at_level(self, drawn: Batch, share: float, shape: Shape) -> Batch:
+        """Return the loss's inputs at the time that lies this share of the way from data to noise."""
+        times = np.full(len(drawn["latents"]), self.model.training_times(shape).at(share))
+        return loss_inputs(self.model.process, drawn | {"timestep": times})
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        if batch.text is None:
-            if (captions := tuple(batch.captions)) not in self._held_out_texts:  # only the first validation needs T5
-                self._held_out_texts[captions] = [rows.copy() for rows in self.model.text.embed(captions)]
-            batch = replace(batch, text=self._held_out_texts[captions])
-        inputs, shape = self._inputs(batch, rng, np.zeros(len(batch.clips), bool)), batch.micro.bucket
-        return [self.model.validation_inputs(inputs, (level + 0.5) / levels, shape) for level in range(levels)]
+        if (captions := tuple(batch.captions)) not in self._held_out_texts:  # only the first validation needs T5
+            self._held_out_texts[captions] = [rows.copy() for rows in self._texts(batch)]
+        drawn = self.draw(dataclasses.replace(batch, text=self._held_out_texts[captions]), rng, held_out=True)
+        return [self.at_level(drawn, (level + 0.5) / levels, batch.micro.bucket) for level in range(levels)]
+
+    @property
+    def has_previews(self) -> bool:
+        return self.previews is not None
 
     def write_previews(self, folder: Path, write: bool) -> None:
         if self.previews:
-            self.previews.write(self.denoiser, folder if write else None)
+            self.previews.write(self.network, folder if write else None)
         # The validation loss or the previews may have loaded encoders that training does not use.
         if self.is_stored("text"):
             self.model.text.release()
-        if self.is_stored("latent") and not self.model.encodes_start_images:
-            self.model.vae.move_to_host()
+        if self.is_stored("latent") and not self._runs_the_vae:
+            for encoder in self.model.video_encoders():
+                encoder.move_to_host()
 
-    def _record(self, typical: BatchShape) -> Fields:
+    def record_at(self, typical: BatchShape) -> Fields:
         size = {"num_frames": str(typical.frames), "image_size": [typical.height, typical.width]}
-        return self.model.record() | {"fps": self.fps} | size
+        return self.model.record() | {"fps": self.config.frame_rate()} | size
 
     def record(self) -> Fields:
-        return self._record(self._typical)
+        return self.record_at(self._typical)
+
+    def start_record(self) -> Fields | None:
+        return None if self.start.adapts else self.start.record()
+
+    def _expects(self, kind: str) -> bool:
+        """Whether it is stored. `plan` has not opened the cache, and takes it to hold both kinds."""
+        is_planned = bool(self.config.data.cache_folder or self.config.data.is_cached_by_default)
+        return self.is_stored(kind) or (is_planned and not self.cache)
+
+    def memory(self, shapes: Sequence[BatchShape]) -> DenoiserMemory:
+        runtime, preview = self.config.runtime, self.config.preview
+        require_half_precision(runtime)
+        self._fit_to_shapes(shapes)
+        decodes = bool(self.validates or preview.preview_prompts or preview.lists())
+        network, adapters = self.build_network(as_on_a_card())
+        return DenoiserMemory(
+            self.model,
+            adapters or network,
+            self.lora,
+            holds_vae=decodes or self._runs_the_vae or not self._expects("latent"),
+            holds_text_encoder=self.validates or not self._expects("text"),
+            is_fast=runtime.fast_kernels and runtime.jit_level == "O1" and not fast_kernels.are_ruled_out(),
+        )
+
+    def times(self, memory: MemoryModel, card: CardModel, dynamic: bool) -> DenoiserTime:
+        assert isinstance(memory, DenoiserMemory)
+        encodes = (not self._expects("latent"), not self._expects("text"))
+        counts = (memory.denoiser.values, memory.text.values, memory.trained)
+        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes)
+
+    def blank_batch(
+        self,
+        shape: BatchShape,
+        with_vae: bool,
+        tokens: int | None = None,
+        pixels_of: Callable[[BatchShape], np.ndarray] = blank_pixels,
+    ) -> LoadedBatch:
+        model, conditions = self.model, Batch()
+        batch = dataclasses.replace(
+            super().blank_batch(shape, with_vae), text=made_up_captions(model, shape.samples, tokens)
+        )
+        for condition in model.conditions:
+            conditions |= condition.made_up_companions(shape, pixels_of)
+        if with_vae:
+            return dataclasses.replace(batch, conditions=conditions)
+        for condition in model.conditions:
+            conditions |= {name: np.ones(size, np.float32) for name, size in condition.encoded_shapes(shape).items()}
+        space = model.vae.space
+        moments = np.ones((shape.samples, 2 * space.channels, *space.latent_size(*shape[1:])), np.float32)
+        return dataclasses.replace(batch, pixels=None, moments=moments, conditions=conditions)
+
+    def costliest_batch(self, shape: BatchShape) -> LoadedBatch:
+        batch = self.blank_batch(shape, with_vae=not self.is_stored("latent"))
+        if self.is_stored("text"):
+            return batch
+        return dataclasses.replace(batch, text=None, captions=["a " * self.model.text.max_tokens] * shape.samples)

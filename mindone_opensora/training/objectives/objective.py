@@ -1,20 +1,28 @@
-"""All that the training loop knows of a model family."""
+"""All that the training loop knows of a model and of what is minimised."""
 
-from collections.abc import Callable, Sequence
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch, Field
+from mindone_opensora.base.registry import OBJECTIVES
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch
-from mindone_opensora.media.excerpt import ClipFile
+from mindone_opensora.layers.parameter import ParameterSet, Trainable
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.memory import MemoryModel
+from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
 
@@ -22,57 +30,114 @@ from mindone_opensora.weights.store import Weights
 Scorer = Callable[[LoadedBatch, int, Path | None], list[dict[str, float]]]
 
 
-def _every_update(step: int) -> Batch | None:
-    return {}
+def _always(update: int) -> bool:
+    return True
 
 
-class Objective(NamedTuple):
+def _as_prepared(update: int, prepared: Batch) -> Batch:
+    return prepared
+
+
+class Trained(NamedTuple):
+    """A network with its loss. It gets an optimizer of its own. Updates count from 1."""
+
     loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
     inputs: tuple[Field, ...]
-    network: nn.Cell  # its parameters are not loaded yet; `units()` lists its units of recomputation
+    network: Trainable  # its parameters are not loaded yet
     start: Weights  # the initial values of those parameters
     config: Fields  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
-    # For an update, counted from 1: None if this objective rests, else inputs that replace those of `prepare`.
-    inputs_for_step: Callable[[int], Batch | None] = _every_update
+    is_due: Callable[[int], bool] = _always
+    # Called just before each of its passes, when the networks hold their present weights. It may run and switch them.
+    inputs_for: Callable[[int, Batch], Batch] = _as_prepared
+    optimizer: Fields | None = None  # options in which it differs from the config's, such as its rate
     averaged: bool = True  # whether use_ema applies to it
     score: Scorer | None = None
-    base: Weights | None = None  # if `network` is a LoRA's adapters, the values of `network.base`
 
 
-class Recipe(Protocol):
-    @property
-    def cache(self) -> Cache | None: ...
+class Frozen(NamedTuple):
+    """A network that is loaded and sharded, and never updated or saved."""
 
-    @property
-    def start_files(self) -> Sequence[ClipFile] | None:
-        """For each clip, a file whose first frame the loader is to decode as well."""
+    network: ParameterSet
+    weights: Weights
 
-    @property
-    def has_previews(self) -> bool: ...
 
+class Networks(NamedTuple):
+    trained: Mapping[str, Trained]  # by the names that checkpoints hold; the first is what the run produces
+    frozen: Sequence[Frozen] = ()
+
+
+def blank_pixels(shape: BatchShape) -> np.ndarray:
+    return np.zeros((*shape, 3), np.uint8)
+
+
+class Objective(ABC):
+    """A run calls the first six methods in their order, cheap checks first."""
+
+    cache: Cache | None = None
+
+    def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
+        """Add the files that are to be read with each clip."""
+        return dataset
+
+    @abstractmethod
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         """Refuse all that can be refused before a cache is filled."""
 
+    def store(self, dataset: Dataset, world: Group) -> None:  # noqa: B027
+        """Write this rank's share of what the run will read, such as a cache. It uses no collective."""
+
+    def use_stored(self) -> None:  # noqa: B027
+        """Called when all ranks have stored their shares."""
+
+    @abstractmethod
     def check_inputs(self, dataset: Dataset) -> None:
         """Refuse a missing encoder or a stale cache before anything is allocated."""
 
-    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> dict[str, Objective]:
-        """Build the objectives. `shapes` begins with the run's most typical bucket.
+    @abstractmethod
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
+        """`shapes` begins with the run's most typical bucket."""
 
-        Each objective has an optimizer of its own. The first one's network is what the run produces.
-        """
-
-    def memory(self, shapes: Sequence[BatchShape]) -> MemoryModel: ...
-
+    @abstractmethod
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
-        """Encode a batch and make every random draw, since graphs make none."""
+        """Encode a batch and make every random draw. It runs ahead of the updates, so it uses no trained network."""
 
+    @abstractmethod
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        """Return inputs of the first objective whose mean loss is comparable from one validation to the next."""
+        """Return inputs of the first loss whose mean is comparable from one validation to the next."""
 
-    def write_previews(self, folder: Path, write: bool) -> None:
+    @property
+    def has_previews(self) -> bool:
+        return False
+
+    def write_previews(self, folder: Path, write: bool) -> None:  # noqa: B027
         """Sample the previews. Every rank calls this, since sharded weights need them all; one is told to write."""
 
     def record(self) -> Fields:
         """Return what a checkpoint must remember, besides the weights, to be sampled from."""
+        return {}
+
+    def start_record(self) -> Fields | None:
+        """Return how `evaluate` finds the weights that a new run begins with."""
+        return None
+
+    @abstractmethod
+    def memory(self, shapes: Sequence[BatchShape]) -> MemoryModel: ...
+
+    def times(self, memory: MemoryModel, card: CardModel, dynamic: bool) -> DenoiserTime | None:
+        return None
+
+    def blank_batch(self, shape: BatchShape, with_vae: bool, tokens: int | None = None) -> LoadedBatch:
+        """Return a batch without data, for the dry run and the benchmarks. Its captions have so many tokens."""
+        micro, blank = MicroBatch(0, 0, shape[1:], tuple(range(shape.samples))), [""] * shape.samples
+        return LoadedBatch(micro, micro.clips, blank, blank, np.full(shape.samples, 24.0), pixels=blank_pixels(shape))
+
+    def costliest_batch(self, shape: BatchShape) -> LoadedBatch:
+        """Return a blank batch that needs every encoder which the run will use."""
+        return self.blank_batch(shape, with_vae=True)
+
+
+def open_objective(config: TrainConfig, resumed: Fields | None = None) -> Objective:
+    """`resumed` is the config.json of a checkpoint that will supply the weights."""
+    opened: Objective = pkgutil.resolve_name(OBJECTIVES[config.objective].opener)(config, resumed)
+    return opened

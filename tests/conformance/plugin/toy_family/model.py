@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
-from mindone_opensora.backend.graph import Field, dtype_name
-from mindone_opensora.diffusion import solvers
+from mindone_opensora.backend.graph import Field
+from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.encoders.frame_autoencoder import FrameAutoencoder
+from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.layers.embeddings import ScalarEmbedder
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import diffusion
-from mindone_opensora.modeling.encoders import TextEncoder
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE
 from toy_family import ToyFormat
@@ -63,42 +62,22 @@ class ToyNetwork(nn.Cell):
         return list(self.toy_blocks)
 
 
-class ToyStages(diffusion.Stages):
-    def __init__(self, network):
-        tokens = Field("tokens", dtype_name(network.compute_dtype), ("B", "N", network.config.heads * HEAD))
-        super().__init__(network, [Field("text", "float32", ("B", network.config.caption_channels))], tokens)
-
-    def embed(self, latents, timestep, conditions):
-        network = self.denoiser
-        rows = latents.reshape(latents.shape[0], latents.shape[1], -1).transpose(0, 2, 1)
+class ToyDenoiser(Denoiser):
+    def predict(self, noisy, timestep, conditions):
+        network = self.network
+        rows = noisy.reshape(noisy.shape[0], noisy.shape[1], -1).transpose(0, 2, 1)
         first = network.text(conditions[0].astype(network.compute_dtype)) + network.time(timestep)
         tokens = ops.cat((first.expand_dims(1), network.pixels(rows.astype(network.compute_dtype))), 1)
-        return network.sequence.split(tokens), (latents, ops.zeros((rows.shape[1],), ms.float32))
-
-    def blocks(self, tokens, context):
-        for block in self.denoiser.toy_blocks:
-            tokens = block(tokens, context[1])
-        return tokens
-
-    def head(self, tokens, context):
-        rows = self.denoiser.sequence.join(self.denoiser.out(tokens[:, 1:]).astype(ms.float32), context[1].shape[0])
-        return rows.transpose(0, 2, 1).reshape(context[0].shape)
-
-
-class ToyLoss(diffusion.Loss):
-    def construct(self, latents, noise, timestep, text):
-        error = self.denoiser(solvers.add_noise(latents, noise, timestep), timestep, text) - (latents - noise)
-        by_sample = (error * error).reshape(latents.shape[0], -1).mean(1)
-        return by_sample.mean(), by_sample
-
-
-def pooled(texts):
-    return {"text": np.stack([rows.mean(0) for rows in texts])}
+        tokens, video_rows = network.sequence.split(tokens), ops.zeros((rows.shape[1],), ms.float32)
+        for block in network.toy_blocks:
+            tokens = block(tokens, video_rows)
+        rows = network.sequence.join(network.out(tokens[:, 1:]).astype(ms.float32), video_rows.shape[0])
+        return rows.transpose(0, 2, 1).reshape(noisy.shape)
 
 
 class Toy(diffusion.DiffusionModel):
     name, samplers, lora_targets = "the toy", ("rflow",), ("qkv", "proj")
-    architecture_class, vae_class = ToyConfig, FrameAutoencoder
+    architecture_class, text_class, vae_class = ToyConfig, TextEncoder, FrameAutoencoder
 
     @classmethod
     def for_training(cls, config, start):
@@ -113,29 +92,8 @@ class Toy(diffusion.DiffusionModel):
         tokens, width, depth, *_ = self.activations(shape._replace(samples=1), 1, None)
         return 6 * depth * shape.samples * tokens * width * (4 * width + 2 * tokens)
 
-    def loss(self, denoiser, shapes):
-        stages, drawn = ToyStages(denoiser), [diffusion.latent_field(n, denoiser.config) for n in ("latents", "noise")]
-        return ToyLoss(stages, (*drawn, *diffusion.sample_fields("timestep"), *stages.inputs))
+    def denoiser(self, network, shape, sampling):
+        return ToyDenoiser(network, [Field("text", "float32", ("B", self.architecture.caption_channels))])
 
-    def training_inputs(self, clips, rng):
-        noise, times = rng.standard_normal(clips.latents.shape), solvers.draw_times(rng, len(clips.texts), "uniform")
-        return {"latents": clips.latents, "noise": noise, "timestep": times, **pooled(clips.texts)}
-
-    def validation_inputs(self, inputs, share, shape):
-        return inputs | {"timestep": np.full(len(inputs["latents"]), share * solvers.END_TIME)}
-
-    def stages(self, denoiser, settings):
-        return ToyStages(denoiser)
-
-    def conditions(self, settings, prompts):
-        return pooled(prompts.texts), pooled([prompts.negative] * len(prompts.texts))
-
-    def steps(self, settings, predict, latents, edit_ratios, noise):
-        times = solvers.sampling_times(settings.steps, np.ones(len(latents)))
-        return solvers.euler_steps(predict, latents, times, edit_ratios, partial(noise, 0))
-
-    def process(self, settings):
-        return solvers.flow_process()
-
-    def step_weights(self, settings):
-        return np.ones(settings.steps)
+    def text_inputs(self, texts, length):
+        return {"text": np.stack([rows.mean(0) for rows in texts])}

@@ -1,0 +1,68 @@
+"""The contract of a condition: something that a denoiser is given besides the text."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.backend.graph import Batch
+from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.sampling import ConditioningConfig
+from mindone_opensora.data.dataset import Companion, Dataset, companion_in_column
+from mindone_opensora.modeling.encoders import FrozenEncoder
+from mindone_opensora.modeling.request import Files, SampleBatch, SampleRequest, SampleSettings
+from mindone_opensora.weights.formats import Fields
+
+
+class Condition:
+    """A family lists the ones that it takes. Every array has a row for each sample, and pixels are uint8 clips."""
+
+    columns: tuple[str, ...] = ()  # of a table. Each cell names a file that is read in step with the row's clip.
+    accepted: tuple[str, ...] = ()  # the keys of a request's files that it uses
+    required: tuple[str, ...] = ()  # those that every request must have
+    encoders: tuple[FrozenEncoder, ...] = ()  # that it runs besides the VAE; their files are part of a cache's key
+    runs_the_vae = False  # in `for_training`, so that the VAE stays on the card even with a cache
+
+    def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
+        """Return the files that the loader reads with each clip. The contents of cached ones are part of the key."""
+        return {column: companion_in_column(dataset, data, column) for column in self.columns}
+
+    def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
+        return {column: pixels_of(shape) for column in self.columns}
+
+    def cache_key(self) -> Fields:
+        """Return the settings that change what `encode` gives."""
+        return {}
+
+    def encode(self, media: Batch) -> Batch:
+        """Return what a cache holds, from the clips' `pixels` and those of their companions. It draws nothing."""
+        return {}
+
+    def encoded_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
+        """Return inputs of the denoiser, or another `x_mask`.
+
+        `given` holds what was encoded, and the media that were read. `drawn` holds latents, noise and times.
+        """
+        return {}
+
+    def for_validation(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
+        return self.for_training(given, drawn, rng)
+
+    def example(self, dataset: Dataset, clip: int, folder: Path, number: int) -> Files:
+        """Return the files with which to ask for a video like this clip. It may write them into the folder."""
+        return {key: (dataset.companions[key].clips.path(clip),) for key in self.accepted if key in self.columns}
+
+    def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:
+        """Refuse a bad file or setting, before any card time is spent."""
+
+    def overlap(self, settings: SampleSettings, options: ConditioningConfig) -> int:
+        """Return how many frames each loop repeats of the one before."""
+        return 0
+
+    def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
+        """Return inputs of the denoiser, or other `latents` and `edit_ratios` than those of `start`."""
+        return {}
