@@ -9,7 +9,8 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from mindone_opensora.backend import fast_kernels
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.backend.kernels import PORTABLE, Bounds, select
-from mindone_opensora.families.opensora.denoiser import STDiTStages
+from mindone_opensora.diffusion.loss import DenoisingLoss
+from mindone_opensora.families.opensora.denoiser import ProjectedTextDenoiser, STDiTDenoiser
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
@@ -57,18 +58,18 @@ class LossAndGradients(nn.Cell):
 
 
 @cache
-def training_graph(model, loss_class):
+def training_graph(model, variance_term=None):
     """With dynamic shapes and recomputation, as in training."""
     for block in model.units():
         block.recompute()
     trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
-    loss = loss_class(model)
+    loss = DenoisingLoss(STDiTDenoiser(model), variance_term and variance_term())
     return Graph(LossAndGradients(loss, trainable.values()), loss.inputs), list(trainable)
 
 
 @cache
 def sampling_graphs(model):
-    return SamplingGraphs(STDiTStages(model), model.config, dynamic=True)
+    return SamplingGraphs(ProjectedTextDenoiser(model), dynamic=True)
 
 
 def guided_by_null_caption(model, conditions, scale, channels=None):
