@@ -29,7 +29,7 @@ BUCKETS = {"32": {1: (0.5, 2), 9: (0.5, 1)}, "16x48": {1: (1.0, 2), 17: (1.0, 1)
 TWICE, SHARED = {"gradient_accumulation_steps": 2}, {"sequence_parallel_shards": 2}
 SIZE = (17, 16, 48)
 LATENTS = {"use_vae_decode": False}
-FAST = LATENTS | {"fast": True, "sampling_steps": 30, "teacache_threshold": None}
+FAST = LATENTS | {"fast": True, "sampling_steps": 30}
 
 
 def is_diffusion(name):
@@ -71,13 +71,11 @@ class Case:
 
     @cached_property
     def takes_image(self):
-        return open_objective(self.config()).model.takes_image
+        return any(condition.required for condition in open_objective(self.config()).model.conditions)
 
     def sample(self, job, name, weights, patches=(), **changes):
-        """The blocks are skipped in every other step."""
         settings = {"ckpt_path": weights, "device_target": "CPU", "captions": ["a", "b c"], "batch_size": 2}
         settings |= {"num_frames": SIZE[0], "image_size": SIZE[1:], "sampling_steps": 5, "save_latent": True}
-        settings |= {"teacache_threshold": 1.5, "teacache_polynomial": [1e-3, 1]}
         if self.takes_image:
             settings["reference_path"] = [TABLE.parent / "clips/still.png"]
         job.add(name, "sample", settings | changes, patches=patches)
@@ -92,8 +90,7 @@ class Case:
             self.train(job, "lora", **self.lora())
             self.train(job, "lora-resumed", resume=str(checkpoint_path(job.folder / "lora", MIDWAY)), **self.lora())
             self.sample(job, "sample", job.folder / "whole")
-            self.sample(job, "plain", job.folder / "whole", **LATENTS, teacache_threshold=None, batch_size=1)
-            self.sample(job, "replayed", job.folder / "whole", ["replayed"], **LATENTS, teacache_threshold=1e-9)
+            self.sample(job, "plain", job.folder / "whole", **LATENTS, batch_size=1)
             self.sample(job, "fast", job.folder / "whole", **FAST)
         return job.run(jobs.alone)
 

@@ -71,7 +71,7 @@ def case(request, cases, tmp_path_factory):
 
 def test_a_family_from_outside_the_package_is_registered_and_short():
     assert set(FAMILIES.names()) > set(FAMILIES.built_in)
-    assert sum(len(path.read_text().splitlines()) for path in PLUGIN.glob("*/*.*") if path.is_file()) < 200
+    assert sum(len(path.read_text().splitlines()) for path in PLUGIN.glob("*/*.*") if path.is_file()) < 140
 
 
 @slow
@@ -203,14 +203,12 @@ def test_a_lora_on_a_model_that_two_ranks_divide_is_the_same_run(case):
 
 @slow
 @every_diffusion_family
-def test_it_samples_a_batch_with_step_reuse(case):
-    """The plain videos are made one at a time, with every step computed."""
+def test_a_video_is_the_same_in_a_batch_and_alone(case):
     folder = case.alone / "sample"
     assert [read_clip(path).shape for path in folder.glob("*.mp4")] == [(*SIZE, 3)] * 2
-    assert [json.loads(path.read_text())["computed_steps"] for path in folder.glob("*.json")] == [3, 3]
-    plain, replayed, reused = (latents_in(case.alone / name) for name in ("plain", "replayed", "sample"))
-    print(f"Skipping two of five steps moves the latents by {relative_error(reused, plain):.1%}")
-    assert relative_error(replayed, plain) < 10 * TOLERANCE < relative_error(reused, plain) < relative_error(*plain) / 4
+    assert [json.loads(path.read_text())["computed_steps"] for path in folder.glob("*.json")] == [5, 5]
+    one_by_one, together = latents_in(case.alone / "plain"), latents_in(folder)
+    assert relative_error(together, one_by_one) < 10 * TOLERANCE < relative_error(*one_by_one)
 
 
 @slow

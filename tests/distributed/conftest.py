@@ -34,7 +34,6 @@ ENDINGS = {
 # 9 sites in a frame, which 2 ranks cannot share evenly.
 SAMPLING = {"image_size": (40, 40), "num_frames": "5", "sampling_steps": 5, "save_latent": True, "save_format": "png"}
 SAMPLING |= {"reference_path": [str(TABLE.parent / "clips/still.png")], "use_timestep_transform": False}
-SAMPLING |= {"teacache_threshold": 1.5, "teacache_polynomial": [1e-3, 1]}  # every other step
 PROMPTS = ["a", "b c", "d"]
 
 

@@ -24,10 +24,9 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.parallel.watchdog import SharedError
-from mindone_opensora.sampling.sampler import Guided
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
-from tests.distributed.one_layer import one_layer_recipe
+from tests.distributed.one_layer import one_layer_objective
 from tests.no_zeros import no_zeros
 from tests.virtual_card import faults
 
@@ -135,21 +134,10 @@ def no_reduction(updates):
     return _reducing_wrongly(updates, takes_part=False)
 
 
-def replayed():
-    """Every step of sampling is made as a skipped one is, from what the blocks have just added in that very step."""
-    usual = Guided.with_residual
-
-    def with_residual(guided, *state):
-        residual = usual(guided, *state)[1]
-        return guided.from_residual(residual, *state), residual
-
-    return patch.object(Guided, "with_residual", with_residual)
-
-
 FAULTS = {f.__name__: f for f in (infinite_batch, broken_weights, full_disk, sigterm, out_of_memory, dead_decoder)}
 FAULTS |= {f.__name__: f for f in (unreadable_once, own_gradient, no_reduction, lost_entry, failing_validation)}
 # Each holds for the whole of a scenario that names it.
-PATCHES = {"one_layer": one_layer_recipe, "no_zeros": no_zeros, "replayed": replayed, **faults.FAULTS}
+PATCHES = {"one_layer": one_layer_objective, "no_zeros": no_zeros, **faults.FAULTS}
 
 
 class Messages(logging.Handler):

@@ -90,7 +90,7 @@ def test_sharded_ranks_validate_and_preview_as_one_process_does(two_nodes, one_p
 
 
 @pytest.mark.parametrize("name", ["sample", "halves"], ids=["more replicas than prompts", "split guidance"])
-def test_sequence_parallel_sampling_with_a_reference_and_reuse(four_ranks, one_process, name):
+def test_sequence_parallel_sampling_with_a_reference(four_ranks, one_process, name):
     shared, alone = four_ranks / name, one_process / "sample"
     (latents,), (expected,) = ([np.load(path) for path in folder.rglob("000-*.npy")] for folder in (shared, alone))
     np.testing.assert_allclose(latents, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())

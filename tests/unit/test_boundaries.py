@@ -1,6 +1,8 @@
 """Rules of the architecture that import contracts cannot see."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,10 +44,21 @@ def test_a_family_is_named_only_in_its_folder_the_registry_and_the_legacy_tables
     assert naming and not {path for path in naming if not path.startswith(allowed)}
 
 
-@pytest.mark.parametrize("package", ["training", "sampling", "planning"])
+@pytest.mark.parametrize("package", ["config", "training", "sampling", "planning", "conditioning", "diffusion"])
 def test_shared_features_are_handed_a_familys_objects(package):
     assert package not in packages_that_mention(r"mindone_opensora\.families")
 
 
 def test_the_loop_is_short():
     assert len((PACKAGE / "training" / "loop.py").read_text().splitlines()) < 300
+
+
+def test_only_conditions_and_families_know_how_a_video_starts():
+    assert packages_that_mention(r"(?i)first.?frame|start.?(image|file)") == {"conditioning", "families"}
+
+
+def test_reading_a_schema_imports_no_family():
+    program = "import sys, mindone_opensora.config.load; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "mindone_opensora.config.schema" in modules
+    assert not [name for name in modules if name.startswith("mindone_opensora.families.")]

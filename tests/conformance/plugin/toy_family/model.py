@@ -81,7 +81,7 @@ class Toy(diffusion.DiffusionModel):
 
     @classmethod
     def for_training(cls, config, start):
-        architecture = start.architecture(ToyConfig) or ToyConfig(**ToyFormat.released)
+        architecture = start.architecture(cls.architecture_class) or cls.architecture_class(**ToyFormat.released)
         return cls(architecture, TextEncoder(config.text, architecture.model_max_length), FrameAutoencoder(config.vae))
 
     def activations(self, shape, shards, lora):
