@@ -19,13 +19,10 @@ MAX_CAPTION_LENGTH = 10_000
 MAX_LINE_LENGTH = 1_000_000
 _BLOCK = 1 << 16
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_DETECTED = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "cp1252")
-# chardet is offered these too, so that their text is refused and not garbled. A few words fit almost any code page,
-# so one of these must be far likelier to count.
-_REFUSED = ("big5hkscs", "cp932", "euc-jp", "cp949", "cp1250", "cp1251", "koi8-r", "cp1253", "cp1256")
-_FAR_LIKELIER = 15
-# chardet takes Mac Roman, Polish and GBK's accents for Windows-1252, in which they read "cafŽ", "dzia³a" and "caf¨¦".
-_GARBLED = re.compile("[a-z][À-ÖØ-ÞŽŠŒŸ]|[a-z][¹³±¶¼¾][a-z]|¨[¡-À]")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_DETECTED = ("cp1252", "gb18030")
+# chardet is offered these too, so that their text is refused and not garbled.
+_REFUSED = ("big5hkscs", "cp932", "euc-jp", "cp949", "iso8859-2", "cp1251", "koi8-r", "cp1253", "cp1256", "mac-roman")
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # xlsx and zip, xls, gzip
 _REMEDY = "Save it as UTF-8, or name its encoding with table_encoding, as in gbk or cp1252."
 _BAD_BYTE = "\udc80"  # stands for what does not decode; unlike U+FFFD, no valid text holds it
@@ -54,6 +51,11 @@ def _lines_beyond_ascii(file: BinaryIO) -> bytes:
     return found
 
 
+def _likeliest(sample: bytes, encodings: tuple[str, ...]) -> str:
+    found = chardet.detect(sample, include_encodings=encodings, compat_names=False, no_match_encoding=None)
+    return found["encoding"] or "utf-8"
+
+
 def _encoding(path: Path, given: str | None) -> str:
     """The encoding to read a file in. What cannot be told is read as UTF-8, and so fails at its first bad line."""
     with path.open("rb") as file:
@@ -62,25 +64,21 @@ def _encoding(path: Path, given: str | None) -> str:
             raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
         if given and not head.startswith(_MARKS):
             return given
-        is_marked = head.startswith(_MARKS) or b"\0" in head[:2]
-        sample = head if is_marked else _lines_beyond_ascii(file)
-    if not is_marked:
-        # UTF-8 with a damaged byte is valid in other encodings, which would garble the rest of it.
-        as_utf8 = sample.decode("utf-8", __name__)
-        if len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * as_utf8.count(_BAD_BYTE):
-            return "utf-8"
-        # Amid much English, chardet overlooks a little Chinese, so it is shown only what is near.
-        sample = b" ".join(re.findall(rb"(?:.{0,3}[\x80-\xff])+.{0,3}", sample))
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=_DETECTED + _REFUSED, compat_names=False
-    )
-    likely = [g["encoding"] for g in guesses if g["confidence"] * _FAR_LIKELIER >= guesses[0]["confidence"]]
-    name = next((name for name in likely if name in _DETECTED), None)
-    if name is None or (name == "cp1252" and _GARBLED.search(sample.decode(name, "replace"))):
+        if head.startswith(_MARKS) or b"\0" in head[:2]:
+            return _likeliest(head, _UNICODE)
+        sample = _lines_beyond_ascii(file)
+    # UTF-8 with a damaged byte is valid in other encodings, which would garble the rest of it.
+    as_utf8 = sample.decode("utf-8", __name__)
+    if len(re.findall(r"[^\x00-\x7f]", as_utf8)) >= 2 * as_utf8.count(_BAD_BYTE):
         return "utf-8"
-    if not is_marked:
-        logger.info("%s is not UTF-8; reading it as %s. table_encoding overrides this.", printable(str(path)), name)
-    return name
+    # Amid much English, chardet overlooks a little Chinese, so it is shown only what is near.
+    sample = b" ".join(re.findall(rb"(?:.{0,3}[\x80-\xff])+.{0,3}", sample))
+    text = sample.decode(_likeliest(sample, _DETECTED + _REFUSED), "replace")
+    for name in _DETECTED:
+        if sample.decode(name, "replace") == text:  # code pages share many letters, so the names may differ
+            logger.info("%s is not UTF-8; reading it as %s. table_encoding overrides this.", printable(str(path)), name)
+            return name
+    return "utf-8"
 
 
 def read_lines(path: Path, encoding: str | None, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:

@@ -52,7 +52,7 @@ def test_layouts(tmp_path, text):
     [
         *((name, "海边 café 🌅") for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         *(("gbk", caption) for caption in ("海边的日落，一只猫在睡觉。", "a cat 日落", "镜头缓缓掠过鹦鹉")),
-        *(("cp1252", caption) for caption in ("naïve", "Größe über", "ação", "the dog’s “café” – 5°…", "École")),
+        *(("cp1252", caption) for caption in ("un café", "Größe über", "ação", "the dog’s “café” – 5°…", "École")),
     ],
 )
 def test_encodings(tmp_path, encoding, caption):
@@ -60,7 +60,7 @@ def test_encodings(tmp_path, encoding, caption):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "caption"), [("gbk", "海边的日落"), ("gbk", "the dog’s tail"), ("cp1252", "a naïve dog")]
+    ("encoding", "caption"), [("gbk", "海边的日落"), ("gbk", "the dog’s tail"), ("cp1252", "a Pokémon")]
 )
 def test_one_caption_among_much_english_tells_the_encoding(tmp_path, encoding, caption):
     english = "A golden retriever runs along a beach at sunset. " * 4
@@ -92,6 +92,10 @@ def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path):
         ("big5", "一隻貓在睡覺"),
         ("mac_roman", "un café"),
         ("gbk", "un café"),
+        ("cp1252", "naïve"),  # as likely in Central Europe's code page
+        ("mac_roman", "El niño corre"),
+        ("euc_kr", "여자가 비 오는 거리를 걷고 있다"),
+        ("cp1254", "Küçük bir kız sahilde koşuyor"),
     ],
 )
 def test_other_encodings_must_be_named(tmp_path, encoding, caption):
