@@ -4,11 +4,13 @@ import fcntl
 import json
 import logging
 import os
-import struct
 import zlib
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from mindone_opensora.base.waiting import doing
 
 logger = logging.getLogger(__name__)
 
@@ -23,47 +25,38 @@ class FileMemo:
     def __init__(self, journal: Path, names: Sequence[str]) -> None:
         self._journal = journal
         self._lock_place = zlib.crc32("\0".join(names).encode(errors="replace"))
+        self._open_files = ExitStack()  # closing any of them ends this process's lock
         self._file: BinaryIO | None = None
         self._facts: dict[str, tuple[str, Any]] = {}
 
     def __enter__(self) -> "FileMemo":
         try:
             self._journal.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._journal.open("ab", buffering=0)
+            self._file = self._open_files.enter_context(self._journal.open("ab", buffering=0))
+            self._lock(self._file)
         except OSError as error:
             self._give_up(error)
-        self._lock()
         if os.access(self._journal, os.R_OK):
-            with self._journal.open("rb") as lines:
-                for line in lines:
-                    try:
-                        name, when, fact = json.loads(line)
-                        self._facts[name] = (when, fact)
-                    except (ValueError, TypeError):
-                        continue
+            for line in self._open_files.enter_context(self._journal.open("rb")):
+                with suppress(ValueError, TypeError):
+                    name, when, fact = json.loads(line)
+                    self._facts[name] = (when, fact)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._file:
-            self._file.close()
+        self._open_files.close()
 
-    def _lock(self) -> None:
-        if not self._file:
-            return
-        # One byte stands for this list of names. Unlike lockf's, this kind of lock lasts until our own file closes.
-        byte = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, self._lock_place, 1, 0)
+    def _lock(self, file: BinaryIO) -> None:
+        """Lock the one byte that stands for this list of names."""
         try:
-            try:
-                fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, byte)
-            except BlockingIOError:
-                logger.info("Waiting for another process that is looking at the same files.")
-                fcntl.fcntl(self._file, fcntl.F_OFD_SETLKW, byte)
+            with doing("Waiting for another process that is looking at the same files"):
+                fcntl.lockf(file, fcntl.LOCK_EX, 1, self._lock_place)
         except OSError as error:
             logger.info("Cannot lock %s (%s), so ranks may repeat each other's work.", self._journal, error.strerror)
 
     def _give_up(self, error: OSError) -> None:
         logger.warning("Cannot write %s (%s), so the next run repeats this work.", self._journal, error.strerror)
-        self.__exit__()
+        self._open_files.close()
         self._file = None
 
     def get(self, path: object, when: str | None) -> Any:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 
@@ -35,18 +37,18 @@ def probed(monkeypatch):
 def test_missing_sizes_are_probed_once_and_again_only_for_a_changed_file(tmp_path, probed, user_cache):
     config = DataConfig(csv_path=write_table(tmp_path, [6, 7], "path,text,num_frames", ",99"), num_parallel_workers=1)
     before = set(tmp_path.iterdir())
-    with ThreadPoolExecutor(3) as ranks:
+    with ProcessPoolExecutor(3, get_context("spawn")) as ranks:
         datasets = list(ranks.map(load_dataset, [config] * 3))
     assert [dataset.sizes.tolist() for dataset in datasets] == [[[6, 48, 64], [7, 48, 64]]] * 3
-    assert probed == ["0.mp4", "1.mp4"]
+    (journal,) = user_cache.rglob("*.jsonl")  # each probe adds a line
+    assert re.findall(r"\d\.mp4", journal.read_text()) == ["0.mp4", "1.mp4"]
     assert set(tmp_path.iterdir()) == before
 
-    (journal,) = user_cache.rglob("*.jsonl")
     journal.write_bytes(journal.read_bytes() + b'\n["a line cut sho')
     write_video(tmp_path / "1.mp4", numbered_frames(9))
     assert load_dataset(config).sizes[:, 0].tolist() == [6, 9]
     assert load_dataset(config).digest != datasets[0].digest
-    assert probed[2:] == ["1.mp4"]
+    assert probed == ["1.mp4"]
 
 
 def test_a_state_folder_that_cannot_be_written_only_warns(tmp_path, caplog):
