@@ -1,21 +1,19 @@
-"""Finds the columns of a table under the names that different tools give them, and reads those of a range."""
+"""Finds the columns of a table under the names that different tools give them, and reads the cells of a range."""
 
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing, suggest
 from mindone_opensora.config.data import DATA_RULES
+from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.excerpt import Cut, Moment
 
 log = logging.getLogger(__name__)
 
-
-# Path, caption (None without such a column), frames, height, width, and the cells of `Wanted.extras` by their labels.
-Row = tuple[str, str | None, str, str, str, dict[str, str]]
 Extras = tuple[tuple[str, tuple[str, ...]], ...]  # labels, each with the names that it goes by
 RANGES: Extras = (
     ("start", ("start", "starttime", "startsec", "startseconds", "start(s)", "start(seconds)", "begin")),
@@ -50,6 +48,23 @@ class Wanted(NamedTuple):
     data_rules: int = DATA_RULES
 
 
+class Columns(NamedTuple):
+    """Where a header has what is wanted. None stands for a column that it lacks."""
+
+    path: int | None
+    caption: int | None
+    sizes: list[int | None]  # frames, height and width
+    extras: dict[str, int]  # by label
+    unread: list[str]  # the names of the others
+
+
+class Row(NamedTuple):
+    path: str
+    caption: str | None  # None without such a column
+    sizes: Sequence[str] = ("", "", "")
+    extras: Mapping[str, str] = {}
+
+
 class MissingColumn(UserError):
     """The names that were tried as a header lack a required column."""
 
@@ -58,37 +73,41 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_#\"'\u200b\ufeff-]", "", name).casefold()
 
 
-def _find(header: Sequence[str], groups: Sequence[Sequence[str]], option: str, where: str) -> int | None:
+def _find(header: Sequence[str], groups: Sequence[Sequence[str]], where: str, remedy: str) -> int | None:
     for group in groups:
         found = [position for position, name in enumerate(header) if plain_name(name) in group]
         if len(found) > 1:
             names = " and ".join(repr(header[position]) for position in found)
-            raise UserError(f"{where} has the columns {names}.", f"Rename one, or choose one with {option}.")
+            raise UserError(f"{where} has the columns {names}.", remedy)
         if found:
             return found[0]
     return None
 
 
-def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> list[int | None]:
-    """The position of each field of a `Row`."""
-    positions: list[int | None] = []
-    for required, chosen, groups, option in (
-        (wanted.paths, wanted.video_column, _PATH_NAMES if wanted.paths else ((),), "video_column"),
-        (wanted.captions, wanted.caption_column, _CAPTION_NAMES, "caption_column"),
-    ):
-        position = _find(header, [[plain_name(chosen)]] if chosen else groups, option, where)
-        if position is None and required:
-            names = [chosen] if chosen else groups[0]
+def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> Columns:
+    def choose(option: str, chosen: str | None, usual: Sequence[Sequence[str]], is_required: bool) -> int | None:
+        groups = [[plain_name(chosen)]] if chosen else usual
+        position = _find(header, groups, where, f"Rename one, or choose one with {option}.")
+        if position is None and is_required:
+            names = [chosen] if chosen else usual[0]
             raise MissingColumn(
                 f"{where} has no column named {' or '.join(map(repr, names))}; "
                 f"it has {listing([repr(name[:40]) for name in header])}.",
                 (chosen and suggest(chosen, filter(str.isprintable, header)))
                 or f"Name the columns in a header row, or choose one with {option}.",
             )
-        positions.append(position)
+        return position
+
+    path = choose("video_column", wanted.video_column, _PATH_NAMES, is_required=True) if wanted.paths else None
+    caption = choose("caption_column", wanted.caption_column, _CAPTION_NAMES, is_required=wanted.captions)
     plain = [plain_name(name) for name in header]
-    # A size that is given twice is probed, like one that is not given.
-    return positions + [plain.index(name) if plain.count(name) == 1 else None for name in _SIZE_NAMES]
+    # A size that is given twice is probed, like one that is not given. Beside a prompt it means nothing.
+    sizes = [plain.index(name) if wanted.paths and plain.count(name) == 1 else None for name in _SIZE_NAMES]
+    found = {label: _find(header, [names], where, "Rename one.") for label, names in wanted.extras}
+    extras = {label: position for label, position in found.items() if position is not None}
+    read = {path, caption, *sizes, *extras.values()}
+    unread = [name for place, name in enumerate(header) if place not in read and plain[place] not in _OUR_NOTES]
+    return Columns(path, caption, sizes, extras, unread)
 
 
 def has_paths(header: Sequence[str], wanted: Wanted) -> bool:
@@ -96,25 +115,9 @@ def has_paths(header: Sequence[str], wanted: Wanted) -> bool:
     return any(plain_name(name) in names for name in header)
 
 
-def find_extras(header: Sequence[str], wanted: Wanted, where: str) -> dict[str, int]:
-    extras = {}
-    for label, names in wanted.extras:
-        found = [position for position, name in enumerate(header) if plain_name(name) in names]
-        if len(found) > 1:
-            raise UserError(f"{where} has the columns {header[found[0]]!r} and {header[found[1]]!r}.", "Rename one.")
-        if found:
-            extras[label] = found[0]
-    return extras
-
-
-def unread_columns(header: Sequence[str], positions: Iterable[int | None]) -> list[str]:
-    read = set(positions)
-    return [name for place, name in enumerate(header) if place not in read and plain_name(name) not in _OUR_NOTES]
-
-
-def mention_unread(names: Sequence[str], path: object) -> None:
-    if names:
-        log.info("These columns of %s are not read: %s.", path, listing([repr(name[:40]) for name in names], 30))
+def mention_unread(names: Iterable[str], path: object) -> None:
+    if quoted := [repr(name[:40]) for name in names]:
+        log.info("These columns of %s are not read: %s.", printable(str(path)), listing(quoted, 30))
 
 
 def _time(label: str, cell: str) -> Moment:
@@ -139,7 +142,7 @@ def _numbers(label: str, cell: str, meaning: tuple[str, ...]) -> list[int]:
     return [int(float(part)) for part in parts]
 
 
-def parse_cut(cells: dict[str, str]) -> Cut | None:
+def parse_cut(cells: Mapping[str, str]) -> Cut | None:
     """Raise ValueError with the cause. Return None for a row that takes its whole file."""
     given = {label: cell for label, cell in cells.items() if cell.casefold() not in _BLANK}
     times = [_time(label, given[label]) if label in given else None for label in ("start", "end")]
@@ -150,7 +153,7 @@ def parse_cut(cells: dict[str, str]) -> Cut | None:
     if "cut" in given:
         if frames != [None, None]:
             raise ValueError("it has both cut and start_frame or end_frame")
-        frames = [*_numbers("cut", given["cut"], ("first frame", "frame after the last"))]
+        frames = [*_numbers("cut", given["cut"], ("start frame", "frame after the last"))]
     if any(times) and frames != [None, None]:
         raise ValueError("it has a range both in time and in frames")
     start, end = (time if frame is None else Moment(0.0, frame) for time, frame in zip(times, frames, strict=True))

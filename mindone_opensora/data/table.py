@@ -18,15 +18,14 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import (
     RANGES,
+    Columns,
     MissingColumn,
     Row,
     Wanted,
     find_columns,
-    find_extras,
     has_paths,
     mention_unread,
     parse_cut,
-    unread_columns,
 )
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
@@ -96,32 +95,26 @@ def _size(cell: str) -> int:
 
 
 def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path) -> Rows:
-    layouts: dict[tuple[str, ...], tuple[list[int | None], dict[str, int]]] = {}
-    unread: dict[str, None] = {}
+    layouts: dict[tuple[str, ...], Columns] = {}
     for number, record in records:
         if not isinstance(record, dict):
             raise UserError(f"Row {number} of {path} is not an object.", 'Write {"path": "a.mp4", "text": "A cat."}.')
         keys, values = tuple(record), list(record.values())
         if keys not in layouts:
-            where = f"Row {number} of {path}"
-            positions, extras = (
-                find_columns(keys, wanted._replace(captions=False), where),
-                find_extras(keys, wanted, where),
-            )
-            layouts[keys] = positions, extras
-            unread |= dict.fromkeys(unread_columns(keys, [*positions, *extras.values()]))
-        positions, extras = layouts[keys]
-        cells = [None if position is None else values[position] for position in positions]
-        if isinstance(cells[1], list) and len(cells[1]) == 1:
-            cells[1] = cells[1][0]
-        if any(isinstance(cell, list | dict | bytes) for cell in cells[:2]):
+            layouts[keys] = find_columns(keys, wanted._replace(captions=False), f"Row {number} of {path}")
+        columns = layouts[keys]
+        positions = (columns.path, columns.caption, *columns.sizes)
+        name, caption, *size_values = (None if position is None else values[position] for position in positions)
+        if isinstance(caption, list) and len(caption) == 1:
+            caption = caption[0]
+        if any(isinstance(cell, list | dict | bytes) for cell in (name, caption)):
             raise UserError(f"The path or caption in row {number} of {path} is not one text.", "Give each its own row.")
-        name, caption, frames, height, width = ("" if cell is None else str(cell).strip() for cell in cells)
+        name, caption, *sizes = ("" if cell is None else str(cell).strip() for cell in (name, caption, *size_values))
         if re.search(r"[\ud800-\udfff]", name + caption):
             raise UserError(f"Row {number} of {path} holds half of a Unicode escape pair.", "Correct the text.")
-        more = {label: str(values[position]).strip() for label, position in extras.items()}
-        yield number, (name, None if positions[1] is None else caption, frames, height, width, more)
-    mention_unread(list(unread), printable(str(path)))
+        extras = {label: str(values[position]).strip() for label, position in columns.extras.items()}
+        yield number, Row(name, None if columns.caption is None else caption, sizes, extras)
+    mention_unread(dict.fromkeys(name for columns in layouts.values() for name in columns.unread), path)
 
 
 def _mapped_records(mapping: dict[str, Any], folder: Path, wanted: Wanted) -> list[dict[str, Any]] | None:
@@ -158,8 +151,9 @@ def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
             header = table.schema_arrow.names
-            positions = [*find_columns(header, wanted, str(path)), *find_extras(header, wanted, str(path)).values()]
-            mention_unread(unread_columns(header, positions), printable(str(path)))
+            columns = find_columns(header, wanted, str(path))
+            mention_unread(columns.unread, path)
+            positions = (columns.path, columns.caption, *columns.sizes, *columns.extras.values())
             used = [header[position] for position in positions if position is not None]
             yield from enumerate((row for batch in table.iter_batches(columns=used) for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
@@ -179,7 +173,7 @@ def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None =
     if clip_list.name == "videos.txt" and clip_list.with_name("images.txt").exists():
         logger.info("Taking the clips from videos.txt; images.txt is read only if image_column names it.")
     for number, name in enumerate(names):
-        yield number + 1, (name, captions[number] if captions else None, "", "", "", {})
+        yield number + 1, Row(name, captions[number] if captions else None)
 
 
 def _holds_frames(folder: Path) -> bool:
@@ -249,18 +243,18 @@ def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
         logger.info("Taking the captions from %s", printable(str(table)))
         overruled: dict[str, None] = {}
         asked = wanted._replace(captions=wanted.captions and not own)
-        for number, (name, caption, *cells) in _rows(table, asked, encoding):
-            name = name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
+        for number, row in _rows(table, asked, encoding):
+            name = row.path and os.path.normpath(table.parent.relative_to(folder) / row.path.replace("\\", "/"))
             if not own.get(name):
                 listed.add(name)
-                yield number, (name, caption, *cells)  # type: ignore[misc]
-            elif caption and caption != own[name]:
+                yield number, row._replace(path=name)
+            elif row.caption and row.caption != own[name]:
                 overruled[printable(name)] = None
         if overruled:
             names = listing(list(overruled))
             logger.warning("%s has other captions for %s; their .txt files are used.", printable(str(table)), names)
     for later, name in enumerate(sorted(found.keys() - listed), number + 1):
-        yield later, (name, own.get(name), "", "", "", {})
+        yield later, Row(name, own.get(name))
 
 
 def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
@@ -284,7 +278,7 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
         return _folder_rows(path, wanted, encoding)
     if _MEDIA_SUFFIX.fullmatch(path.suffix):
         text = _first_file(path.parent, (f"{path.name}.txt", f"{path.stem}.txt"))
-        return iter([(1, (path.name, "".join(read_lines(text, encoding)).strip() if text else None, "", "", "", {}))])
+        return iter([(1, Row(path.name, "".join(read_lines(text, encoding)).strip() if text else None))])
     if path.name in _CLIP_LISTS:
         return _list_rows(path, encoding)
     if path.suffix.lower() in (".parquet", ".pq"):
@@ -303,14 +297,19 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     root = Path(config.video_folder or (path if path.is_dir() else path.parent)).expanduser()
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
-    extras = RANGES if config.use_ranges else ()
-    wanted = Wanted(True, need_captions, config.video_column, config.caption_column, extras, config.data_rules)
+    wanted = Wanted(
+        captions=need_captions,
+        video_column=config.video_column,
+        caption_column=config.caption_column,
+        extras=RANGES if config.use_ranges else (),
+        data_rules=config.data_rules,
+    )
     names: list[str] = []
     cuts: dict[int, Cut] = {}
     captions, sizes, has_captions = [], array("i"), False
     prompts, encoding = config.prompt_list, config.table_encoding
     rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
-    for number, (name, caption, frames, height, width, more) in rows:
+    for number, (name, caption, size, extras) in rows:
         if caption and len(caption) > MAX_CAPTION_LENGTH:
             raise UserError(
                 f"The caption in row {number} of {path} has {len(caption):,} characters.",
@@ -319,7 +318,7 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
         if len(names) == MAX_ROWS:
             raise UserError(f"{path} has more than {MAX_ROWS:,} rows.", "Split it.")
         try:
-            if more and (cut := parse_cut(more)):
+            if extras and (cut := parse_cut(extras)):
                 cuts[len(names)] = cut
         except ValueError as error:
             remedy = "Correct it, or set use_ranges to False to take whole files."
@@ -327,7 +326,7 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
         has_captions = has_captions or caption is not None
         names.append(name)
         captions.append(with_trigger(caption or "", config.trigger_word))
-        sizes.extend((_size(frames), _size(height), _size(width)))
+        sizes.extend(map(_size, size))
     if need_captions and names and not has_captions:
         key = repr(config.caption_column) if config.caption_column else "`text` or `caption`"
         remedy = f"Add a {key} key, a prompts.txt, or a .txt beside each clip, or name their key in caption_column."

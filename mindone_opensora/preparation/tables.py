@@ -10,7 +10,7 @@ import ftfy.bad_codecs  # noqa: F401  # registers Windows-1252 as Windows reads 
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
-from mindone_opensora.data.columns import RANGES, Wanted, find_extras, parse_cut, plain_name
+from mindone_opensora.data.columns import RANGES, Wanted, parse_cut, plain_name
 from mindone_opensora.data.delimited import as_text, delimited_rows, from_text, read_header
 from mindone_opensora.data.table import locate
 from mindone_opensora.media.excerpt import Cut, Moment
@@ -91,17 +91,17 @@ def row_key(row: Row) -> str:
 def read_rows(table: Path, encoding: str | None) -> Iterator[Row]:
     """With every column, the user's own among them."""
     wanted = Wanted(extras=(*RANGES, ("caption_source", ("captionsource",))))
-    header, positions = read_header(table, wanted, encoding)
-    known = {*positions[:2], *find_extras(header, wanted, str(table)).values()}
+    header, columns = read_header(table, wanted, encoding)
+    known = {columns.path, columns.caption, *columns.extras.values()}
     others = tuple(
-        (name, (plain_name(name),)) for at, name in enumerate(header) if at not in known and plain_name(name)
+        (name, (plain_name(name),)) for at, name in enumerate(header.names) if at not in known and plain_name(name)
     )
     wanted = wanted._replace(extras=wanted.extras + others)
-    for line, (name, text, *_, cells) in delimited_rows(table, wanted, encoding):
+    for line, (name, text, _, cells) in delimited_rows(table, wanted, encoding):
         if "caption_source" not in cells:  # by which the reader knows our tables
             text, cells = from_text(text or ""), {column: from_text(cell) for column, cell in cells.items()}
         path = name and table_path(locate(table.parent, name), table.parent)
-        row = cells | {"path": path, "text": text or "", TABLE: table.name}
+        row = {**cells, "path": path, "text": text or "", TABLE: table.name}
         try:
             crop = cut_of(row).crop
         except ValueError as error:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp
 from mindone_opensora.config.sampling import MAX_SAMPLES, check_prompt_length
-from mindone_opensora.data.columns import REFERENCES, Wanted, find_columns, find_extras, mention_unread, unread_columns
+from mindone_opensora.data.columns import REFERENCES, Wanted, find_columns, mention_unread
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
 from mindone_opensora.data.text_files import UnknownEncoding, printable, read_lines
@@ -112,12 +112,13 @@ def _record_cells(records: Iterable[tuple[int, Any]], path: Path) -> Iterator[tu
     for number, record in records:
         record, where = record if isinstance(record, dict) else {"text": record}, f"Row {number} of {path}"
         keys, values = list(record), ["" if value is None else value for value in record.values()]
-        position, extras = find_columns(keys, _WANTED, where)[1] or 0, find_extras(keys, _WANTED, where)
+        columns = find_columns(keys, _WANTED, where)
+        position, extras = columns.caption or 0, columns.extras
         if not isinstance(values[position], str):
             raise UserError(f"The prompt in row {number} of {path} is not one text.", "Give each its own row.")
-        unread |= dict.fromkeys(unread_columns(keys, [position, *extras.values()]))
+        unread |= dict.fromkeys(columns.unread)
         yield number, values[position].strip(), {label: str(values[at]).strip() for label, at in extras.items()}
-    mention_unread(list(unread), printable(str(path)))
+    mention_unread(unread, path)
 
 
 def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bool) -> PromptRow:
@@ -144,7 +145,7 @@ def _rows(path: Path) -> Iterator[PromptRow]:
     if suffix in (".yaml", ".yml", ".parquet"):
         raise UserError(f"{path} is a {suffix} file.", "Prompts are read from .txt, .csv, .json, .jsonl and .toml.")
     if suffix in (".csv", ".tsv"):
-        cells = ((number, row[1] or "", row[5]) for number, row in delimited_rows(path, _WANTED, None))
+        cells = ((number, row.caption or "", dict(row.extras)) for number, row in delimited_rows(path, _WANTED, None))
         return (_row(*each, path, is_table=True) for each in cells)
     if suffix in (*JSON_SUFFIXES, ".toml"):
         records = _toml_records(path) if suffix == ".toml" else json_records(path, None)
