@@ -1,6 +1,5 @@
 """`doctor`: checks the installation, and compares the card's kernels, or a job's networks, with the CPU."""
 
-import json
 import logging
 import math
 import platform
@@ -165,8 +164,8 @@ def _check_job(report: Report, config: TrainConfig) -> None:
 def _gather(report: Report, world: Group) -> None:
     """Let rank 0 answer for all. If another rank failed by itself, the launcher would end rank 0 before its report."""
     with report.checking("gathering the ranks' checks"):
-        texts = Exchange(world).texts(json.dumps(report.record["checks"]))
-        report.record["checks"] = [check for text in texts for check in json.loads(text)]
+        of_ranks = Exchange(world).gather(report.record["checks"])
+        report.record["checks"] = [check for own in of_ranks for check in own]
         report.is_handed_over = world.rank > 0
 
 

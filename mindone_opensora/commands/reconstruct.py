@@ -1,6 +1,5 @@
 """`reconstruct`: sends clips through a VAE, and scores what comes back."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -59,7 +58,7 @@ def reconstruct(config: ReconstructConfig) -> None:
                 own.append((clip, _score(dataset, clip, restore, perceptual, settings)))
             except BadClip as error:
                 log.warning("Leaving out a clip. %s", error.message)
-    gathered = sorted(pair for text in Exchange(world).texts(json.dumps(own)) for pair in json.loads(text))
+    gathered = sorted(pair for pairs in Exchange(world).gather(own) for pair in pairs)
     clips = [result for _, result in gathered]
     if not clips:
         raise UserError(f"No clip of {config.table.csv_path} could be read.", "`mindone-opensora scan` says why.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn
@@ -48,6 +49,14 @@ class Exchange:
         rounds = [self.numbers(padded[start : start + _WIDTH]) for start in range(0, len(padded), _WIDTH)]
         rows = np.concatenate(rounds, 1).astype(np.uint8) if rounds else np.zeros((len(lengths), 0), np.uint8)
         return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
+
+    def gather(self, own: Any) -> list[Any]:
+        """Every rank's value, as JSON keeps it."""
+        return [json.loads(text) for text in self.texts(json.dumps(own))]
+
+    def gather_strings(self, own: Sequence[str]) -> list[str]:
+        """The strings of all ranks, in one list."""
+        return [string for strings in self.gather(own) for string in strings]
 
     def arrays(self, own: np.ndarray) -> np.ndarray:
         """Every rank's array of this shape, as fp32 [ranks, ...]."""

@@ -161,7 +161,7 @@ class SkippedClips:
 
     def gather(self, step: int) -> None:
         """Write every rank's pending failures. All ranks call this when any has something pending."""
-        reports = map(json.loads, self._exchange.texts(json.dumps(self.pending)))
+        reports = self._exchange.gather(self.pending)
         new = {clip: reason for report in reports for clip, reason in report.items() if clip not in self._listed}
         self._listed.update(new, self.pending)
         self.pending = {}

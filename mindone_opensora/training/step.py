@@ -262,4 +262,4 @@ def suspect_clips(outcomes: Mapping[str, Outcome], names: list[list[str]], excha
     finite = np.isfinite([outcome.losses for outcome in outcomes.values()]).all(0)
     blameless = exchange.numbers([finite.all()]).all()
     own = [name for batch, fine in zip(names, finite, strict=True) if blameless or not fine for name in batch]
-    return list(dict.fromkeys(filter(None, "\0".join(exchange.texts("\0".join(own))).split("\0"))))
+    return list(dict.fromkeys(filter(None, exchange.gather_strings(own))))
