@@ -14,7 +14,7 @@ _REMEDY = "if the file is cut already, set use_ranges to False"
 
 
 class Moment(NamedTuple):
-    """A time since the first frame. With `frames` it is a timecode, which counts whole frames."""
+    """A time since the clip began. With `frames` it is a timecode, which counts whole frames."""
 
     seconds: float = 0.0
     frames: int | None = None
@@ -27,8 +27,8 @@ class Moment(NamedTuple):
         clock = f"{minutes // 60:02d}:{minutes % 60:02d}:{seconds:02d}{';' if self.drops_frames else ':'}"
         return f"{clock}{self.frames:02d}" if self.seconds else f"frame {self.frames}"
 
-    def first_frame(self, times: np.ndarray, rate: float) -> int:
-        """Return the first frame that is not earlier."""
+    def frame_index(self, times: np.ndarray, rate: float) -> int:
+        """Return the earliest frame that is not before it."""
         if self.frames is None:
             return int(np.searchsorted(times, self.seconds - _ROUNDING))
         nominal, minutes = round(rate), int(self.seconds) // 60
@@ -63,10 +63,8 @@ class CutSource:
         times, rate = source.times(), source.rate(0, source.num_frames - 1)
         self.source, self.is_still, self.remarks = source, source.is_still, list(source.remarks)
         self.corrections = source.corrections
-        self._first, stop = (
-            start.first_frame(times, rate) if start else 0,
-            end.first_frame(times, rate) if end else len(times),
-        )
+        self._first = start.frame_index(times, rate) if start else 0
+        stop = end.frame_index(times, rate) if end else len(times)
         if source.is_still and not self._first:
             stop = 1
         self.num_frames, length = min(stop, len(times)) - self._first, times[-1] + 1 / rate

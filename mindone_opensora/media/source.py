@@ -43,7 +43,7 @@ class Source(Protocol):
         """uint8 [H, W, 3] for each of the strictly rising indices."""
 
     def times(self) -> np.ndarray:
-        """Seconds from the first frame to each."""
+        """Each frame's seconds since the clip began."""
 
     def rate(self, first: int, last: int) -> float:
         """Frames per second between two frames."""

@@ -21,7 +21,7 @@ MAX_CLIPS = 1_000_000
 @dataclass(slots=True)
 class Clip:
     footage: Footage
-    scene: int  # its first frame, which the parts of a divided scene share
+    scene: int  # the frame at which it begins, which the parts of a divided scene share
     start: float | None  # both None for an image
     end: float | None
     crop: list[int] | None

@@ -48,7 +48,7 @@ def across_holds(scores: np.ndarray, rate: float) -> np.ndarray:
 
 
 def hard_cuts(changes: np.ndarray, config: ScenesConfig, times: np.ndarray | None = None) -> list[int]:
-    """The first frame of each new shot. `changes[i]` compares frame i with frame i + 1."""
+    """The frame at which each new shot begins. `changes[i]` compares frame i with frame i + 1."""
     times = np.arange(len(changes) + 2) / DEFAULT_RATE if times is None else times
     # Cartoons, screen recordings and footage whose rate was raised show each picture several times. Beside those
     # repeats every step would look like a cut, so steps are compared with steps.

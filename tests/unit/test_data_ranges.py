@@ -74,8 +74,8 @@ def test_open_sora_plans_cut_crop_and_cap(table, caplog):
 
 
 def test_a_drop_frame_timecode_counts_as_editors_do():
-    assert parse_cut({"start": "00:10:00;00"}).start.first_frame(np.zeros(1), 29.97) == 17982
-    assert Moment(60, 2, True).first_frame(np.zeros(1), 29.97) == 1800
+    assert parse_cut({"start": "00:10:00;00"}).start.frame_index(np.zeros(1), 29.97) == 17982
+    assert Moment(60, 2, True).frame_index(np.zeros(1), 29.97) == 1800
 
 
 @pytest.mark.parametrize(
