@@ -1,5 +1,6 @@
-"""This process's memory: how much it could have at most, and when it is collected."""
+"""This process: how much memory it could have, when that is collected, and when it ends."""
 
+import ctypes
 import gc
 import os
 import resource
@@ -10,6 +11,7 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 
 GIB = 2**30
+_PR_SET_PDEATHSIG = 1
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -38,3 +40,7 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def signal_when_parent_ends(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))

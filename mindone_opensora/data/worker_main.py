@@ -1,14 +1,13 @@
 """A decoding process: runs the calls that arrive on its socket, one at a time."""
 
 import contextlib
-import ctypes
 import signal
 import socket
 import sys
 import time
 import traceback
 
-_PR_SET_PDEATHSIG = 1
+from mindone_opensora.base.host import signal_when_parent_ends
 
 
 def serve(channel: socket.socket, pulse_seconds: float) -> None:
@@ -45,6 +44,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":  # an idle worker sees its socket close, but one stuck in native code would not
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        signal_when_parent_ends(signal.SIGKILL)
     with contextlib.suppress(EOFError, ConnectionError):
         serve(socket.socket(fileno=int(sys.argv[1])), float(sys.argv[2]))

@@ -90,4 +90,4 @@ def write_lossless(stem: Path, frames: np.ndarray) -> Path:
 def write_numbered(folder: Path, number: int, frames: np.ndarray, fps: float, caption: str) -> None:
     """NNN.mp4, or NNN.png for one frame, with its caption in NNN.txt."""
     write_clip(folder / f"{number:03d}.{'mp4' if len(frames) > 1 else 'png'}", frames, fps)
-    write_text(folder / f"{number:03d}.txt", caption.encode(errors="backslashreplace").decode() + "\n")
+    write_text(folder / f"{number:03d}.txt", caption + "\n")

@@ -5,7 +5,6 @@ MS_NODE_TIMEOUT (30 s by default).
 """
 
 import atexit
-import ctypes
 import os
 import signal
 import socket
@@ -21,13 +20,13 @@ from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
+from mindone_opensora.base.host import signal_when_parent_ends
 from mindone_opensora.parallel import launcher
 
 # mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PATIENCE_SECONDS = 6000  # as for HCCL; ranks wait for each other through compiles and previews
 _MSRUN_JOIN_SECONDS = "600"
-_PR_SET_PDEATHSIG = 1
 
 
 class SharedError(UserError):
@@ -67,7 +66,7 @@ def prepare_rank() -> None:
     with suppress(OSError):
         parent = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace").split("\0")
         if launcher.joining_msrun(parent):  # SIGTERM ends msrun alone, and its workers would train on unseen
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+            signal_when_parent_ends(signal.SIGTERM)
 
 
 def watch_scheduler() -> None:

@@ -119,4 +119,4 @@ def write_rows(table: Path, columns: Iterable[str], rows: Sequence[Row]) -> None
     writer = csv.DictWriter(text, list(columns), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows({column: _cell(column, value) for column, value in row.items()} for row in rows)
-    write_text(table, text.getvalue().encode(errors="backslashreplace").decode())
+    write_text(table, text.getvalue())

@@ -32,9 +32,7 @@ def is_ours_or_free(page: Path, kind: str) -> bool:
 
 
 def write_page(page: Path, kind: str, **values: object) -> None:
-    """Fill the template of this kind. Bytes of a file name that are not UTF-8 are spelt out."""
-    text = _TEMPLATES.get_template(f"{kind}.html").render(values)
-    write_text(page, _mark(kind) + text.encode(errors="backslashreplace").decode())
+    write_text(page, _mark(kind) + _TEMPLATES.get_template(f"{kind}.html").render(values))
 
 
 def _colour(name: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.registry import FAMILIES
-from mindone_opensora.weights.formats import Fields, Format, Shapes, merged
+from mindone_opensora.weights.formats import Fields, Format, Shapes, merged, under
 from mindone_opensora.weights.spatial_vae import SpatialVaeFormat
 from mindone_opensora.weights.store import Weights
 from mindone_opensora.weights.t5 import T5Format
@@ -63,7 +63,7 @@ def prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:
         prefix += f"{part}."
         if not all(name.startswith(prefix) for name in shapes):
             break
-        if is_known({name.removeprefix(prefix): shape for name, shape in shapes.items()}):
+        if is_known(under(prefix, shapes)):
             return f"Every name starts with '{prefix}': save the weights without that prefix."
     return ""
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights.expert_names import refuse_both_sides
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.lora import is_adapter, merge
+from mindone_opensora.weights.lora import is_adapter, layers_of, merge
 from mindone_opensora.weights.lora.files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
-from mindone_opensora.weights.lora.frozen_base import layers_of, open_base
+from mindone_opensora.weights.lora.frozen_base import open_base
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
@@ -17,10 +17,6 @@ from mindone_opensora.weights.store import Weights
 Paths = str | Path | Sequence[str | Path] | None
 Strengths = float | Sequence[float]  # one for all LoRAs, or one for each
 Lora = tuple[Weights, float]
-
-
-def open_adapter(source: str | Path, base: Weights, ema: bool = True) -> Weights:
-    return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
 
 
 def remembered_by(adapter: str | Path, ema: bool) -> Fields:
@@ -62,7 +58,7 @@ def strengths_for(count: int, strength: Strengths, option: str = "lora_strength"
 
 def open_loras(base: Weights, own: Weights | None, paths: Paths, strength: Strengths | None, ema: bool) -> list[Lora]:
     """`own` is a LoRA that was named as the model. Beside others it counts as part of the model, at strength 1."""
-    adapters = [open_adapter(path, base, ema) for path in listed(paths)]
+    adapters = [read_lora(path, base) if is_lora_file(path) else open_weights(path, ema=ema) for path in listed(paths)]
     if own and not adapters:
         adapters, own = [own], None
     if strength is None:

@@ -25,7 +25,7 @@ from mindone_opensora.weights.store import LazyTensor, Weights, as_weights
 FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
 FOLDER = "checkpoints"
-LORA_BASE = "lora_base"  # beside the checkpoints of a LoRA; see lora_base.py
+LORA_BASE = "lora_base"  # beside the checkpoints of a LoRA; see lora/frozen_base.py
 PRUNED = "pruned"  # an empty file that stands in place of the optimizer's
 # Sampling reads, and so verifies, only the files of the weights that it uses.
 FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import read_json
-from mindone_opensora.base.tensorfile import unreadable
+from mindone_opensora.base.files import read_json, unreadable
 from mindone_opensora.weights import names
 from mindone_opensora.weights.containers import (
     WEIGHT_SUFFIXES,
@@ -19,7 +18,6 @@ from mindone_opensora.weights.containers import (
 )
 from mindone_opensora.weights.containers.quantised import dequantised
 from mindone_opensora.weights.hubs import locate
-from mindone_opensora.weights.names import unwrapped
 from mindone_opensora.weights.parts import DENOISER, part_of
 from mindone_opensora.weights.places import with_places
 from mindone_opensora.weights.run import is_run, open_run
@@ -82,7 +80,7 @@ def _open_file(path: Path, origin: str, ema: bool, from_folder: bool, part: str)
     deepspeed.refuse_placeholders(contents.tensors, origin)
     tensors = dequantised(part_of(contents.tensors, part, origin), contents.header, origin)
     vocabulary = tensors.pop(VOCABULARY_TENSOR).read if VOCABULARY_TENSOR in tensors else None
-    tensors, averaged = unwrapped(tensors, origin), contents.ema
+    tensors, averaged = names.unwrapped(tensors, origin), contents.ema
     if contents.from_mindspore or names.has_port_leaves(tensors):
         tensors, port_averaged = names.unwrap_port(tensors, ema, origin)
         tensors = names.from_port(tensors, origin)

@@ -1,6 +1,5 @@
 """Runs a module of this package in a process of its own, which has its own device and may crash or hang."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindone_opensora.base.files import read_json, write_json
+from mindone_opensora.base.host import signal_when_parent_ends
 
 _OF_A_LAUNCHER = ("MS_ROLE", "MS_WORKER_", "MS_SCHED_", "MS_NODE_ID", "OMPI_", "PMIX_", "PMI_", "RANK_")
-_PR_SET_PDEATHSIG = 1
 
 
 class Helper(NamedTuple):
@@ -52,7 +51,7 @@ def helper_process(module: str, request: dict[str, Any], variables: Mapping[str,
 
 def take_request(folder: Path) -> dict[str, Any]:
     """In the helper. From here on it dies with the process that started it, and so leaves the card."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    signal_when_parent_ends(signal.SIGKILL)
     request = read_json(folder / "request.json")
     if os.getppid() != request["parent"]:
         raise SystemExit("The process that asked has ended.")

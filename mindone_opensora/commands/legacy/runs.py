@@ -3,17 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import write_text
+from mindone_opensora.base.files import unwritable, write_text
 from mindone_opensora.commands import sample as sampling
 from mindone_opensora.commands import train as training
 from mindone_opensora.commands.diagnosis import kernel_trial
@@ -39,30 +38,25 @@ def _updated(config: Config, section: str, **values: Any) -> Config:
 
 
 def _new_folder(parent: Path) -> str:
-    parent.mkdir(parents=True, exist_ok=True)
-    stamp = datetime.now().strftime(_START_TIME)
-    for attempt in count(1):
-        name = stamp + (f"-{attempt}" if attempt > 1 else "")
-        try:
-            (parent / name).mkdir()
-        except FileExistsError:
-            continue
-        return name
-    raise AssertionError
+    name = stamp = datetime.now().strftime(_START_TIME)
+    attempt = 1
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                (parent / name).mkdir()
+                return name
+            attempt += 1
+            name = f"{stamp}-{attempt}"
+    except OSError as error:
+        raise unwritable(parent, error) from error
 
 
 @contextmanager
 def _start_time_folder(parent: Path, exchange: Exchange) -> Iterator[Path]:
     """Rank 0 names it, as the ranks start at different times. It goes again if the job put nothing into it."""
-    name = ""
     with exchange.fail_together():
-        if exchange.group.rank == 0:
-            try:
-                name = _new_folder(parent)
-            except OSError as error:
-                raise UserError(
-                    f"Cannot write to {parent}: {error.strerror}.", "Choose another output_path."
-                ) from error
+        name = _new_folder(parent) if exchange.group.rank == 0 else ""
     folder = parent / exchange.texts(name)[0]
     try:
         yield folder
@@ -78,7 +72,7 @@ def newest_run(output: Path) -> Path | None:
     return max(saved)[1] if saved else None
 
 
-def _row(entry: dict[str, Any], keys: Any) -> str:
+def _row(entry: dict[str, Any], keys: Iterable[str]) -> str:
     values = (math.nan if entry[key] is None else entry[key] for key in keys)
     return "\t".join(str(value) if isinstance(value, int) else f"{value:.7g}" for value in values) + "\n"
 

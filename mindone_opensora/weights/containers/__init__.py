@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import read_json
-from mindone_opensora.base.tensorfile import TensorFile, damaged, unreadable
+from mindone_opensora.base.files import read_json, unreadable
+from mindone_opensora.base.tensorfile import TensorFile, damaged
 from mindone_opensora.weights.containers.ckpt import read_ckpt
 from mindone_opensora.weights.containers.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
 from mindone_opensora.weights.identify import known_formats, named_class

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,8 +29,12 @@ ALPHA, DIFFERENCE = ".alpha", ".diff"
 _SAMPLED_VALUES = 4096
 
 
+def layers_of(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)]
+
+
 def is_adapter(weights: Weights) -> bool:
-    return named_class(weights.config) == LORA or any(name.endswith(DOWN) for name in weights.shapes)
+    return named_class(weights.config) == LORA or bool(layers_of(weights.shapes))
 
 
 def _fingerprint(base: Weights, layers: Sequence[str]) -> str:
@@ -73,7 +77,7 @@ def is_base_of(base: Weights, config: dict[str, Any], layers: Sequence[str]) -> 
 def adapted_layers(adapter: Weights) -> list[str]:
     """After checking that `adapter` holds whole pairs and nothing else."""
     shapes = adapter.shapes
-    layers = [name.removesuffix(DOWN) for name in shapes if name.endswith(DOWN)]
+    layers = layers_of(shapes)
     whole = [x for x in layers if len(up := shapes.get(x + UP, ())) == 2 == len(shapes[x + DOWN]) and up[1]]
     whole = [layer for layer in whole if shapes[layer + UP][1] == shapes[layer + DOWN][0]]
     known = {layer + ending for layer in whole for ending in (DOWN, UP, ALPHA)}
@@ -101,22 +105,20 @@ def scale_of(adapter: Weights, layer: str) -> float:
     return float(alpha / adapter.shapes[layer + DOWN][0])
 
 
-def _misfits(base: Weights, adapter: Weights, layers: Sequence[str], differing: Sequence[str]) -> list[str]:
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _misfits(base: Weights, adapter: Weights, layers: Sequence[str]) -> list[str]:
     """A convolution's kernel counts as a matrix."""
     misfits = []
     for layer in layers:
         outputs, *inputs = base.shapes.get(f"{layer}.weight") or (0,)
-        if not inputs or (outputs, math.prod(inputs)) != (
-            adapter.shapes[layer + UP][0],
-            adapter.shapes[layer + DOWN][1],
-        ):
+        up, down = adapter.shapes[layer + UP], adapter.shapes[layer + DOWN]
+        if not inputs or outputs != up[0] or math.prod(inputs) != down[1]:
             misfits.append(layer)
-    for name in differing:
-        sizes = [
-            [size for size in shape if size != 1]
-            for shape in (base.shapes.get(name, (0,)), adapter.shapes[name + DIFFERENCE])
-        ]
-        if sizes[0] != sizes[1]:
+    for name in _differing(adapter):
+        if _squeezed(base.shapes.get(name, (0,))) != _squeezed(adapter.shapes[name + DIFFERENCE]):
             misfits.append(name)
     return misfits
 
@@ -142,7 +144,7 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weig
     `original` is the model without LoRAs, if `base` holds some already.
     """
     layers, tensors = adapted_layers(adapter), tensors_of(base)
-    if misfits := _misfits(base, adapter, layers, _differing(adapter)):
+    if misfits := _misfits(base, adapter, layers):
         raise UserError(
             f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
             f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",

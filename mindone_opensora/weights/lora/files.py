@@ -16,7 +16,7 @@ from mindone_opensora.weights.containers.deepspeed import is_states_file, refuse
 from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hubs import locate
 from mindone_opensora.weights.identify import known_formats
-from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, scale_of
+from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, layers_of, scale_of
 from mindone_opensora.weights.lora.alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
 from mindone_opensora.weights.lora.keys import PREFIX, is_adapter_key, placed_keys, spellings
 from mindone_opensora.weights.names import BASE_LAYER
@@ -151,7 +151,7 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
     keys = placed_keys(tensors, base, path)
     shapes = {name: tensors[key].shape for name, key in keys.items()}
     alphas: dict[str, float] = {}
-    for layer in (name.removesuffix(DOWN) for name in keys if name.endswith(DOWN)):
+    for layer in layers_of(keys):
         down, up = shapes[layer + DOWN], shapes[layer + UP]
         if not (min(len(down), len(up)) > 1 and 0 not in down and down[0] == math.prod(up[1:])):
             raise UserError(f"In {path}, {layer} has another rank in one matrix than in the other.", "Export it again.")

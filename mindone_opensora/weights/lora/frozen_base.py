@@ -9,7 +9,7 @@ import logging
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from mindone_opensora.weights import run
 from mindone_opensora.weights.containers import INDEX_SUFFIX, WEIGHT_SUFFIXES, needed_shards
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hubs import is_hub_name
-from mindone_opensora.weights.lora import DOWN, is_base_of, sampled_digest
+from mindone_opensora.weights.lora import is_base_of, layers_of, sampled_digest
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
@@ -29,10 +29,6 @@ log = logging.getLogger(__name__)
 
 _OURS = ".kept"  # an empty file, without which a folder is the user's
 _NAME_IT = "Name the model in ckpt_path or pretrained_model_path; sampling then takes the LoRA as lora_path."
-
-
-def layers_of(names: Iterable[str]) -> list[str]:
-    return [name.removesuffix(DOWN) for name in names if name.endswith(DOWN)]
 
 
 def open_base(
