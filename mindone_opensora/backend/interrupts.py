@@ -1,4 +1,4 @@
-"""Lets Ctrl-C raise KeyboardInterrupt while graphs run.
+"""Requests to stop while graphs run: they raise KeyboardInterrupt, or are collected for a run that must save first.
 
 Every graph that MindSpore runs installs a handler for SIGINT that sends the process SIGTERM, and leaves it in place.
 """
@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+# mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _pending = threading.Event()
 
 
@@ -41,3 +43,25 @@ def interruptible() -> Iterator[None]:
                     signal.signal(number, _interrupt)
         yield
         raise_if_interrupted()
+
+
+@contextmanager
+def collecting_stop_requests(at_a_terminal: bool) -> Iterator[list[int]]:
+    """Collects the stop signals, so that the update in progress can finish and be saved. A second Ctrl-C aborts.
+
+    Once a graph has run, MindSpore turns Ctrl-C into SIGTERM, which launchers and schedulers may also send twice.
+    """
+    received: list[int] = []
+
+    def note(number: int, _frame: FrameType | None) -> None:
+        is_second = (at_a_terminal and received) or (number == signal.SIGINT and number in received)
+        if is_second and number != signal.SIGHUP:  # both the shell and the kernel may send that
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+            for number in _STOP_SIGNALS if under_nohup else (*_STOP_SIGNALS, signal.SIGHUP):
+                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        yield received

@@ -20,7 +20,7 @@ from mindone_opensora.weights.export import (
     write_folder,
     write_original,
 )
-from mindone_opensora.weights.identify import check_tensors, identify, known_formats
+from mindone_opensora.weights.identify import check_tensors, identify, known_formats, read_overrides
 from mindone_opensora.weights.lora.files import (
     FILE_NAME,
     format_of_lora,
@@ -30,7 +30,6 @@ from mindone_opensora.weights.lora.files import (
     write_lora,
 )
 from mindone_opensora.weights.model import Paths, Strengths, is_local_lora_file, open_model
-from mindone_opensora.weights.overrides import read_overrides
 from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.run import is_run, sampling_defaults
 from mindone_opensora.weights.sources import open_weights

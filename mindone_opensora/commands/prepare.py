@@ -18,10 +18,9 @@ from mindone_opensora.preparation.analysis import STORE, analyse
 from mindone_opensora.preparation.captions import with_listed_captions
 from mindone_opensora.preparation.clips import MAX_CLIPS, Clip, clips_of, drop_unsuited
 from mindone_opensora.preparation.edits import read_tables
-from mindone_opensora.preparation.first_format import adopt_first_format
 from mindone_opensora.preparation.footage import Footage, PassedOver, find_footage, fits_a_table, relative_name
 from mindone_opensora.preparation.rows import ORPHANED, Result, make_rows, write_tables
-from mindone_opensora.preparation.sources import Seen, recognise, with_contents
+from mindone_opensora.preparation.sources import Seen, adopt_first_format, recognise, with_contents
 from mindone_opensora.preparation.state import load_state
 from mindone_opensora.preparation.tables import DROPPED, TABLE, TRAIN, VAL
 from mindone_opensora.preparation.target import Target

@@ -20,7 +20,7 @@ from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
-from mindone_opensora.media.decord_movie import require_decord
+from mindone_opensora.media.movie import require_decord
 from mindone_opensora.media.source import BadClip
 
 logger = logging.getLogger(__name__)

@@ -3,14 +3,16 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import write_json
+from mindone_opensora.base.files import atomic_path, write_json
 from mindone_opensora.base.rng import generator
 from mindone_opensora.commands import cache, sample, train
 from mindone_opensora.config.diffusion import DiffusionConfig
@@ -18,7 +20,6 @@ from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.config.load import Config, Layer, read_layers, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
-from mindone_opensora.demo import pictures
 from mindone_opensora.demo.clips import (
     ALL_PROMPTS,
     FPS,
@@ -86,6 +87,30 @@ def _fresh_folder(output: Path) -> Path:
     return folder
 
 
+def _save(figure: Figure, path: Path) -> None:
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, dpi=100)
+
+
+def contact_sheet(path: Path, clips: Mapping[str, np.ndarray], wrong: Container[str]) -> None:
+    """One strip of frames for each title, in two columns. The titles in `wrong` are red."""
+    figure = Figure(figsize=(10, 0.42 * len(clips)), layout="constrained")
+    for axes, (title, pixels) in zip(figure.subplots(len(clips) // 2, 2).T.flat, clips.items(), strict=True):
+        spaced = np.pad(pixels, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
+        axes.imshow(np.hstack(list(spaced)), interpolation="nearest")
+        axes.set_title(title, fontsize=9, loc="left", pad=2, color="crimson" if title in wrong else "black")
+        axes.set_axis_off()
+    _save(figure, path)
+
+
+def loss_plot(path: Path, losses: Mapping[str, Sequence[float]]) -> None:
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(1, len(losses)), losses.items(), strict=True):
+        axes.semilogy(np.arange(1, len(values) + 1), values, linewidth=0.7)
+        axes.set(title=title, xlabel="step", ylabel="loss")
+    _save(figure, path)
+
+
 def draw_sheet(output: Path, samples: list[dict[str, Any]]) -> None:
     """Show one sample of each prompt: a wrong one if there is any."""
     strips, marked = {}, set()
@@ -96,7 +121,7 @@ def draw_sheet(output: Path, samples: list[dict[str, Any]]) -> None:
         strips[title] = read_clip(output / (wrong or own)[0]["file"])
         if wrong:
             marked.add(title)
-    pictures.contact_sheet(output / "contact_sheet.png", strips, marked)
+    contact_sheet(output / "contact_sheet.png", strips, marked)
 
 
 def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, Any]:
@@ -148,7 +173,7 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
         )
 
     draw_sheet(output, samples)
-    pictures.loss_plot(output / "loss.png", losses)
+    loss_plot(output / "loss.png", losses)
     report = {
         "format_version": 1,
         "prompt_accuracy": float(np.mean([entry["correct"] for entry in samples])),

@@ -12,10 +12,9 @@ import numpy as np
 from PIL import UnidentifiedImageError
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.media.decord_movie import DecordMovie
 from mindone_opensora.media.excerpt import ClipFile, CutSource, Excerpt
 from mindone_opensora.media.frame_folder import FrameFolder
-from mindone_opensora.media.movie import Movie
+from mindone_opensora.media.movie import DecordMovie, Movie
 from mindone_opensora.media.pictures import Picture
 from mindone_opensora.media.source import BadClip, Source
 from mindone_opensora.media.transforms import fit_frames

@@ -23,8 +23,6 @@ from mindone_opensora.base.files import value_digest
 from mindone_opensora.base.host import signal_when_parent_ends
 from mindone_opensora.parallel import launcher
 
-# mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PATIENCE_SECONDS = 6000  # as for HCCL; ranks wait for each other through compiles and previews
 _MSRUN_JOIN_SECONDS = "600"
 

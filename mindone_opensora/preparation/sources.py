@@ -15,7 +15,7 @@ from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.preparation.analysis import Analysis
+from mindone_opensora.preparation.analysis import STORE, Analysis, reply_file
 from mindone_opensora.preparation.duplicates import HASH_BITS
 from mindone_opensora.preparation.footage import Footage
 from mindone_opensora.preparation.state import Source, State
@@ -138,3 +138,29 @@ def settle(state: State, found: dict[str, Seen]) -> None:
     state.sources = {name: source for name, source in state.sources.items() if name in found or name in used}
     for name, source in state.sources.items():
         source.path, source.is_away = found[name].path if name in found else source.path, name not in found
+
+
+def _scores_folder(footage: Footage, output: Path, border_level: int) -> Path:
+    status = footage.path.stat()
+    return output / STORE / value_digest([1, footage.name, status.st_size, status.st_mtime_ns, border_level])[:24]
+
+
+def adopt_first_format(state: State, files: Sequence[Footage], output: Path, border_level: int) -> None:
+    """Scores that were stored for a file prove that it is the same, even if the footage's folder has been renamed."""
+    unknown = [source for source in state.sources.values() if source.content is None]
+    if not unknown:
+        return
+    paths = {table_path(footage.path, output) for footage in files}
+    moved: dict[str, Source] = {}  # by each ending of the path; the shortest path wins
+    for source in sorted((each for each in unknown if each.path not in paths), key=lambda each: -len(each.path)):
+        parts = source.path.split("/")
+        moved.update({"/".join(parts[first:]): source for first in range(len(parts))})
+    for footage in (footage for footage in files if footage.path.is_file()):
+        folder = _scores_folder(footage, output, border_level)
+        if footage.name in moved and folder.is_dir():
+            moved[footage.name].content = footage.content
+        for reply in folder.glob("*.txt"):
+            target = reply_file(output / STORE, footage, reply.stem)
+            target.parent.mkdir(exist_ok=True)
+            reply.replace(target)
+    state.save(output)  # before the old scores are removed

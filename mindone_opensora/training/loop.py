@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import Batch
+from mindone_opensora.backend.interrupts import collecting_stop_requests
 from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
@@ -30,7 +31,6 @@ from mindone_opensora.training import best, checkpoint, recovery, resume
 from mindone_opensora.training.agreement import failing_together, load_in_agreement
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, SkippedClips, writing
 from mindone_opensora.training.objectives.objective import Objective
-from mindone_opensora.training.recovery import collecting_stop_requests
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
 from mindone_opensora.training.step import TrainStep, averaged, suspect_clips
 from mindone_opensora.training.trackers import tracking

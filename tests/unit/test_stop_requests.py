@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from mindone_opensora.training.recovery import collecting_stop_requests
+from mindone_opensora.backend.interrupts import collecting_stop_requests
 
 
 @pytest.mark.parametrize(("number", "at_a_terminal"), [(signal.SIGINT, False), (signal.SIGTERM, True)])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.cli.legacy.rules import Table
+from mindone_opensora.cli.legacy.tables import VAE
 from mindone_opensora.cli.legacy.tables.common import BUCKET_RULES, LAUNCH_OPTIONS
-from mindone_opensora.cli.legacy.tables.families import VAE
 from mindone_opensora.cli.legacy.tables.inference import INFERENCE
 from mindone_opensora.cli.legacy.tables.train import TRAIN
 from mindone_opensora.cli.legacy.tables.train_vae import TRAIN_VAE

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.cli.legacy.tables.families import V1_2
+from mindone_opensora.cli.legacy.tables import V1_2
 
 log = logging.getLogger(__name__)
 

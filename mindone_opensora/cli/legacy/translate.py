@@ -11,8 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.legacy.rules import Context, Settings, Table
+from mindone_opensora.cli.legacy.tables import V1_2
 from mindone_opensora.cli.legacy.tables.common import LAUNCH_OPTIONS
-from mindone_opensora.cli.legacy.tables.families import V1_2
 from mindone_opensora.config.aliases import option_hint
 from mindone_opensora.config.load import COMMAND_LINE, Layer, Option, options_of, train_schema
 from mindone_opensora.config.schema import TrainConfig

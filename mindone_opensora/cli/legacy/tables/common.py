@@ -3,7 +3,7 @@
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, only, renamed, rule, same
-from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2, VAE
+from mindone_opensora.cli.legacy.tables import V1_1, V1_2, VAE
 from mindone_opensora.parallel import launcher
 
 # These steer the script rather than the job, so they are in no config.

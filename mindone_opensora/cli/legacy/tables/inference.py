@@ -3,8 +3,7 @@
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, needless, rule, same
-from mindone_opensora.cli.legacy.tables import common
-from mindone_opensora.cli.legacy.tables.families import V1_1
+from mindone_opensora.cli.legacy.tables import V1_1, common
 
 _PIXEL_FRAMES, _LATENT_FRAMES = 17, 5  # of one chunk of the temporal VAE
 

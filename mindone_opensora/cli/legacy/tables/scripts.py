@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from mindone_opensora.cli.legacy.rules import Table
-from mindone_opensora.cli.legacy.tables import tools
-from mindone_opensora.cli.legacy.tables.families import VAE
+from mindone_opensora.cli.legacy.tables import VAE, tools
 from mindone_opensora.cli.legacy.tables.inference import INFERENCE
 from mindone_opensora.cli.legacy.tables.train import TRAIN
 from mindone_opensora.cli.legacy.tables.train_causalvae import TRAIN_CAUSALVAE

@@ -3,8 +3,7 @@
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, choice, needless, only, rule, same
-from mindone_opensora.cli.legacy.tables import common
-from mindone_opensora.cli.legacy.tables.families import V1_1
+from mindone_opensora.cli.legacy.tables import V1_1, common
 from mindone_opensora.cli.legacy.tables.trainers import TRAINER
 from mindone_opensora.data import aspect
 

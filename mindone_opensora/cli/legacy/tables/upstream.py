@@ -14,8 +14,7 @@ from mindone_opensora.cli.legacy.rules import (
     rule,
     same,
 )
-from mindone_opensora.cli.legacy.tables import common, inference, train_vae
-from mindone_opensora.cli.legacy.tables.families import V1_1, V1_2, VAE
+from mindone_opensora.cli.legacy.tables import V1_1, V1_2, VAE, common, inference, train_vae
 
 _FORM = "the preset or the weights decide the network's form"
 _SCHEDULE = {"num_timesteps": 1000, "transform_scale": 1.0, "diffusion_steps": 1000, "noise_schedule": "linear"}
