@@ -45,6 +45,13 @@ def source_digest() -> str:
     return value_digest([file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
+def supported_cann_versions() -> list[str]:
+    """The major.minor versions that MindSpore's own start-up check accepts."""
+    source = (Path(ms.__file__).parent / "run_check" / "_check_version.py").read_text()
+    listed = re.search(r"class AscendEnvChecker.*?self\.version = \[(.*?)\]", source, re.DOTALL)
+    return re.findall(r"\d+\.\d+", listed[1]) if listed else []
+
+
 def matching_cann_version() -> str:
     """The major.minor version that compiled the kernels in MindSpore's wheel."""
     built = _version_in(Path(ms.__file__).parent / "lib/plugin/ascend/custom_ascendc_910b/version.info")
@@ -55,13 +62,6 @@ def packages_to_install(further_modules: Iterable[str] = ()) -> list[str]:
     """The packages of CANN's compiler that are missing, and those of modules that it has asked for in vain."""
     missing = [module for module in _COMPILER_NEEDS if not find_spec(module)]
     return list(dict.fromkeys(_COMPILER_NEEDS.get(module, module) for module in (*missing, *further_modules)))
-
-
-def supported_cann_versions() -> list[str]:
-    """The major.minor versions that MindSpore's own start-up check accepts."""
-    source = (Path(ms.__file__).parent / "run_check" / "_check_version.py").read_text()
-    listed = re.search(r"class AscendEnvChecker.*?self\.version = \[(.*?)\]", source, re.DOTALL)
-    return re.findall(r"\d+\.\d+", listed[1]) if listed else []
 
 
 def chip() -> str:

@@ -1,11 +1,8 @@
 """Settings for the CPU: threads that do not stall beside other programs, and fast convolutions.
 
-Its threads wait for each other by yielding their core. Beside a busy program each yield gives away a whole time slice,
-in every kernel, and a small step takes thirty times as long. With the fewest threads they wait less often.
+MindSpore's threads wait for each other by yielding their core. Beside a busy program each yield gives away a whole time
+slice, in every kernel, and a small step takes thirty times as long. With the fewest threads they wait less often.
 Otherwise they are confined to the spare cores, where they mostly yield to each other; that changes no result.
-
-With AVX-512, oneDNN 3.10 hands MindSpore's channels-first convolutions to that kernel, which is about a hundred
-times slower than the one it takes with AVX2. It reads its limit once, when the first operator runs.
 """
 
 import os
@@ -78,6 +75,11 @@ def configure(count: int | None) -> None:
 
 
 def favour_convolutions() -> None:
+    """Limit oneDNN to AVX2. It reads its limit once, when the first operator runs.
+
+    With AVX-512, oneDNN 3.10 hands MindSpore's channels-first convolutions to its reference kernel, which is about a
+    hundred times slower.
+    """
     if _OURS_TO_SET:
         os.environ[_LIMIT] = "AVX2"
 

@@ -1,4 +1,4 @@
-"""The Ascend dry run: the real compiler and memory batcher, with no card and no values.
+"""The Ascend dry run: the real compiler and memory planner, with no card and no values.
 
 Kernels request no workspace here and no figure was compared with hardware, so a card needs more than the peak.
 """

@@ -57,7 +57,7 @@ def compiler_advice(error: Exception) -> str:
 
 def compare_training_step(tested: kernels.Kernels, dynamic: bool = True) -> Comparison:
     """With recomputation, against the portable kernels without it. A card fuses other kernels if shapes are static."""
-    keeps = float(tested.fused_attention)
+    keeps = 1.0 if tested.fused_attention else 0.0
     found = one_update(tested, Kept(attention=keeps, feed_forward=keeps / 2), dynamic)
     gap = kernel_checks.largest_gap(found, expected(TRAINING_STEP))
     return Comparison(TRAINING_STEP if dynamic else _STATIC_STEP, gap, 2 * kernel_checks.TOLERANCES[tested.precision])
@@ -105,7 +105,7 @@ def cann_verdict() -> tuple[bool, str]:
 def card_verdict() -> tuple[bool, str]:
     """A small card passes, since it only needs other settings."""
     gib = card.memory_gib()
-    text = f"{card.chip()}{' (virtual card)' * bool(device.label())} with {gib:.1f} GiB"
+    text = f"{card.chip()}{' (virtual card)' if device.label() else ''} with {gib:.1f} GiB"
     if not card.is_910b_or_later():
         return False, f"{text}; bf16 and fused attention need a 910B or later"
     if gib <= card.SHIPPED_CAP_GIB:

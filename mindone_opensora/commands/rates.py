@@ -11,6 +11,8 @@ from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.graph import from_array, to_device
 from mindone_opensora.planning.card_model import CardModel
 
+_SIDE = 8192
+
 
 class _Product(nn.Cell):
     def construct(self, left: Tensor, right: Tensor) -> Tensor:
@@ -48,16 +50,16 @@ def _on_the_card(cell: nn.Cell, shape: tuple[int, ...], operands: int, *others: 
     return min(seconds_of(run) for _ in range(6))
 
 
-def card_matrix_rate(side: int = 8192) -> float:
+def card_matrix_rate() -> float:
     """FLOP/s of bf16 products of two square matrices."""
-    return 2 * side**3 / _on_the_card(_Product(), (side, side), 2)
+    return 2 * _SIDE**3 / _on_the_card(_Product(), (_SIDE, _SIDE), operands=2)
 
 
-def card_constants(side: int = 8192) -> dict[str, float]:
+def card_constants() -> dict[str, float]:
     """Those of `CardModel` that single kernels show."""
-    product_flops, heads, head_size = card_matrix_rate(side), 16, 64
-    moved = 3 * 2 * 4 * side**2 / _on_the_card(_Sum(), (4, side, side), 2)
+    product_flops, heads, head_size = card_matrix_rate(), 16, 64
+    moved = 3 * 2 * 4 * _SIDE**2 / _on_the_card(_Sum(), (4, _SIDE, _SIDE), operands=2)
     attention = kernels.select("benchmark", "bf16", True).attention(head_size, heads)
-    score = _on_the_card(attention, (1, 2 * side, heads, head_size), 3, None) / (heads * (2 * side) ** 2)
+    score = _on_the_card(attention, (1, 2 * _SIDE, heads, head_size), 3, None) / (heads * (2 * _SIDE) ** 2)
     softmax = max(score - 4 * head_size / product_flops, CardModel().score_seconds / 100)  # the products may hide it
     return {"product_flops": product_flops, "vector_bytes": moved, "score_seconds": softmax}

@@ -28,9 +28,8 @@ def _score(
     dataset: Dataset, clip: int, restore: RoundTrip, perceptual: Perceptual | None, settings: ReconstructionConfig
 ) -> dict[str, Any]:
     frames = min(settings.num_frames, int(dataset.sizes[clip, 0]))
-    window = read_window(
-        dataset.file(clip), View((frames, *settings.image_size), 0, settings.frame_stride, "center", "av")
-    )
+    view = View((frames, *settings.image_size), start=0, stride=settings.frame_stride, transform="center", backend="av")
+    window = read_window(dataset.file(clip), view)
     restored = restore(window.values)
     pixels = window.values[:, : restored.shape[1], : restored.shape[2]]  # the decoder gives multiples of its factor
     name = dataset.name(clip)
@@ -50,7 +49,7 @@ def reconstruct(config: ReconstructConfig) -> None:
             say_which_weights(vae.weights)
         restore = vae.round_trip(settings, config.tiling)
         perceptual = Perceptual(config.lpips, config.vae.vae_dtype) if settings.eval_lpips else None
-        check_side(settings.image_size, vae.downscale, True, settings.eval_lpips)
+        check_side(settings.image_size, vae.downscale, by_ssim=True, by_lpips=settings.eval_lpips)
         if perceptual:
             perceptual.check()
         for clip in own_share(range(len(dataset)), world, "clip"):

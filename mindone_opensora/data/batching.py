@@ -120,11 +120,11 @@ class Batcher:
         if total == len(batches):
             return batches
         if not self.config.drop_remainder:
-            costs = self._costs[batches[:, _BUCKET]] * batches[:, _SIZE] * (batches[:, _SIZE] > 1)
+            costs = np.where(batches[:, _SIZE] > 1, self._costs[batches[:, _BUCKET]] * batches[:, _SIZE], 0.0)
             costliest = np.argsort(-costs, kind="stable")[:group]
 
             def ranked(bucket: int, start: int, size: int) -> tuple[float, int, int, int]:
-                return -self._costs[bucket] * size * (size > 1), bucket, start, size
+                return -self._costs[bucket] * size if size > 1 else 0.0, bucket, start, size
 
             heap = sorted(ranked(*batch) for batch in batches[costliest].tolist())
             for _ in range(total - len(batches)):
@@ -168,7 +168,7 @@ class Batcher:
         lines += [line(*bucket.values()) for bucket in summary["buckets"]]
         lines.append(
             f"Epoch {epoch}: {summary['samples']} samples in {summary['updates']} updates of {self.group} "
-            f"batch{'es' * (self.group > 1)}; {summary['repeated']} repeated to fill the last update."
+            f"{'batches' if self.group > 1 else 'batch'}; {summary['repeated']} repeated to fill the last update."
         )
         dropped = summary["dropped"] | {"unusable": summary["unusable"]}
         return "\n".join(lines + [f"Dropped {count}: {reason}." for reason, count in dropped.items() if count])

@@ -59,7 +59,9 @@ class Buckets:
         frames, pixels = sizes[:, 0], sizes[:, 1].astype(np.int64) * sizes[:, 2]
         self._least_frames = (config.frame_step + 1) * config.frame_stride  # of a video that keeps its own length
         spans = [entry.frames * config.frame_stride for entry in self._entries]
-        lengths_needed = np.unique([2, *spans, *[self._least_frames] * (config.short_clips == "keep")])
+        if config.short_clips == "keep":
+            spans.append(self._least_frames)
+        lengths_needed = np.unique([2, *spans])
         pixels_needed = np.unique([_SMALLEST_SHARE * entry.table.pixels for entry in self._entries])
         classes = np.searchsorted(lengths_needed, frames, "right") * (len(pixels_needed) + 1)
         self._class_of = classes + np.searchsorted(pixels_needed, pixels, "right")

@@ -92,17 +92,17 @@ def has_entry(folder: Path, key: CacheKey) -> bool:
         return False
 
 
-def all_entries(folder: Path) -> list[Path]:
+def _all_entries(folder: Path) -> list[Path]:
     name = "[0-9a-f]" * 64
     return [path for kind in ("text", "latent") for path in folder.glob(f"{kind}/??/{name}.safetensors")]
 
 
-def _write(path: Path, table: Path | None, entries: Iterable[str]) -> None:
+def _write_claim(path: Path, table: Path | None, entries: Iterable[str]) -> None:
     header = json.dumps({"version": CLAIM_VERSION, "table": table and str(table)})
     write_text(path, "\n".join([header, *entries, ""]))
 
 
-def _read(path: Path) -> tuple[Path | None, list[str]]:
+def _read_claim(path: Path) -> tuple[Path | None, list[str]]:
     try:
         first, *entries = path.read_text(encoding="utf-8").splitlines()
         header = json.loads(first)
@@ -125,11 +125,11 @@ def predates_claims(folder: Path) -> bool:
 def claim(folder: Path, table: Path, settings: Any, entries: Iterable[str]) -> Path:
     """Record that this table uses these entries, in place of those that it used with the same settings before."""
     if predates_claims(folder) and not (folder / _UNCLAIMED).exists():
-        _write(folder / _UNCLAIMED, None, (path.stem for path in all_entries(folder)))
+        _write_claim(folder / _UNCLAIMED, None, (path.stem for path in _all_entries(folder)))
     names, job = sorted(set(entries)), value_digest([str(table), settings])[:16]
     path = folder / _CLAIMS / f"{job}-{value_digest(names)[:16]}.txt"
     if not path.exists():
-        _write(path, table, names)
+        _write_claim(path, table, names)
     for outdated in set(path.parent.glob(f"{job}-*.txt")) - {path}:
         outdated.unlink(missing_ok=True)
     return path
@@ -137,10 +137,10 @@ def claim(folder: Path, table: Path, settings: Any, entries: Iterable[str]) -> P
 
 def delete_unclaimed(folder: Path, own_claim: Path) -> tuple[int, int]:
     """Delete the entries that no table uses. Return their number and their bytes."""
-    stored = all_entries(folder)  # before the claims are read, as a job claims an entry and then writes it
-    own, others = set(_read(own_claim)[1]), set()
+    stored = _all_entries(folder)  # before the claims are read, as a job claims an entry and then writes it
+    own, others = set(_read_claim(own_claim)[1]), set()
     for path in sorted({*folder.glob(f"{_CLAIMS}/*.txt"), *folder.glob(_UNCLAIMED)} - {own_claim}):
-        table, entries = _read(path)
+        table, entries = _read_claim(path)
         # A table whose whole folder is away may lie on another machine.
         if table and table.parent.exists() and not table.exists():
             log.info("%s is gone, so its entries are no longer kept.", printable(str(table)))

@@ -11,10 +11,6 @@ def has_placeholder(text: str) -> bool:
     return "[" in text and bool(_PLACEHOLDER.search(text))
 
 
-def fill_placeholder(text: str, word: str) -> str:
-    return _PLACEHOLDER.sub(lambda _: word, text).replace(_OTHER_PLACEHOLDER, word)
-
-
 def _whole_word(word: str) -> re.Pattern[str]:
     # Only Latin letters continue a word, since Chinese is written without spaces.
     return re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.ASCII)
@@ -29,5 +25,5 @@ def with_trigger(text: str, word: str | None, earlier_word: str | None = None) -
     if earlier_word and not (earlier_word in word and _whole_word(word).search(text)):
         text = _whole_word(earlier_word).sub(lambda _: word, text)
     if has_placeholder(text) or _OTHER_PLACEHOLDER in text:
-        return fill_placeholder(text, word)
+        return _PLACEHOLDER.sub(lambda _: word, text).replace(_OTHER_PLACEHOLDER, word)
     return text if _whole_word(word).search(text) else f"{word} {text}"

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,18 +92,7 @@ def _save(figure: Figure, path: Path) -> None:
         figure.savefig(temporary, dpi=100)
 
 
-def contact_sheet(path: Path, clips: Mapping[str, np.ndarray], wrong: Container[str]) -> None:
-    """One strip of frames for each title, in two columns. The titles in `wrong` are red."""
-    figure = Figure(figsize=(10, 0.42 * len(clips)), layout="constrained")
-    for axes, (title, pixels) in zip(figure.subplots(len(clips) // 2, 2).T.flat, clips.items(), strict=True):
-        spaced = np.pad(pixels, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
-        axes.imshow(np.hstack(list(spaced)), interpolation="nearest")
-        axes.set_title(title, fontsize=9, loc="left", pad=2, color="crimson" if title in wrong else "black")
-        axes.set_axis_off()
-    _save(figure, path)
-
-
-def loss_plot(path: Path, losses: Mapping[str, Sequence[float]]) -> None:
+def _plot_losses(path: Path, losses: Mapping[str, Sequence[float]]) -> None:
     figure = Figure(figsize=(10, 3), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(1, len(losses)), losses.items(), strict=True):
         axes.semilogy(np.arange(1, len(values) + 1), values, linewidth=0.7)
@@ -111,17 +100,19 @@ def loss_plot(path: Path, losses: Mapping[str, Sequence[float]]) -> None:
     _save(figure, path)
 
 
-def draw_sheet(output: Path, samples: list[dict[str, Any]]) -> None:
-    """Show one sample of each prompt: a wrong one if there is any."""
-    strips, marked = {}, set()
-    for prompt in PROMPTS:
+def _draw_sheet(output: Path, samples: list[dict[str, Any]]) -> None:
+    """Show one sample of each prompt as a strip of frames: a wrong one, under a red title, if there is any."""
+    figure = Figure(figsize=(10, 0.42 * len(PROMPTS)), layout="constrained")
+    for axes, prompt in zip(figure.subplots(len(PROMPTS) // 2, 2).T.flat, PROMPTS, strict=True):
         own = [entry for entry in samples if entry["prompt"] == prompt]
         wrong = [entry for entry in own if not entry["correct"]]
+        pixels = read_clip(output / (wrong or own)[0]["file"])
+        spaced = np.pad(pixels, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=255)
+        axes.imshow(np.hstack(list(spaced)), interpolation="nearest")
         title = f"{prompt}: WRONG ({len(wrong)} of {len(own)})" if wrong else prompt
-        strips[title] = read_clip(output / (wrong or own)[0]["file"])
-        if wrong:
-            marked.add(title)
-    contact_sheet(output / "contact_sheet.png", strips, marked)
+        axes.set_title(title, fontsize=9, loc="left", pad=2, color="crimson" if wrong else "black")
+        axes.set_axis_off()
+    _save(figure, output / "contact_sheet.png")
 
 
 def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, Any]:
@@ -172,8 +163,8 @@ def run_demo(output: Path, seed: int, device_target: str = "CPU") -> dict[str, A
             {"file": f"samples/{path.name}", "prompt": prompt, "seen": seen, "correct": seen == PROMPTS[prompt]}
         )
 
-    draw_sheet(output, samples)
-    loss_plot(output / "loss.png", losses)
+    _draw_sheet(output, samples)
+    _plot_losses(output / "loss.png", losses)
     report = {
         "format_version": 1,
         "prompt_accuracy": float(np.mean([entry["correct"] for entry in samples])),

@@ -75,10 +75,8 @@ class Movie:
             pixel_shape = stream.sample_aspect_ratio or 1
             self._stored_size = (first.height, max(1, round(first.width * pixel_shape)))
             self._transposed, self._down, self._across = _orientation(first)
-            self._transfer, self._primaries = (
-                int(stream.codec_context.color_trc),
-                int(stream.codec_context.color_primaries),
-            )
+            self._transfer = int(stream.codec_context.color_trc)
+            self._primaries = int(stream.codec_context.color_primaries)
             self._is_wide = bool(colours.conversion(self._transfer, self._primaries))
             self.remarks = self._remarks(first)
             self.corrections = [COLOURS] if self._is_wide or _has_alpha(first) else []

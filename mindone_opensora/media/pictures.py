@@ -31,12 +31,12 @@ _UNTIMED_FRAME_MS = 100  # what browsers show a frame without a delay for
 _UNUSABLE_PROFILE = "its ICC profile cannot be used, so its colours are taken as sRGB"
 
 
-def is_photo(path: Path) -> bool:
-    """FFmpeg would take one tile of such a photo for a video. It does read the sequences of these formats."""
+def _is_heif(path: Path) -> bool:
+    """FFmpeg would take one tile of a HEIF or AVIF photo for a video. It does read the sequences of these formats."""
     return pillow_heif.get_file_mimetype(path) in ("image/heic", "image/heif", "image/avif")
 
 
-def is_cut_short(path: Path) -> bool:
+def _is_cut_short(path: Path) -> bool:
     """Whether the file ends within its box of pixels. libheif paints the missing tiles green, without an error."""
     start, end = 0, path.stat().st_size
     with path.open("rb") as file:
@@ -50,11 +50,7 @@ def is_cut_short(path: Path) -> bool:
     return False
 
 
-def colour_tags(path: Path) -> dict | None:
-    return pillow_heif.open_heif(path).info.get("nclx_profile")
-
-
-def deep_pixels(path: Path, image: Image.Image) -> np.ndarray | None:
+def _deep_pixels(path: Path, image: Image.Image) -> np.ndarray | None:
     """Return an HDR photo as uint16 [H, W, 3], since Pillow's 8 bits are too few for it. None for any other."""
     transfer = (image.info.get("nclx_profile") or {}).get("transfer_characteristics")
     if image.format != "HEIF" or image.mode != "RGB" or image.info["bit_depth"] <= 8 or transfer not in HDR_CURVES:
@@ -63,7 +59,7 @@ def deep_pixels(path: Path, image: Image.Image) -> np.ndarray | None:
     return np.array(photo)  # a view would outlive the photo's memory
 
 
-def by_colour_tags(image: Image.Image, remarks: list[str], deep: np.ndarray | None) -> Image.Image | None:
+def _by_colour_tags(image: Image.Image, remarks: list[str], deep: np.ndarray | None) -> Image.Image | None:
     """Return the picture in sRGB, or None unless tags alone say that it is HDR or of a wide gamut."""
     if not (tags := image.info.get("nclx_profile")) or image.info.get("icc_profile"):
         return None
@@ -79,8 +75,8 @@ def by_colour_tags(image: Image.Image, remarks: list[str], deep: np.ndarray | No
 def _opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _STILL_FORMATS + _ANIMATED_FORMATS if name in Image.OPEN]
-    is_heif = is_photo(path)
-    if is_heif and is_cut_short(path):
+    is_heif = _is_heif(path)
+    if is_heif and _is_cut_short(path):
         raise BadClip(path, "the image is damaged (its end is missing)")
     try:
         with warnings.catch_warnings():
@@ -91,7 +87,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1:
                 raise BadClip(path, "it begins with a preview, as a camera's raw file does; export it as JPEG")
             if image.format == "AVIF" and is_heif:  # Pillow does not pass on its colour tags
-                image.info["nclx_profile"] = colour_tags(path)
+                image.info["nclx_profile"] = pillow_heif.open_heif(path).info.get("nclx_profile")
             yield image
     except Image.UnidentifiedImageError as error:
         if is_heif:
@@ -113,7 +109,7 @@ def _foreign_profile(stored: bytes) -> ImageCms.ImageCmsProfile | None:
 
 
 def _in_srgb(image: Image.Image, remarks: list[str], deep: np.ndarray | None = None) -> Image.Image:
-    if tagged := by_colour_tags(image, remarks, deep):
+    if tagged := _by_colour_tags(image, remarks, deep):
         return tagged
     plain = image.convert("RGB")
     try:
@@ -154,7 +150,7 @@ class Picture:
         self._starts_ms = [0.0]
         self.remarks: list[str] = []
         with _opened(path) as image:
-            self._first = upright_rgb(image, self.remarks, deep_pixels(path, image))
+            self._first = upright_rgb(image, self.remarks, _deep_pixels(path, image))
             self.corrections = [COLOURS] if set(self.remarks) - {_UNUSABLE_PROFILE} else []
             self.corrections += [WHOLE_HEIF] if image.format == "HEIF" else []
             self.num_frames = getattr(image, "n_frames", 1) if image.format in _ANIMATED_FORMATS else 1

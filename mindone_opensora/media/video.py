@@ -28,7 +28,7 @@ def resampled_length(frames: int, ratio: float) -> int:
     return max(math.floor((frames - 1) * ratio + _SLACK) + 1, math.floor(frames * ratio + _SLACK))
 
 
-class Resampled:
+class _Resampled:
     """Each frame is the source's that is nearest in time. So frames are dropped or repeated, and never blended."""
 
     def __init__(self, source: Source, fps: float) -> None:
@@ -71,7 +71,7 @@ def open_clip(file: ClipFile, backend: str = "av", fps: float | None = None, dei
         source.keep_fields_woven()
     if isinstance(file, Excerpt):
         source = CutSource(source, file)
-    return Resampled(source, fps) if fps and source.num_frames > 1 else source
+    return _Resampled(source, fps) if fps and source.num_frames > 1 else source
 
 
 def _open(path: Path, backend: str, keeps_index: bool = False) -> Source:

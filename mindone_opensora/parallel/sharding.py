@@ -87,11 +87,8 @@ class _Pack(nn.Cell):
         vectors: tuple[Tensor, ...] = ()
         first = 0
         for index in range(len(self.counts)):
-            parts, width, padding = (
-                gradients[first : first + self.counts[index]],
-                self.widths[index],
-                self.paddings[index],
-            )
+            parts = gradients[first : first + self.counts[index]]
+            width, padding = self.widths[index], self.paddings[index]
             if not width:
                 parts = _each(_flatten, parts)
             if padding:

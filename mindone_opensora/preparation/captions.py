@@ -45,7 +45,9 @@ def with_listed_captions(
     problems = []
     for path in tables:
         try:
-            table = read_table(DataConfig(csv_path=str(path), table_encoding=_encoding(path, encoding)), False)
+            table = read_table(
+                DataConfig(csv_path=str(path), table_encoding=_encoding(path, encoding)), need_captions=False
+            )
         except MissingColumn as error:  # it is a table of something else
             problems.append(PassedOver(path, "passed over", error.message.rstrip(".")))
             continue

@@ -101,14 +101,19 @@ class _Finder:
 
     def _with_exact_times(self, row: Row, rounding: float) -> Row:
         key, cut = row_key(row), cut_of(row)
-        if any(key in rows for rows in self._known) or any(end and end.frames is not None for end in cut[:2]):
+        if any(key in rows for rows in self._known) or any(
+            end and end.frames is not None for end in (cut.start, cut.end)
+        ):
             return row
         start, end = _span(row)
         spans = self._spans.get(row[SOURCE], [])
         slack = max(rounding, 0.5 / self._found[row[SOURCE]].rate if row[SOURCE] in self._found else 0)
         near = spans[bisect_left(spans, (start - slack,)) : bisect_left(spans, (start + slack,))]
-        errors = [(abs(span[0] - start) + abs(span[1] - end), *span[2:]) for span in near if abs(span[1] - end) < slack]
-        return row | {"start": min(errors)[1], "end": min(errors)[2]} if errors else row
+        errors = [(abs(low - start) + abs(high - end), cells) for low, high, *cells in near if abs(high - end) < slack]
+        if not errors:
+            return row
+        _, (exact_start, exact_end) = min(errors)
+        return row | {"start": exact_start, "end": exact_end}
 
     def identify(self, row: Row, rounding: float) -> Row:
         path = self._path(row)

@@ -140,13 +140,16 @@ def settle(state: State, found: dict[str, Seen]) -> None:
         source.path, source.is_away = found[name].path if name in found else source.path, name not in found
 
 
-def _scores_folder(footage: Footage, output: Path, border_level: int) -> Path:
+def _first_format_scores(footage: Footage, output: Path, border_level: int) -> Path:
     status = footage.path.stat()
     return output / STORE / value_digest([1, footage.name, status.st_size, status.st_mtime_ns, border_level])[:24]
 
 
 def adopt_first_format(state: State, files: Sequence[Footage], output: Path, border_level: int) -> None:
-    """Scores that were stored for a file prove that it is the same, even if the footage's folder has been renamed."""
+    """Take over the footage and the model's captions of a folder in format 1, which knew files by name, size and time.
+
+    Scores that were stored for a file prove that it is the same, even if the footage's folder has been renamed.
+    """
     unknown = [source for source in state.sources.values() if source.content is None]
     if not unknown:
         return
@@ -156,7 +159,7 @@ def adopt_first_format(state: State, files: Sequence[Footage], output: Path, bor
         parts = source.path.split("/")
         moved.update({"/".join(parts[first:]): source for first in range(len(parts))})
     for footage in (footage for footage in files if footage.path.is_file()):
-        folder = _scores_folder(footage, output, border_level)
+        folder = _first_format_scores(footage, output, border_level)
         if footage.name in moved and folder.is_dir():
             moved[footage.name].content = footage.content
         for reply in folder.glob("*.txt"):

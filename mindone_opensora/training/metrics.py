@@ -88,18 +88,17 @@ class Metrics:
 
     def __init__(self, output: Path, first_step: int, last_step: int, validates_first: bool = False) -> None:
         """If the job `validates_first`, the validation of `first_step` is forgotten too."""
-        # tensorboardX imports PyTorch where that is installed, which takes seconds, so only the rank that logs does.
-
         self.output = output
         repeats = validates_first or first_step == 0
+        last_validated = first_step - 1 if repeats else first_step
         with writing(output / FILE):
-            for name, last in ((FILE, first_step), (VALIDATION_FILE, first_step - repeats)):
+            for name, last in ((FILE, first_step), (VALIDATION_FILE, last_validated)):
                 if name == FILE or (output / name).exists():
                     kept = (entry for entry in read_metrics(output / name) if entry["step"] <= last)
                     write_text(output / name, "".join(map(json_line, kept)))
                     for listener in listeners:
                         listener(output / name, None)
-            self._board = Board(output / "tensorboard", first_step + (not repeats))
+            self._board = Board(output / "tensorboard", last_validated + 1)
             for entry in read_metrics(output / FILE) if repeats else ():
                 if entry["step"] == first_step:  # TensorBoard can only hide whole steps
                     self._board.add(entry)

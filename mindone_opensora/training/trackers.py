@@ -21,7 +21,6 @@ from mindone_opensora.training import metrics
 
 log = logging.getLogger(__name__)
 
-
 PYTHON_VARIABLE, REQUIREMENT = "OPENSORA_SWANLAB_PYTHON", "swanlab>=0.10,<0.11"
 _OLDEST = (0, 10)
 _PRINT_VERSION = "from importlib.metadata import version; print(version('swanlab'))"
@@ -31,7 +30,7 @@ def _python() -> list[str]:
     return [os.path.expanduser(os.environ.get(PYTHON_VARIABLE) or sys.executable), "-I"]  # without our PYTHONPATH
 
 
-def require_client() -> None:
+def _require_swanlab() -> None:
     try:
         version = subprocess.run([*_python(), "-c", _PRINT_VERSION], capture_output=True, text=True).stdout.strip()
         if version and tuple(map(int, version.split(".")[:2])) >= _OLDEST:
@@ -46,7 +45,7 @@ def require_client() -> None:
     )
 
 
-class SwanLabProcess:
+class _SwanLabProcess:
     """Stands in for a tracker's run. A slow server cannot hold up the training, as nothing waits for the client."""
 
     def __init__(self, output: Path, **settings: Any) -> None:
@@ -76,7 +75,7 @@ def require_trackers(run: RunConfig) -> None:
     if "wandb" in run.trackers and find_spec("wandb") is None:
         raise UserError("trackers names wandb, which is not installed.", "Install the `wandb` extra.")
     if "swanlab" in run.trackers:
-        require_client()
+        _require_swanlab()
 
 
 def _send(run: Any, entry: dict[str, Any]) -> None:
@@ -93,7 +92,7 @@ def _start(name: str, config: TrainConfig, output: Path) -> Any:
         for entry in sorted(chain(*map(metrics.read_metrics, files)), key=itemgetter("step")):  # it cannot go back
             _send(run, entry)
         return run
-    return SwanLabProcess(output, name=title, log_dir=str(output / "swanlog"), **shared)
+    return _SwanLabProcess(output, name=title, log_dir=str(output / "swanlog"), **shared)
 
 
 @contextmanager
@@ -111,9 +110,10 @@ def tracking(config: TrainConfig, output: Path) -> Iterator[None]:
             )
 
     def pass_on(_file: Path, entry: dict[str, Any] | None) -> None:
-        for name, run in list(runs.items()) if entry else ():
+        if entry is None:
+            return
+        for name, run in list(runs.items()):
             with guarded(name):
-                assert entry
                 _send(run, entry)
 
     for name in dict.fromkeys(map(str, config.run.trackers)):

@@ -76,7 +76,7 @@ def recorded_side(weights: Weights) -> str | None:
     return sampling_defaults(weights).get("expert")
 
 
-def may_be_an_expert(weights: Weights) -> bool:
+def _may_be_an_expert(weights: Weights) -> bool:
     stored_as = recognise(weights.shapes)
     return bool(stored_as and stored_as.expert_folders)
 
@@ -89,7 +89,7 @@ def side_in_name(source: str) -> str | None:
 
 
 def side_of_model(weights: Weights) -> str | None:
-    if sampling_defaults(weights) or not may_be_an_expert(weights):
+    if sampling_defaults(weights) or not _may_be_an_expert(weights):
         return recorded_side(weights)
     return side_in_name(weights.origin)
 
@@ -116,7 +116,7 @@ def sides_of_loras(adapters: Sequence[Weights], usual: str) -> list[str]:
 
 def refuse_both_sides(base: Weights, adapters: Sequence[Weights], remedy: str) -> None:
     """For LoRAs that go into one network."""
-    if not may_be_an_expert(base):
+    if not _may_be_an_expert(base):
         return
     named = {side_of_model(base): base, **{sure_side(adapter): adapter for adapter in adapters}}
     if set(SIDES) <= named.keys():

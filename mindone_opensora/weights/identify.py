@@ -53,7 +53,7 @@ def format_of(weights: Weights, overrides: Mapping[str, Any] | None = None) -> F
         return found
     raise UserError(
         f"{weights.origin} is not a known model; its tensors are {listing(list(weights.shapes), 5)}.",
-        prefix_advice(weights.shapes, lambda shapes: bool(recognise(shapes))) or f"It may be truncated. {supported}",
+        _prefix_advice(weights.shapes, lambda shapes: bool(recognise(shapes))) or f"It may be truncated. {supported}",
     )
 
 
@@ -64,7 +64,7 @@ def identify(weights: Weights, overrides: Mapping[str, Any] | None = None) -> tu
     return found.name, config | {"architectures": [found.name]}
 
 
-def prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:
+def _prefix_advice(shapes: Shapes, is_known: Callable[[Shapes], bool]) -> str:
     """Return a sentence about a prefix on every name, if the names are known without it."""
     prefix = ""
     for part in next(iter(shapes), "").split(".")[:-1][:4]:
@@ -95,7 +95,7 @@ def check_tensors(weights: Weights, expected: Mapping[str, Sequence[int]], optio
     if stored_as and stored_as.why_partial(found):
         remedy = stored_as.why_partial(found)
     elif differences["Missing"]:
-        remedy = prefix_advice(found, lambda shapes: any(name in expected for name in shapes))
+        remedy = _prefix_advice(found, lambda shapes: any(name in expected for name in shapes))
         remedy = remedy or "The file may be truncated, or its config may describe another model."
     else:
         remedy = "Check that the weights and the config belong together."
@@ -103,7 +103,7 @@ def check_tensors(weights: Weights, expected: Mapping[str, Sequence[int]], optio
 
 
 def read_overrides(path: Path, weights: Weights) -> dict[str, Any]:
-    """Read a config.json, a mapping of a few fields, or the model's section of a YAML or Python config."""
+    """Read the file of `convert --config`: a config.json, a few fields, or the model's section of a config."""
     settings = _read_mapping(path)
     if path.suffix == ".json" and named_class(settings):
         return settings

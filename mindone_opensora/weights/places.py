@@ -96,7 +96,7 @@ def with_places(config: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def last_name(place: str) -> str:
+def _last_name(place: str) -> str:
     """Return a file's or folder's own name, unless that is the user's."""
     path = Path(os.path.abspath(os.path.expanduser(place)))
     return "" if not place or "://" in place else "~" if path.name == Path.home().name else path.name
@@ -112,7 +112,7 @@ def for_display(value: Any, field: str = "") -> Any:
         return value
     if _NAMES_WEIGHTS.search(field) and _is_public(value):
         return value
-    return ";".join(map(last_name, value.split(";") if field == "reference_path" else [value]))
+    return ";".join(map(_last_name, value.split(";") if field == "reference_path" else [value]))
 
 
 def without_folders(text: str) -> str:
@@ -125,5 +125,5 @@ def told_apart(paths: Sequence[str]) -> list[str]:
     whole = [Path(os.path.abspath(path)) for path in paths]
     shared = os.path.commonpath([path.parent for path in whole])
     if Path.home().parent.is_relative_to(shared):  # what is left would name a user
-        return [last_name(path) for path in paths]
+        return [_last_name(path) for path in paths]
     return [str(path.relative_to(shared)) for path in whole]

@@ -64,10 +64,10 @@ def renamed(name: str, kind: Any, default: Any = None) -> Rule:
     return Rule(kind, f"`{name}`", lambda value, old: {name: value}, default, clears=True)
 
 
-def optional(name: str, unset: int, default: Any = None) -> Rule:
+def optional(name: str, unset: int) -> Rule:
     """The rule for a number that stood for no value."""
     fate = f"`{name}`, with {unset} as None"
-    return Rule(int, fate, lambda value, old: {name: None if value == unset else value}, default, clears=True)
+    return Rule(int, fate, lambda value, old: {name: None if value == unset else value}, clears=True)
 
 
 def needless(kind: Any, reason: str) -> Rule:
@@ -85,13 +85,13 @@ def only(kind: Any, accepted: tuple[Any, ...], reason: str, remedy: str) -> Rule
     return Rule(kind, f"refused unless {' or '.join(map(str, accepted))}: {reason}", convert)
 
 
-def choice(fate: str, meanings: Mapping[Any, Settings], default: Any = None, kind: Any = str) -> Rule:
+def choice(fate: str, meanings: Mapping[Any, Settings], default: Any = None) -> Rule:
     def convert(value: Any, old: Context) -> Settings:
         if value not in meanings:
             raise old.refusal("it has no counterpart", f"Use {' or '.join(map(str, meanings))}.")
         return meanings[value]
 
-    return Rule(kind, fate, convert, default)
+    return Rule(str, fate, convert, default)
 
 
 def rule(kind: Any, fate: str, default: Any = None) -> Callable[[Convert], Rule]:

@@ -45,7 +45,7 @@ def _expanded(argument: str, table: Table, options: dict[str, Option]) -> str:
     return f"--{matches[0]}{equals}{value}" if matches else argument
 
 
-def parse_flags(
+def _parse_flags(
     parser: Parser, arguments: Sequence[str], table: Table, options: dict[str, Option]
 ) -> tuple[dict[str, Any], str | None, bool]:
     """The options that were given, the config file, and whether to print the config."""
@@ -109,7 +109,7 @@ def read_request(name: str, arguments: Sequence[str]) -> Request:
     parser = Parser("", script.summary)
     parser.prog = name
     options = known_options(FAMILIES[script.family].options if script.family else script.schema)
-    given, path, printing = parse_flags(parser, arguments, script.table, options)
+    given, path, printing = _parse_flags(parser, arguments, script.table, options)
     if script.schema is ConvertConfig and path and path.lower().endswith(".json"):
         given, path = {"architecture": path, **given}, None  # as `mindone-opensora convert --config` takes it
     flags, layers = Layer(COMMAND_LINE, given), _borrowed(script, read_layers(path))

@@ -122,7 +122,8 @@ class Report:
         used = list(sources)
         weights = {source.network: "given" if source.origin else "random" for source in used}
         self.keep(passed, text, **({"weights": weights} if used else {}), **figures)
-        print(f"{'ok  ' if passed else 'FAIL'}  {text}" + f" ({'; '.join(map(str, used))})" * bool(used), flush=True)
+        origins = f" ({'; '.join(map(str, used))})" if used else ""
+        print(f"{'ok  ' if passed else 'FAIL'}  {text}{origins}", flush=True)
 
     def add_error(self, error: Exception, remedy: str = "") -> None:
         self.keep_error(error, remedy)

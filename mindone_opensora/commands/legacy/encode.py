@@ -26,7 +26,7 @@ from mindone_opensora.sampling.prompts import read_prompts
 log = logging.getLogger(__name__)
 
 
-def table_folder(csv_path: str) -> Path:
+def _table_folder(csv_path: str) -> Path:
     table = Path(csv_path).expanduser()
     return table if table.is_dir() else table.parent
 
@@ -60,7 +60,7 @@ def embed(config: EmbedConfig) -> None:
     settings, csv_path = config.embedding, config.table.csv_path
     if sum(map(bool, (csv_path, settings.prompt_path, settings.captions))) != 1:
         raise UserError("The texts need exactly one source.", "Pass --csv_path, --prompt_path or --captions.")
-    folder = Path(settings.output_path or (table_folder(csv_path) if csv_path else "samples/t5_embed")).expanduser()
+    folder = Path(settings.output_path or (_table_folder(csv_path) if csv_path else "samples/t5_embed")).expanduser()
     texts = _captions(config, folder) if csv_path else _prompts(config, folder)
     paths, length = list(texts), settings.model_max_length
     batches = [paths[start : start + settings.batch_size] for start in range(0, len(paths), settings.batch_size)]
@@ -117,7 +117,7 @@ def encode(config: EncodeConfig) -> None:
     settings, written = config.encoding, 0
     with all_ranks(config) as world:
         dataset = load_dataset(config.table.as_data(), need_captions=False)
-        folder = Path(settings.output_path or table_folder(str(config.table.csv_path))).expanduser()
+        folder = Path(settings.output_path or _table_folder(str(config.table.csv_path))).expanduser()
         vae = open_vae(config.vae, config.runtime.enable_flash_attention)
         if not isinstance(vae, FrameAutoencoder):
             raise UserError(f"{vae.source} has no per-frame stage.", "Use `mindone-opensora cache`.")

@@ -18,13 +18,27 @@ micro_frame_size = only(
     int, (17,), "the VAE's own config gives the chunk length", "Set micro_frame_size in the VAE's config.json."
 )
 fit_limit = needless(int, "only the FiT experiment read it")
+refuse_fit = only(bool, (False,), "the FiT experiment is not supported", "Train on several sizes with bucket_config.")
+start_time_folder = Rule(
+    bool,
+    "the script still makes a start-time folder; `mindone-opensora` does not",
+    lambda value, old: {"add_datetime": value},
+    default=True,
+)
 DEVICE: Table = {"device_target": same(str), "mode": same(int)}
 T5: Table = {"t5_model_dir": renamed("t5_model_name_or_path", str), "t5_model_name_or_path": same(str)}
+# What the other tools do without having an option for it, where our defaults differ.
 BUCKET_RULES = {"small_clips": "drop", "short_clips": "drop"}
 CLEANING = {"keep_words": False}
 _AVERAGE = {"ema_warmup": False}
 _OPEN_SORA = _AVERAGE | BUCKET_RULES | CLEANING | {"class_dropout_prob": 0.1}
-_COGVIDEO = {"transform_name": "stretch", "short_clips": "repeat_last", "views_per_clip": 1}
+_COGVIDEO = {
+    "transform_name": "stretch",
+    "short_clips": "repeat_last",
+    "views_per_clip": 1,
+    "invert_image_scale": False,
+    "class_dropout_prob": 0.0,
+}
 TRAINERS: dict[str, dict[str, Any]] = {
     V1_1: _OPEN_SORA,
     V1_2: _OPEN_SORA,
@@ -41,15 +55,6 @@ def rank_count() -> int:
 
 def unread(kind: Any) -> Rule:
     return needless(kind, "the old script did not read it either")
-
-
-def refuse_fit(kind: Any = bool) -> Rule:
-    return only(kind, (False,), "the FiT experiment is not supported", "Train on several sizes with bucket_config.")
-
-
-def start_time_folder(default: bool) -> Rule:
-    fate = "the script still makes a start-time folder; `mindone-opensora` does not"
-    return Rule(bool, fate, lambda value, old: {"add_datetime": value}, default)
 
 
 @rule(str, "`family`, or `sampler` in sampling; v1 (STDiT 1.0) is refused", "v1")
@@ -120,7 +125,7 @@ DENOISER: Table = {
     "space_scale": needless(float, "only STDiT 1.0 read it"),
     "time_scale": needless(float, "only STDiT 1.0 read it"),
     "patchify": needless(str, "its choices give the same result, and weights of each load"),
-    "pre_patchify": refuse_fit(),
+    "pre_patchify": refuse_fit,
     "max_image_size": fit_limit,
     "amp_level": amp_level,
     "dsp": needless(bool, "sequence parallelism always switches axes"),
@@ -132,6 +137,3 @@ DENOISER: Table = {
     "sd_scale_factor": scale_factor,
     **T5,
 }
-
-
-_COGVIDEO |= {"invert_image_scale": False, "class_dropout_prob": 0.0}

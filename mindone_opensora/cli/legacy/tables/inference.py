@@ -92,7 +92,7 @@ INFERENCE: Table = {
     "condition_frame_length": condition_frame_length,
     "condition_frame_edit": same(float),
     "output_path": same(str),
-    "append_timestr": common.start_time_folder(True),
+    "append_timestr": common.start_time_folder,
     "save_format": same(str, "mp4"),
     "save_latent": same(bool),
     "use_vae_decode": same(bool),

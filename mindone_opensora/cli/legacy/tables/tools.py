@@ -44,7 +44,7 @@ INFER_VAE: Table = {
         },
         "center",
     ),
-    "resize_by_max_value": common.refuse_fit(),
+    "resize_by_max_value": common.refuse_fit,
     "vae_checkpoint": same(str, FRAME_VAE),
     "vae_micro_batch_size": same(int, 64),
     "dtype": renamed("vae_dtype", str, "fp32"),

@@ -102,7 +102,7 @@ TRAIN_VAE: Table = {
     "global_bf16": common.global_bf16("dtype"),
     "amp_level": common.amp_level,
     "enable_flash_attention": common.flash_attention,
-    "pre_patchify": common.refuse_fit(),
+    "pre_patchify": common.refuse_fit,
     "max_image_size": common.fit_limit,
     "sd_scale_factor": common.unread(float),
     "mask_ratios": common.unread(dict),

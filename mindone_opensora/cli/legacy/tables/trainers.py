@@ -94,7 +94,7 @@ TRAINER: Table = {
     "sink_size": needless(int, "the loader works ahead by itself"),
     "pretrained_model_path": same(str),
     "output_path": same(str, "output/"),
-    "add_datetime": start_time_folder(True),
+    "add_datetime": start_time_folder,
     "resume": resume,
     "seed": same(int, 3407),
     "epochs": same(int, 10),

@@ -17,7 +17,17 @@ from mindone_opensora.cli.legacy.rules import (
 from mindone_opensora.cli.legacy.tables import V1_1, V1_2, VAE, common, inference, train_vae
 
 _FORM = "the preset or the weights decide the network's form"
-_SCHEDULE = {"num_timesteps": 1000, "transform_scale": 1.0, "diffusion_steps": 1000, "noise_schedule": "linear"}
+_SCHEDULE = {
+    "num_timesteps": 1000,
+    "transform_scale": 1.0,
+    "diffusion_steps": 1000,
+    "noise_schedule": "linear",
+    "learn_sigma": True,
+    "use_kl": False,
+    "sigma_small": False,
+    "predict_xstart": False,
+    "rescale_learned_sigmas": False,
+}
 _NETWORK = {"in_channels": 4, "caption_channels": 4096, "mlp_ratio": 4.0, "pred_sigma": True, "drop_path": 0.0}
 GROUPS = ("dataset", "model", "vae", "text_encoder", "scheduler", "model.vae_2d", "model.vae_temporal")
 _MODELS: dict[str, Settings] = {
@@ -46,11 +56,10 @@ def _download_keys(*groups: str) -> Table:
     return {f"{group}.{key}": rule for group in groups for key, rule in rules.items()}
 
 
-_SCHEDULE |= {"learn_sigma": True, "use_kl": False, "sigma_small": False, "predict_xstart": False}
-_SCHEDULE |= {"rescale_learned_sigmas": False}
 _FEATURES = _off("upstream's stored features are not read", "Train on the clips, and store features with `cache`.")
 
-_BOTH: Table = {
+# The keys of these three tables change no result, or are accepted at upstream's own default alone.
+_INERT: Table = {
     **_download_keys("model", "vae", "text_encoder"),
     **_fixed("the noise schedule is the released one", {f"scheduler.{key}": v for key, v in _SCHEDULE.items()}),
     **_fixed(_FORM, {f"model.{key}": value for key, value in _NETWORK.items()}),
@@ -59,8 +68,8 @@ _BOTH: Table = {
     "text_encoder.device": needless(str, "device_target decides it"),
 }
 
-TRAIN: Table = {
-    **_BOTH,
+_INERT_IN_TRAINING: Table = {
+    **_INERT,
     **_download_keys("model.vae_2d"),
     **_fixed("training does not normalise latents", {"model.shift": 0.0, "model.scale": 1.0}),
     **dict.fromkeys(("load_text_features", "load_video_features", "dataset.dummy_text_feature"), _FEATURES),
@@ -76,8 +85,8 @@ TRAIN: Table = {
     "start_from_scratch": needless(bool, "a run that is not resumed starts at step 0"),
 }
 
-SAMPLE: Table = {
-    **_BOTH,
+_INERT_IN_SAMPLING: Table = {
+    **_INERT,
     **_fixed("sampling takes continuous times", {"scheduler.use_discrete_timesteps": False}),
     **dict.fromkeys(
         (
@@ -244,7 +253,7 @@ UPSTREAM_TRAIN: Table = {
     "grad_clip": grad_clip,
     "ema_decay": same(float, 0.9999),
     **train_vae.OBJECTIVE,
-    **TRAIN,
+    **_INERT_IN_TRAINING,
 }
 
 UPSTREAM_SAMPLE: Table = {
@@ -268,5 +277,5 @@ UPSTREAM_SAMPLE: Table = {
     **{name: same(str) for name in ("prompt_path", "aspect_ratio", "num_frames", "camera_motion")},
     **dict.fromkeys(("reference_path", "mask_strategy"), common.per_prompt),
     "image_size": common.image_size,
-    **SAMPLE,
+    **_INERT_IN_SAMPLING,
 }
