@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import os
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -19,46 +18,10 @@ from mindone_opensora.config.preparation import CaptionsConfig
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.preparation.analysis import reply_file
 from mindone_opensora.preparation.clips import Clip
+from mindone_opensora.preparation.replies import objection, tidy
 
-LONGEST = 9000  # characters, which leaves room for a trigger word
-_OPENING = re.compile(
-    r"^(?:in (?:the|this) (?:video|clip|image|picture|photo),"
-    r"|(?:the|this|these) (?:video|clip|image|picture|photo|frame)s? (?:show|depict|feature|capture|display)s?)\s+",
-    re.IGNORECASE,
-)
-_THOUGHTS = r"(?:think|thinking|thought|reasoning)[>\]▷]"
-_THOUGHTS_START = re.compile(rf"[<\[◁]{_THOUGHTS}", re.IGNORECASE)
-_THOUGHTS_END = re.compile(rf"[<\[◁]/{_THOUGHTS}", re.IGNORECASE)
-_WRAPPING = re.compile(r"</?answer>|<\|\w{1,30}\|>|[\x00-\x1f\ud800-\udfff]")
-_JSON = re.compile(r"""\{\s*["'][\w ]{1,40}["']\s*:|^\[\s*["{]""")
-_DECLINING = re.compile(
-    r"(?:I['’]m sorry|I am sorry|sorry,|I apologi[sz]e|as an AI\b|I can(?:not|['’]t)\b"
-    r"|I(?:['’]m| am) (?:unable|not able)|很?抱歉|对不起|我无法)",
-    re.IGNORECASE,
-)
 MAX_FAILURES_IN_A_ROW = 10
 _FINISHED = (None, "", "stop", "eos", "eos_token", "stop_sequence", "end_turn")  # as various servers say it
-
-
-def tidy(reply: str) -> str:
-    """One line, without a reasoning model's thoughts or a stock opening. Thoughts that never end leave nothing."""
-    answer = _THOUGHTS_END.split(reply)[-1]
-    if _THOUGHTS_START.search(answer):
-        return ""
-    text = " ".join(_WRAPPING.sub(" ", answer).split())
-    rest = _OPENING.sub("", text)
-    return text if rest == text else rest[:1].upper() + rest[1:]
-
-
-def objection(text: str, may_be_json: bool) -> str | None:
-    """Why a tidied reply is no caption."""
-    if len(text) > LONGEST:
-        return "the reply is too long; ask for less in caption_prompt"
-    if "```" in text or (_JSON.search(text) and not may_be_json):
-        return "the reply is JSON or code; ask for plain text in caption_prompt"
-    if _THOUGHTS_START.search(text):
-        return "the reply holds the model's thoughts"
-    return "the model declined to describe it" if _DECLINING.match(text) else None
 
 
 class NoCaption(Exception):

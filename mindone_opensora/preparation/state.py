@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_json, write_text
-from mindone_opensora.preparation.captioner import objection
 from mindone_opensora.preparation.footage import STATE_FILE
+from mindone_opensora.preparation.replies import objection
 from mindone_opensora.preparation.tables import DROPPED, FROM_MODEL, SOURCE, TRAIN, VAL, Row, is_formula_error
 
 STATE_VERSION = 2

@@ -10,7 +10,8 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
-from mindone_opensora.reports.pages import chart, embedded, is_ours_or_free, write_page
+from mindone_opensora.reports.pages import is_ours_or_free, write_page
+from mindone_opensora.reports.report import chart, embedded
 from mindone_opensora.weights.places import for_display, told_apart
 
 log = logging.getLogger(__name__)

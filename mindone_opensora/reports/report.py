@@ -1,8 +1,10 @@
 """`report`: one page about a run, which needs no other file. It only reads, so the run may still be going."""
 
+import io
 import logging
 import math
 import statistics
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -10,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.yaml_file import read_yaml
-from mindone_opensora.reports.pages import Series, chart, embedded, is_ours_or_free, write_page
+from mindone_opensora.reports.pages import is_ours_or_free, write_page
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.places import told_apart, without_folders
@@ -21,11 +25,51 @@ from mindone_opensora.weights.places import told_apart, without_folders
 log = logging.getLogger(__name__)
 
 Entries = Sequence[dict[str, Any]]
+Series = Mapping[str, np.ndarray]  # each [points, 2]: step and value
+_MOST_POINTS = 400
+_FEW_POINTS = 40
 _KIND = "report"
 PREVIEW_BYTES = 30 << 20
 _MEDIA_TYPES = {".mp4": "video/mp4", ".png": "image/png"}
 _BOOKKEEPING = {"step", "epoch", "samples", "samples_per_s", "step_s", "data_wait_s"}
 _TITLES = {"loss": "Loss", "grad_norm": "Gradient norm, before clipping", "lr": "Learning rate"}
+
+
+def _colour(name: str) -> str | None:
+    """A numbered series has its colour in every chart."""
+    return f"C{int(name[1:]) - 1}" if name.startswith("#") else None
+
+
+def embedded(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{b64encode(content).decode()}"
+
+
+def chart(series: Series, unit: str = "", along: str = "step") -> bytes:
+    """Draw the series. A long one is the means of stretches, in a band of their extremes, so no spike is lost."""
+    figure = Figure(figsize=(5.4, 2.7), layout="constrained")
+    axes = figure.subplots()
+    for name, points in series.items():
+        stretches = np.array_split(points, min(len(points), _MOST_POINTS))
+        steps, means = np.array([stretch.mean(0) for stretch in stretches]).T
+        (line,) = axes.plot(
+            steps, means, "o-" if len(points) <= _FEW_POINTS else "-", lw=1.2, ms=3, label=name, color=_colour(name)
+        )
+        if len(points) > _MOST_POINTS:
+            low, high = ([extreme(stretch[:, 1]) for stretch in stretches] for extreme in (np.min, np.max))
+            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, lw=0)
+    values = np.concatenate([points[:, 1] for points in series.values()])
+    if values.min() > 0 and values.max() > 30 * values.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
+    if len(series) > 1 or next(iter(series)).startswith("#"):
+        axes.legend(frameon=False, ncols=-(-len(series) // 6))
+    axes.set(xlabel=along, ylabel=unit)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "step", min_n_ticks=1))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    stream = io.BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()
 
 
 def _is_number(value: Any) -> bool:

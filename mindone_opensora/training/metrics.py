@@ -2,58 +2,22 @@
 
 import json
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
-from tensorboardX.summary import scalar
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_text
 from mindone_opensora.base.waiting import ProgressBar
 from mindone_opensora.parallel.exchange import Exchange
 
-_FLUSH_SECONDS = 30
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
 # Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
 listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
 _AT_THE_START = 0
-
-
-class Board:
-    """Writes TensorBoard events in the caller's thread. SummaryWriter's dies on a full disk, and then blocks."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        """What earlier jobs logged from `first_step` on is hidden."""
-        folder.mkdir(exist_ok=True)
-        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
-        self._flushed_at = time.monotonic()
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
-
-    def _write(self, **fields: Any) -> None:
-        self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-    def add(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            if isinstance(value, float) and math.isfinite(value):
-                self._write(step=values["step"], summary=scalar(name, value))
-        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
-            self.flush()
-
-    def flush(self) -> None:
-        self._file.flush()
-        self._flushed_at = time.monotonic()
-
-    def close(self) -> None:
-        with suppress(OSError):  # a run that ends well has flushed already, and one that does not has its own error
-            self._file.close()
 
 
 @contextmanager
@@ -88,6 +52,9 @@ class Metrics:
 
     def __init__(self, output: Path, first_step: int, last_step: int, validates_first: bool = False) -> None:
         """If the job `validates_first`, the validation of `first_step` is forgotten too."""
+        # tensorboardX imports PyTorch where that is installed, which takes seconds, so only the rank that logs does.
+        from mindone_opensora.training.board import Board
+
         self.output = output
         repeats = validates_first or first_step == 0
         last_validated = first_step - 1 if repeats else first_step

@@ -13,7 +13,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.training.metrics import Board, Metrics
+from mindone_opensora.training.board import Board
+from mindone_opensora.training.metrics import Metrics
 from tests import plain_runs
 from tests.plain_runs import results, saved_steps, train_plainly
 

@@ -7,7 +7,7 @@ import pytest
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.reports import pages, report
+from mindone_opensora.reports import report
 from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, SkippedClips, json_line, read_metrics
 
 MARKUP = '</td><script>alert("x")</script><img src=//a onerror=b> & 猫'
@@ -75,7 +75,7 @@ def test_previews_beyond_the_limit_are_counted_and_the_newest_stay(run, monkeypa
 def test_a_spike_in_a_long_run_is_drawn():
     points = np.stack([np.arange(100_000), np.ones(100_000)], 1)
     points[54_321, 1] = 25
-    drawn = pages.chart({"": points})
+    drawn = report.chart({"": points})
     assert b"<!-- 25 -->" in drawn and len(drawn) < 100_000
 
 
