@@ -38,7 +38,7 @@ class Conv(nn.Cell):
 
 
 class CausalConv(nn.Cell):
-    """A cubic kernel on [B, C, T, H, W] that sees zeros before the first frame, and nothing after the last."""
+    """A cubic kernel on [B, C, T, H, W] that sees zeros before the clip, and nothing after it."""
 
     def __init__(
         self, inputs: int, outputs: int, size: int, kernels: Kernels, time_stride: int = 1, bias: bool = True
