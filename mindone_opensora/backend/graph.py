@@ -68,6 +68,17 @@ def dtype_name(dtype: Any) -> str:
     return host_type(dtype).name
 
 
+class Method(nn.Cell):
+    """One method of a Cell. A Cell has one signature, so each further graph of it needs a Cell of its own."""
+
+    def __init__(self, cell: nn.Cell, name: str = "construct") -> None:
+        super().__init__(auto_prefix=False)
+        self.cell, self.method = cell, name
+
+    def construct(self, *inputs: Tensor) -> Any:
+        return self.cell(*inputs) if self.method == "construct" else getattr(self.cell, self.method)(*inputs)
+
+
 class Graph:
     """A Cell that is compiled once for all shapes (`dynamic`), or once for each shape."""
 

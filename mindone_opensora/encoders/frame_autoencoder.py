@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend import kernels
-from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.backend.graph import Field, Graph, Method, to_array
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.tools import ReconstructionConfig
@@ -28,22 +28,15 @@ FRAME_LATENT_SCALE = 0.18215  # Stable Diffusion 1's, which the released models 
 _BYTES_PER_VALUE = 10  # for each pixel and channel of the first level; fitted to the dry run
 
 
-class _Stage(nn.Cell):
+class Encode(nn.Cell):
     def __init__(self, vae: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
         self.vae = vae
 
-
-class Encode(_Stage):
     def construct(self, x: Tensor) -> Tensor:
         if x.dtype == ms.uint8:  # bytes are a quarter of the transfer, and the device converts them faster
             x = x.astype(ms.float32).transpose(0, 3, 1, 2) / 127.5 - 1.0
         return ops.cat(posterior(self.vae.encode(x)), 1)
-
-
-class Decode(_Stage):
-    def construct(self, x: Tensor) -> Tensor:
-        return self.vae.decode(x)
 
 
 def _as_frames(video: np.ndarray) -> np.ndarray:
@@ -67,7 +60,7 @@ class FrameCodec:
             Encode(spatial), [Field("x", "uint8", ("N", "H", "W", colours))], title="the VAE's encoder"
         )
         self._decode_frames = Graph(
-            Decode(spatial), [Field("x", "float32", ("N", features, "H", "W"))], title="the VAE's decoder"
+            Method(spatial, "decode"), [Field("x", "float32", ("N", features, "H", "W"))], title="the VAE's decoder"
         )
 
     def _per_frame(self, graph: Graph, frames: np.ndarray) -> np.ndarray:

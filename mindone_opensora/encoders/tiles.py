@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import Field, Graph, dtype_name, to_array
+from mindone_opensora.backend.graph import Field, Graph, Method, dtype_name, to_array
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 Convert = Callable[[np.ndarray], np.ndarray]  # on [B, C, T, H, W]
@@ -64,17 +64,6 @@ def by_squares(run: Convert, clip: np.ndarray, side: int, side_out: int, overlap
     return by_tiles(run, clip, cuts, cuts)
 
 
-class _Call(nn.Cell):
-    """A Cell has one signature, so each graph of a half needs a Cell of its own."""
-
-    def __init__(self, half: nn.Cell) -> None:
-        super().__init__(auto_prefix=False)
-        self.half = half
-
-    def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.half(*inputs)
-
-
 class InChunks:
     def __init__(self, half: nn.Cell, cuts: Callable[[int], Sequence[int]]) -> None:
         """`cuts` gives the frames at which the later chunks of a clip of some length begin."""
@@ -86,7 +75,7 @@ class InChunks:
         if len(caches) not in self._graphs:
             fields = [Field(n, dtype_name(c.dtype), (*c.shape[:3], f"{n} H", f"{n} W")) for n, c in named.items()]
             clip = Field("x", "float32", (*x.shape[:2], "T", "H", "W"))
-            self._graphs[len(caches)] = Graph(_Call(self.half), [clip, *fields], title="a part of the VAE")
+            self._graphs[len(caches)] = Graph(Method(self.half), [clip, *fields], title="a part of the VAE")
         return self._graphs[len(caches)]({"x": x, **named})
 
     def __call__(self, clip: np.ndarray) -> np.ndarray:

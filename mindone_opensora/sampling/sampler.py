@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import nn
 
-from mindone_opensora.backend.graph import Batch, Field, Graph, to_array
+from mindone_opensora.backend.graph import Batch, Field, Graph, Method, to_array
 from mindone_opensora.base.rng import generator
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.diffusion.multistep import multistep, spaced_times
@@ -22,22 +22,15 @@ def noise_source(seed: int, prompt: str, repeat: int = 0, loop: int = 0) -> Nois
     return partial(generator, seed, "sampling", zlib.crc32(prompt.encode(errors="replace")), repeat, loop)
 
 
-class _Text(nn.Cell):
-    def __init__(self, denoiser: Denoiser) -> None:
-        super().__init__(auto_prefix=False)
-        self.denoiser = denoiser
-
-    def construct(self, *inputs: Tensor) -> Tensor:
-        return self.denoiser.project_text(*inputs)
-
-
 class SamplingGraphs:
     """Each is compiled when it is first called. They hold no state of a video."""
 
     def __init__(self, denoiser: Denoiser, dynamic: bool) -> None:
         self.channels = denoiser.channels
         self.per_sample = {f.name for f in (*denoiser.inputs, *denoiser.text_inputs) if f.shape[:1] == ("B",)}
-        self.text = Graph(_Text(denoiser), denoiser.text_inputs, dynamic) if denoiser.text_inputs else None
+        self.text = (
+            Graph(Method(denoiser, "project_text"), denoiser.text_inputs, dynamic) if denoiser.text_inputs else None
+        )
         self.denoiser = Graph(denoiser, denoiser.fields, dynamic, "the denoiser")
 
 

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from mindspore import Tensor, nn
 
 from mindone_opensora.backend import kernels
-from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.backend.graph import Field, Graph, Method, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import TilingConfig
 from mindone_opensora.config.tools import ReconstructionConfig
-from mindone_opensora.encoders.tiles import Convert, by_squares
+from mindone_opensora.encoders.tiles import by_squares
 from mindone_opensora.families.causal_vae.vae import PRESETS, CausalVAE, CausalVAEConfig
 from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import to_pixels
@@ -33,23 +32,22 @@ def time_chunks(frames: int, length: int) -> list[tuple[int, int]]:
     return [(start, min(start + length, frames)) for start in range(0, max(frames - 1, 1), length - 1)]
 
 
-def _tiled(convert: Convert, x: np.ndarray, length: int, side: int, side_out: int, overlap: float) -> np.ndarray:
+def _converted(graph: Graph, x: np.ndarray, tiling: Tiling | None, encodes: bool) -> np.ndarray:
+    def whole(part: np.ndarray) -> np.ndarray:
+        return to_array(graph({"x": part}))
+
+    if tiling is None:
+        return whole(x)
+    pixels, latents = tiling.tile_sample_min_size, tiling.tile_latent_min_size
+    side, side_out = (pixels, latents) if encodes else (latents, pixels)
+    length = tiling.tile_sample_min_size_t if encodes else tiling.tile_latent_min_size_t
     if x.shape[2] <= length and max(x.shape[3:]) <= side:
-        return convert(x)
+        return whole(x)
     parts = [
-        by_squares(convert, x[:, :, start:stop], side, side_out, overlap)[:, :, 1 if start else 0 :]
+        by_squares(whole, x[:, :, start:stop], side, side_out, tiling.tile_overlap_factor)[:, :, 1 if start else 0 :]
         for start, stop in time_chunks(x.shape[2], length)
     ]
     return np.concatenate(parts, 2)
-
-
-class _OneWay(nn.Cell):
-    def __init__(self, vae: CausalVAE, encodes: bool) -> None:
-        super().__init__(auto_prefix=False)
-        self.vae, self.encodes = vae, encodes
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.vae.encode(x) if self.encodes else self.vae.decode(x)
 
 
 class CausalCodec:
@@ -57,31 +55,17 @@ class CausalCodec:
 
     def __init__(self, vae: CausalVAE) -> None:
         self.config = vae.config
-        self._encode = Graph(
-            _OneWay(vae, True), [Field("x", "float32", ("B", 3, "T", "H", "W"))], title="the VAE's encoder"
-        )
+        video = Field("x", "float32", ("B", 3, "T", "H", "W"))
         latents = Field("x", "float32", ("B", self.config.latent_channels, "T", "H", "W"))
-        self._decode = Graph(_OneWay(vae, False), [latents], title="the VAE's decoder")
+        self._encode = Graph(Method(vae, "encode"), [video], title="the VAE's encoder")
+        self._decode = Graph(Method(vae, "decode"), [latents], title="the VAE's decoder")
 
     def encode(self, video: np.ndarray, tiling: Tiling | None = None) -> np.ndarray:
         """The mean and the unclamped log-variance, joined on axis 1."""
-
-        def whole(x: np.ndarray) -> np.ndarray:
-            return to_array(self._encode({"x": x}))
-
-        if tiling is None:
-            return whole(video)
-        sides = tiling.tile_sample_min_size, tiling.tile_latent_min_size
-        return _tiled(whole, video, tiling.tile_sample_min_size_t, *sides, tiling.tile_overlap_factor)
+        return _converted(self._encode, video, tiling, encodes=True)
 
     def decode(self, latents: np.ndarray, tiling: Tiling | None = None) -> np.ndarray:
-        def whole(z: np.ndarray) -> np.ndarray:
-            return to_array(self._decode({"x": z}))
-
-        if tiling is None:
-            return whole(latents)
-        sides = tiling.tile_latent_min_size, tiling.tile_sample_min_size
-        return _tiled(whole, latents, tiling.tile_latent_min_size_t, *sides, tiling.tile_overlap_factor)
+        return _converted(self._decode, latents, tiling, encodes=False)
 
     def round_trip(self, video: np.ndarray, tiling: Tiling | None = None) -> np.ndarray:
         """Through the posterior's mean. The last frame is repeated up to a length that the decoder can give."""

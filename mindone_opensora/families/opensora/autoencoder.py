@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mindone_opensora.backend.graph import Field, Graph, to_array
-from mindone_opensora.encoders.frame_autoencoder import FRAME_LATENT_SCALE, Decode, Encode, FrameAutoencoder, FrameCodec
+from mindone_opensora.backend.graph import Field, Graph, Method, to_array
+from mindone_opensora.encoders.frame_autoencoder import FRAME_LATENT_SCALE, Encode, FrameAutoencoder, FrameCodec
 from mindone_opensora.families.opensora.vae import PRESETS, OpenSoraVAE, OpenSoraVAEConfig
 from mindone_opensora.modeling.autoencoder import draw_latents, sample_latents
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
@@ -20,7 +20,9 @@ class VideoCodec(FrameCodec):
             Encode(temporal), [Field("x", "float32", ("B", features, "T", "H", "W"))], title="the temporal encoder"
         )
         self._lengthen = Graph(
-            Decode(temporal), [Field("x", "float32", ("B", latents, "T", "H", "W"))], title="the temporal decoder"
+            Method(temporal, "decode"),
+            [Field("x", "float32", ("B", latents, "T", "H", "W"))],
+            title="the temporal decoder",
         )
 
     def moments(self, frame_latents: np.ndarray) -> np.ndarray:
