@@ -88,7 +88,7 @@ class ChunkedSpace(LatentSpace, Protocol):
 
 
 @dataclass(frozen=True)
-class FrameLatents:
+class FrameLatents(LatentSpace):
     """The latents of the per-frame VAE by itself."""
 
     vae_2d: SpatialConfig
@@ -109,9 +109,6 @@ class FrameLatents:
 
     def frames_of_first(self, count: int, frames: int) -> int:
         return min(count, frames)
-
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
-        return frames, height // self.vae_2d.downscale, width // self.vae_2d.downscale
 
     def normalise(self, latents: np.ndarray) -> np.ndarray:
         return latents * np.float32(FRAME_LATENT_SCALE)

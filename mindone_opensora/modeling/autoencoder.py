@@ -30,7 +30,8 @@ class LatentSpace(Protocol):
 
     def latent_frames(self, frames: int) -> int: ...
 
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]: ...
+    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
+        return self.latent_frames(frames), height // self.downscale, width // self.downscale
 
     def normalise(self, latents: np.ndarray) -> np.ndarray: ...
 

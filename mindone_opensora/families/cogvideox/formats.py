@@ -59,10 +59,6 @@ _VAE: Fields = {
     "scaling_factor": 1.15258426,
     "invert_scale_latents": False,
 }
-VAES = {
-    name: _VAE if name == "2b" else _VAE | {"scaling_factor": 0.7, "invert_scale_latents": name.startswith("1.5")}
-    for name in TRANSFORMERS
-}
 SNR_SHIFTS = {name: 3.0 if name == "2b" else 1.0 for name in TRANSFORMERS}
 # What diffusers takes for a field that a scheduler's config leaves out, where that differs from every released one.
 SCHEDULER_DEFAULTS: Fields = {

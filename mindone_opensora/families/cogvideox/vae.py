@@ -12,6 +12,7 @@ from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.layers.embeddings import MAX_POSITIONS
 from mindone_opensora.layers.norm import GroupNorm
+from mindone_opensora.modeling.autoencoder import LatentSpace
 
 EPS = 1e-6
 TIME_LEVELS = 2  # the first levels of each half also halve or double the frames
@@ -20,7 +21,7 @@ Caches = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
-class CogVideoXVAEConfig:
+class CogVideoXVAEConfig(LatentSpace):
     """Diffusers' fields and defaults, which are the 2b model's. The sample size, in pixels, is twice a tile's."""
 
     kind: ClassVar[str] = "AutoencoderKLCogVideoX"
@@ -62,9 +63,6 @@ class CogVideoXVAEConfig:
     def latent_frames(self, frames: int) -> int:
         """For 8N + 1 frames."""
         return (frames - 1) // self.temporal_compression_ratio + 1
-
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
-        return self.latent_frames(frames), height // self.downscale, width // self.downscale
 
     def normalise(self, latents: np.ndarray) -> np.ndarray:
         return latents * np.float32(self.scaling_factor)

@@ -13,10 +13,11 @@ from mindone_opensora.encoders.spatial_vae import SpatialConfig, SpatialVAE
 from mindone_opensora.encoders.vae_blocks import ResidualUnit
 from mindone_opensora.families.opensora.temporal_vae import TemporalConfig, TemporalVAE
 from mindone_opensora.layers.parameter import constant, parameter
+from mindone_opensora.modeling.autoencoder import LatentSpace
 
 
 @dataclass(frozen=True)
-class OpenSoraVAEConfig:
+class OpenSoraVAEConfig(LatentSpace):
     """The defaults are the released model."""
 
     kind: ClassVar[str] = "VideoAutoencoderPipeline"
@@ -55,9 +56,6 @@ class OpenSoraVAEConfig:
             covered += max(length - left_over * self.vae_temporal.downscale, 0)  # the padding is at a chunk's front
             count = max(count - self.latent_frames(length), 0)
         return covered
-
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
-        return self.latent_frames(frames), height // self.vae_2d.downscale, width // self.vae_2d.downscale
 
     def normalise(self, latents: np.ndarray) -> np.ndarray:
         return (latents - _by_channel(self.shift)) / _by_channel(self.scale)

@@ -23,11 +23,12 @@ from mindone_opensora.families.wan.vae_layers import (
     Upsampler,
 )
 from mindone_opensora.layers.conv import Conv
+from mindone_opensora.modeling.autoencoder import LatentSpace
 from mindone_opensora.modeling.loading import parse_architecture
 
 
 @dataclass(frozen=True)
-class WanVAEConfig:
+class WanVAEConfig(LatentSpace):
     kind: ClassVar[str] = "AutoencoderKLWan"
 
     base_dim: int
@@ -69,9 +70,6 @@ class WanVAEConfig:
 
     def latent_frames(self, frames: int) -> int:
         return (frames - 1) // releases.FRAME_STEP + 1
-
-    def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
-        return self.latent_frames(frames), height // self.downscale, width // self.downscale
 
     def _statistics(self) -> np.ndarray:
         return np.array([self.latents_mean, self.latents_std], np.float32).reshape(2, -1, 1, 1, 1)
