@@ -40,7 +40,9 @@ class ProjectedTextDenoiser(Denoiser):
 
     def project_text(self, *inputs: Tensor) -> Tensor:
         text = self.network.embed_text(self.network.y_embedder.blank(*inputs))
-        return ops.cat(self.network.project_text(text), 2)
+        return ops.cat(
+            [self.network.block_at(index).cross_attn.project(text) for index in range(self.network.block_count)], 2
+        )
 
     def predict(self, noisy: Tensor, timestep: Tensor, conditions: tuple[Tensor, ...]) -> Tensor:
         (text, mask, x_mask), sizes = conditions[:3], conditions[3:]

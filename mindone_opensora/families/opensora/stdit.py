@@ -83,8 +83,7 @@ class STDiT(nn.Cell):
     - `units()`: the blocks, which are the units of recomputation;
     - `conditions(timestep, sizes)`: the blocks' modulation [B, 1, rows, D] and the final layer's condition
       [B, 1, 1, D], each at the real time and at time 0;
-    - `project_text(text)`: every block's keys and values;
-    - `run_blocks(tokens, modulation, texts, keep, rotation, positions)`, where `texts` has an entry for each block.
+    - `block_at(index)`: the blocks, in the order in which they run.
     """
 
     def __init__(self, config: STDiTConfig, kernels: Kernels, group: Group, patch_draw: Draw | None = None) -> None:
@@ -129,7 +128,10 @@ class STDiT(nn.Cell):
         keep = None
         if mask is not None:
             keep = self.key_mask(repeat_to((mask != 0).astype(ms.float32), batch), frames * tokens.shape[2])
-        return self.run_blocks(tokens, modulation.astype(ms.float32), texts, keep, self.rope(batch, frames), positions)
+        modulation, rotation = modulation.astype(ms.float32), self.rope(batch, frames)
+        for index in range(self.block_count):
+            tokens = self.block_at(index)(tokens, modulation, texts[index], keep, rotation, positions)
+        return tokens
 
     def denoise(
         self,

@@ -97,24 +97,8 @@ class STDiT2(STDiT):
     def modulation(self, level: Tensor, space: Tensor, time: Tensor) -> Tensor:
         return ops.cat((self.t_block(level + space), self.t_block_temp(level + time)), 1).reshape(-1, 1, 9, self.width)
 
-    def project_text(self, text: Tensor) -> tuple[Tensor, ...]:
-        projected: tuple[Tensor, ...] = ()
-        for index in range(len(self.blocks)):
-            projected += (self.blocks[index].cross_attn.project(text),)
-        return projected
-
-    def run_blocks(
-        self,
-        x: Tensor,
-        modulation: Tensor,
-        texts: tuple[Tensor, ...],
-        keep: Tensor | None,
-        rotation: Tensor,
-        positions: Tensor,
-    ) -> Tensor:
-        for index in range(len(self.blocks)):
-            x = self.blocks[index](x, modulation, texts[index], keep, rotation, positions)
-        return x
+    def block_at(self, index: int) -> nn.Cell:
+        return self.blocks[index]
 
     def construct(
         self,

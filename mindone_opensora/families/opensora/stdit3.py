@@ -80,26 +80,8 @@ class STDiT3(STDiT):
         rows = (-1, 1, 6, self.width)
         return self.t_block(now).reshape(rows), self.t_block(clean).reshape(rows), now, clean
 
-    def project_text(self, text: Tensor) -> tuple[Tensor, ...]:
-        projected: tuple[Tensor, ...] = ()
-        for index in range(len(self.spatial_blocks)):
-            projected += (self.spatial_blocks[index].cross_attn.project(text),)
-            projected += (self.temporal_blocks[index].cross_attn.project(text),)
-        return projected
-
-    def run_blocks(
-        self,
-        x: Tensor,
-        modulation: Tensor,
-        texts: tuple[Tensor, ...],
-        keep: Tensor | None,
-        rotation: Tensor,
-        positions: Tensor,
-    ) -> Tensor:
-        for index in range(len(self.spatial_blocks)):
-            x = self.spatial_blocks[index](x, modulation, texts[2 * index], keep, rotation, positions)
-            x = self.temporal_blocks[index](x, modulation, texts[2 * index + 1], keep, rotation, positions)
-        return x
+    def block_at(self, index: int) -> nn.Cell:
+        return self.temporal_blocks[index // 2] if index % 2 else self.spatial_blocks[index // 2]
 
     def construct(
         self,
