@@ -9,7 +9,7 @@ from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.buckets import Side
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
-from mindone_opensora.config.section import Section, Trait, option
+from mindone_opensora.config.section import AnySection, Section, Trait, option
 
 MAX_SAMPLES = 1_000_000
 MAX_PROMPT_LENGTH = 10_000
@@ -186,6 +186,12 @@ class SampleConfig(CommandConfig):
     vae: DecoderConfig = DecoderConfig()
     text: PromptEncoderConfig = PromptEncoderConfig()
     parallel: SamplingRanksConfig = SamplingRanksConfig()
+
+    def chosen_for(self, section: type[AnySection]) -> AnySection:
+        """Return a family's own section, with the values that are set here under the same names."""
+        parts = (self.sampling, self.vae, self.text)
+        chosen = {name: value for part in parts for name, value in part.model_dump(exclude_unset=True).items()}
+        return section(**{name: value for name, value in chosen.items() if name in section.model_fields})
 
     def check_complete(self) -> None:
         self.sampling.check_complete()

@@ -12,7 +12,7 @@ from mindone_opensora.backend.kernels import Bounds
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
-from mindone_opensora.config.encoders import DecoderConfig, TextConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.diffusion.process import Process, RectifiedFlow
@@ -37,16 +37,6 @@ class DenoiserArchitecture(Architecture, Protocol):
 
     @property
     def model_max_length(self) -> int: ...
-
-
-class Encoders(NamedTuple):
-    """What the options of `sample` say about the encoders."""
-
-    text: TextConfig
-    vae: DecoderConfig
-    fused_attention: bool | None
-    pipeline: str | None
-    image_encoder: str | None = None
 
 
 class Source(NamedTuple):
@@ -133,9 +123,9 @@ class DiffusionModel(ABC):
         self.architecture, self.text, self.vae = architecture, text, vae
 
     @classmethod
-    def for_sampling(cls, architecture: DenoiserArchitecture, encoders: Encoders, facts: Fields) -> "DiffusionModel":
-        text = cls.text_class(encoders.text, architecture.model_max_length)
-        return cls(architecture, text, cls.vae_class(encoders.vae, encoders.fused_attention))
+    def for_sampling(cls, architecture: DenoiserArchitecture, config: SampleConfig, facts: Fields) -> "DiffusionModel":
+        text = cls.text_class(config.text, architecture.model_max_length)
+        return cls(architecture, text, cls.vae_class(config.vae, config.runtime.enable_flash_attention))
 
     @classmethod
     def sampling_defaults(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:

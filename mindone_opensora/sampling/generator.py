@@ -15,7 +15,7 @@ from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.data.old_caches import read_stored_prompt
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel, Encoders
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ONE_PROCESS, Topology
 from mindone_opensora.sampling.experts import Experts, open_experts, with_loras
@@ -105,15 +105,7 @@ class LoadingGenerator(Generator):
         self._stale: set[str] = set()  # its tensors that other LoRAs have changed since
         self._plain = self._adapted = experts
         self._take(with_loras(experts, config.sampling), config.sampling)
-        config = self.defaults.under(config)
-        encoders = Encoders(
-            config.text,
-            config.vae,
-            self.runtime.enable_flash_attention,
-            config.sampling.model_path,
-            config.sampling.image_encoder_path,
-        )
-        model = self._class.for_sampling(self._architecture, encoders, self.defaults.record)
+        model = self._class.for_sampling(self._architecture, self.defaults.under(config), self.defaults.record)
         super().__init__(model, self.defaults, ranks)
         model.vae.check_channels(model.vae.space.channels, self._architecture.latent_channels)
         for encoder in model.video_encoders():

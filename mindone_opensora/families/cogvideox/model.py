@@ -14,6 +14,7 @@ from mindone_opensora.conditioning.images import NoisedImage
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.solvers import Schedule
 from mindone_opensora.diffusion.times import WholeTimes
@@ -34,7 +35,6 @@ from mindone_opensora.modeling.diffusion import (
     Clips,
     DenoiserArchitecture,
     DiffusionModel,
-    Encoders,
     Prompts,
     Source,
     Work,
@@ -120,11 +120,9 @@ class CogVideoX(DiffusionModel):
         return cls(architecture, config.model, schedule)
 
     @classmethod
-    def for_sampling(cls, architecture: DenoiserArchitecture, encoders: Encoders, facts: Fields) -> "CogVideoX":
+    def for_sampling(cls, architecture: DenoiserArchitecture, config: SampleConfig, facts: Fields) -> "CogVideoX":
         assert isinstance(architecture, CogVideoXConfig)
-        chosen = encoders.vae.model_dump(exclude_unset=True) | encoders.text.model_dump(exclude_unset=True)
-        own = {name: value for name, value in chosen.items() if name in PipelineConfig.model_fields}
-        parts = PipelineConfig(model_path=encoders.pipeline, **own)
+        parts = config.chosen_for(PipelineConfig)
         if schedule := facts.get("schedule"):
             return cls(architecture, parts, loading.parse_architecture(SchedulerConfig, schedule, "The run"))
         return cls(architecture, parts, _schedule(parts))

@@ -14,6 +14,7 @@ from mindone_opensora.conditioning.images import CleanFirstFrame, ImageChannels
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
+from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow
 from mindone_opensora.diffusion.solvers import Schedule
@@ -37,7 +38,6 @@ from mindone_opensora.modeling.diffusion import (
     Activations,
     DenoiserArchitecture,
     DiffusionModel,
-    Encoders,
     Source,
     Work,
 )
@@ -156,11 +156,9 @@ class Wan(DiffusionModel):
             )
 
     @classmethod
-    def for_sampling(cls, architecture: DenoiserArchitecture, encoders: Encoders, facts: Fields) -> "Wan":
+    def for_sampling(cls, architecture: DenoiserArchitecture, config: SampleConfig, facts: Fields) -> "Wan":
         assert isinstance(architecture, WanConfig)
-        chosen = encoders.vae.model_dump(exclude_unset=True) | encoders.text.model_dump(exclude_unset=True)
-        own = {name: value for name, value in chosen.items() if name in PartsConfig.model_fields}
-        parts = PartsConfig(model_path=encoders.pipeline, image_encoder_path=encoders.image_encoder, **own)
+        parts = config.chosen_for(PartsConfig)
         return cls(architecture, parts, bool(facts.get("expand_timesteps")), NoiseConfig())
 
     @classmethod
