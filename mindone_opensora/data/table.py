@@ -197,7 +197,7 @@ def _captioned_strays(files: list[str], clips: list[str], captions: Container[st
     return strays
 
 
-def _walk(folder: Path) -> tuple[dict[str, Path | None], list[Path]]:
+def _walk(folder: Path, data_rules: int) -> tuple[dict[str, Path | None], list[Path]]:
     """Return each clip's name with its caption file, and the tables that lie among them."""
 
     def refuse(error: OSError) -> None:
@@ -207,6 +207,11 @@ def _walk(folder: Path) -> tuple[dict[str, Path | None], list[Path]]:
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(f for f in folders if f[0] != "." and os.path.realpath(Path(parent, f)) not in visited)
+        if data_rules > 1:  # of the names of one folder, take one, and no link if there is a choice
+            links_first = sorted(folders, key=lambda name: not Path(parent, name).is_symlink())
+            distinct = {os.path.realpath(Path(parent, name)): name for name in links_first}
+            visited.update(distinct)
+            folders[:] = sorted(distinct.values())
         texts = {name[:-4]: Path(parent, name) for name in files if name.lower().endswith(".txt")}
         tables += [Path(parent, name) for name in CAPTION_TABLES if name in files][:1]
         clips = [name for name in files if name[0] != "." and _MEDIA_SUFFIX.fullmatch(Path(name).suffix)]
@@ -234,7 +239,7 @@ def _under_first_rules(
 
 def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
-    found, tables = _walk(folder)
+    found, tables = _walk(folder, wanted.data_rules)
     if wanted.data_rules == 1:
         found, tables = _under_first_rules(folder, found, tables)
     own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
