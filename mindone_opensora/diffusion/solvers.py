@@ -63,7 +63,32 @@ def _kept(process: Process, time: float) -> float:
     return float(process.mixture(time)[0]) ** 2
 
 
-def _ancestral(problem: Problem, schedule: Schedule, is_stochastic: bool) -> Iterator[Step]:
+class Posterior(NamedTuple):
+    """The distribution of the latents one step nearer to the data, with a value for each step from data to noise."""
+
+    kept: np.ndarray  # the data's share of the variance before the step
+    clean_weight: np.ndarray  # in the mean
+    noisy_weight: np.ndarray
+    least_log_variance: np.ndarray
+    most_log_variance: np.ndarray
+
+    @classmethod
+    def of(cls, exact_kept: np.ndarray) -> "Posterior":
+        """In fp32, with the rounding of Open-Sora 1.1, which shows in the steps nearest to the data."""
+        beta = (1 - exact_kept / np.append(1, exact_kept[:-1])).astype(np.float32)
+        kept = np.cumprod(1 - beta, dtype=np.float64).astype(np.float32)
+        later = np.append(np.float32(1), kept[:-1])
+        variance = (beta * (1 - later) / (1 - kept))[1:]
+        return cls(
+            kept=kept,
+            clean_weight=beta * np.sqrt(later) / (1 - kept),
+            noisy_weight=(1 - later) * np.sqrt(1 - beta) / (1 - kept),
+            least_log_variance=np.log(np.append(variance[:1], variance)),
+            most_log_variance=np.log(beta),
+        )
+
+
+def _ancestral(problem: Problem, schedule: Schedule, posterior: Posterior | None) -> Iterator[Step]:
     """As upstream, a reference counts as clean in the step that noises it, and goes through the last one."""
     predict, process, latents, edit_ratios, noise = problem
     count = len(schedule.times)
@@ -74,10 +99,10 @@ def _ancestral(problem: Problem, schedule: Schedule, is_stochastic: bool) -> Ite
             latents = where_frames(joining, process.add_noise(latents, noise(0, index), time), latents)
         prediction = predict(latents, np.full(len(latents), time, np.float32), joins_at > left)
         clean = process.to_clean(latents, prediction, time)
-        if is_stochastic and left:
-            beta, share = 1 - now / later, prediction[:, latents.shape[1] :]
-            least, most = math.log(beta * (1 - later) / (1 - now)), math.log(beta)
-            mean = (beta * math.sqrt(later) * clean + (1 - later) * math.sqrt(1 - beta) * latents) / (1 - now)
+        if posterior and left:
+            share = prediction[:, latents.shape[1] :]
+            least, most = posterior.least_log_variance[left], posterior.most_log_variance[left]
+            mean = posterior.clean_weight[left] * clean + posterior.noisy_weight[left] * latents
             moved = mean + np.exp(((1 + share) * most + (1 - share) * least) / 4) * noise(1, index)
         else:
             stays = math.sqrt((1 - later) / (1 - now))
@@ -88,12 +113,13 @@ def _ancestral(problem: Problem, schedule: Schedule, is_stochastic: bool) -> Ite
 
 
 def ddim(problem: Problem, schedule: Schedule) -> Iterator[Step]:
-    return _ancestral(problem, schedule, is_stochastic=False)
+    return _ancestral(problem, schedule, None)
 
 
 def ddpm(problem: Problem, schedule: Schedule) -> Iterator[Step]:
     """For a network whose further channels say where the variance lies between its two bounds."""
-    return _ancestral(problem, schedule, is_stochastic=True)
+    signals = np.asarray(problem.process.mixture(schedule.times[::-1])[0])
+    return _ancestral(problem, schedule, Posterior.of(signals**2))
 
 
 def _log_snr(kept: float) -> float:

@@ -8,33 +8,19 @@ from mindspore import Tensor, nn, ops
 
 from mindone_opensora.diffusion.loss import by_sample
 from mindone_opensora.diffusion.process import VariancePreserving
-from mindone_opensora.diffusion.solvers import Schedule
+from mindone_opensora.diffusion.solvers import Posterior, Schedule
 
 TRAINING_STEPS = 1000
-# In fp32, as the released weights were trained with its rounding:
-_BETAS = np.linspace(1e-4, 0.02, TRAINING_STEPS, dtype=np.float32)
-_KEPT = np.cumprod(1 - _BETAS, dtype=np.float64).astype(np.float32)  # the data's share of the variance
-PROCESS = VariancePreserving(_KEPT, "noise")
+_KEPT = np.cumprod(1 - np.linspace(1e-4, 0.02, TRAINING_STEPS))  # the data's share of the variance
+POSTERIOR = Posterior.of(_KEPT)
+PROCESS = VariancePreserving(POSTERIOR.kept, "noise")  # the released weights were trained with its rounding
+SAMPLING_PROCESS = VariancePreserving(_KEPT, "noise")
 
 
 def schedule(steps: int) -> Schedule:
     """Summed step by step, since a product rounds some halves the other way than upstream does."""
     times = np.round(np.cumsum([0.0] + [(TRAINING_STEPS - 1) / (steps - 1)] * (steps - 1)))
     return Schedule.through(np.append(times[::-1], -1))
-
-
-def posterior_table() -> dict[str, np.ndarray]:
-    """Return a value for each training step. The weights are those of the latents in the posterior's mean."""
-    before = np.append(np.float32(1), _KEPT[:-1])
-    variance = (_BETAS * (1 - before) / (1 - _KEPT))[1:]
-    return {
-        "signal": np.sqrt(_KEPT),
-        "noise_to_signal": np.sqrt(1 / _KEPT - 1),
-        "clean_weight": _BETAS * np.sqrt(before) / (1 - _KEPT),
-        "noisy_weight": (1 - before) * np.sqrt(1 - _BETAS) / (1 - _KEPT),
-        "least_log_variance": np.log(np.append(variance[0], variance)),
-        "most_log_variance": np.log(_BETAS),
-    }
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
@@ -56,7 +42,8 @@ class VarianceTerm(nn.Cell):
 
     def __init__(self) -> None:
         super().__init__()
-        columns = list(posterior_table().values())
+        kept, *others = POSTERIOR
+        columns = [np.sqrt(kept), np.sqrt(1 / kept - 1), *others]
         self.table = Tensor(np.stack(columns, 1).reshape(TRAINING_STEPS, -1, 1, 1, 1))
         self.columns, self.halves = ops.Split(1, len(columns)), ops.Split(1, 2)
 

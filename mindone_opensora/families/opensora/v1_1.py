@@ -2,6 +2,7 @@
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.data.windows import Shape
+from mindone_opensora.diffusion.process import Process
 from mindone_opensora.diffusion.solvers import Schedule
 from mindone_opensora.diffusion.times import WholeTimes
 from mindone_opensora.encoders.frame_autoencoder import FrameAutoencoder
@@ -45,6 +46,9 @@ class OpenSoraV11(OpenSora):
         super().check_settings(settings)
         if settings.steps < 2:
             raise UserError(f"{settings.sampler} cannot sample in one step.", "Set sampling_steps to 2 or more.")
+
+    def sampling_process(self, settings: SampleSettings) -> Process:
+        return iddpm.SAMPLING_PROCESS
 
     def schedule(self, settings: SampleSettings) -> Schedule:
         return iddpm.schedule(settings.steps)
