@@ -9,6 +9,7 @@ from mindone_opensora.sampling.prompts import Prompt, add_suffixes, loop_texts, 
 from tests.reference_cases import each_case, find_cases
 
 CLEANING = find_cases("text", lambda meta: any("once" in row for row in meta.get("cases", ())))
+UNSET = {"reference_path": "", "mask_strategy": ""}  # as upstream gives them
 
 
 @pytest.mark.parametrize("row", [row for case in CLEANING for row in case["cases"]])
@@ -31,20 +32,21 @@ def test_trailing_json(case):
             with pytest.raises(UserError):
                 split_json(row["prompt"])
         else:
-            assert split_json(row["prompt"])._asdict() == row["result"]
+            text, settings = split_json(row["prompt"])
+            assert {"text": text} | UNSET | settings == row["result"]
 
 
 @each_case("text", having="json_in_prompt", upstream="v1.1")
 def test_trailing_json_in_1_1(case):
     for row in case["json_in_prompt"]:
         if "error" not in row["result"]:
-            known = {key: value for key, value in row["result"]["fields"].items() if key in Prompt._fields}
-            assert split_json(row["prompt"], lenient=True) == Prompt(row["result"]["text"], **known)
+            known = {key: value for key, value in row["result"]["fields"].items() if key in UNSET}
+            assert split_json(row["prompt"], lenient=True) == Prompt(row["result"]["text"], known)
         elif "{" in row["prompt"]:
             with pytest.raises(UserError):
                 split_json(row["prompt"], lenient=True)
         else:  # upstream fails on square brackets
-            assert split_json(row["prompt"], lenient=True) == Prompt(row["prompt"])
+            assert split_json(row["prompt"], lenient=True) == Prompt(row["prompt"], {})
 
 
 def tokenizer_texts(row):

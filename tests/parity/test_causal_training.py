@@ -1,4 +1,4 @@
-"""The CausalVAE's recipe in the real step and loop, with its weights read from files as a user's would be."""
+"""The CausalVAE's objective in the real step and loop, with its weights read from files as a user's would be."""
 
 import json
 
@@ -14,8 +14,9 @@ from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.build import build_steps
-from mindone_opensora.training.loop import Progress, Trainer
+from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import SkippedClips
+from mindone_opensora.training.schedule import Progress
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights
 from tests.reference_cases import assert_close, assert_near
@@ -25,14 +26,14 @@ _built = {}
 _RENAMED = {"kl_weight": "kl_loss_weight", "perceptual_weight": "perceptual_loss_weight"}
 
 
-class FedRecipe(CausalVaeReconstruction):
+class FedReconstruction(CausalVaeReconstruction):
     """Takes its clips, its noise and its discriminator from a case."""
 
     def build(self, *arguments):
-        objectives = super().build(*arguments)
-        start = formula_weights(part(self.case, "discriminator"))
-        assert start.shapes == objectives["discriminator"].start.shapes
-        return objectives | {"discriminator": objectives["discriminator"]._replace(start=start)}
+        networks = super().build(*arguments)
+        opponent, start = networks.trained["discriminator"], formula_weights(part(self.case, "discriminator"))
+        assert start.shapes == opponent.start.shapes
+        return networks._replace(trained=networks.trained | {"discriminator": opponent._replace(start=start)})
 
     def prepare(self, batch, rng):
         data = self.case.tensors
@@ -54,15 +55,15 @@ def trainer_of(case, folder, changes_weights=False):
     }
     config = resolve(CausalVaeConfig, [Layer("", options | {"dynamic_shapes": True, "max_grad_norm": None})])
     if key not in _built:
-        recipe = FedRecipe(config)
-        recipe.case = case
-        _built[key] = recipe, build_steps(config, recipe, [shape_of(case)], Topology(), None)
-    recipe, steps = _built.pop(key) if changes_weights else _built[key]
-    recipe.config, recipe.case, recipe.clips = config, case, slice(None)
+        objective = FedReconstruction(config)
+        objective.case = case
+        _built[key] = objective, build_steps(config, objective, [shape_of(case)], Topology(), None)
+    objective, steps = _built.pop(key) if changes_weights else _built[key]
+    objective.config, objective.case, objective.clips = config, case, slice(None)
     return Trainer(
         config=config,
         output=folder,
-        recipe=recipe,
+        objective=objective,
         steps=steps,
         dataset=None,
         batcher=None,
@@ -91,10 +92,10 @@ def loss_and_gradients(step, inputs):
 
 
 @cases("loss")
-def test_both_objectives(case, tmp_path):
+def test_both_losses(case, tmp_path):
     trainer, number = trainer_of(case, tmp_path), case["config"]["global_step"]
-    inputs, steps = trainer.recipe.prepare(None, None), trainer.steps
-    factor = {"disc_factor": np.array(trainer.recipe._is_adversarial(number))}
+    inputs, steps = trainer.objective.prepare(None, None), trainer.steps
+    factor = steps["vae"].trained.inputs_for(number, {})
     values, gradients = loss_and_gradients(steps["vae"], inputs | factor)
     values |= {"total_loss": values.pop("loss"), "logvar": trainer.config.loss.logvar_init, **factor}
     for name, expected in under("out.generator.", case).items():
@@ -102,9 +103,9 @@ def test_both_objectives(case, tmp_path):
     for name, expected in under("grad.generator.", case).items():
         assert_near(gradients[name], expected, 1e-2, name)
 
-    # Upstream multiplies this objective by 0 until it starts. Ours does not run until then.
+    # Upstream multiplies this loss by 0 until it starts. Ours does not run until then.
     values, gradients = loss_and_gradients(steps["discriminator"], inputs)
-    runs = any(steps["discriminator"].objective.inputs_for_step(step) is not None for step in (number, number - 1))
+    runs = any(steps["discriminator"].trained.is_due(step) for step in (number, number - 1))
     values |= {"disc_loss": values.pop("loss") * runs, "grad_norm": values["grad_norm"] * runs}
     for name, expected in under("out.discriminator.", case).items():
         assert_close([float(values[name])], expected, 1e-2 if name == "grad_norm" else 1e-3, name=name)
@@ -115,10 +116,11 @@ def test_both_objectives(case, tmp_path):
 @cases("train_steps")
 def test_the_loop(case, tmp_path):
     trainer, updated, losses = trainer_of(case, tmp_path, changes_weights=True), [], []
-    batch = trainer.recipe.blank_batch(shape_of(case)._replace(samples=1), False)
+    trainer.rates = dict.fromkeys(trainer.steps, lambda _: case["config"]["lr"])
+    batch = trainer.objective.blank_batch(shape_of(case)._replace(samples=1), False)
     for trainer.progress.step in range(len(case["updated"])):
-        trainer.recipe.clips = slice(trainer.progress.step, trainer.progress.step + 1)
-        entry = trainer.train_once(iter([batch]), case["config"]["lr"], SkippedClips(tmp_path, Exchange(ALONE)))
+        trainer.objective.clips = slice(trainer.progress.step, trainer.progress.step + 1)
+        entry = trainer.train_once(iter([batch]), SkippedClips(tmp_path, Exchange(ALONE)))
         assert ("loss" in entry) != ("discriminator_loss" in entry)
         updated.append("generator" if "loss" in entry else "discriminator")
         losses.append(entry.get("loss", entry.get("discriminator_loss")))
@@ -126,8 +128,8 @@ def test_the_loop(case, tmp_path):
     for step, loss in enumerate(losses):
         assert_close([loss], case.tensors["out.losses"][step : step + 1], 2e-3, name=f"loss {step}")
     holders = {"vae": ("vae", "weights"), "ema": ("vae", "ema"), "discriminator": ("discriminator", "weights")}
-    for holder, (objective, slot) in holders.items():
-        step = trainer.steps[objective]
+    for holder, (network, slot) in holders.items():
+        step = trainer.steps[network]
         final = {piece.name: read for piece, read in step.pieces(slot)}
         changes = under(f"out.change.{holder}.", case)
         assert changes

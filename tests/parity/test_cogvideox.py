@@ -1,24 +1,31 @@
 import copy
 import dataclasses
 import json
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Graph, to_array
-from mindone_opensora.families.cogvideox import denoiser as cells
-from mindone_opensora.families.cogvideox import schedule as diffusion
+from mindone_opensora.conditioning import images
+from mindone_opensora.data.batching import MicroBatch
+from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
 from mindone_opensora.families.cogvideox.encoders import CogVideoXCodec
+from mindone_opensora.families.cogvideox.model import CogVideoX
+from mindone_opensora.families.cogvideox.options import PipelineConfig
+from mindone_opensora.families.cogvideox.schedule import SchedulerConfig
 from mindone_opensora.families.cogvideox.transformer import CogVideoXTransformer
 from mindone_opensora.families.cogvideox.vae import CogVideoXVAE, CogVideoXVAEConfig
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.autoencoder import draw_latents
-from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
+from mindone_opensora.modeling.diffusion import Prompts
+from mindone_opensora.modeling.request import REFERENCES, SampleBatch, SampleRequest, SampleSettings
+from mindone_opensora.sampling.sampler import LatentSampler
+from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.identify import identify, recognise
 from mindone_opensora.weights.lora.files import read_lora
@@ -128,7 +135,7 @@ def test_additive_table(case):
 
 @cases("cogvideox_scheduler_tables")
 def test_schedule(case):
-    schedule = parsed(diffusion.Schedule, case["config"])
+    schedule = parsed(SchedulerConfig, case["config"])
     for key, expected in case.tensors.items():
         what, _, setting = key.removeprefix("out.").partition("_shift_")
         shift, plain, _ = setting.partition("_no_rescale")
@@ -144,7 +151,7 @@ def test_schedule(case):
 def test_trailing_timesteps_are_upstreams_without_its_stray_last_one():
     for steps in range(1, 201):
         upstreams = np.round(np.arange(1000, 0, -1000 / steps)).astype(int) - 1
-        assert diffusion.Schedule().timesteps(steps) == list(upstreams[upstreams >= 0])
+        assert SchedulerConfig().timesteps(steps) == list(upstreams[upstreams >= 0])
 
 
 @pytest.mark.slow
@@ -180,32 +187,68 @@ def test_vae_with_tiles(case):
     assert_close(video[:, :, ::4, ::3, ::3], data["out.video_sub"])
 
 
-def image_latents(case, images, sampling):
-    codec = codec_of(case)
-    latents = draw_latents(codec.moments(images), case.tensors["in.image_posterior_noise"])
-    return latents * codec.config.image_scale(sampling)
+def family_of(case, network):
+    """It has the case's VAE, if there is one. Upstream's trainer does not invert the scale of an image."""
+    untrained = {"vae_checkpoint": "random:tiny", "t5_model_name_or_path": "random:tiny"}
+    scheduler = parsed(SchedulerConfig, case["config"]["scheduler"])
+    family = CogVideoX(network.config, PipelineConfig(**untrained, invert_image_scale=False), scheduler)
+    if "vae" in case["config"]:
+        family.vae.codec = codec_of(case)
+        family.vae.architecture = family.vae.codec.config
+    return family
+
+
+class Draws:
+    """Stands in for a random generator, and gives these values in turn."""
+
+    def __init__(self, *values):
+        self.values = iter(values)
+
+    def standard_normal(self, shape, dtype):
+        values = next(self.values)
+        assert values.shape == tuple(shape)
+        return values
+
+    def normal(self, mean, deviation):
+        return next(self.values)
+
+    def integers(self, end, size):
+        return next(self.values)
+
+
+class BareDenoising(Denoising):
+    """It has no config, which the draws for a held-out batch do not need."""
+
+    def __init__(self, model):
+        self.model, self._dynamic = model, True
+
+
+def drawn_from(case, family):
+    """Return the clips' shape, and what the objective makes of the case's latents, image and random values."""
+    data, space = case.tensors, family.vae.space
+    mean = data["in.encoded_videos"] / space.scaling_factor
+    count, _, frames, height, width = mean.shape
+    shape, zeros = (4 * frames - 3, space.downscale * height, space.downscale * width), np.zeros_like(mean)
+    draws, conditions = [zeros, data["in.noise"].swapaxes(1, 2), data["in.timesteps"]], {}
+    if family.architecture.takes_image:
+        conditions["start_image"] = 127.5 * (np.moveaxis(data["in.images"], 1, -1)[:, None] + 1)
+        draws += [data["in.image_log_sigma"].item(), data["in.image_noise"], data["in.image_posterior_noise"]]
+    micro, blank = MicroBatch(0, 0, shape, tuple(range(count))), [""] * count
+    stored = {"moments": np.concatenate([mean, zeros], 1), "text": list(data["in.prompt_embedding"])}
+    batch = LoadedBatch(micro, micro.clips, blank, blank, np.full(count, 8.0), conditions=conditions, **stored)
+    return shape, BareDenoising(family).draw(batch, Draws(*draws), held_out=True)
 
 
 def check_loss_and_gradients(case, model, prefix="grad."):
     """With recomputation. Dynamic shapes take longer to compile, so only the forms with the most inputs have them."""
-    data, config = case.tensors, model.config
-    latents = diffusion.pad_frames(data["in.encoded_videos"], config.patch_frames)
-    batch = {
-        **config.tables(*latents.shape[2:]),
-        "latents": latents,
-        "noise": data["in.noise"].swapaxes(1, 2),
-        "timestep": data["in.timesteps"],
-        "text": data["in.prompt_embedding"],
-    }
-    if config.takes_image:
-        draws = data["in.image_log_sigma"].item(), data["in.image_noise"]
-        batch["image"] = image_latents(case, diffusion.noisy_images(data["in.images"][:, :, None], *draws), False)
+    data, config, family = case.tensors, model.config, family_of(case, model)
+    shape, drawn = drawn_from(case, family)
     for block in model.units():
         block.recompute()
     trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
-    loss = cells.VelocityLoss(model, latents.shape[2], parsed(diffusion.Schedule, case["config"]["scheduler"]))
+    loss = DenoisingLoss(family.denoiser(model, shape, sampling=False))
     graph = Graph(LossAndGradients(loss, trainable.values()), loss.inputs, dynamic=config.takes_image)
-    (value, by_sample), gradients = graph(batch)
+    (value, by_sample), gradients = graph(loss_inputs(family.process, drawn))
     assert_close(to_array(value).reshape(1), data["out.loss"])
     assert_close(to_array(by_sample).mean(keepdims=True), data["out.loss"])
     gradients = dict(zip(trainable, map(to_array, gradients), strict=True))
@@ -253,42 +296,49 @@ def test_adapter_loss_and_gradients(case):
 
 
 @cache
-def sampling_graph(model, frames):
-    dynamic = not model.config.takes_image and model.is_rotary
-    return SamplingGraphs(cells.VelocityStages(model, frames), model.config, dynamic)
+def shared_sampler(network):
+    return LatentSampler(None, network, dynamic=not network.config.takes_image and network.is_rotary)
+
+
+def noise_of(data, steps, video, position):
+    """Each step has a position from 1, and the image has the one after them."""
+    if position == steps + 1:
+        return Draws(data["in.image_posterior_noise"][video : video + 1])
+    return Draws(data["in.step_noise"][position - 1, video].swapaxes(0, 1))
 
 
 @pytest.mark.slow
 @cases("cogvideox_sample")
-def test_sampling(case):
-    model, codec, data, settings = transformer_of(case), codec_of(case), case.tensors, case["config"]["sampling"]
-    schedule = parsed(diffusion.Schedule, case["config"]["scheduler"])
-    steps, guidance = settings["num_inference_steps"], (settings["guidance_scale"], settings["use_dynamic_cfg"])
-    assert schedule.timesteps(steps) == case["timesteps"]
-    weights = [diffusion.guidance_weight(*guidance, time, steps) for time in case["timesteps"]]
+def test_sampling(case, monkeypatch):
+    network, data, asked = transformer_of(case), case.tensors, case["config"]["sampling"]
+    family, sampler = family_of(case, network), copy.copy(shared_sampler(network))
+    sampler.model, codec = family, family.vae.codec
+    settings = SampleSettings(
+        frames=asked["num_frames"],
+        height=asked["height"],
+        width=asked["width"],
+        steps=asked["num_inference_steps"],
+        guidance=asked["guidance_scale"],
+        sampler=asked["scheduler"],
+        dynamic_guidance=asked["use_dynamic_cfg"],
+    )
+    assert family.schedule(settings).times.tolist() == case["timesteps"]
+    weights = [family.guidance_weight(settings, time) for time in case["timesteps"]]
     assert weights == pytest.approx(case["guidance_per_step"], rel=1e-6)
 
-    start = data["in.latents"].swapaxes(1, 2)
-    kept, *sides = codec.config.latent_size(settings["num_frames"], settings["height"], settings["width"])
-    frames = diffusion.padded_frames(kept, model.config.patch_frames)
-    assert start.shape[2:] == (frames, *sides)
-    conditions = model.config.tables(frames, *sides, sampling=True)
-    conditions |= {"text": data["in.prompt_embeds"]}
-    if model.config.takes_image:
-        conditions["image"] = image_latents(case, data["in.image"][:, :, None], True)
-        assert_close(conditions["image"][:, :, 0], data["mid.image_latents"][:, 0])
-    negative = {"text": data["in.negative_prompt_embeds"]}
-    velocity = Guided(
-        sampling_graph(model, frames),
-        conditions,
-        negative,
-        lambda time: diffusion.guidance_weight(*guidance, int(time), steps),
-    )
-    if settings["scheduler"] == "dpm":
-        noise = data["in.step_noise"].swapaxes(2, 3)
-        trajectory = list(diffusion.dpm_steps(velocity, start, schedule, steps, noise.__getitem__))
-    else:
-        trajectory = list(diffusion.ddim_steps(velocity, start, schedule, steps))
+    start, kept = data["in.latents"].swapaxes(1, 2), codec.config.latent_frames(settings.frames)
+    assert start.shape[1:] == family.latent_shape(settings.shape)
+    # No file could hold the case's images, which are floats. So each video's number stands for its path.
+    monkeypatch.setattr(images, "_fitted", lambda video, *_: data["in.image"][video, :, None])
+    requests = [SampleRequest("", ("",), {REFERENCES: (video,)}) for video in range(len(start))]
+    sources = [partial(noise_of, data, settings.steps, video) for video in range(len(start))]
+    batch = SampleBatch(settings, requests, sources)
+    if network.config.takes_image:
+        (condition,) = family.conditions
+        assert_close(condition.for_sampling(batch, {})["image"][:, :, 0], data["mid.image_latents"][:, 0])
+    (negative,) = data["in.negative_prompt_embeds"]
+    problem = sampler.problem(batch, Prompts(list(data["in.prompt_embeds"]), negative), start)
+    trajectory = list(sampler.steps(problem, settings))
     for step, expected in zip(trajectory, data["out.trajectory"], strict=True):
         assert_close(step.latents.swapaxes(1, 2), expected, LOOSE)
     video = codec.decode(trajectory[-1].latents[:, :, -kept:] / codec.config.scaling_factor)

@@ -7,9 +7,13 @@ import pytest
 from mindspore import Tensor
 
 from mindone_opensora.backend.graph import to_array
+from mindone_opensora.diffusion.loss import loss_inputs
+from mindone_opensora.diffusion.solvers import SOLVERS, Posterior, Problem
 from mindone_opensora.families.opensora import iddpm
 from mindone_opensora.families.opensora.stdit2 import STDiT2, STDiT2Config
+from mindone_opensora.families.opensora.v1_1 import OpenSoraV11
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.request import SampleSettings
 from tests.parity.networks import guided_by_null_caption, inputs_of, network_of, training_graph
 from tests.reference_cases import BUNDLED, assert_close, each_case
 
@@ -35,21 +39,32 @@ def test_the_default_size_has_the_released_tensors():
     }
 
 
+def process_and_schedule(steps):
+    family, settings = OpenSoraV11(STDiT2Config(), text=None, vae=None), SampleSettings(1, 8, 8, steps=steps)
+    return family.sampling_process(settings), family.schedule(settings)
+
+
+def under_upstreams_names(posterior):
+    return {
+        "betas": np.exp(posterior.most_log_variance),
+        "alphas_cumprod": posterior.kept,
+        "posterior_log_variance_clipped": posterior.least_log_variance,
+        "posterior_mean_coef1": posterior.clean_weight,
+        "posterior_mean_coef2": posterior.noisy_weight,
+    }
+
+
 @each_case("iddpm", "iddpm_schedule")
 def test_schedule(case):
     for steps, expected in case["timestep_maps"].items():
-        assert iddpm.kept_timesteps(int(steps)).tolist() == expected
+        assert iddpm.schedule(int(steps)).times[::-1].tolist() == expected
     for key, expected in case.tensors.items():
         _, steps, name = key.split(".")
-        schedule = iddpm.Schedule.of(int(steps))
-        tables = {
-            "betas": np.exp(schedule.most_log_variance),
-            "alphas_cumprod": schedule.signal**2,
-            "posterior_log_variance_clipped": schedule.least_log_variance,
-            "posterior_mean_coef1": schedule.clean_weight,
-            "posterior_mean_coef2": schedule.noisy_weight,
-        }
-        assert_close(tables[name], expected, 1e-5, name=key)
+        process, schedule = process_and_schedule(int(steps))
+        posterior = Posterior.of(process.mixture(schedule.times[::-1])[0] ** 2)
+        assert_close(under_upstreams_names(posterior)[name], expected, 1e-5, name=key)
+        if int(steps) == iddpm.TRAINING_STEPS:
+            assert_close(under_upstreams_names(iddpm.POSTERIOR)[name], expected, 1e-5, name=f"{key} in training")
 
 
 @each_case("iddpm", "iddpm_likelihood")
@@ -61,12 +76,12 @@ def test_likelihood(case):
 @pytest.mark.slow
 @each_case("iddpm", "iddpm_train")
 def test_loss_and_gradients(case):
-    graph, names = training_graph(network_of(case, STDiT2Config, STDiT2), iddpm.VarianceLoss)
+    graph, names = training_graph(network_of(case, STDiT2Config, STDiT2), iddpm.VarianceTerm)
     data = case.tensors
     batch, _, frames = data["in.x_start"].shape[:3]
     drawn = {"latents": data["in.x_start"], "noise": data["in.noise"], "timestep": data["in.t"]}
     masks = {"x_mask": data.get("in.x_mask", np.ones((batch, frames))), "dropped": np.zeros(batch)}
-    (loss, details), gradients = graph(conditions(case) | drawn | masks)
+    (loss, details), gradients = graph(loss_inputs(OpenSoraV11.process, conditions(case) | drawn | masks))
     means, mse, bound = np.split(to_array(details), [2, 2 + batch])
     assert_close(mse, data["out.mse"])
     for last_step, tolerance in ((False, 1e-4), (True, 5e-2)):  # at t = 0 fp32 saturates, upstream too
@@ -86,9 +101,13 @@ def test_sampling_trajectory(case):
     model, start = network_of(case, STDiT2Config, STDiT2), data["in.z"]
     guided = guided_by_null_caption(model, conditions(case), scheduler["cfg_scale"], scheduler.get("cfg_channel"))
     count, ratios = scheduler["num_sampling_steps"], data.get("in.frame_mask", np.ones((len(start), start.shape[2])))
-    noises = (lambda step: data["in.edit_noise"][step], lambda step: data["in.step_noise"][step])
-    steps = list(iddpm.steps(guided, start, count, ratios, *noises))
-    assert iddpm.kept_timesteps(count)[::-1].tolist() == data["mid.timesteps"].tolist()
+    process, schedule = process_and_schedule(count)
+
+    def noise(stream, step):
+        return data[("in.edit_noise", "in.step_noise")[stream]][step]
+
+    steps = list(SOLVERS["ddpm"](Problem(guided, process, start, ratios, noise), schedule))
+    assert schedule.times.tolist() == data["mid.timesteps"].tolist()
     for step, expected in zip(steps, data["mid.model_inputs"], strict=True):
         assert_close(step.model_input, expected, 2e-4)
     assert_close(steps[-1].latents, data["out.z"], 2e-4)
@@ -108,5 +127,6 @@ def test_ddim_stays_on_the_line_between_the_data_and_its_first_noise(count):
         assert_close(latents, at(times[0]), 1e-3)
         return np.concatenate([noise, noise], 1)
 
-    *_, last = iddpm.steps(exact, at(999), count, np.ones((1, 2)), None, None)
+    process, schedule = process_and_schedule(count)
+    *_, last = SOLVERS["ddim"](Problem(exact, process, at(999), np.ones((1, 2)), None), schedule)
     assert_close(last.latents, clean, 1e-2)

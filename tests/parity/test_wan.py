@@ -7,19 +7,22 @@ from types import SimpleNamespace
 import mindspore as ms
 import numpy as np
 import pytest
-from mindone_opensora.diffusion.unipc import unipc_steps
 from PIL import Image
 from safetensors.numpy import load_file
 
 from mindone_opensora import Pipeline, UserError, load_model
+from mindone_opensora.backend.graph import Graph
 from mindone_opensora.commands.convert import convert
-from mindone_opensora.diffusion.times import sampling_times
-from mindone_opensora.families.wan.denoiser import FlowLoss
+from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
+from mindone_opensora.diffusion.solvers import SOLVERS, Problem
+from mindone_opensora.families.wan.denoiser import WanDenoiser
+from mindone_opensora.families.wan.model import Wan, sampling_schedule
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.weights.sources import open_weights
 from tests import wan_layouts
 from tests.made_clips import FOOTAGE
+from tests.parity.networks import LossAndGradients
 from tests.reference_cases import IN_BF16, assert_close
 
 diffusers = pytest.importorskip("diffusers")
@@ -124,9 +127,10 @@ def test_unipc_follows_diffusers_step_by_step(steps, shift):
 
     scheduler, expected = tiny.scheduler_of(shift), torch.from_numpy(noise(1, 2, 3, 4, 5))
     scheduler.set_timesteps(steps)
-    times = sampling_times("unipc", steps, shift)
-    assert np.floor(times[:-1]).tolist() == scheduler.timesteps.tolist()
-    ours = unipc_steps(lambda x, t, _: velocity(x, t[0]), expected.numpy(), times, np.ones((1, 3), bool))
+    schedule = sampling_schedule("unipc", steps, shift)
+    assert np.floor(schedule.times).tolist() == scheduler.timesteps.tolist()
+    problem = Problem(lambda x, t, _: velocity(x, t[0]), Wan.process, expected.numpy(), np.ones((1, 3)), None)
+    ours = SOLVERS["unipc"](problem, schedule)
     for time, step in zip(scheduler.timesteps, ours, strict=True):
         expected = scheduler.step(torch.from_numpy(-velocity(expected.numpy(), time.item())), time, expected)[0]
         assert_close(step.latents, expected.numpy())
@@ -136,7 +140,7 @@ def test_diffusers_own_noise_levels_start_a_thousandth_higher_than_those_of_wans
     scheduler = diffusers.UniPCMultistepScheduler.from_config(tiny.scheduler_of(1.0).config)
     scheduler.set_timesteps(20)
     is_new = "sigmas" in inspect.signature(scheduler.set_timesteps).parameters
-    assert_close(sampling_times("unipc", 20, 1.0)[:-1] / 1000 + 0.001 * is_new, scheduler.sigmas[:-1], 1e-5)
+    assert_close(sampling_schedule("unipc", 20, 1.0).times / 1000 + 0.001 * is_new, scheduler.sigmas[:-1], 1e-5)
 
 
 @pytest.mark.parametrize(("kind", "times"), [("t2v", (2,)), ("t2v", (2, 18)), ("i2v", (2,))])
@@ -176,22 +180,11 @@ def test_the_loss_and_every_gradient(both, kind):
 
     expected = expected_results(differentiated, theirs, both(kind).folder / "transformer")
     network = load_model(both(kind).folder / "transformer")
-    parameters, loss = named_parameters(network), FlowLoss(network, by_frame)
-    inputs = [
-        clean,
-        drawn,
-        time,
-        noisy / noisy.mean(1, keepdims=True),
-        text,
-        *([noisy] if by_frame else [image, tokens]),
-    ]
-    differentiate = ms.value_and_grad(loss, None, ms.ParameterTuple(parameters.values()), has_aux=True)
-
-    @ms.jit
-    def run(*tensors):
-        return differentiate(*tensors)
-
-    (value, _), gradients = run(*map(ms.Tensor, inputs))
+    parameters, loss = named_parameters(network), DenoisingLoss(WanDenoiser(network, by_frame))
+    inputs = {"latents": clean, "noise": drawn, "timestep": time, "x_mask": noisy}
+    inputs |= {"text": text, "image": image, "image_tokens": tokens}
+    graph = Graph(LossAndGradients(loss, parameters.values()), loss.inputs, dynamic=False)
+    (value, _), gradients = graph(loss_inputs(Wan.process, inputs))
     assert_close(value, expected["loss"])
     assert parameters.keys() == dict(theirs.named_parameters()).keys()
     for name, gradient in zip(parameters, gradients, strict=True):
@@ -242,7 +235,8 @@ def test_umt5_with_chinese_and_a_prompt_that_is_cut(both):
 def test_clip(both, image):
     with torch.no_grad():
         expected = both("i2v").theirs.encode_image(Image.open(image), "cpu").numpy()
-    assert_close(both("i2v").model.vae.clip.tokens([np.asarray(Image.open(image))]), expected)
+    (condition,) = both("i2v").model.conditions
+    assert_close(condition.tokenizer.tokens([np.asarray(Image.open(image))]), expected)
 
 
 @pytest.mark.long
