@@ -71,8 +71,7 @@ def test_a_lora_on_open_sora_1_1_trains_as_plan_expects():
 def test_the_sampler_and_decoder_run(dtype, dynamic):
     shapes = [BatchShape(1, 17, 240, 426), BatchShape(2, 1, 480, 854)][: 1 + dynamic]
     config = stage_2(dtype=dtype, dynamic_shapes=dynamic, t5_model_name_or_path="random:tiny")
-    reuse = {"teacache_threshold": 0.1, "teacache_polynomial": [1, 0], "sampling_steps": 3}
-    report = dry_run(config, shapes, with_vae=dynamic, sampling=reuse if dynamic else {})
+    report = dry_run(config, shapes, with_vae=dynamic, sampling={})
     assert launches(report, "FlashAttentionScore") >= 4 * len(shapes)
     assert not launches(report, "FlashAttentionScoreGrad")
     assert bool(launches(report, "UpsampleNearest2D")) == dynamic
@@ -81,10 +80,11 @@ def test_the_sampler_and_decoder_run(dtype, dynamic):
 KEEPING_SOME = """
 import json, sys
 
-from mindone_opensora.commands import dry_run, train
+from mindone_opensora.commands import dry_run
 from mindone_opensora.planning.setup import Kept
+from mindone_opensora.training import build
 
-train._kept = lambda *_: Kept(attention=0.5, whole=0.25)
+build._kept = lambda *_: Kept(attention=0.5, whole=0.25)
 dry_run._simulate(json.loads(sys.argv[1]))
 """
 

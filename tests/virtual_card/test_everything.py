@@ -223,5 +223,5 @@ class TestSeveralCards:
     def test_all_ranks_skip_an_update_that_overflows(self, two_cards):
         assert logged(two_cards / "overflow", "skipped") == [True, None, None, None, None]
 
-    def test_sequence_parallel_sampling_with_a_reference_and_reuse(self, two_cards, one_card):
+    def test_sequence_parallel_sampling_with_a_reference(self, two_cards, one_card):
         assert relative_error(latents_in(two_cards / "sample"), latents_in(one_card / "sample")) < 1e-4

@@ -1,7 +1,5 @@
 """What the conformance suite's Wan lacks: the 5B's first frames and its VAE, and two experts that take turns."""
 
-import json
-
 import pytest
 import yaml
 
@@ -14,8 +12,7 @@ from tests.virtual_card.cards import ON_THE_CARD, assert_follows, cards, latents
 
 pytestmark = [*ON_THE_CARD, pytest.mark.long]
 SAMPLING = {"captions": ["a", "b"], "reference_path": [str(TABLE.parent / "clips/still.png"), ""], "batch_size": 2}
-SAMPLING |= {"sampling_steps": 6, "flow_shift": 1, "computed_steps": [0, 1, 5], "save_latent": True}
-SAMPLING |= {"image_size": [32, 96]}
+SAMPLING |= {"sampling_steps": 6, "flow_shift": 1, "save_latent": True, "image_size": [32, 96]}
 
 
 def train(job, name, expert, **changes):
@@ -53,6 +50,4 @@ def test_two_cards_that_share_each_sample_follow_the_cpu(tmp_path_factory):
     assert_follows(card / "high", cpu / "high")
     assert relative_error(latents_in(card / "sample"), latents_in(cpu / "sample")) < 0.05
     assert relative_error(latents_in(cpu / "alone"), latents_in(cpu / "sample")) > 0.2
-    # The second expert's first step runs its blocks, although the list leaves that step out.
-    assert [json.loads(path.read_text())["computed_steps"] for path in (card / "sample").glob("*.json")] == [4, 4]
     assert [read_clip(path).shape for path in (card / "sample").glob("*.mp4")] == [(9, 32, 96, 3)] * 2
