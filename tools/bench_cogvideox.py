@@ -27,15 +27,16 @@ def step() -> None:
     small = {"transformer": {"num_layers": 1}, "train_resolution": "9x256x256", "use_recompute": False, "dtype": "fp32"}
     config = sizes_only("cogvideox/2b-sft", zero_stage=0, **small)
     device.start(config.runtime)
-    recipe, shape = open_objective(config), config.data.batch_shapes()[0][1][0]
-    (ours,) = build_steps(config, recipe, [shape], Topology(), None).values()
-    inputs = recipe.prepare(recipe.blank_batch(shape, with_vae=False), np.random.default_rng(0))
-    theirs = diffusers.CogVideoXTransformer3DModel.from_config(loading.describe_architecture(recipe.model.architecture))
-    start = ours.objective.start
+    objective, shape = open_objective(config), config.data.batch_shapes()[0][1][0]
+    (ours,) = build_steps(config, objective, [shape], Topology(), None).values()
+    inputs = objective.prepare(objective.blank_batch(shape, with_vae=False), np.random.default_rng(0))
+    described = loading.describe_architecture(objective.model.architecture)
+    theirs = diffusers.CogVideoXTransformer3DModel.from_config(described)
+    start = ours.trained.start
     theirs.load_state_dict({name: torch.from_numpy(start.read(name)) for name in start.shapes})
     optimizer = torch.optim.AdamW(theirs.parameters(), 1e-5, fused=True)
     clean, noise = (torch.from_numpy(inputs[name]).transpose(1, 2) for name in ("latents", "noise"))
-    left = float(recipe.model.schedule.alphas[inputs["timestep"][0]])
+    left = float(objective.model.scheduler.alphas[inputs["timestep"][0]])
 
     def our_step() -> float:
         ours.accumulate(inputs)

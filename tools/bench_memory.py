@@ -41,14 +41,14 @@ def measure(row: str) -> None:
         frames, *sides = map(int, str(size).split("x"))
         changes |= {"num_frames": frames, "image_size": sides}
     full = sizes_only(name, **changes)
-    recipe, shapes = open_objective(full), [shape for _, sizes in full.data.batch_shapes() for shape in sizes]
-    memory, setup = recipe.memory(shapes), Setup.of(full, cards)
+    objective, shapes = open_objective(full), [shape for _, sizes in full.data.batch_shapes() for shape in sizes]
+    memory, setup = objective.memory(shapes), Setup.of(full, cards)
     setup = setup.keeping(choose_kept(full, memory, shapes, setup, cap_gib(full.runtime)))
     shape: BatchShape = max(shapes, key=lambda each: memory.peak_gib(each, setup))
     run = [shape] if len(shapes) == 1 or samples else [shapes[0], shape]  # several shapes make the graph dynamic
     configs = [sizes_only(name, transformer={"num_layers": depth}, **changes) for depth in DEPTHS]
     peaks = [dry_run(config, run, cards, sampling={} if samples else None).peak_gib for config in configs]
-    line = np.polyval(np.polyfit(DEPTHS, peaks, 1), recipe.model.architecture.num_layers)
+    line = np.polyval(np.polyfit(DEPTHS, peaks, 1), objective.model.architecture.num_layers)
     planned = memory.sampling_gib(shape) if samples else memory.peak_gib(shape, setup)
     print(f"{row}: {peaks[0]:.2f} and {peaks[1]:.2f} GiB, so {line:.1f}; plan says {planned or 0:.1f}", flush=True)
 

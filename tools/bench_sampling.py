@@ -18,20 +18,14 @@ import numpy as np
 
 os.environ.setdefault("GLOG_v", "3")
 
-
-from mindone_opensora.diffusion.unipc import unipc_steps
-
 from mindone_opensora.backend import device
 from mindone_opensora.base.files import atomic_path, file_digest, value_digest
-from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.demo.clips import FPS, FRAMES, PROMPTS, judge
-from mindone_opensora.diffusion.solvers import euler_steps
-from mindone_opensora.modeling.diffusion import Prompts, Step
+from mindone_opensora.diffusion.solvers import Schedule, Step, euler, unipc
 from mindone_opensora.sampling.generation import Generation
-from mindone_opensora.sampling.generator import Generator, open_generator
-from mindone_opensora.sampling.sampler import noise_source
+from mindone_opensora.sampling.generator import LoadingGenerator, open_generator
 
 # By the first word of a model's name. The weak guidance suits these small models; the strong is the family's default.
 GUIDANCE = {"opensora": (1.5, 7.0), "wan": (2.0, 5.0)}
@@ -55,41 +49,31 @@ def _last(steps: Iterator[Step]) -> np.ndarray:
     return deque(steps, maxlen=1)[0].latents
 
 
-class Problem:
+class Trial:
     """One batch of all prompts, with a method for each way to solve it."""
 
-    def __init__(self, generator: Generator, options: dict[str, Any]) -> None:
+    def __init__(self, generator: LoadingGenerator, options: dict[str, Any]) -> None:
         self.run = run = Generation(generator, resolve(SampleConfig, [Layer("bench", options | {"fast": True})]))
         self.settings, self.budget = run.settings._replace(fast_steps=None), run.settings.steps_taken
-        self.sampler = generator.sampler(BatchShape(len(run.requests), *self.settings[:3]))
-        self.sources = [noise_source(options["seed"], each.prompt, each.repeat) for each in run.requests]
-        embeddings = run.embed(run.requests, keep_encoder=True)
-        texts = [embeddings[each.texts[0]] for each in run.requests]
-        prompts = Prompts(texts, self.sources, None if run.negative is None else embeddings[run.negative])
-        self.guided = self.sampler.guided(self.settings, prompts)
-        self.noise = self.sampler.first_latents(self.settings, self.sources)
-        self.ratios = np.ones((len(self.noise), self.noise.shape[2]))
+        self.sampler, self.weights = run.sampler(len(run.requests)), generator.weights
+        self.problem = run.problem(run.requests, run.embed(run.requests, keep_encoder=True))
 
     def _even_times(self, steps: int) -> np.ndarray:
-        return self.run.model.process(self.settings).times(np.linspace(1, 0, steps + 1))
-
-    def _flow(self, *state: np.ndarray) -> np.ndarray:
-        return self.guided(*state)[:, : self.noise.shape[1]]
+        return self.problem.process.times_at(np.linspace(1, 0, steps + 1))
 
     def converged(self) -> np.ndarray:
         """Not by the solver of `fast`, whose own errors would then go unseen."""
         times = np.minimum(self._even_times(CONVERGED_STEPS).astype(np.float64), 999.99)
-        return _last(unipc_steps(self._flow, self.noise, times, self.ratios == 1))
+        return _last(unipc(self.problem, Schedule.through(times)))
 
     def default(self) -> np.ndarray:
-        return self.sampler.denoise(self.settings, self.guided, self.sources)
+        return _last(self.sampler.steps(self.problem, self.settings))
 
     def fast(self) -> np.ndarray:
-        return self.sampler.denoise(self.run.settings, self.guided, self.sources)
+        return _last(self.sampler.steps(self.problem, self.run.settings))
 
     def euler(self) -> np.ndarray:
-        times = np.repeat(self._even_times(self.budget)[:, None], len(self.noise), 1)
-        return _last(euler_steps(self.guided, self.noise, times, self.ratios, np.zeros))
+        return _last(euler(self.problem, Schedule.through(self._even_times(self.budget))))
 
     def pixels(self, latents: np.ndarray) -> np.ndarray:
         return np.stack([self.run.decode(latent) for latent in latents])
@@ -104,23 +88,23 @@ class Problem:
         return Score(float(np.median(psnr)), float(np.quantile(psnr, 0.1)), self.right(videos))
 
 
-def converged_videos(problem: Problem, folder: Path) -> np.ndarray:
-    weights = [file_digest(path) for path in problem.run.generator.weights.files]
-    asked = [repr(problem.settings), problem.run.negative, problem.noise.tolist()]
+def converged_videos(trial: Trial, folder: Path) -> np.ndarray:
+    weights = [file_digest(path) for path in trial.weights.files]
+    asked = [repr(trial.settings), trial.run.negative, trial.problem.latents.tolist()]
     path = folder / f"{value_digest([weights, asked, CONVERGED_STEPS])}.npy"
     if not path.exists():
-        videos = problem.pixels(problem.converged())
+        videos = trial.pixels(trial.converged())
         with atomic_path(path) as temporary, open(temporary, "wb") as file:
             np.save(file, videos)
     return np.load(path)
 
 
-def row(generator: Generator, options: dict[str, Any], cache_folder: Path) -> list[object]:
-    problem = Problem(generator, options)
-    converged = converged_videos(problem, cache_folder)
-    methods: list[Callable[[], np.ndarray]] = [problem.default, problem.fast, problem.euler]
-    scores = [problem.score(method(), converged) for method in methods]
-    return [f"{problem.settings.steps}, {problem.budget}", problem.right(converged), *scores]
+def row(generator: LoadingGenerator, options: dict[str, Any], cache_folder: Path) -> list[object]:
+    trial = Trial(generator, options)
+    converged = converged_videos(trial, cache_folder)
+    methods: list[Callable[[], np.ndarray]] = [trial.default, trial.fast, trial.euler]
+    scores = [trial.score(method(), converged) for method in methods]
+    return [f"{trial.settings.steps}, {trial.budget}", trial.right(converged), *scores]
 
 
 def main() -> None:

@@ -116,7 +116,7 @@ def compare(name: str) -> None:
     """The two take turns, and each one's best round counts."""
     workload = WORKLOADS[name]
     ours = compiled_update(workload)
-    theirs = in_pytorch(workload, ours.recipe.model.architecture)
+    theirs = in_pytorch(workload, ours.objective.model.architecture)
     rounds = [(median_seconds(ours.update, STEPS), median_seconds(theirs, STEPS)) for _ in range(ROUNDS)]
     (own, peer), gflops = map(min, zip(*rounds, strict=True)), max(matrix_rates()) / 1e9
     shares = " and ".join(f"{workload.nominal_gflop / seconds / gflops:.0%}" for seconds in (own, peer))

@@ -76,7 +76,7 @@ def learn(family: str, folder: Path) -> bool:
 
 
 def memory(path: str, words: list[str]) -> None:
-    """One update of each objective in the dry run, beside the formula of `plan`. Only the weights' sizes matter."""
+    """One update of each network in the dry run, beside the formula of `plan`. Only the weights' sizes matter."""
     shapes = [BatchShape(*map(int, word.split("x"))) for word in takewhile(lambda word: word[0] != "-", words)]
     sizes_only = ["--vgg_checkpoint", "random:vgg", "--pretrained_model_path", "None"]
     config, _ = parse_config(Parser("memory"), ["-c", path, *sizes_only, *words[len(shapes) :]], train_schema)

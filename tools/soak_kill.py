@@ -74,7 +74,7 @@ def be_a_process_of_the_job(notes: Path, kill: Kill | None, arguments: Sequence[
             os.kill(process, signal.SIGKILL)
 
     def watched(phase: str, function: Callable) -> Callable:
-        def call(*given: Any) -> Any:
+        def call(*given: Any, **named: Any) -> Any:
             misses = -1
             if kill and (kill.phase, str(kill.rank)) == (phase, rank):
                 misses, turns[phase] = turns[phase] - kill.turn, turns[phase] + 1
@@ -82,7 +82,7 @@ def be_a_process_of_the_job(notes: Path, kill: Kill | None, arguments: Sequence[
                     misses = 0 if given[0].progress.step == given[0].progress.last_step else -1
                 if misses >= 0:  # if the phase ends too soon, its next turn is tried with a shorter delay
                     signal.setitimer(signal.ITIMER_REAL, max(kill.delay / 2**misses, 1e-6))
-            started, result = time.perf_counter(), function(*given)
+            started, result = time.perf_counter(), function(*given, **named)
             if misses >= 0:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             if rank == "0" and not kill:
