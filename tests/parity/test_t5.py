@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.usefixtures("graph_mode"), pytest.mark.slow]  # downlo
 @each_case("text", "t5")
 def test_published_weights(case, monkeypatch):
     # The case's prompts reach the tokenizer as written, and even clean_captions=False lower-cases them.
-    monkeypatch.setattr("mindone_opensora.modeling.encoders.clean_caption", lambda text, *_: text)
+    monkeypatch.setattr("mindone_opensora.encoders.text.clean_caption", lambda text, *_: text)
     data, length = case.tensors, case["model_max_length"]
     encoder = TextEncoder(TextConfig(t5_model_name_or_path=case["model"]), length)
     ids, mask = tokenize(encoder.vocabulary, case["prompts"], length, pad_to_max=True)
