@@ -28,8 +28,8 @@ from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training import best, checkpoint, recovery, resume
-from mindone_opensora.training.agreement import failing_together, load_in_agreement
-from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, SkippedClips, writing
+from mindone_opensora.training.agreement import SkippedClips, failing_together, load_in_agreement
+from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
 from mindone_opensora.training.step import TrainStep, averaged, suspect_clips

@@ -1,8 +1,8 @@
-"""A run's logs: the progress bar, metrics.jsonl with TensorBoard's copy of it, and skipped.jsonl."""
+"""A run's logs: the progress bar, and metrics.jsonl with TensorBoard's copy of it."""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,12 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk, write_text
 from mindone_opensora.base.waiting import ProgressBar
-from mindone_opensora.parallel.exchange import Exchange
 
 FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
 # Told the path of a file of metrics, with its new entry or with None once the file has been started afresh.
 listeners: list[Callable[[Path, dict[str, Any] | None], None]] = []
-_AT_THE_START = 0
 
 
 @contextmanager
@@ -99,39 +97,3 @@ class Metrics:
     def close(self) -> None:
         self._bar.close()
         self._board.close()
-
-
-def _lines(step: int, clips: Iterable[tuple[str, str]]) -> str:
-    return "".join(json_line({"step": step, "clip": clip, "reason": reason}) for clip, reason in clips)
-
-
-class SkippedClips:
-    """Lists each clip that fails once, at the update that first missed it. Rank 0 writes for all."""
-
-    def __init__(self, output: Path, exchange: Exchange) -> None:
-        self._path, self._exchange = output / SKIPPED_FILE, exchange
-        self._writes = exchange.group.rank == 0
-        self._listed: set[str] = set()
-        self.pending: dict[str, str] = {}
-
-    def start(self, step: int, left_out: list[tuple[str, str]]) -> None:
-        """List the clips that were left out, and forget failures after `step`, as the metrics do."""
-        if self._writes:
-            with writing(self._path):
-                kept = [entry for entry in read_metrics(self._path) if _AT_THE_START < entry["step"] <= step]
-                self._listed = {str(entry.get("clip")) for entry in kept}
-                write_text(self._path, _lines(_AT_THE_START, left_out) + "".join(map(json_line, kept)))
-
-    def note(self, failures: Iterable[tuple[str, str]]) -> None:
-        self.pending |= {clip: reason for clip, reason in failures if clip not in self._listed}
-
-    def gather(self, step: int) -> None:
-        """Write every rank's pending failures. All ranks call this when any has something pending."""
-        reports = self._exchange.gather(self.pending)
-        new = {clip: reason for report in reports for clip, reason in report.items() if clip not in self._listed}
-        self._listed.update(new, self.pending)
-        self.pending = {}
-        with self._exchange.fail_together():
-            if self._writes:
-                with writing(self._path), self._path.open("a", encoding="utf-8") as stream:
-                    stream.write(_lines(step, new.items()))

@@ -13,9 +13,9 @@ from mindone_opensora.families.causal_vae.objective import CausalVaeReconstructi
 from mindone_opensora.families.causal_vae.options import CausalVaeConfig
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
+from mindone_opensora.training.agreement import SkippedClips
 from mindone_opensora.training.build import build_steps
 from mindone_opensora.training.loop import Trainer
-from mindone_opensora.training.metrics import SkippedClips
 from mindone_opensora.training.schedule import Progress
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
 from tests.parity.networks import formula_weights

@@ -8,7 +8,8 @@ from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.reports import report
-from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, SkippedClips, json_line, read_metrics
+from mindone_opensora.training.agreement import SkippedClips
+from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, json_line, read_metrics
 
 MARKUP = '</td><script>alert("x")</script><img src=//a onerror=b> & 猫'
 

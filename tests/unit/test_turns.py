@@ -13,9 +13,9 @@ from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling.loading import random_weights
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
+from mindone_opensora.training.agreement import SkippedClips
 from mindone_opensora.training.build import build_steps
 from mindone_opensora.training.loop import Progress, Trainer
-from mindone_opensora.training.metrics import SkippedClips
 from mindone_opensora.training.objectives.objective import Objective
 
 
