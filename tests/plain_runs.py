@@ -12,9 +12,10 @@ from mindone_opensora.config.load import Layer, resolve, train_schema
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.layout import Piece
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, read_metrics
+from mindone_opensora.training.objectives.objective import Trained
 from mindone_opensora.training.step import Outcome
 from mindone_opensora.weights import run
-from tests.distributed.one_layer import OneLayerRecipe
+from tests.distributed.one_layer import OneLayer
 
 HELD_OUT_LOSSES = {0: 9.0, 2: 5.0, 3: 4.0, 4: 6.0, 6: 3.0, 8: 7.0}  # by the number of updates
 
@@ -22,11 +23,11 @@ HELD_OUT_LOSSES = {0: 9.0, 2: 5.0, 3: 4.0, 4: 6.0, 6: 3.0, 8: 7.0}  # by the num
 class Step:
     slots, was_skipped = ("weights", "exp_avg", "exp_avg_sq"), False
 
-    def __init__(self, is_lora):
-        self.config = {"architectures": ["LoRA"]} if is_lora else {}
+    def __init__(self, config, is_lora):
+        self.config, described = config, {"architectures": ["LoRA"]} if is_lora else {}
         self.values, self.updates, self.sum = np.zeros(2, np.float32), 0, 0.0
         start = SimpleNamespace(shapes={"w": (2,)})
-        self.objective = SimpleNamespace(inputs_for_step=lambda _: {}, details=(), score=None, start=start)
+        self.trained = Trained(loss=None, inputs=(), network=None, start=start, config=described)
 
     def accumulate(self, batch):
         self.sum += float(batch["latents"].mean())
@@ -47,10 +48,12 @@ class Step:
         yield Piece("w", 0, 2, 0), lambda: self.values
 
     def record(self):
-        return {"config": self.config, "shapes": {"w": (2,)}, "has_ema": False, "updates": self.updates}
+        return {"config": self.trained.config, "shapes": {"w": (2,)}, "has_ema": False, "updates": self.updates}
 
 
-class Recipe(OneLayerRecipe):
+class Objective(OneLayer):
+    has_previews = False
+
     def __init__(self, config, resumed):
         self.has_previews = bool(config.preview.preview_prompts)
 
@@ -71,27 +74,27 @@ class Loader(nullcontext):
 
 
 class Validation:
-    digest = "held out"
+    digest, dataset, data = "held out", None, None
 
     def __init__(self, *_):
         """It reads no table."""
 
-    def run(self, recipe, step, *_):
+    def run(self, objective, step, *_):
         return {"loss": HELD_OUT_LOSSES[step.updates]}
 
 
 @contextmanager
 def stand_ins(is_lora):
-    def build_steps(config, recipe, shapes, topology, found):
-        step = Step(is_lora)
+    def build_steps(config, objective, shapes, topology, found):
+        step = Step(config.optimizer, is_lora)
         if found:
             step.values = found.read("denoiser", "weights", "w", 0, 2)
             step.updates = found.record["objectives"]["denoiser"]["updates"]
         return {"denoiser": step}
 
-    parts = {"open_objective": Recipe, "build_steps": build_steps, "Validation": Validation}
+    parts = {"open_objective": Objective, "build_steps": build_steps, "Validation": Validation}
     with (
-        patch.multiple("mindone_opensora.commands.train", **parts),
+        patch.multiple("mindone_opensora.training.build", **parts),
         patch("mindone_opensora.training.loop.Loader", Loader),
     ):
         yield

@@ -7,9 +7,12 @@ from unittest.mock import patch
 
 from safetensors.numpy import load_file
 
+from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import train as training
 from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.training.loop import Trainer
+from mindone_opensora.training.objectives import denoising
 from mindone_opensora.weights import run
 
 TESTS = Path(__file__).parent
@@ -25,7 +28,8 @@ def _save_at_once(trainer):
         step._own_part("ema", 0)[:] += 1
     trainer.progress.step = trainer.progress.last_step
     trainer.save(None)
-    return step.trained.base and step.trained.base.read(UNADAPTED)
+    if trainer.config.lora.lora_rank:
+        return to_array(named_parameters(trainer.objective.network)[UNADAPTED]).copy()
 
 
 def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
@@ -39,8 +43,8 @@ def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
     layers = [Layer("The test", settings | changes)]
     with (
         patch.object(Trainer, "run", _save_at_once),
-        patch.object(training, "fill_before_training", lambda *_: while_caching()),
-        patch("mindone_opensora.training.objectives.denoising.open_cache", lambda *_: None),
+        patch.object(denoising, "fill_before_training", lambda *_: while_caching()),
+        patch.object(denoising, "open_cache", lambda *_: None),
     ):
         return training.train(resolve(train_schema(layers), layers))
 

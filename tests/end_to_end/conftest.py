@@ -23,12 +23,11 @@ def pipe(model):
 
 @pytest.fixture
 def command(script, model, pipe, monkeypatch, tmp_path):
-    """`sample` or `calibrate` on the pipeline's networks, whose graphs are compiled already."""
-    for job in ("sample", "calibrate"):
-        monkeypatch.setattr(f"mindone_opensora.commands.{job}.open_generator", lambda *_: pipe._generator)
+    """`sample` on the pipeline's networks, whose graphs are compiled already."""
+    monkeypatch.setattr("mindone_opensora.commands.sample.open_generator", lambda *_: pipe._generator)
     line = "--num_frames 9 --image_size 16 24 --sampling_steps 4 --ckpt_path"
-    return lambda *more, name="sample", status=0: script(
-        name, line, model, "--output_path", tmp_path / "out", *more, status=status
+    return lambda *more, status=0: script(
+        "sample", line, model, "--output_path", tmp_path / "out", *more, status=status
     )
 
 
@@ -43,6 +42,6 @@ def media(tmp_path_factory):
 @pytest.fixture
 def denoised(monkeypatch):
     """The latents of every clip that is made."""
-    seen, denoise = [], Generation._denoise
-    monkeypatch.setattr(Generation, "_denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
+    seen, denoise = [], Generation.denoise
+    monkeypatch.setattr(Generation, "denoise", lambda *given: seen.append(denoise(*given)) or seen[-1])
     return seen

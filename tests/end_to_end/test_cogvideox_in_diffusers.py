@@ -138,7 +138,11 @@ def test_image_to_video_in_full_with_previews(tmp_path):
     video = pipe(next(iter(CAPTIONS.values())), reference_path=start, num_inference_steps=2)
     write_clip(tmp_path / "again.mp4", video, 15)
     assert np.array_equal(read_clip(tmp_path / "again.mp4"), read_clip(last / "000.mp4"))
-    for options, message in (({}, "one image"), ({"num_frames": 16}, "17x16x32"), ({"loop": 2}, "loop does not apply")):
+    for options, message in (
+        ({}, "needs reference_path"),
+        ({"num_frames": 16}, "17x16x32"),
+        ({"loop": 2}, "loop does not apply"),
+    ):
         with pytest.raises(UserError, match=message):
             pipe("A car", **options)
 

@@ -1,24 +1,20 @@
-"""References, loops, reuse and the files of `sample`, on small models with random weights."""
+"""References, loops and the files of `sample`, on small models with random weights."""
 
 import json
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from mindone_opensora.sampling.reuse import Reusing
 
 from mindone_opensora import Pipeline, UserError, read_clip
-from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.families.opensora import stdit2
 from mindone_opensora.families.opensora.autoencoder import TemporalAutoencoder
-from mindone_opensora.modeling.diffusion import Prompts, SampleSettings
 from mindone_opensora.sampling.generation import Generation
-from mindone_opensora.sampling.generator import Generator
+from mindone_opensora.sampling.generator import Generator, LoadingGenerator
 from mindone_opensora.sampling.sampler import Guided
 from tests.small_models import ENCODERS, SMALL, write_model
 from tests.virtual_card.cards import relative_error
 
-LINEAR = {"teacache_polynomial": [1, 0]}
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-model")]
 
 
@@ -37,7 +33,7 @@ def test_the_pipeline_gives_frames(pipe):
 def test_guidance_of_1_needs_no_null_caption(pipe, denoised):
     for scale in (1, 1 + 1e-6):
         pipe("a cat", guidance_scale=scale, **SMALL)
-    np.testing.assert_allclose(denoised[0].latents, denoised[1].latents, atol=1e-4)
+    np.testing.assert_allclose(denoised[0], denoised[1], atol=1e-4)
 
 
 def test_references_are_kept_where_the_strategy_puts_them(pipe, media, denoised):
@@ -45,7 +41,7 @@ def test_references_are_kept_where_the_strategy_puts_them(pipe, media, denoised)
     pipe("a cat", reference_path=media / "still.png", **SMALL)
     settings = {"reference_path": f"{media / 'clip.mkv'};{media / 'still.png'}", "mask_strategy": "0,0,-1;0,1,0,-1"}
     pipe("a cat" + json.dumps(settings), reference_path="absent.png", **SMALL)
-    animated, connected = (clips.latents[0] for clips in denoised)
+    animated, connected = (latents[0] for latents in denoised)
     assert np.array_equal(animated[:, :1], still)
     assert np.array_equal(connected[:, 0], clip[:, -1]) and np.array_equal(connected[:, -1:], still)
     assert np.abs(connected[:, 1] - clip[:, 1]).mean() > 0.1
@@ -55,7 +51,7 @@ def test_a_higher_edit_ratio_changes_a_clip_more(pipe, media, denoised):
     for ratio in (0, 0.3, 0.9):
         edit = {"reference_path": media / "clip.mkv", "mask_strategy": f"0,0,0,0,3,{ratio}"}
         pipe("a cat", use_timestep_transform=False, **edit, **SMALL)
-    none, some, much = (np.abs(clips.latents[0] - encoded(pipe, media / "clip.mkv")).mean() for clips in denoised)
+    none, some, much = (np.abs(latents[0] - encoded(pipe, media / "clip.mkv")).mean() for latents in denoised)
     assert none == 0 < some < much
 
 
@@ -65,7 +61,7 @@ def test_each_loop_starts_from_the_end_of_the_one_before(pipe, denoised, frames,
     video = pipe("|0|a cat|1|a dog", **options)
     assert len(video) == 2 * frames - overlap
     expected = pipe._generator.model.vae.encode(video[frames - overlap : frames])
-    np.testing.assert_allclose(denoised[1].latents[0, :, :shared], expected, atol=1e-4)
+    np.testing.assert_allclose(denoised[1][0, :, :shared], expected, atol=1e-4)
 
 
 def test_each_loop_has_its_own_text(pipe, monkeypatch):
@@ -79,55 +75,14 @@ def test_each_loop_has_its_own_text(pipe, monkeypatch):
     assert used[0] == used[1] != used[2]
 
 
-def test_a_video_does_not_depend_on_its_batch_even_with_edits_and_reuse(pipe, media, denoised, monkeypatch):
-    decisions, due = [], Reusing._due
-    monkeypatch.setattr(Reusing, "_due", lambda *given: decisions.append(due(*given)) or decisions[-1])
+def test_a_video_does_not_depend_on_its_batch_even_with_edits(pipe, media, denoised):
     edits = [json.dumps({"mask_strategy": f"0,0,0,0,3,{ratio}"}) for ratio in (0.3, 0.9)]
     prompts = ["a cat" + edits[0], "a very small dog" + edits[1]]
-    options = SMALL | LINEAR | {"reference_path": media / "clip.mkv", "num_inference_steps": 12}
+    options = SMALL | {"reference_path": media / "clip.mkv", "num_inference_steps": 12}
     for size in (2, 1):
-        pipe(prompts, batch_size=size, teacache_threshold=0.9, **options)
-    assert any(len(set(step.tolist())) == 2 for step in decisions), "the samples always decided alike"
+        pipe(prompts, batch_size=size, **options)
     together, *alone = denoised
-    assert together.computed.tolist() == [clips.computed[0] for clips in alone]
-    np.testing.assert_allclose(together.latents, [clips.latents[0] for clips in alone], atol=1e-4)
-
-
-def test_reuse_that_skips_nothing_changes_nothing(pipe, denoised):
-    for reuse in ({}, {"computed_steps": [0, 1, 2, 3]}, LINEAR | {"teacache_threshold": 1e-9}):
-        pipe("a cat", **reuse, **SMALL)
-    assert [clips.computed.tolist() for clips in denoised] == [[4]] * 3
-    for clips in denoised[1:]:
-        np.testing.assert_allclose(clips.latents, denoised[0].latents, atol=1e-5)
-
-
-@pytest.mark.parametrize("reuse", [{"computed_steps": [0, 2]}, LINEAR | {"teacache_threshold": 1e9}])
-def test_reuse_goes_by_step_and_starts_afresh_for_each_video_and_size(pipe, denoised, reuse, monkeypatch):
-    calls, with_residual = [], Guided.with_residual
-    monkeypatch.setattr(Guided, "with_residual", lambda *given: calls.append(1) or with_residual(*given))
-    for size in ({}, {"num_frames": 18, "height": 32}, {}):
-        pipe("a cat", **SMALL | reuse | size)
-    assert len(calls) == 6 and [clips.computed.tolist() for clips in denoised] == [[2]] * 3
-    assert np.array_equal(denoised[0].latents, denoised[2].latents)
-
-
-def test_a_skipped_step_with_its_own_residual_is_the_full_step(pipe):
-    sampler = pipe._generator.sampler(BatchShape(1, 9, 16, 24))
-    guided = sampler.guided(SampleSettings(9, 16, 24), Prompts(pipe._generator.model.text.embed(["a cat"]), []))
-    state = np.random.default_rng(0).standard_normal((1, 4, 3, 2, 3)), np.array([500.0]), np.array([[0, 1, 1]])
-    prediction, residual = guided.with_residual(*state)
-    np.testing.assert_allclose(guided.from_residual(residual, *state), prediction, atol=1e-4)
-    assert guided.change(*state[:2], *state[:2]) == 0 < guided.change(*state[:2], state[0], np.array([600.0]))
-
-
-def test_calibrate_writes_configs_that_compute_half_the_steps(command, script, tmp_path):
-    command("--sampling_steps", 12, "--captions", "a cat", "a dog", name="calibrate")
-    for name, leeway in (("teacache", 1), ("computed_steps", 0)):  # TeaCache decides anew on the path that it takes
-        config = tmp_path / f"out/{name}.yaml"
-        script("sample", "--captions", "a cat", "a dog", "-c", config, "--output_path", tmp_path / name)
-        computed = [json.loads(path.read_text())["computed_steps"] for path in (tmp_path / name).glob("*.json")]
-        assert computed == pytest.approx([6, 6], abs=leeway)
-    assert "exists" in command("--captions", "a", name="calibrate", status=2).err
+    np.testing.assert_allclose(together, [latents[0] for latents in alone], atol=1e-4)
 
 
 def test_tiles_decode_a_large_picture_piece_by_piece(pipe, monkeypatch):
@@ -169,7 +124,7 @@ def test_t5_is_gone_before_the_denoiser_loads(model, script, tmp_path, monkeypat
         largest = max(generator.model.text.loaded_parameters(), key=lambda parameter: parameter.size)
         raise UserError(f"freed: {np.mean(largest.asnumpy() == 0) > 0.9}")  # pages that the system took back read 0
 
-    monkeypatch.setattr(Generator, "sampler", stop)
+    monkeypatch.setattr(LoadingGenerator, "sampler", stop)
     assert "freed: True" in script("sample", "--captions a --ckpt_path", model, "--output_path", tmp_path, status=2).err
 
 
@@ -214,14 +169,12 @@ def test_the_gallery_shows_prompts_as_text_and_replaces_no_other_page(command, t
         ({"loop": 2, "condition_frame_length": 1, "align": 5}, "no multiple of align"),
         ({"sampler": "ddim"}, "Set sampler to rflow"),
         ({"flow_shift": 3}, "does not apply to Open-Sora 1.2"),
-        ({"fast": True, "computed_steps": [0, 2]}, "Use one of the two"),
         ({"callback": 3}, "Give a function"),
         ({"lora_strength": 0.5}, "there is no LoRA"),
         ({"image": np.zeros((3, 16, 24), np.uint8)}, "Give a PIL image"),
         ({"guidance_channels": 5}, "at most 4"),
-        ({"teacache_threshold": 0.1}, "Run `calibrate`"),
-        ({"computed_steps": [0, 4]}, "last of sampling_steps is 3"),
-        ({"computed_steps": [1]}, "lacks 0"),
+        ({"teacache_threshold": 0.1}, "fast"),
+        ({"computed_steps": [0, 2]}, "fast"),
         ({"width": None}, "only one of height and width"),
         ({"dtype": "fp32"}, "Pass it to from_pretrained"),
         ({"output_path": "here"}, "does not take output_path"),
@@ -240,11 +193,11 @@ def test_open_sora_1_1_samples_with_its_own_defaults(tmp_path, media, denoised):
     assert pipe('a cat{"unknown": 1}', loop=2, reference_path=media / "still.png", **options).shape == (28, 16, 24, 3)
     for change in ({}, {"sampler": "ddim"}, {"guidance_channels": 4}, {"guidance_channels": 3}):
         pipe("a cat", **options | change)
-    usual, ddim, all_guided, three_guided = (clips.latents for clips in denoised[2:])
+    usual, ddim, all_guided, three_guided = denoised[2:]
     assert usual.shape == (1, 4, 16, 2, 3) and np.array_equal(usual, three_guided)
     assert not np.allclose(usual, ddim) and not np.allclose(usual, all_guided)
     for change in ({"sampler": "ddim", "num_inference_steps": 100}, {"fast": True, "num_inference_steps": 100}):
         pipe("a cat", guidance_scale=2, **options | change)
-    assert relative_error(denoised[-1].latents, denoised[-2].latents) < 0.1
+    assert relative_error(denoised[-1], denoised[-2]) < 0.1
     with pytest.raises(UserError, match="Set sampler to ddpm or ddim"):
         pipe("a cat", sampler="rflow")

@@ -9,8 +9,9 @@ from mindone_opensora import UserError
 from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.cli.main import main
+from mindone_opensora.diffusion.loss import DenoisingLoss
 from mindone_opensora.families.opensora import stdit3
-from mindone_opensora.families.opensora.v1_2 import FlowLoss
+from mindone_opensora.families.opensora.denoiser import STDiTDenoiser
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading
 from mindone_opensora.weights import lora
@@ -53,7 +54,8 @@ def test_adapters_compute_what_their_merged_weights_do():
     assert {name for name, value in adapted.parameters_and_names() if value.requires_grad} == set(adapter.shapes)
     loading.load_into(adapters.base, base)
     loading.load_into(adapters, adapter)
-    graphs = [Graph(loss, loss.inputs, dynamic=False) for loss in map(FlowLoss, (plain, adapted))]
+    cells = [DenoisingLoss(STDiTDenoiser(network)) for network in (plain, adapted)]
+    graphs = [Graph(loss, loss.inputs, dynamic=False) for loss in cells]
     sizes = {"B": 1, "T": 2, "H": 4, "W": 4, "L": 4}
     batch = drawn({field.name: [sizes.get(axis, axis) for axis in field.shape] for field in graphs[0].fields})
     batch = {name: np.abs(batch.read(name)) * 10 for name in batch.shapes}

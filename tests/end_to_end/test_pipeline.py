@@ -26,9 +26,9 @@ def test_a_fast_video_does_not_depend_on_its_batch_even_with_edits(pipe, media, 
     for size in (2, 1):
         pipe(["a cat" + edits[0], "a small dog" + edits[1]], batch_size=size, reference_path=media / "clip.mkv", **FAST)
     together, *alone = denoised
-    np.testing.assert_allclose(together.latents, [clips.latents[0] for clips in alone], atol=1e-4)
+    np.testing.assert_allclose(together, [latents[0] for latents in alone], atol=1e-4)
     reference = pipe._generator.model.vae.encode(read_clip(media / "clip.mkv", (16, 24)))
-    assert np.array_equal(together.latents[1, :, 0], reference[:, 0])
+    assert np.array_equal(together[1, :, 0], reference[:, 0])
 
 
 @pytest.mark.parametrize("dynamic", [True, False])
@@ -48,7 +48,7 @@ def test_nothing_is_compiled_from_the_second_fast_video_on(pipe, model, monkeypa
     assert dynamic or any(is_new for _, is_new in compiled), "the count sees nothing"
 
 
-def test_the_json_says_what_fast_used(command, tmp_path):
+def test_the_json_says_what_fast_used(command, script, tmp_path):
     assert "15 steps in place of 30" in command("--fast", "--sampling_steps", 30, "--captions", "a").err
     stored = json.loads((tmp_path / "out/000-a.json").read_text())
     assert [stored[key] for key in ("solver", "steps", "fast_steps", "computed_steps")] == [
@@ -57,7 +57,7 @@ def test_the_json_says_what_fast_used(command, tmp_path):
         15,
         15,
     ]
-    assert "needs no calibration" in command("--fast", "--captions", "a", name="calibrate", status=2).err
+    assert "needs no calibration" in script("calibrate", "--fast --captions a", status=2).err
 
 
 def test_a_reference_in_memory_is_the_same_as_its_file(pipe, media):
@@ -75,7 +75,7 @@ def test_a_reference_in_memory_is_the_same_as_its_file(pipe, media):
 def test_guidance_steers_away_from_the_negative_prompt(pipe, denoised):
     for options in ({"guidance_scale": 1}, {"negative_prompt": "a cat"}, {"negative_prompt": "a dog"}, {}):
         pipe("a cat", **options, **SMALL)
-    unguided, cancelled, away_from_dogs, usual = (clips.latents for clips in denoised)
+    unguided, cancelled, away_from_dogs, usual = denoised
     np.testing.assert_allclose(cancelled, unguided, atol=1e-3)
     assert min(relative_error(away_from_dogs, other) for other in (unguided, usual)) > 0.01
 
@@ -89,7 +89,7 @@ def test_the_callback_sees_each_step_and_cannot_spoil_it(pipe, denoised):
 
     assert np.array_equal(pipe("a cat", callback=callback, **SMALL), pipe("a cat", **SMALL))
     assert [each[:2] for each in seen] == [(1, 4), (2, 4), (3, 4), (4, 4)]
-    assert np.array_equal(seen[-1][2], denoised[0].latents)
+    assert np.array_equal(seen[-1][2], denoised[0])
 
 
 def test_a_repeated_prompt_needs_no_text_encoder(pipe, monkeypatch):
@@ -105,7 +105,7 @@ def test_loras_add_up_and_change_between_calls_without_reading_the_rest(pipe, mo
     both = pipe("a cat", lora_path=[first, second], lora_strength=[0.5, -1], **SMALL)
 
     base, *alone = open_model(model), open_model(model, first, 0.5), open_model(model, second, -1)
-    for name, parameter in pipe._generator._sampler.denoiser.parameters_and_names():
+    for name, parameter in pipe._generator._sampler.network.parameters_and_names():
         expected = sum(each.read(name) for each in alone) - base.read(name)
         np.testing.assert_allclose(parameter.asnumpy(), expected, atol=1e-6)
     one = pipe("a cat", lora_path=second, lora_strength=-1, **SMALL)
@@ -150,7 +150,7 @@ def test_save_video_refuses(tmp_path, frames, name, message):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("stage", "denoised_again"), [("_denoise", 2), ("decode", 1)])
+@pytest.mark.parametrize(("stage", "denoised_again"), [("denoise", 2), ("decode", 1)])
 def test_an_interrupted_sample_keeps_its_videos_and_then_makes_the_rest(
     command, pipe, denoised, tmp_path, monkeypatch, stage, denoised_again
 ):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from mindone_opensora import Pipeline, read_clip
-from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import PreviewConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.generation import Generation
@@ -30,12 +29,12 @@ def test_a_prompt_that_is_given_twice_makes_two_videos(pipe, command, tmp_path):
 def test_a_preview_that_is_given_twice_makes_two_videos(pipe, denoised):
     pipe(["a cat", "a cat"], seed=3, **SMALL)
     generator = pipe._generator
-    config = PreviewConfig(preview_prompts=["a cat", "a cat"], preview_size=(1, 16, 24), preview_steps=4)
-    previews = Previews(generator.model, config, DataConfig(), {}, 3, {})
-    previews._sampler = generator._sampler  # whose graph is compiled
+    config = PreviewConfig(preview_size=(1, 16, 24), preview_steps=4)
+    previews = Previews(generator.model, [("a cat", {})] * 2, config, {}, {"seed": 3})
+    previews.generator._sampler = generator._sampler  # whose graph is compiled
     previews.embed()
-    first, second = previews.latents(generator._sampler.denoiser)
-    assert np.array_equal([first, second], [each.latents[0] for each in denoised]) and not np.allclose(first, second)
+    first, second = previews.latents(generator._sampler.network)
+    assert np.array_equal([first, second], [each[0] for each in denoised[:2]]) and not np.allclose(first, second)
 
 
 def test_the_same_image_twice_makes_two_videos(pipe):
@@ -57,7 +56,7 @@ def test_a_setting_of_the_prompts_that_is_overruled_is_named(command):
 
 
 def test_ctrl_c_before_the_first_video_is_no_error(command, monkeypatch):
-    monkeypatch.setattr(Generation, "_denoise", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr(Generation, "denoise", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
     assert "Interrupted." in command("--num_frames", 1, "--captions", "a", status=130).err
 
 

@@ -120,7 +120,7 @@ def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_befo
     assert len(re.findall(" 0 written", capsys.readouterr().err)) == 2
     sizes = iter([1, 2**60])  # the previews before the first update still fit
 
-    def write_previews(_recipe, folder, _writes):
+    def write_previews(_objective, folder, _writes):
         folder.mkdir(parents=True)
         np.empty(next(sizes), np.uint8)
 

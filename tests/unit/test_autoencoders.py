@@ -41,8 +41,8 @@ SCRIPT = "scripts/train_causalvae.py"
 
 
 def objectives_of(**options):
-    recipe = CausalVaeReconstruction(resolve(CausalVaeConfig, [Layer("test", options)]))
-    return recipe.build([BatchShape(1, 5, 16, 16)], False, ALONE)
+    objective = CausalVaeReconstruction(resolve(CausalVaeConfig, [Layer("test", options)]))
+    return objective.build([BatchShape(1, 5, 16, 16)], False, ALONE).trained
 
 
 def write_model(folder, architecture):
@@ -223,8 +223,8 @@ def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monk
     said = []
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
     monkeypatch.setattr(autoencoder.log, "warning", lambda text, *values: said.append(text % values))
-    recipe = CausalVaeReconstruction(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
-    recipe.kernels_for([BatchShape(1, 25, side, side)], False)
+    objective = CausalVaeReconstruction(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
+    objective.kernels_for([BatchShape(1, 25, side, side)], False)
     assert any(f"25x{side}x{side}" in line for line in said) == warns
 
 

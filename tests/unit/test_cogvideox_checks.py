@@ -12,7 +12,6 @@ from PIL import Image
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.conditioning.images import read_images, start_files
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.windows import stretched_indices
@@ -24,6 +23,7 @@ from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.export import write_folder
 from tests.made_clips import write_table
 from tests.reference_cases import each_case
+from tests.start_images import start_images, with_start_images
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "cogvideox"
 
@@ -136,7 +136,7 @@ def lists(tmp_path):
 def test_each_clip_keeps_its_image_when_others_are_left_out(lists, image_column, levels):
     data = config_of(**lists, image_column=image_column).data
     dataset = load_dataset(data)
-    images = read_images(start_files(dataset, data), (16, 16), data.transform_name)
+    images = start_images(dataset, data, (1, 16, 16))
     assert dataset.captions == ["a", "c"]
     assert np.array_equal(images, np.broadcast_to(np.reshape(levels, (2, 1, 1, 1, 1)), (2, 1, 16, 16, 3)))
 
@@ -146,7 +146,7 @@ def test_lists_must_be_equally_long(lists, tmp_path, name, message):
     (tmp_path / name).write_text("10.png\n")
     data = config_of(**lists, image_column="starts.txt").data
     with pytest.raises(UserError, match=message):
-        start_files(load_dataset(data), data)
+        with_start_images(load_dataset(data), data)
 
 
 def test_a_flag_changes_one_part_of_a_files_resolution():
@@ -165,11 +165,11 @@ def test_held_out_clips_do_not_take_the_lists_for_their_columns(lists, tmp_path)
 )
 def test_a_mistake_is_found_before_the_cache_is_filled(flags, message, lists, tmp_path, script):
     line = " ".join(f"--{name} {value}" for name, value in lists.items()) + f" {flags} --output_path {tmp_path}/out"
-    recipe = open_objective(config_of())
+    objective = open_objective(config_of())
     base = tmp_path / "base"
     write_folder(
-        loading.new_weights(recipe.model.architecture, 0),
-        loading.describe_architecture(recipe.model.architecture),
+        loading.new_weights(objective.model.architecture, 0),
+        loading.describe_architecture(objective.model.architecture),
         base,
     )
     line += f" -c cogvideox/tiny-i2v --training_type lora --pretrained_model_path {base}"

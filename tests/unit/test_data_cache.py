@@ -201,8 +201,8 @@ def load_one(config):
 def test_the_old_ports_caches(old_port):
     batch = load_one(old_port)
     assert (batch.text[0].tolist(), batch.text[0].dtype, batch.fps.tolist()) == ([[0, 1], [2, 3]], np.float32, [30])
-    assert (batch.frame_moments.shape, batch.pixels, batch.moments) == ((1, 8, 3, 2, 3), None, None)
-    assert batch.frame_moments[0, :, :, 0, 0].tolist() == [[4, 5, 6]] * 4 + [[-4, -5, -6]] * 4
+    assert (batch.moments.shape, batch.pixels, batch.is_by_frame) == ((1, 8, 3, 2, 3), None, True)
+    assert batch.moments[0, :, :, 0, 0].tolist() == [[4, 5, 6]] * 4 + [[-4, -5, -6]] * 4
 
 
 def test_old_caches_that_cannot_be_right_are_refused(old_port, tmp_path):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.dataset import Companion, load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.media.source import BadClip
@@ -180,6 +181,7 @@ import os, signal, sys, time
 from mindone_opensora import read_clip
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.media.video import open_clip, probe_clip
+from dataclasses import replace
 from pathlib import Path
 
 print("main script runs", flush=True)
@@ -221,11 +223,12 @@ def test_workers_outlive_the_jobs_signals_but_not_the_job(tmp_path):
 
 def test_start_images_are_decoded_with_the_batch_and_a_bad_one_is_replaced(tmp_path):
     dataset, config = declared(tmp_path, [20] * 3, transform_name="stretch")
-    files = [tmp_path / "2.mp4", tmp_path / "gone.png", tmp_path / "1.mp4"]
-    with Loader(dataset, config, 0, start_files=files) as loader:
+    files = replace(dataset, names=["2.mp4", "gone.png", "1.mp4"])
+    images = Companion(files, lambda view: view._replace(shape=(1, *SHAPE[1:])), is_cached=False)
+    with Loader(replace(dataset, companions={"start_image": images}), config, 0) as loader:
         (batch,) = loader.load([MicroBatch(0, 0, SHAPE, (0, 1))])
     assert batch.names == ["0.mp4", "2.mp4"] and [name for name, _ in batch.failures] == ["1.mp4"]
-    assert frame_numbers(batch.start_images[:, 0]) == [2, 1]
+    assert frame_numbers(batch.conditions["start_image"][:, 0]) == [2, 1]
 
 
 def test_a_batch_can_be_loaded_as_if_a_clip_had_failed(tmp_path):

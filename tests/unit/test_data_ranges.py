@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from mindone_opensora import UserError, read_clip
-from mindone_opensora.conditioning.images import read_images, start_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Contents, Encoder, fill_cache
 from mindone_opensora.data.columns import parse_cut
@@ -18,6 +17,7 @@ from mindone_opensora.media.excerpt import Moment
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.media.write import write_lossless
 from mindone_opensora.sampling.prompts import read_prompts, split_json
+from tests.start_images import start_images
 
 # 48 frames at 24 fps. Red tells the frame, green the row and blue the column.
 FRAMES = np.stack(np.meshgrid(np.arange(48), np.arange(16), np.arange(24), indexing="ij"), -1).astype(np.uint8)
@@ -69,7 +69,7 @@ def test_open_sora_plans_cut_crop_and_cap(table, caplog):
     )
     assert dataset.captions == ["A blue wall."] and dataset.sizes.tolist() == [[24, 10, 20]]
     assert np.array_equal(pixels(dataset), FRAMES[24:, :10, 2:22])
-    assert np.array_equal(read_images(start_files(dataset, config), (10, 20), "stretch")[0, 0], FRAMES[24, :10, 2:22])
+    assert np.array_equal(start_images(dataset, config, (24, 10, 20))[0, 0], FRAMES[24, :10, 2:22])
     assert "are not read: 'aesthetic'" in caplog.text
 
 

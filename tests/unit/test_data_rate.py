@@ -52,7 +52,7 @@ def test_buckets_windows_and_the_cache_count_the_new_frames(tmp_path):
     )
     dataset, cache = load_dataset(config, state_folder=tmp_path), Cache(tmp_path / "cache")
     assert dataset.sizes[:, 0].tolist() == [10, 30]
-    video = Encoder("vae", {}, lambda pixels: pixels.astype(np.float32), lambda pixels: {"first": pixels[:, 0]})
+    video = Encoder("vae", {}, lambda pixels: pixels.astype(np.float32), lambda media: {"first": media["pixels"][:, 0]})
     fill_cache(dataset, config, cache, text=None, video=video)
     planned = [u.micro_batches[0] for u in itertools.islice(Batcher(dataset, config, 0, 1).updates(Cursor()), 2)]
     with Loader(dataset, config, 0) as decoding, Loader(dataset, config, 0, cache) as cached:

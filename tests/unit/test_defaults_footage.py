@@ -10,7 +10,6 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.cli.legacy.scripts import read_request
-from mindone_opensora.conditioning.images import start_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
@@ -22,6 +21,7 @@ from mindone_opensora.data.losses import footage_share, require_most_of_the_tabl
 from mindone_opensora.data.windows import window_starts
 from mindone_opensora.media.transforms import fit_frame
 from tests.made_clips import dataset_of_sizes, frame_numbers, numbered_frames, write_table, write_video
+from tests.start_images import with_start_images
 
 INPUTS = Path(__file__).parents[1] / "inputs"
 WAN = "wan/2.1-t2v-1.3b-lora"
@@ -150,10 +150,10 @@ def square(tmp_path):
 def test_cogvideox_crops_and_keeps_the_speed_and_starts_from_its_windows_first_frame(square):
     data = config_of("cogvideox/5b-i2v-lora", csv_path=square, train_resolution="9x32x64").data
     dataset = load_dataset(data)
-    batches = first_batches(dataset, data, 4, None, start_files(dataset, data))
+    batches = first_batches(with_start_images(dataset, data), data, 4)
     for batch in batches:
         assert set(np.diff(frame_numbers(batch.pixels[0]))) == {3} and batch.fps == 8
-        assert np.array_equal(batch.start_images, batch.pixels[:, :1])
+        assert np.array_equal(batch.conditions["start_image"], batch.pixels[:, :1])
     assert len({frame_numbers(batch.pixels[0])[0] for batch in batches}) > 1
     write_video(
         Path(square).with_name("a.mp4"),

@@ -100,12 +100,12 @@ def test_a_row_of_whose_caption_nothing_is_left_is_left_out(tmp_path, name, chan
     assert dataset.captions == [captions[row] for row in kept] and len(dataset.rejected) == 6 - len(kept)
 
 
-def stored_batch(index, recipe, count=40):
+def stored_batch(index, objective, count=40):
     """Latents and embeddings as from a cache."""
     moments, shape = np.ones((count, 8, 1, 4, 6), np.float32), (1, 32, 48)
-    texts = [np.ones((recipe.model.architecture.model_max_length, 64), np.float32)] * count
+    texts = [np.ones((objective.model.architecture.model_max_length, 64), np.float32)] * count
     micro, names = MicroBatch(0, index, shape, tuple(range(count))), ["a"] * count
-    return LoadedBatch(micro, micro.clips, names, names, np.ones(count), None, moments, None, texts, [])
+    return LoadedBatch(micro, micro.clips, names, names, np.ones(count), moments=moments, text=texts)
 
 
 @pytest.mark.parametrize("name", ["wan/tiny-t2v", "cogvideox/tiny-t2v", "opensora-v1-2/tiny"])
@@ -113,18 +113,18 @@ def stored_batch(index, recipe, count=40):
     ("changes", "share"), [({}, 0.1), ({"lora_rank": 2}, 0), ({"lora_rank": 2, "class_dropout_prob": 0.5}, 0.5)]
 )
 def test_full_training_drops_a_tenth_of_the_captions_and_a_lora_none(name, changes, share):
-    recipe = open_objective(config_of(name, **changes))
-    recipe.model.fit_to_encoders()
-    recipe._dynamic, length = True, recipe.model.architecture.model_max_length
-    recipe.model.text.embed = lambda texts: [np.full((length, 64), len(text), np.float32) for text in texts]
+    objective = open_objective(config_of(name, **changes))
+    objective.model.fit_to_encoders()
+    objective._dynamic, length = True, objective.model.architecture.model_max_length
+    objective.model.text.embed = lambda texts: [np.full((length, 64), len(text), np.float32) for text in texts]
 
     def dropped(inputs):
         return inputs["dropped"] if "dropped" in inputs else ~inputs["text"].any((1, 2))
 
-    batches = [(stored_batch(index, recipe), np.random.default_rng(index)) for index in range(25)]
-    found = np.mean([dropped(recipe.prepare(*batch)) for batch in batches])
+    batches = [(stored_batch(index, objective), np.random.default_rng(index)) for index in range(25)]
+    found = np.mean([dropped(objective.prepare(*batch)) for batch in batches])
     assert found == pytest.approx(share, rel=0.25)
-    assert not any(dropped(recipe.validation_inputs(*batch, 1)[0]).any() for batch in batches)
+    assert not any(dropped(objective.validation_inputs(*batch, 1)[0]).any() for batch in batches)
 
 
 def test_a_cache_holds_the_empty_caption_for_a_job_that_drops_captions(tmp_path):
@@ -140,11 +140,13 @@ def test_a_cache_holds_the_empty_caption_for_a_job_that_drops_captions(tmp_path)
 
 def test_cogvideox_1_5_trains_on_image_latents_of_the_size_that_sampling_gives(monkeypatch):
     monkeypatch.setattr(ClipAutoencoder, "moments", lambda *_: np.repeat([1.0, 0.0], 4).reshape(1, 8, 1, 1, 1))
-    recipe = open_objective(config_of("cogvideox/tiny-i2v", class_dropout_prob=0))
-    vae, recipe._dynamic = recipe.model.vae, True
+    objective = open_objective(config_of("cogvideox/tiny-i2v", class_dropout_prob=0))
+    vae, objective._dynamic = objective.model.vae, True
     vae.architecture = dataclasses.replace(vae.architecture, scaling_factor=0.7, invert_scale_latents=True)
-    batch = dataclasses.replace(stored_batch(0, recipe, 1), start_images=np.zeros((1, 1, 32, 48, 3), np.uint8))
-    assert recipe.prepare(batch, np.random.default_rng(0))["image"] == pytest.approx(1 / 0.7)
+    batch = dataclasses.replace(
+        stored_batch(0, objective, 1), conditions={"start_image": np.zeros((1, 1, 32, 48, 3), np.uint8)}
+    )
+    assert objective.prepare(batch, np.random.default_rng(0))["image"] == pytest.approx(1 / 0.7)
 
 
 def earlier_settings(name, **values):

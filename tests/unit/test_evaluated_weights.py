@@ -20,7 +20,7 @@ FIRST_SUM = pytest.approx(sum(values.sum(dtype=float) for values in WEIGHTS.valu
 @pytest.fixture
 def evaluate(monkeypatch):
     def losses(scorer, _):
-        own = (value for name, value in scorer.recipe.denoiser.parameters_and_names() if "lora_" not in name)
+        own = (value for name, value in scorer.objective.network.parameters_and_names() if "lora_" not in name)
         return [sum(to_array(value).sum(dtype=float) for value in own)]
 
     monkeypatch.setattr(Previews, "embed", lambda _: None)

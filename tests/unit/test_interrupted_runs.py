@@ -55,11 +55,11 @@ def no_waiting_for_the_disk(monkeypatch):
         ((plain_runs.Loader, "read"), 4, UserError("In the cache, the latents are missing."), {}, 3),
         ((plain_runs.Loader, "read"), 4, RuntimeError("can't start new thread"), {}, 3),
         ((plain_runs.Loader, "read"), 6, UserError("Too many have failed."), {"gradient_accumulation_steps": 2}, 2),
-        ((plain_runs.Recipe, "prepare"), 3, UserError("The embedding has another width."), {}, 2),
+        ((plain_runs.Objective, "prepare"), 3, UserError("The embedding has another width."), {}, 2),
         ((plain_runs.Step, "accumulate"), 6, KeyError("a fault"), {"gradient_accumulation_steps": 2}, 2),
         ((plain_runs.Validation, "run"), 2, UserError("A held-out clip is gone."), WATCHED, 2),
-        ((plain_runs.Recipe, "write_previews"), 3, MemoryError(), WATCHED, 4),
-        ((plain_runs.Recipe, "write_previews"), 4, MemoryError(), WATCHED, 6),
+        ((plain_runs.Objective, "write_previews"), 3, MemoryError(), WATCHED, 4),
+        ((plain_runs.Objective, "write_previews"), 4, MemoryError(), WATCHED, 6),
     ],
 )
 def test_a_job_that_must_end_saves_first_and_resumes_exactly(tmp_path, method, call, error, settings, saved):
@@ -108,10 +108,10 @@ def test_a_closed_terminal_stops_the_run_with_a_save(tmp_path, monkeypatch, hand
 
 
 def test_updates_that_are_never_finite_cost_neither_the_progress_nor_an_older_checkpoint(tmp_path, monkeypatch):
-    def prepare(recipe, batch, rng):
+    def prepare(objective, batch, rng):
         return {"latents": np.array(np.inf if batch.micro.epoch else 1.0)}
 
-    monkeypatch.setattr(plain_runs.Recipe, "prepare", prepare)
+    monkeypatch.setattr(plain_runs.Objective, "prepare", prepare)
     train_plainly(tmp_path / "run", train_steps=2)
     for _ in range(2):  # a scheduler that starts the job again must not fill the disk
         with pytest.raises(UserError, match="updates in a row"):

@@ -47,10 +47,10 @@ def test_the_host_makes_no_copy_of_what_it_sends_to_a_card(precision, monkeypatc
 def test_only_the_first_validation_needs_the_text_encoder(script, tmp_path, monkeypatch):
     seen, write_previews = [], Denoising.write_previews
 
-    def watching(recipe, *arguments):
-        was_loaded = recipe.model.text._network is not None
-        write_previews(recipe, *arguments)
-        seen.append((was_loaded, recipe.model.text._network is not None))
+    def watching(objective, *arguments):
+        was_loaded = objective.model.text._network is not None
+        write_previews(objective, *arguments)
+        seen.append((was_loaded, objective.model.text._network is not None))
 
     monkeypatch.setattr(Denoising, "write_previews", watching)
     small = "-c wan/tiny-t2v --num_frames 1 --image_size 32 32 --train_steps 1 --val_steps 1 --val_batches 1"

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 from mindone_opensora.diffusion.multistep import fast_steps, multistep, spaced_times
-from mindone_opensora.diffusion.process import variance_preserving
-from mindone_opensora.diffusion.solvers import euler_steps, flow_process
-from mindone_opensora.families.cogvideox.schedule import Schedule
-from mindone_opensora.families.opensora.iddpm import kept_variance
+from mindone_opensora.diffusion.process import RectifiedFlow
+from mindone_opensora.diffusion.solvers import Problem, Schedule, euler
+from mindone_opensora.families.cogvideox.schedule import SchedulerConfig
+from mindone_opensora.families.opensora import iddpm
 
 MEAN, DEVIATION = 0.7, 0.5
 NOISE = np.random.default_rng(0).standard_normal((2, 4, 3, 2, 2), np.float32)
 ALL = np.ones((2, 3))
 PROCESSES = {
-    "flow": flow_process(3.0),
-    "noise": variance_preserving(kept_variance(), "noise"),
-    "velocity": variance_preserving(Schedule().alphas, "velocity"),
+    "flow": RectifiedFlow(3.0),
+    "noise": iddpm.PROCESS,
+    "velocity": SchedulerConfig().process(),
 }
 
 
@@ -24,18 +24,21 @@ def ideal(process, mean=MEAN):
         signal, noise = process.mixture(float(times[0]))
         standard = (latents - signal * mean) / ((signal * DEVIATION) ** 2 + noise**2)
         data, epsilon = mean + signal * DEVIATION**2 * standard, noise * standard
-        return {"flow": data - epsilon, "noise": epsilon, "velocity": signal * epsilon - noise * data}[process.predicts]
+        if isinstance(process, RectifiedFlow):
+            return data - epsilon
+        return {"noise": epsilon, "velocity": signal * epsilon - noise * data}[process.predicts]
 
     return predict
 
 
 def solved(process, steps, predict=None, ratios=ALL, boundary=None):
     times = spaced_times(process, steps, boundary)
-    return list(multistep(predict or ideal(process), NOISE, process, times, ratios, lambda: -NOISE, boundary))
+    problem = Problem(predict or ideal(process), process, NOISE, ratios, lambda *_: -NOISE)
+    return list(multistep(problem, times, boundary))
 
 
 def error(process, latents):
-    signal, noise = process.mixture(float(process.times(np.array(1.0))))
+    signal, noise = process.mixture(float(process.times_at(np.array(1.0))))
     return np.abs(latents - MEAN - DEVIATION * (NOISE - signal * MEAN) / np.hypot(signal * DEVIATION, noise)).max()
 
 
@@ -47,9 +50,9 @@ def test_it_converges_at_second_order_or_better(process):
 
 def test_it_is_nearer_than_euler_in_twice_the_steps():
     process = PROCESSES["flow"]
-    times = np.repeat(process.times(np.linspace(1, 0, 31))[:, None], 2, 1)
-    *_, euler = euler_steps(ideal(process), NOISE, times, ALL, None)
-    assert error(process, solved(process, fast_steps(30))[-1].latents) < error(process, euler.latents) / 2
+    schedule = Schedule.through(process.times_at(np.linspace(1, 0, 31)))
+    *_, plain = euler(Problem(ideal(process), process, NOISE, ALL, None), schedule)
+    assert error(process, solved(process, fast_steps(30))[-1].latents) < error(process, plain.latents) / 2
 
 
 def guided_mixture(guidance):
@@ -72,12 +75,12 @@ def guided_mixture(guidance):
 
 
 def ends(predict, noise, steps, fast):
-    process, ratios = flow_process(), np.ones((len(noise), 1))
+    process = RectifiedFlow()
+    problem = Problem(predict, process, noise, np.ones((len(noise), 1)), None)
     if fast:
-        *_, last = multistep(predict, noise, process, spaced_times(process, steps), ratios, None)
+        *_, last = multistep(problem, spaced_times(process, steps))
     else:
-        times = np.repeat(process.times(np.linspace(1, 0, steps + 1))[:, None], len(noise), 1)
-        *_, last = euler_steps(predict, noise, times, ratios, None)
+        *_, last = euler(problem, Schedule.through(process.times_at(np.linspace(1, 0, steps + 1))))
     return last.latents.reshape(len(noise), -1)
 
 
@@ -85,17 +88,17 @@ def ends(predict, noise, steps, fast):
 def test_under_guidance_the_median_and_the_worst_tenth_are_nearer_than_with_euler_at_its_cost(guidance):
     predict, noise = guided_mixture(guidance), np.random.default_rng(2).standard_normal((100, 4, 1, 1, 1))
     converged = ends(predict, noise, 1000, fast=False)
-    fast, euler = (
+    fast, plain = (
         np.quantile(np.linalg.norm(ends(predict, noise, fast_steps(30), fast) - converged, axis=1), [0.5, 0.9])
         for fast in (True, False)
     )
-    assert (fast < euler).all()
+    assert (fast < plain).all()
 
 
 def test_a_flow_as_stiff_as_euler_can_bear_dies_away():
     """The demo's model pulls with a rate of 10 to 20 at guidance 7. Even steps of 1/15 let Euler bear 30."""
-    process, times = flow_process(), np.linspace(1000, 0, 15, endpoint=False)
-    *_, last = multistep(lambda latents, *_: -20 * latents, NOISE, process, times, ALL, None)
+    process, times = RectifiedFlow(), np.linspace(1000, 0, 15, endpoint=False)
+    *_, last = multistep(Problem(lambda latents, *_: -20 * latents, process, NOISE, ALL, None), times)
     assert np.abs(last.latents).max() < 0.1 * np.abs(NOISE).max()
 
 
@@ -131,6 +134,6 @@ def test_a_model_of_few_steps_keeps_them():
 
 
 def test_a_flow_is_shifted_by_at_least_2():
-    none, usual, strong = (spaced_times(flow_process(shift), 11) for shift in (1, 2, 12))
+    none, usual, strong = (spaced_times(RectifiedFlow(shift), 11) for shift in (1, 2, 12))
     np.testing.assert_allclose(none, usual, rtol=1e-5)
     assert (strong[1:] > usual[1:]).all()

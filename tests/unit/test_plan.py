@@ -76,12 +76,12 @@ def test_a_rebalanced_table_is_a_config_with_batches_of_like_cost(script, tmp_pa
 @pytest.mark.usefixtures("graph_mode")
 def test_the_formula_counts_the_parameters_that_training_builds():
     config = resolve(OpenSoraConfig, read_layers(CONFIGS / "tiny.yaml"))
-    recipe, shapes = open_objective(config), [BatchShape(1, 5, 32, 32)]
-    (step,) = build_steps(config, recipe, shapes, Topology(), None).values()
+    objective, shapes = open_objective(config), [BatchShape(1, 5, 32, 32)]
+    (step,) = build_steps(config, objective, shapes, Topology(), None).values()
     held, trained = (
         sum(p.size for p in group) for group in (step.sharding.parameters.values(), step.sharding.trainable)
     )
-    assert recipe.memory(shapes).state_bytes(Setup.of(config, 1)) == 2 * held + 12 * trained
+    assert objective.memory(shapes).state_bytes(Setup.of(config, 1)) == 2 * held + 12 * trained
 
 
 def test_xl2_has_the_released_parameter_count_and_3b_about_three_billion():

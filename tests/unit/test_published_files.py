@@ -110,9 +110,10 @@ def test_a_samples_settings_name_no_folder_and_still_lead_to_its_vae(own, tmp_pa
     prompt, paths = "/a kite/ over/the sea", {"lora_path": own.folder / "lora", "output_path": own.folder / "samples"}
     config = sample_config(ckpt_path=own.pipeline, num_frames=1, **paths)
     config = config.model_copy(update={"sampling": config.sampling.model_copy(update={"captions": [prompt]})})
-    generation = Generation(open_generator(config), config)
-    request = generation.requests[0]._replace(references=(own.folder / "a.png", own.folder / "b.png"))
-    path = Path(f"{_reserve(generation, request, 1, tmp_path / 'out', 'job')}.json")
+    generator = open_generator(config)
+    generation = Generation(generator, config)
+    request = generation.requests[0]._replace(files={"reference_path": (own.folder / "a.png", own.folder / "b.png")})
+    path = Path(f"{_reserve(generation, generator.weights, request, tmp_path / 'out', 'job')}.json")
     assert_clean(tmp_path / "out")
     written = read_json(path)
     assert (written["prompt"], written["reference_path"]) == (prompt, "a.png;b.png")

@@ -17,7 +17,7 @@ from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import open_generator
-from mindone_opensora.sampling.settings import with_defaults
+from mindone_opensora.sampling.settings import Defaults
 from tests.small_models import ENCODERS, write_model
 
 SMALL = ENCODERS | {"image_size": [16, 16], "num_frames": "1"}
@@ -48,32 +48,32 @@ def test_a_run_a_stored_embedding_and_the_old_script_get_none(tmp_path):
     np.savez(tmp_path / "kite.npz", text_emb=np.ones((8, 64), np.float32), mask=np.ones(8, np.uint8))
     assert texts_of(config_of(folder, text_embed_folder=str(tmp_path))) == (tmp_path / "kite.npz",)
     old = read_request("scripts/inference.py", ["--model_version", "v1.2", "--captions", "A kite."]).config
-    assert open_generator(config_of(folder)).completed(old).sampling.aes is None
+    assert open_generator(config_of(folder)).defaults.under(old).sampling.aes is None
 
 
 @pytest.mark.parametrize(
-    ("sources", "shift"),
+    ("path", "shift"),
     [
-        ({"ckpt_path": "models/wan2.1_i2v_720p_14B_fp16.safetensors"}, 5),
-        ({"ckpt_path": "/hub/models--Wan-AI--Wan2.1-I2V-14B-720P-Diffusers/snapshots/0a1b/transformer"}, 5),
-        ({"ckpt_path": "720p-tests/wan2.1-i2v-14b-480p-Q8_0.gguf"}, 3),
+        ("models/wan2.1_i2v_720p_14B_fp16.safetensors", 5),
+        ("/hub/models--Wan-AI--Wan2.1-I2V-14B-720P-Diffusers/snapshots/0a1b/transformer", 5),
+        ("720p-tests/wan2.1-i2v-14b-480p-Q8_0.gguf", 3),
     ],
 )
-def test_wans_720p_model_is_known_outside_its_pipeline(sources, shift):
+def test_wans_720p_model_is_known_outside_its_pipeline(path, shift):
     architecture = loading.parse_architecture(WanConfig, releases.TRANSFORMER_WITH_CLIP, "It")
-    assert Wan.pipeline_defaults(architecture, sources, 1)["flow_shift"] == shift
+    assert Defaults(Wan, architecture, Layer(path, {})).under(SampleConfig()).sampling.flow_shift == shift
 
 
 def test_wans_default_size_has_the_proportions_of_the_first_frame(tmp_path):
     architecture = loading.parse_architecture(WanConfig, releases.TRANSFORMER_WITH_CLIP, "It")
-    remembered = Layer("It", Wan.pipeline_defaults(architecture, {}, 1))
+    defaults = Defaults(Wan, architecture, Layer("It", {}))
 
     def size_for(*shapes, **options):
         paths = [str(tmp_path / f"{height}x{width}.png") for height, width in shapes]
         for path, shape in zip(paths, shapes, strict=True):
             Image.new("RGB", shape[::-1]).save(path)
         config = resolve(SampleConfig, [Layer("The test", {"reference_path": paths} | options)])
-        return with_defaults(config, Wan, architecture, remembered).video.image_size
+        return defaults.under(config).video.image_size
 
     assert size_for((60, 104), (120, 208)) == (480, 832)
     assert (size_for((104, 60)), size_for((50, 50))) == ((832, 480), (640, 640))

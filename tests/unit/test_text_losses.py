@@ -13,7 +13,7 @@ from mindone_opensora.encoders import tokenizer
 from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.objectives.denoising import Denoising
-from mindone_opensora.training.previews import Previews
+from mindone_opensora.training.previews import asked_for
 from tests.distributed.jobs import TABLE
 from tests.unit.test_defaults_footage import config_of
 
@@ -66,7 +66,7 @@ def test_the_encoder_says_once_what_it_cuts_off_or_cannot_read(caplog):
 def test_no_preview_is_made_of_a_prompt_of_which_nothing_is_read(name, is_read):
     def begin(prompt, **changes):
         config = config_of(name, csv_path=str(TABLE), preview_prompts=[prompt], **changes)
-        return Previews(Denoising(config).model, config.preview, config.data, {}, 0, {}).prompts
+        return [prompt for prompt, _ in asked_for(config.preview, config.data, Denoising(config).model)]
 
     assert begin("A cat 猫") == ["A cat 猫"] and begin(CAT, data_rules=1) == [CAT]
     with nullcontext() if is_read else pytest.raises(UserError, match=r"Preview prompt 1.*no Chinese"):

@@ -15,7 +15,7 @@ from mindone_opensora.layers.parameter import ONES, parameter
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.planning.setup import EVERYTHING
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.objective import Trained
 from mindone_opensora.training.schedule import LossScale, learning_rates
 from mindone_opensora.training.step import TrainStep, whole_reader
 
@@ -35,19 +35,19 @@ class SquaredOutput(nn.Cell):
 
 def make_step(offload=False, **optimizer):
     layer = Linear(3, 2, PORTABLE)
-    objective = Objective(
+    trained = Trained(
         SquaredOutput(layer), (Field("x", "float32", ("B", 3)),), layer, loading.random_weights(layer, 0), {}
     )
     settings = {"betas": BETAS, "optim_eps": EPS, "weight_decay": DECAY, "ema_decay": EMA, **optimizer}
     step = TrainStep(
-        objective,
+        trained,
         OptimizerConfig.model_validate(settings),
         ShardingConfig(offload_optimizer=offload),
         ALONE,
         kept=EVERYTHING,
         dynamic=True,
     )
-    step.load({"weights": whole_reader(objective.start)})
+    step.load({"weights": whole_reader(trained.start)})
     return step
 
 
@@ -120,11 +120,11 @@ def test_master_weights_keep_updates_that_half_precision_would_round_away():
             return values.sum(), values
 
     cell = Scaled()
-    objective = Objective(cell, (Field("x", "float32", (4,)),), cell, loading.random_weights(cell, 0), {})
+    trained = Trained(cell, (Field("x", "float32", (4,)),), cell, loading.random_weights(cell, 0), {})
     step = TrainStep(
-        objective, OptimizerConfig(init_loss_scale=8), ShardingConfig(), ALONE, kept=EVERYTHING, dynamic=False
+        trained, OptimizerConfig(init_loss_scale=8), ShardingConfig(), ALONE, kept=EVERYTHING, dynamic=False
     )
-    step.load({"weights": whole_reader(objective.start)})
+    step.load({"weights": whole_reader(trained.start)})
     for _ in range(100):
         step.accumulate({"x": np.ones(4)})
         step.update(1e-4)  # fp16 has steps of 5e-4 just below 1

@@ -1,4 +1,4 @@
-"""Objectives that take turns in the loop."""
+"""Networks that take turns in the loop."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,8 @@ from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.agreement import SkippedClips
 from mindone_opensora.training.build import build_steps
 from mindone_opensora.training.loop import Progress, Trainer
-from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.objectives.objective import Networks, Trained
+from tests.distributed.one_layer import OneLayer
 
 
 class Square(nn.Cell):
@@ -28,32 +29,31 @@ class Square(nn.Cell):
         return ops.square(self.layer(x)).sum(), x[0]
 
 
-class OneFails:
-    needs_captions = False
-
+class OneFails(OneLayer):
     def build(self, *_):
-        def objective(parity, value):
+        def trained(parity, value):
             cell, own = Square(), {"x": np.full((1, 2), value)}
             fields, start = (Field("x", "float32", (1, 2)),), random_weights(cell, 0)
-            return Objective(
-                cell, fields, cell, start, {}, inputs_for_step=lambda step: own if step % 2 == parity else None
+            return Trained(
+                cell, fields, cell, start, {}, is_due=lambda update: update % 2 == parity, inputs_for=lambda *_: own
             )
 
-        return {"sound": objective(0, 1.0), "failing": objective(1, np.inf)}
-
-    def prepare(self, batch, rng):
-        return {}
+        return Networks({"sound": trained(0, 1.0), "failing": trained(1, np.inf)})
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("graph_mode")
-def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
-    config, recipe, shape = TrainConfig(optimizer={"max_skipped_updates": 3}), OneFails(), BatchShape(1, 1, 1, 1)
-    steps = build_steps(config, recipe, [shape], Topology(), None)
+def test_a_sound_network_does_not_hide_one_that_is_never_finite(tmp_path):
+    config, shape = (
+        TrainConfig(optimizer={"max_skipped_updates": 3, "start_learning_rate": 0.1}),
+        BatchShape(1, 1, 1, 1),
+    )
+    objective = OneFails(config, None)
+    steps = build_steps(config, objective, [shape], Topology(), None)
     trainer = Trainer(
         config=config,
         output=tmp_path,
-        recipe=recipe,
+        objective=objective,
         steps=steps,
         dataset=None,
         batcher=None,
@@ -65,5 +65,5 @@ def test_a_sound_objective_does_not_hide_one_that_is_never_finite(tmp_path):
     skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
         for trainer.progress.step in range(9):
-            trainer.limit_skips(trainer.train_once(iter([recipe.blank_batch(shape, False)]), 0.1, skipped))
+            trainer.limit_skips(trainer.train_once(iter([objective.blank_batch(shape, False)]), skipped))
     assert (trainer.progress.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)

@@ -7,16 +7,16 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.base.files import write_json
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, read_layers, resolve
 from mindone_opensora.config.sampling import SampleConfig
-from mindone_opensora.diffusion.times import TrainingTimes, sampling_times
-from mindone_opensora.families.wan.model import Wan
-from mindone_opensora.families.wan.options import NoiseConfig, WanTrainConfig
+from mindone_opensora.families.wan.model import Wan, sampling_schedule
+from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT, RELEASES
 from mindone_opensora.families.wan.transformer import WanConfig
-from mindone_opensora.modeling.diffusion import Clips
 from mindone_opensora.modeling.loading import parse_architecture
-from mindone_opensora.sampling.settings import with_defaults
+from mindone_opensora.parallel.topology import ALONE
+from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.training.objectives.objective import open_objective
 
 
@@ -24,14 +24,18 @@ def config_of(name, **changes):
     return resolve(WanTrainConfig, [*read_layers(f"wan/{name}"), Layer("The test", changes)])
 
 
+def times_of(**changes):
+    return open_objective(config_of("tiny-t2v", **changes)).model.training_times((9, 32, 32))
+
+
 @pytest.mark.parametrize("method", ["logit-normal", "uniform"])
 @pytest.mark.parametrize("expert", [None, "high", "low"])
 def test_an_expert_gets_its_part_of_the_shifted_distribution(method, expert):
-    rng, config = np.random.default_rng(0), NoiseConfig(sample_method=method, flow_shift=5, logit_loc=0.5)
+    rng, side = np.random.default_rng(0), {"expert": expert, "boundary_ratio": 0.875} if expert else {}
     levels = rng.random(200_000) if method == "uniform" else 1 / (1 + np.exp(-rng.normal(0.5, 1, 200_000)))
     whole = 1000 * 5 * levels / (1 + 4 * levels)
     expected = {None: whole, "high": whole[whole >= 875], "low": whole[whole < 875]}[expert]
-    times = TrainingTimes(config, expert, 0.875)
+    times = times_of(sample_method=method, flow_shift=5, logit_loc=0.5, **side)
     drawn, shares = times.draw(rng, 20_000), [0.05, 0.25, 0.5, 0.75, 0.95]
     np.testing.assert_allclose(np.quantile(drawn, shares), np.quantile(expected, shares), atol=12)
     low, high = {None: (0, 1000), "high": (875, 1000), "low": (0, 875)}[expert]
@@ -40,20 +44,20 @@ def test_an_expert_gets_its_part_of_the_shifted_distribution(method, expert):
 
 
 def test_the_bell_has_the_mean_one_and_ends_at_zero():
-    times = TrainingTimes(NoiseConfig(sample_method="uniform", flow_shift=5, loss_weighting="bell"))
+    times = times_of(sample_method="uniform", flow_shift=5, loss_weighting="bell")
     assert times.weights(times.draw(np.random.default_rng(0), 100_000)).mean() == pytest.approx(1, abs=0.01)
     assert times.weights(np.array([0.0, 1000.0])) == pytest.approx([0, 0])
 
 
 @pytest.mark.parametrize(("shift", "steps"), [(3, 12), (12, 26)])
 def test_the_shift_decides_how_many_of_40_steps_the_first_expert_runs(shift, steps):
-    assert (np.floor(sampling_times("unipc", 40, shift)) >= 875).sum() == steps
+    assert (np.floor(sampling_schedule("unipc", 40, shift).times) >= 875).sum() == steps
 
 
-def completed(preset, record=(), experts=1, **given):
+def completed(preset, model_path, experts=1, **given):
     architecture = parse_architecture(WanConfig, RELEASES[preset].transformer, "It")
-    remembered = Layer("It", Wan.pipeline_defaults(architecture, dict(record), experts))
-    return with_defaults(resolve(SampleConfig, [Layer("The test", given)]), Wan, architecture, remembered)
+    defaults = Defaults(Wan, architecture, Layer("It", {}), experts, model_path)
+    return defaults.under(resolve(SampleConfig, [Layer("The test", given)]))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,7 @@ def test_each_model_has_its_makers_defaults_whatever_its_folder_says(preset, siz
     write_json(
         folder / "scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler", "flow_shift": 3.0}
     )
-    config = completed(preset, {"model_path": str(folder)}, 2 if "a14b" in preset else 1)
+    config = completed(preset, str(folder), 2 if "a14b" in preset else 1)
     video, sampling = config.video, config.sampling
     assert (int(video.num_frames), *video.image_size, video.fps) == size
     names = ("sampling_steps", "flow_shift", "guidance_scale", "guidance_scale_2", "boundary_ratio")
@@ -85,9 +89,7 @@ def test_what_the_user_or_the_folder_has_chosen_wins(tmp_path):
     write_json(
         tmp_path / "scheduler/scheduler_config.json", {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 8}
     )
-    sampling = completed(
-        "2.2-t2v-a14b", {"model_path": str(tmp_path)}, 2, guidance_scale=1, negative_prompt=""
-    ).sampling
+    sampling = completed("2.2-t2v-a14b", str(tmp_path), 2, guidance_scale=1, negative_prompt="").sampling
     assert (sampling.sampler, sampling.flow_shift, sampling.guidance_scale_2, sampling.negative_prompt) == (
         "euler",
         8,
@@ -126,14 +128,14 @@ def test_a_mistake_is_named_before_anything_is_loaded(name, changes, message):
 
 @pytest.mark.parametrize("frames", [1, 3])
 def test_a_given_first_frame_leaves_the_loss_and_an_image_is_never_given(frames):
-    model, count = open_objective(config_of("tiny-ti2v")).model, 400
-    clips = Clips(
-        np.zeros((count, 4, frames, 2, 2), np.float32), [np.ones((2, 64))] * count, None, (9, 32, 32), None, None, {}
-    )
-    inputs = model.training_inputs(clips, np.random.default_rng(0))
+    objective = open_objective(config_of("tiny-ti2v", class_dropout_prob=0))
+    shape = BatchShape(400, 4 * frames - 3, 32, 32)
+    objective.build([shape], True, ALONE)
+    inputs = objective.prepare(objective.blank_batch(shape, with_vae=False), np.random.default_rng(0))
+    weights = inputs["weights"].reshape(400, frames)
     given = inputs["x_mask"][:, 0] == 0
     assert given.mean() == pytest.approx(0.5 if frames > 1 else 0, abs=0.08) and inputs["x_mask"][:, 1:].all()
-    assert not inputs["weights"][given, 0].any() and np.allclose(inputs["weights"].mean(1), 1)
+    assert not weights[given, 0].any() and np.allclose(weights.mean(1), 1)
 
 
 def test_plan_needs_no_download_and_counts_sampling_too(script):

@@ -348,7 +348,7 @@ def test_the_original_layout_is_a_whole_pipeline(two_experts):
     assert_holds(generator.model.vae.weights, VAES[0])
     assert_holds(generator.model.text.weights, UMT5)
     assert generator.model.text.vocabulary_file == two_experts / "google/umt5-xxl/spiece.model"
-    assert generator.completed(sample_config()).sampling.boundary_ratio == 0.875
+    assert generator.defaults.under(sample_config()).sampling.boundary_ratio == 0.875
 
 
 @pytest.mark.parametrize(
@@ -400,9 +400,9 @@ def test_one_downloaded_expert_can_be_trained_but_is_never_sampled_as_the_whole(
     save_folder(TINY, tmp_path / present)
     write_json(tmp_path / "model_index.json", {"transformer_2": ["diffusers", TINY.kind], "boundary_ratio": 0.8})
     options = {"model_path": str(tmp_path), "expert": "high" if present == "transformer" else "low"}
-    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
-    assert_holds(recipe.start.weights, TINY)
-    assert recipe.model.times.at(options["expert"] == "low") == pytest.approx(800)
+    objective = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    assert_holds(objective.start.weights, TINY)
+    assert objective.model.training_times((1, 32, 32)).at(options["expert"] == "low") == pytest.approx(800)
     with pytest.raises(UserError, match="do not exist"):
         open_experts(sample_config(ckpt_path=tmp_path).sampling)
 
@@ -439,8 +439,8 @@ def test_a_hub_name_fetches_one_expert_for_training_and_both_for_sampling(two_ex
     monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")  # which leaves the whole download to that function
     monkeypatch.setattr(HubClient, "why_offline", lambda *_, **__: "")
     options = {"model_path": "makers/wan", "expert": "low", "vae_checkpoint": None, "t5_model_name_or_path": None}
-    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
-    assert_holds(recipe.start.weights, TINY, 1)
+    objective = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", options)]))
+    assert_holds(objective.start.weights, TINY, 1)
     assert len({name for name in fetched if name.endswith(".safetensors")}) == 1
     generator = open_generator(sample_config(ckpt_path="makers/wan"))
     for seed, expert in enumerate(generator.experts):

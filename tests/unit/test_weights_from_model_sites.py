@@ -30,7 +30,7 @@ from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import open_vae
 from mindone_opensora.sampling.generator import open_generator
-from mindone_opensora.sampling.settings import with_defaults
+from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.hubs import absolute_source
 from mindone_opensora.weights.hubs.hugging_face import HuggingFace
@@ -242,9 +242,9 @@ def test_an_all_in_one_checkpoint_is_all_that_sample_needs(all_in_one, options):
 )
 def test_training_takes_each_part_of_an_all_in_one_checkpoint(all_in_one, options):
     settings = {"vae_checkpoint": None, "t5_model_name_or_path": None} | dict.fromkeys(options, str(all_in_one))
-    recipe = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", settings)]))
-    assert_holds(recipe.start.weights, TINY)
-    assert_has_its_encoders(recipe.model)
+    objective = open_objective(resolve(WanTrainConfig, [*read_layers("wan/tiny-t2v"), Layer("The test", settings)]))
+    assert_holds(objective.start.weights, TINY)
+    assert_has_its_encoders(objective.model)
 
 
 def test_the_vae_tools_take_its_vae_and_a_part_that_it_lacks_is_named(all_in_one):
@@ -258,7 +258,7 @@ def test_open_sora_takes_its_encoders_from_an_all_in_one_checkpoint(tmp_path):
     parts = {f"model.diffusion_model.{name}": values for name, values in arrays_of(weights).items()}
     save_file(parts | {"vae.w": HALF}, path := tmp_path / "all.safetensors")
     architecture = loading.architecture_of(weights, stdit3.STDiT3Config)
-    completed = with_defaults(sample_config(), OpenSoraV12, architecture, Layer("It", {"model_path": str(path)}))
+    completed = Defaults(OpenSoraV12, architecture, Layer("It", {"model_path": str(path)})).under(sample_config())
     assert completed.vae.vae_checkpoint == completed.text.t5_model_name_or_path == str(path)
     assert_same(arrays_of(open_weights(path)), arrays_of(weights))
 
