@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from mindone_opensora.commands.train import train
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, resolve_training
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.layout import Piece
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, read_metrics
@@ -108,7 +108,7 @@ def train_plainly(output, is_lora=False, **changes):
     settings |= {"image_size": (32, 32), "num_frames": 1, "batch_size": 1, "train_steps": 6, "resume": "auto"}
     layers = [Layer("The test", settings | changes)]
     with stand_ins(is_lora):
-        return train(resolve(train_schema(layers), layers))
+        return train(resolve_training(layers))
 
 
 def saved_steps(output):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import train as training
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, resolve_training
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.objectives import denoising
@@ -46,7 +46,7 @@ def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
         patch.object(denoising, "fill_before_training", lambda *_: while_caching()),
         patch.object(denoising, "open_cache", lambda *_: None),
     ):
-        return training.train(resolve(train_schema(layers), layers))
+        return training.train(resolve_training(layers))
 
 
 def as_the_release_stored(output):

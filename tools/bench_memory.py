@@ -17,7 +17,7 @@ os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve, resolve_training, train_schema
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.planning.memory import cap_gib, choose_kept
 from mindone_opensora.planning.setup import Setup
@@ -29,7 +29,7 @@ DEPTHS = (2, 3)
 def sizes_only(name: str, **changes: object) -> TrainConfig:
     """With random weights of the released sizes, and cached latents."""
     layers = read_layers(name)
-    offline = resolve(train_schema(layers), layers).offline_settings()
+    offline = resolve_training(layers).offline_settings()
     return resolve(train_schema(layers), [*layers, Layer("bench", {**offline, "cache_folder": "unused", **changes})])
 
 

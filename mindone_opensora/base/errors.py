@@ -1,6 +1,8 @@
 """Errors that the user can put right."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -38,3 +40,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether the error reports a lack of memory. MindSpore has no exception class for that."""
     signs = ("memory not enough", "memory isn't enough", "out of memory", "alloc failed", "bad_alloc")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+@contextmanager
+def logging_only_errors(package: str = "mindone_opensora") -> Iterator[None]:
+    log = logging.getLogger(package)
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -6,7 +6,7 @@ from mindone_opensora.cli.flags import Parser
 from mindone_opensora.cli.legacy.files import is_python, read_any_layers
 from mindone_opensora.cli.legacy.translate import known_options, loosely_flat
 from mindone_opensora.config.aliases import option_named
-from mindone_opensora.config.load import options_of, read_layers, resolve, train_schema
+from mindone_opensora.config.load import options_of, read_layers, resolve_training
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
@@ -45,7 +45,7 @@ def split_training_config(arguments: Sequence[str]) -> tuple[TrainConfig | None,
     if not (layers and is_python(layers[0])) and len(names & (training - own)) <= len(names & (own - training)):
         return None, arguments
     layers = read_any_layers(given.config, TrainConfig)
-    return resolve(train_schema(layers), layers), others
+    return resolve_training(layers), others
 
 
 def names_a_training_job(arguments: Sequence[str]) -> bool:

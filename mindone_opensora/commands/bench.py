@@ -17,7 +17,7 @@ from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.rates import card_constants, card_matrix_rate, matrix_rates, seconds_of
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, resolve_training
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.planning.card_model import CardModel, seconds_by_kind
@@ -49,8 +49,7 @@ class Workload(NamedTuple):
     nominal_gflop: float = 0  # as the baselines count it
 
     def config(self, **changes: Any) -> DiffusionConfig:
-        layers = [Layer("bench", part) for part in (_EVERY_WORKLOAD, self.settings, changes)]
-        config = resolve(train_schema(layers), layers)
+        config = resolve_training([Layer("bench", part) for part in (_EVERY_WORKLOAD, self.settings, changes)])
         assert isinstance(config, DiffusionConfig)
         return config
 

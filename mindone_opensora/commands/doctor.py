@@ -1,11 +1,10 @@
 """`doctor`: checks the installation, and compares the card's kernels, or a job's networks, with the CPU."""
 
-import logging
 import math
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,14 +17,15 @@ from mindone_opensora.backend import card, device, fast_kernels, kernels
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.backend.kernels import checks as kernel_checks
 from mindone_opensora.backend.kernels.checks import Comparison
-from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.errors import UserError, listing, logging_only_errors
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.diagnosis.distances import compare_networks
-from mindone_opensora.commands.diagnosis.job import settings_of, with_stand_ins, without_downloads
+from mindone_opensora.commands.diagnosis.job import with_stand_ins, without_downloads
 from mindone_opensora.commands.diagnosis.parts import Part, parts_of
 from mindone_opensora.commands.diagnosis.references import CASES, TRAINING_STEP, expected, expecting, one_update
 from mindone_opensora.commands.diagnosis.report import Report, places_in
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
+from mindone_opensora.config.load import flat_settings
 from mindone_opensora.config.schema import ParallelConfig, TrainConfig
 from mindone_opensora.config.tools import DoctorConfig
 from mindone_opensora.parallel import collectives
@@ -137,19 +137,9 @@ def _check_part(report: Report, config: TrainConfig, name: str, part: Part) -> N
     report.add(all(each.passed for each in worst), f"{title}: {gaps}", part.sources, gaps=list(map(_figures, worst)))
 
 
-@contextmanager
-def _without_loaders_messages() -> Iterator[None]:
-    """They would blame the config for a stand-in. Each check names its weights itself."""
-    log = logging.getLogger("mindone_opensora.modeling")
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(logging.NOTSET)
-
-
 def _check_job(report: Report, config: TrainConfig) -> None:
-    with without_downloads(), _without_loaders_messages(), report.checking("weights"):
+    # The loaders' messages would blame the config for a stand-in. Each check names its weights itself.
+    with without_downloads(), logging_only_errors("mindone_opensora.modeling"), report.checking("weights"):
         config, absent = with_stand_ins(config)
         if absent:
             report.note(
@@ -208,7 +198,7 @@ def doctor(config: DoctorConfig | TrainConfig, report: Report) -> None:
     """With a training config, check that job's networks in place of the single kernels."""
     runtime, job = config.runtime, config if isinstance(config, TrainConfig) else None
     report.record["settings"] = runtime.model_dump() | {"family": job.family if job else None}
-    report.places += places_in(settings_of(job)) if job else []
+    report.places += places_in(flat_settings(job)) if job else []
     print(f"mindone-opensora {__version__}, MindSpore {ms.__version__}, Python {platform.python_version()}")
     world = _start(report, config)
     report.begin("choosing the kernels")

@@ -1,11 +1,10 @@
 """`download`: fetches what a config needs from the hubs, so that its job runs without a network."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mindone_opensora.config.autoencoders import VaeTrainConfig
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, flatten, options_of
+from mindone_opensora.config.load import flat_settings
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.tools import ReconstructConfig
@@ -13,8 +12,16 @@ from mindone_opensora.data.old_caches import in_old_files
 from mindone_opensora.weights.hubs import HubSource, is_hub_name, recorded_files
 from mindone_opensora.weights.pipeline import encoder_sources
 
-_START, _TEXT, _VGG = "pretrained_model_path", "t5_model_name_or_path", "vgg_checkpoint"
-_OPTIONS = (_START, "vae_checkpoint", _TEXT, "image_encoder_path", _VGG)
+START, _TEXT, _VGG = "pretrained_model_path", "t5_model_name_or_path", "vgg_checkpoint"
+# The options that name a job's weights, and what has the size of the released ones without a download.
+STAND_INS: dict[str, str | None] = {
+    START: None,
+    "vae_checkpoint": "random:full",
+    _TEXT: "random:xxl",
+    "image_encoder_path": "random:full",
+    _VGG: "random:vgg",
+    "disc_checkpoint": None,
+}
 
 
 class Download(NamedTuple):
@@ -30,29 +37,27 @@ def _is_needed(option: str, config: TrainConfig) -> bool:
         return bool(config.loss.perceptual_loss_weight) or (validates and config.validation.eval_lpips)
     if option == _TEXT and isinstance(config, DiffusionConfig) and in_old_files(config.data, "text"):
         return validates or bool(config.preview.preview_prompts)
-    return True
+    return option != "disc_checkpoint"  # which is never a hub's
 
 
-def _settings(config: TrainConfig) -> dict[str, Any]:
-    return flatten(Layer("", config.model_dump()), options_of(type(config)))
-
-
-def _sources(config: TrainConfig) -> Iterator[tuple[str, str]]:
-    """The weights that `cache` and `train` open, each after the option that names it."""
-    settings, parts = _settings(config), {}
-    if isinstance(config, DiffusionConfig) and is_hub_name(pipeline := settings.get("model_path") or ""):
-        parts = {_START: config.model.source(), **encoder_sources(pipeline)}
-    for option in _OPTIONS:
-        if (source := settings.get(option) or parts.get(option)) and _is_needed(option, config):
-            yield option if settings.get(option) else "model_path", source
+def weight_sources(config: TrainConfig) -> dict[str, str]:
+    """Return the job's weights, by the option that names them or would replace them."""
+    settings, parts = flat_settings(config), {}
+    if isinstance(config, DiffusionConfig) and (pipeline := settings.get("model_path")):
+        parts = {START: config.model.source(), **encoder_sources(pipeline)}
+    return {name: source for name in STAND_INS if (source := settings.get(name) or parts.get(name))}
 
 
 def downloads_of(config: TrainConfig) -> list[Download]:
     """List the weights that come from a hub. Only configs are fetched, and an unreachable hub costs a few seconds."""
-    if is_hub_name(pipeline := _settings(config).get("model_path") or ""):
+    settings = flat_settings(config)
+    if is_hub_name(pipeline := settings.get("model_path") or ""):
         HubSource(pipeline).answers_soon()
-    named = [(option, source) for option, source in _sources(config) if is_hub_name(source)]
-    return [Download(option, source, *HubSource(source).size()) for option, source in named]
+    return [
+        Download(option if settings.get(option) else "model_path", source, *HubSource(source).size())
+        for option, source in weight_sources(config).items()
+        if is_hub_name(source) and _is_needed(option, config)
+    ]
 
 
 def _open_for_training(config: TrainConfig) -> None:

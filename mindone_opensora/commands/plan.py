@@ -11,12 +11,12 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
-from mindone_opensora.commands.download import downloads_of
+from mindone_opensora.commands.download import STAND_INS, downloads_of
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.plan_job import job_report, print_downloads, print_job
 from mindone_opensora.config.buckets import MAX_BATCH_SIZE, BatchShape
 from mindone_opensora.config.encoders import RANDOM_PREFIX
-from mindone_opensora.config.load import Config, Layer, dump, flatten, options_of, resolve
+from mindone_opensora.config.load import changed, dump, flat_settings
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.planning.card_model import CardModel, read_card_model
@@ -38,20 +38,14 @@ TIME_CAVEAT = (
     "Seconds are estimates for {card}, without loading data. On published steps that it was not fitted to, "
     "the method is off by -9 to +18%."
 )
-_RELEASED = {"pretrained_model_path": None, "vae_checkpoint": "random:full", "t5_model_name_or_path": "random:xxl"}
-_RELEASED |= {"vgg_checkpoint": "random:vgg", "disc_checkpoint": None}
-
-
-def _changed(config: Config, **changes: Any) -> Config:
-    return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer("plan", changes)])
 
 
 def _without_downloads(config: TrainConfig) -> TrainConfig:
     """Only the networks' sizes matter here, so weights that are not on this machine are taken to be released ones."""
-    config = _changed(config, **config.offline_settings())
-    sources = flatten(Layer("", config.model_dump()), options_of(type(config)))
+    config = changed(config, "plan", config.offline_settings())
+    sources = flat_settings(config)
     changes: dict[str, str | None] = {}
-    for name, replacement in _RELEASED.items():
+    for name, replacement in STAND_INS.items():
         source = sources.get(name)
         if source and not source.startswith(RANDOM_PREFIX):
             if Path(source).exists():
@@ -59,7 +53,7 @@ def _without_downloads(config: TrainConfig) -> TrainConfig:
             else:
                 log.info("%s is not a local path; taking it to have the released model's size.", source)
                 changes[name] = replacement
-    return _changed(config, **changes)
+    return changed(config, "plan", changes)
 
 
 def _largest_batch(memory: MemoryModel, setup: Setup, shapes: list[BatchShape], budget: float) -> int:
@@ -89,7 +83,7 @@ def _rebalanced(config: TrainConfig, memory: MemoryModel, rows: list[dict[str, A
             raise UserError(f"Not even one clip of {row['shape']} fits.", "Apply the suggested settings first.")
         lengths, frames = table[row["resolution"]], row["shape"][0]
         lengths[frames] = (lengths[frames][0], min(max(round(target / cost), 1), row["largest_batch"]))
-    return _changed(config, bucket_config=table)
+    return changed(config, "plan", {"bucket_config": table})
 
 
 def _print(report: dict[str, Any]) -> None:

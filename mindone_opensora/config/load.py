@@ -187,6 +187,19 @@ def resolve(schema: type[Config], layers: list[Layer]) -> Config:
     return config
 
 
+def resolve_training(layers: list[Layer]) -> TrainConfig:
+    return resolve(train_schema(layers), layers)
+
+
+def flat_settings(config: Section, **dump_options: Any) -> dict[str, Any]:
+    """Return a config's options by name, without their sections."""
+    return flatten(Layer("", config.model_dump(**dump_options)), options_of(type(config)))
+
+
+def changed(config: Config, origin: str, changes: Mapping[str, Any]) -> Config:
+    return resolve(type(config), [Layer("The config", config.model_dump(mode="json")), Layer(origin, changes)])
+
+
 def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:
     problem = error.errors()[0]
     reason = problem["msg"].removeprefix("Value error, ").rstrip(".")

@@ -2,7 +2,13 @@
 
 from typing import Any, TypeVar
 
-from mindone_opensora.config.load import Layer, flatten, options_of, resolve, train_schema
+from mindone_opensora.config.load import (
+    Layer,
+    flat_settings,
+    options_of,
+    resolve,
+    resolve_training,
+)
 from mindone_opensora.config.schema import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -33,12 +39,11 @@ def as_it_began(config: Config, settings: dict[str, Any]) -> Config:
     options, before = options_of(type(config)), stored_options(settings)
     if before["family"] != config.family:
         return config
-    given = flatten(Layer("", config.model_dump(exclude_unset=True)), options)
+    given = flat_settings(config, exclude_unset=True)
     kept = {name: before[name] for name in _KEPT if name in options and name in before and name not in given}
     return resolve(type(config), [Layer("The run that is resumed", kept), Layer("The settings", given)])
 
 
 def stored_config(origin: str, settings: dict[str, Any]) -> TrainConfig:
     """Return the config under which a checkpoint was written."""
-    layers = [Layer(origin, settings)]
-    return as_it_began(resolve(train_schema(layers), layers), settings)
+    return as_it_began(resolve_training([Layer(origin, settings)]), settings)

@@ -17,7 +17,7 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.commands import cache, sample, train
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.encoders import VaeConfig
-from mindone_opensora.config.load import Config, Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Config, Layer, read_layers, resolve, resolve_training
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
 from mindone_opensora.demo.clips import (
@@ -49,7 +49,7 @@ def _config(schema: type[Config], *settings: dict[str, Any]) -> Config:
 def stage(name: str, *settings: dict[str, Any]) -> TrainConfig:
     """Return the shipped config of one stage, with these settings on top."""
     layers = [*read_layers(f"demo/{name}"), *(Layer("The demo", layer) for layer in settings)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 def _train(config: TrainConfig) -> list[float]:

@@ -96,7 +96,7 @@ class TextEncoder(CaptionEncoder):
         if caption not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(caption)
             last = " Further texts are not named." if len(self._warned) == _MOST_WARNINGS else ""
-            log.warning("The text %r: %s.%s", caption[:60] + "..." * (len(caption) > 60), loss, last)
+            log.warning("The text %r: %s.%s", f"{caption[:60]}..." if len(caption) > 60 else caption, loss, last)
 
     def warn_of_losses(self, captions: Sequence[str], texts: Sequence[str]) -> None:
         """`texts` are what the tokenizer gets of the captions."""

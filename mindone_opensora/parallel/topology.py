@@ -2,15 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
 from mindspore import communication, runtime
 
 from mindone_opensora.backend import card, device
-from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.errors import UserError, logging_only_errors
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import ParallelConfig
 from mindone_opensora.parallel import launcher, watchdog
@@ -56,15 +55,9 @@ class Topology(NamedTuple):
     def is_rank_zero(self) -> bool:
         return self.world.rank == 0
 
-    @contextmanager
-    def log_on_rank_zero(self) -> Iterator[None]:
+    def log_on_rank_zero(self) -> AbstractContextManager[None]:
         """Let other ranks log only errors, so that work which is the same on all of them warns once."""
-        level = _package_log.level
-        _package_log.setLevel(level if self.is_rank_zero else logging.ERROR)
-        try:
-            yield
-        finally:
-            _package_log.setLevel(level)
+        return nullcontext() if self.is_rank_zero else logging_only_errors()
 
 
 ONE_PROCESS = Topology()

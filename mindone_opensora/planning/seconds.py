@@ -1,4 +1,4 @@
-"""A formula for the time of a denoiser's step on a card. It follows `kernel_time`, and needs no dry run."""
+"""A formula for the time of a denoiser's step on a card. It follows `card_model`, and needs no dry run."""
 
 from dataclasses import dataclass
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp, value_digest
-from mindone_opensora.config.load import Layer, flatten, options_of, options_with
+from mindone_opensora.config.load import flat_settings, options_with
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.modeling.request import SampleRequest
@@ -27,7 +27,7 @@ def job_digest(generation: Generation, experts: Sequence[Weights]) -> str:
     files = [path for expert in experts for path in expert.files]
     for request in generation.requests:
         files += [path for path in chain(*request.files.values(), request.texts) if isinstance(path, Path)]
-    settings = flatten(Layer("", generation.config.model_dump(mode="json")), options_of(SampleConfig))
+    settings = flat_settings(generation.config, mode="json")
     # A job may go on with other values of these, as after running out of memory.
     of_the_machine = options_with(SampleConfig, Trait.MACHINE) - {"dtype"}
     decisive = {name: value for name, value in settings.items() if name not in of_the_machine}

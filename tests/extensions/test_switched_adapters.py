@@ -8,7 +8,7 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Graph, to_array
 from mindone_opensora.commands.diagnosis.parts import load_without_zeros
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.diffusion.loss import DenoisingLoss
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import ALONE
@@ -30,7 +30,7 @@ class TwoSets(Denoising):
 @pytest.mark.parametrize("name", ["wan/tiny-t2v", pytest.param("opensora-v1-2/tiny", marks=pytest.mark.long)])
 def test_one_graph_serves_every_choice_of_adapters(name, monkeypatch):
     layers = [*read_layers(name), Layer("The test", {"lora_rank": 2})]
-    config = resolve(train_schema(layers), layers)
+    config = resolve_training(layers)
     objective = TwoSets(config)
     networks = objective.build([SHAPE], False, ALONE)
     trained, ((base, weights),) = networks.trained["denoiser"], networks.frozen

@@ -15,7 +15,14 @@ from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.autoencoders import LpipsConfig
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.load import Layer, flatten, options_of, read_layers, resolve, train_schema
+from mindone_opensora.config.load import (
+    Layer,
+    flatten,
+    options_of,
+    read_layers,
+    resolve,
+    resolve_training,
+)
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import load_dataset
 from mindone_opensora.data.loader import Loader
@@ -199,7 +206,7 @@ def test_a_pickled_checkpoint_starts_a_run_and_does_not_continue_one():
 )
 def test_the_stages_of_open_soras_vae(stage, terms, frozen):
     layers = read_layers(CONFIGS / f"opensora-vae/stage{stage}.yaml")
-    config = resolve(train_schema(layers), layers)
+    config = resolve_training(layers)
     assert {name.removesuffix("_loss_weight") for name, value in config.loss if value} == {"loss_type", *terms}
     assert (config.model.freeze_vae_2d, config.lengths.random_lengths) == (frozen, stage == 3)
 

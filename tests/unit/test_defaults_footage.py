@@ -11,7 +11,7 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, Encoder, fill_cache
@@ -35,7 +35,7 @@ def all_cores():
 
 def config_of(name, **changes):
     layers = [*read_layers(name), Layer("test", changes)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 def shapes_of(size, name=WAN, **changes):

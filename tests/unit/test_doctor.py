@@ -16,7 +16,7 @@ from mindone_opensora.commands import doctor
 from mindone_opensora.commands.diagnosis import job, parts
 from mindone_opensora.commands.diagnosis.distances import GRADIENT, compare_networks
 from mindone_opensora.commands.diagnosis.report import Report
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.training.objectives.denoising import Denoising
 
 pytestmark = pytest.mark.usefixtures("graph_mode")
@@ -143,7 +143,7 @@ def test_a_config_of_doctors_own_options_is_no_job(text, is_job, tmp_path):
 
 def job_config(name, **changes):
     layers = [*read_layers(name), Layer("test", changes)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 @pytest.fixture

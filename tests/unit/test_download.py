@@ -14,7 +14,7 @@ from mindone_opensora import UserError
 from mindone_opensora.backend.kernels import PORTABLE
 from mindone_opensora.base.files import write_json
 from mindone_opensora.commands.download import Download, downloads_of
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.encoders import t5
 from mindone_opensora.encoders.lpips import Lpips
 from mindone_opensora.encoders.spatial_vae import SpatialConfig
@@ -42,7 +42,7 @@ PIPELINE = "--vae_checkpoint None --t5_model_name_or_path None --model_path"
 
 def config_of(name, **options):
     layers = [*read_layers(name), Layer("The test", options)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 def save(architecture, folder):

@@ -19,7 +19,7 @@ from mindone_opensora.commands.diagnosis import kernel_trial, trial_program, ver
 from mindone_opensora.commands.diagnosis.job import largest_clip
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
 from mindone_opensora.config.diffusion import LoraConfig
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve, resolve_training
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.parallel import watchdog
 from mindone_opensora.parallel.exchange import Exchange
@@ -46,7 +46,7 @@ exec(take_request(folder)["does"])
 
 def job(name="wan/tiny-t2v", **changes):
     layers = [*read_layers(ROOT / f"configs/{name}.yaml"), Layer("The test", changes)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from mindone_opensora import UserError
 from mindone_opensora.base.files import write_json
-from mindone_opensora.config.load import read_layers, resolve, train_schema
+from mindone_opensora.config.load import read_layers, resolve_training
 from mindone_opensora.modeling import loading
 from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.lora.files import FILE_NAME
@@ -28,7 +28,7 @@ DIFFUSERS = "transformer.{layer}.lora_{half}.weight"
 class Model:
     def __init__(self, config, folder):
         layers = read_layers(config)
-        architecture = open_objective(resolve(train_schema(layers), layers)).model.architecture
+        architecture = open_objective(resolve_training(layers)).model.architecture
         self.config, self.folder = loading.describe_architecture(architecture), folder
         self.tensors = {n: t.copy() for n, t in arrays_of(loading.new_weights(architecture, 0)).items()}
         self.save(folder, self.tensors)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
+from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.config.preparation import ScenesConfig
 from mindone_opensora.media.video import resampled_length
 from tests.unit.test_prepare import frame_ranges, rows, shots
@@ -18,7 +18,7 @@ def parts(name, seconds, rate, scenes=None, **settings):
     from mindone_opensora.preparation.target import Target
 
     layers = [*read_layers(name), Layer("", settings)]
-    data, times = resolve(train_schema(layers), layers).data, np.arange(round(seconds * rate) + 1) / rate
+    data, times = resolve_training(layers).data, np.arange(round(seconds * rate) + 1) / rate
     ranges = list(Target(data, ScenesConfig(**scenes or {})).divide(0, len(times) - 1, times, (720, 1280)))
     assert [0, *(stop for _, stop in ranges)] == [*(first for first, _ in ranges), len(times) - 1]
     return [resampled_length(stop - first, (data.target_fps or rate) / rate) for first, stop in ranges]

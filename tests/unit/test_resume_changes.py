@@ -8,7 +8,7 @@ import pytest
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES, OBJECTIVES
-from mindone_opensora.config.load import Layer, options_of, options_with, resolve, train_schema
+from mindone_opensora.config.load import Layer, options_of, options_with, resolve_training
 from mindone_opensora.config.section import Section, Trait, option
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.training import resume, sources
@@ -19,7 +19,7 @@ BASE = {"bucket_config": {"144p": {51: [[1.0, 0.5], 2]}}, "train_steps": 10}
 
 def config(**changes):
     layers = [Layer("", BASE | changes)]
-    return resolve(train_schema(layers), layers)
+    return resolve_training(layers)
 
 
 def clips(digest):

@@ -21,7 +21,7 @@ from mindone_opensora.cli.main import main
 from mindone_opensora.commands import doctor
 from mindone_opensora.commands.diagnosis import kernel_trial, verdicts
 from mindone_opensora.config.encoders import TextConfig
-from mindone_opensora.config.load import read_layers, resolve, train_schema
+from mindone_opensora.config.load import read_layers, resolve_training
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
 from mindone_opensora.encoders.t5 import PRESETS
 from mindone_opensora.encoders.text import TextEncoder
@@ -160,7 +160,7 @@ def t5_errors(name):
 
 def trial_of(name):
     layers = read_layers(ROOT / f"configs/{name}.yaml")
-    config = resolve(train_schema(layers), layers)
+    config = resolve_training(layers)
     device.start(config.runtime)
     kernel_trial.agree(verdict := kernel_trial.for_training(config))
     return verdict.reason

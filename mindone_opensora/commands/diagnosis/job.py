@@ -5,17 +5,16 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 
 from mindone_opensora.backend import kernels
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.tensorfile import TensorFile
+from mindone_opensora.commands.download import STAND_INS, START, weight_sources
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
-from mindone_opensora.config.encoders import RANDOM_PREFIX
-from mindone_opensora.config.load import Layer, flatten, options_of, resolve
+from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.load import changed, flat_settings
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.encoders import tokenizer
 from mindone_opensora.encoders.text import TextEncoder
@@ -25,7 +24,6 @@ from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.modeling.loading import AnyArchitecture
 from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.training.objectives.denoising import Denoising
-from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.hubs import is_hub_name, locate
 from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.store import Weights
@@ -35,15 +33,6 @@ _FRAMES, _SIDE_STEP = 17, 32  # which suit every VAE and patch
 _DEPTH_FIELDS = ("depth", "num_layers", "num_hidden_layers")
 _ENCODER_LAYERS = 3
 _TOKEN_TABLE, _RANDOM_TOKENS = "shared.weight", 1024
-_START = "pretrained_model_path"
-_STAND_INS: dict[str, str | None] = {
-    _START: None,
-    "vae_checkpoint": f"{RANDOM_PREFIX}full",
-    "t5_model_name_or_path": f"{RANDOM_PREFIX}xxl",
-    "image_encoder_path": f"{RANDOM_PREFIX}full",
-    "vgg_checkpoint": f"{RANDOM_PREFIX}vgg",
-    "disc_checkpoint": None,
-}
 
 
 @contextmanager
@@ -58,10 +47,6 @@ def without_downloads() -> Iterator[None]:
         os.environ.update({} if before is None else {"HF_HUB_OFFLINE": before})
 
 
-def settings_of(config: TrainConfig) -> dict[str, Any]:
-    return flatten(Layer("", config.model_dump()), options_of(type(config)))
-
-
 def _awaits_download(source: str) -> bool:
     """A missing local path is no such case, and fails its check as it would fail the job."""
     try:
@@ -70,31 +55,22 @@ def _awaits_download(source: str) -> bool:
         return True
 
 
-def _sources(config: TrainConfig) -> dict[str, str]:
-    """Return the job's weights, by the option that names them or would replace them."""
-    settings, parts = settings_of(config), {}
-    if isinstance(config, DiffusionConfig) and (folder := settings.get("model_path")):
-        parts = {_START: config.model.source(), **pipeline.encoder_sources(folder)}
-    return {name: source for name in _STAND_INS if (source := settings.get(name) or parts.get(name))}
-
-
 def with_stand_ins(config: TrainConfig) -> tuple[TrainConfig, list[str]]:
     """Put random networks of the released sizes in place of those not yet downloaded, and name their options."""
-    sources = _sources(config)
+    sources = weight_sources(config)
     absent = [name for name, source in sources.items() if _awaits_download(source)]
     if not absent:
         return config, []
     sized = config.offline_settings()
-    changes = {name: sized.get(name) or _STAND_INS[name] for name in absent}
-    if _START in absent and (folder := settings_of(config).get("model_path")):
+    changes = {name: sized.get(name) or STAND_INS[name] for name in absent}
+    if START in absent and (folder := flat_settings(config).get("model_path")):
         if "preset" not in sized:
             raise UserError(
                 f"The weights of {folder} are not on this machine, and its name is that of no released model.",
                 "Check model_path, or run `mindone-opensora download` with this config first.",
             )
         changes = sized | {name: source for name, source in sources.items() if name not in absent} | changes
-    layers = [Layer("The config", config.model_dump(mode="json")), Layer("doctor", changes)]
-    return resolve(type(config), layers), absent
+    return changed(config, "doctor", changes), absent
 
 
 def job_shapes(config: TrainConfig) -> list[BatchShape]:

@@ -6,14 +6,14 @@ A job asks for the verdict before it joins its ranks, since joining takes the ca
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import mindspore as ms
 
 from mindone_opensora.backend import card, device, fast_kernels, kernels
-from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.errors import UserError, logging_only_errors
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import job, verdicts
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
@@ -33,18 +33,6 @@ log = logging.getLogger(__name__)
 
 PROGRAM = f"{__package__}.trial_program"
 _reached: dict[str, Verdict] = {}  # by this process, which repeats no trial
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The job opens the same weights again, and gives their warnings then."""
-    package = logging.getLogger("mindone_opensora")
-    level = package.level
-    package.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        package.setLevel(level)
 
 
 def _resumed(settings: RunConfig) -> run.Checkpoint | None:
@@ -95,7 +83,7 @@ def _verdict(
     if kernels.resolve_precision(runtime.dtype) == "fp32" or not card.is_910b_or_later():
         return verdicts.not_tried("the fast ones need bf16 or fp16, and a 910B or later")
     try:
-        with _quietly():
+        with logging_only_errors():  # the job opens the same weights again, and gives their warnings then
             opened = architecture()
     except UserError as error:  # the job meets it too, where its ranks can tell each other
         return verdicts.undecided(error.message)
@@ -142,7 +130,7 @@ def agree(own: Verdict | None, world: Group = ALONE) -> None:
     of_ranks = [Verdict(*json.loads(text)) for text in Exchange(world).texts(json.dumps(own))]
     verdict = strictest(of_ranks)
     assert verdict is not None
-    where = f"on rank {of_ranks.index(verdict)} " * (len({each.passed for each in of_ranks}) > 1)
+    where = f"on rank {of_ranks.index(verdict)} " if len({each.passed for each in of_ranks}) > 1 else ""
     level = logging.WARNING if verdict.is_unexpected and world.rank == 0 else logging.INFO
     log.log(level, "Using the %s kernels: %s%s.", "fast" if verdict.passed else "usual", where, verdict.reason)
     fast_kernels.use(verdict.passed)

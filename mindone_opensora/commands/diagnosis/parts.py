@@ -19,6 +19,7 @@ from mindone_opensora.commands.diagnosis.report import Source
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX
+from mindone_opensora.config.load import flat_settings
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.encoders.text import TextEncoder
 from mindone_opensora.layers.parameter import ParameterSet, named_parameters
@@ -195,7 +196,7 @@ class PixelNetworks(_Trained):
     def __init__(self, config: TrainConfig) -> None:
         super().__init__(config)
         self.objective, self.shape = open_objective(config), _clip(config, _TRAINED_CLIP)
-        self.size, settings = "x".join(map(str, self.shape[1:])), job.settings_of(config)
+        self.size, settings = "x".join(map(str, self.shape[1:])), flat_settings(config)
         self.sources = [Source("VAE", settings.get("pretrained_model_path"))]
         if settings.get("perceptual_loss_weight"):
             vgg = settings["vgg_checkpoint"]

@@ -18,11 +18,10 @@ from mindone_opensora.backend import device, kernels
 from mindone_opensora.backend.kernels import checks
 from mindone_opensora.backend.kernels.checks import Results
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.commands.diagnosis.job import settings_of
 from mindone_opensora.commands.diagnosis.parts import parts_of
 from mindone_opensora.commands.diagnosis.processes import helper_process, take_request
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, flat_settings, resolve_training
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.layers.embeddings import frequencies
@@ -76,7 +75,7 @@ CASES = checks.CASES | {
 
 def one_update(kernel_set: kernels.Kernels, kept: Kept = EVERYTHING, dynamic: bool = False) -> Results:
     """Return the loss, and Adam's first moments, which after one update are the gradients in proportion."""
-    config = resolve(train_schema([]), [Layer("doctor", _MODEL)])
+    config = resolve_training([Layer("doctor", _MODEL)])
     assert isinstance(config, DiffusionConfig)
     model = Denoising(config).model
     model.text.channels = 32
@@ -140,7 +139,7 @@ def expected(name: str) -> Results:
 @contextmanager
 def expecting(config: TrainConfig, part: str, precision: str) -> Iterator[Callable[[], dict[str, Results]]]:
     """Compute a part of a job on the CPU while the card does. The results are `exact`, and with `rounded` weights."""
-    plain: dict[str, object] = {name: "fp32" for name in settings_of(config) if name.endswith("dtype")}
+    plain: dict[str, object] = {name: "fp32" for name in flat_settings(config) if name.endswith("dtype")}
     plain |= {"device_target": "CPU", "enable_flash_attention": None, "max_device_memory": None, "mode": 0}
     plain |= {"use_recompute": False, "dynamic_shapes": False, "zero_stage": 0, "offload_parameters": False}
     request = {"config": config.model_dump(mode="json"), "changes": plain, "part": part, "precision": precision}
@@ -151,8 +150,7 @@ def expecting(config: TrainConfig, part: str, precision: str) -> Iterator[Callab
 def _serve(folder: Path) -> None:
     request = take_request(folder)
     if "part" in request:
-        layers = [Layer("The config", request["config"]), Layer("doctor", request["changes"])]
-        config = resolve(train_schema(layers), layers)
+        config = resolve_training([Layer("The config", request["config"]), Layer("doctor", request["changes"])])
         device.start(config.runtime)
         part = parts_of(config)[request["part"]]()
         np.savez(folder / "exact.npz", **part.run())

@@ -23,7 +23,7 @@ from mindone_opensora.commands.diagnosis.processes import take_request
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, resolve, resolve_training
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.media.write import write_clip
@@ -161,7 +161,7 @@ def compare(runs: Sequence[Run], precision: str, tokens: int, folder: Path) -> V
 
 def _try(request: Fields, folder: Path) -> Verdict:
     layers = [Layer("The config", request.get("train") or request["sample"])]
-    config = resolve(train_schema(layers), layers) if "train" in request else resolve(SampleConfig, layers)
+    config = resolve_training(layers) if "train" in request else resolve(SampleConfig, layers)
     assert isinstance(config, DiffusionConfig | SampleConfig)
     # Beside a job that holds the card already, it takes what is left.
     device.start(config.runtime.model_copy(update={"max_device_memory": None} if request["is_shared"] else {}))

@@ -1,4 +1,4 @@
-"""CogVideoX's causal 3D autoencoder. Each half takes one batch of frames; cogvideox_codec.py runs whole clips."""
+"""CogVideoX's causal 3D autoencoder. Each half takes one batch of frames; `CogVideoXCodec` runs whole clips."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
