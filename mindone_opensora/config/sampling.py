@@ -188,9 +188,9 @@ class SampleConfig(CommandConfig):
     parallel: SamplingRanksConfig = SamplingRanksConfig()
 
     def chosen_for(self, section: type[AnySection]) -> AnySection:
-        """Return a family's own section, with the values that are set here under the same names."""
-        parts = (self.sampling, self.vae, self.text)
-        chosen = {name: value for part in parts for name, value in part.model_dump(exclude_unset=True).items()}
+        """Return a family's own section, with what is set here of its pipeline and its encoders."""
+        chosen = self.sampling.model_dump(include={"model_path", "image_encoder_path"}, exclude_unset=True)
+        chosen |= self.vae.model_dump(exclude_unset=True) | self.text.model_dump(exclude_unset=True)
         return section(**{name: value for name, value in chosen.items() if name in section.model_fields})
 
     def check_complete(self) -> None:
