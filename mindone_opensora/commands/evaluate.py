@@ -1,7 +1,8 @@
 """`evaluate`: checkpoints and their starting weights, on the same held-out batches, prompts and noise."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,24 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.data.losses import caption_fault
+from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.media import scores
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
 from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.training.previews import Asked, Previews, asked_for
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
 
 _PROMPTS = 4
+PreviewsFor = Callable[[DiffusionModel, Fields], Previews]  # of a model and of what its run remembers
 
 
 def _held_out(first: DiffusionConfig, settings: EvaluationConfig) -> Validation:
@@ -73,29 +78,22 @@ def _objective_of(subject: Subject) -> tuple[Denoising, bool]:
         return objective, False
 
 
+def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, folder: Path) -> PreviewsFor:
+    """All runs are sampled alike, as the first one's previews are unless the user says otherwise."""
+    asked, own = _asked(first, held_out, settings, folder), first.config.preview
+    config = own.model_copy(update={"preview_size": settings.preview_size or own.preview_size})
+    options = settings.model_dump(include={"seed", "sampling_steps", "guidance_scale", "fast"}, exclude_none=True)
+    return lambda model, record: Previews(model, asked, config, record, options)
+
+
 class _Scorer:
     """Holds one run's network, into which each of its weights is read in turn."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        held_out: Validation,
-        asked: Sequence[Asked],
-        shape: BatchShape,
-        settings: EvaluationConfig,
-    ) -> None:
-        self.subject, self.held_out = subject, held_out
-        self.objective, self.has_start = _objective_of(subject)
-        objective, shapes = (
-            self.objective,
-            [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)],
-        )
-        own, chosen = subject.config.preview, {"seed", "sampling_steps", "guidance_scale", "fast"}
-        preview = own.model_copy(update={"preview_size": settings.preview_size or own.preview_size})
-        options = settings.model_dump(include=chosen, exclude_none=True)
-        objective.previews = self.previews = Previews(
-            objective.model, asked, preview, objective.record_at(shape), options
-        )
+    def __init__(self, subject: Subject, held_out: Validation, previews_for: PreviewsFor, shape: BatchShape) -> None:
+        objective, self.has_start = _objective_of(subject)
+        self.subject, self.held_out, self.objective = subject, held_out, objective
+        shapes = [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)]
+        objective.previews = self.previews = previews_for(objective.model, objective.record_at(shape))
         held_out.dataset = objective.with_companions(held_out.dataset, held_out.data)
         objective.check_settings(held_out.dataset, shapes)
         objective.check_inputs(held_out.dataset)
@@ -103,8 +101,14 @@ class _Scorer:
         trained, self.frozen = objective.build(shapes, dynamic, ALONE)
         self.trained = trained["denoiser"]
         self.loss = Graph(self.trained.loss, self.trained.inputs, dynamic, "the loss")
-        model = objective.model
-        self.kind = value_digest([subject.config.family, repr(model.architecture), model.vae.source, model.text.source])
+
+    @cached_property
+    def kind(self) -> str:
+        """Runs of one kind can be scored on the same noised clips, at whatever times they were trained."""
+        model = self.objective.model
+        networks = [self.subject.config.family, repr(model.architecture), model.vae.source, model.text.source]
+        signals, _ = model.process.mixture(np.arange(END_TIME))
+        return value_digest([networks, np.asarray(signals).tolist(), [field.name for field in self.trained.inputs]])
 
     def inputs(self) -> list[tuple[int, list[Batch]]]:
         """Return each batch's number of clips, and its inputs at each noise level."""
@@ -163,13 +167,13 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
     verdicts = [kernel_trial.for_training(each.config, each.checkpoints[-1]) for each in subjects]
     card.open_card()
     kernel_trial.agree(kernel_trial.strictest(verdicts))
-    asked = _asked(subjects[0], held_out, settings, folder)
+    previews_for = _previews(subjects[0], held_out, settings, folder)
     shape = BatchShape(1, int(record["num_frames"]), *record["image_size"])
     results: list[Result] = []
-    inputs: dict[str, list[tuple[int, list[Batch]]]] = {}  # runs of one kind share them, whatever their noise settings
+    inputs: dict[str, list[tuple[int, list[Batch]]]] = {}  # by the runs' kind
     with interruptible():
         for number, subject in enumerate(subjects, 1):
-            scorer = _Scorer(subject, held_out, asked, shape, settings)
+            scorer = _Scorer(subject, held_out, previews_for, shape)
             if scorer.kind not in inputs:
                 inputs[scorer.kind] = scorer.inputs()
             scorer.objective.model.text.release()

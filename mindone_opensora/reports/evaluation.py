@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _KIND = "evaluation"
-INCOMPARABLE = "These runs differ in their network or their encoders, so losses compare only within a group."
+INCOMPARABLE = "These runs differ in their network, encoders or noising, so losses compare only within a group."
 
 
 class Result(NamedTuple):

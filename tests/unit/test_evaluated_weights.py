@@ -10,6 +10,7 @@ from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import evaluate as evaluation
 from mindone_opensora.commands.evaluated_weights import open_subject
 from mindone_opensora.config.tools import EvaluateConfig
+from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.weights import run
 from tests.saved_runs import PIPELINE, UNADAPTED, WEIGHTS, as_the_release_stored, train
@@ -88,3 +89,28 @@ def test_an_older_run_is_evaluated_under_the_rules_that_it_began_with(tmp_path):
     assert record["config"]["data"].pop("small_clips") != "drop"
     path.write_text(json.dumps(run.sealed(record)))
     assert open_subject(output, EvaluateConfig()).config.data.small_clips == "drop"
+
+
+def evaluated_together(tmp_path, first, second):
+    for name, changes in (("a", first), ("b", second)):
+        train(tmp_path / name, **changes)
+    config = EvaluateConfig(evaluation={"val_csv_path": str(tmp_path / "table.csv")})
+    return evaluation.evaluate([tmp_path / "a", tmp_path / "b"], config)
+
+
+def test_all_runs_are_sampled_with_the_first_ones_settings(tmp_path, evaluate, monkeypatch):
+    used, samples = set(), evaluation._Scorer.samples
+    monkeypatch.setattr(evaluation._Scorer, "inputs", lambda _: None)
+    monkeypatch.setattr(evaluation._Scorer, "samples", lambda own, *_: used.add(own.previews.settings) or samples())
+    first = {"preview_size": (5, 32, 32), "preview_steps": 3, "preview_guidance_scale": 2}
+    evaluated_together(tmp_path, first, {"preview_size": (9, 32, 64), "preview_steps": 7})
+    assert [(each.shape, each.steps, each.guidance) for each in used] == [((5, 32, 32), 3, 2)]
+
+
+@pytest.mark.parametrize(("changes", "groups"), [({"flow_shift": 8}, {0}), ({"first_frame_probability": 1}, {0, 1})])
+def test_runs_share_noised_clips_only_if_their_networks_are_told_the_same(
+    tmp_path, evaluate, monkeypatch, changes, groups
+):
+    monkeypatch.setattr(evaluation._Scorer, "inputs", lambda _: None)
+    monkeypatch.setattr(Folder, "index", {"expand_timesteps": True})
+    assert {result.group for result in evaluated_together(tmp_path, changes, {})} == groups
