@@ -42,10 +42,10 @@ def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dic
     checksums = {}
     for kind in dict.fromkeys(run.FILE_OF_SLOT.values()):
         specs, readers = {}, {}
-        for objective, step in steps.items():
+        for network, step in steps.items():
             for slot in (slot for slot in step.slots if run.FILE_OF_SLOT[slot] == kind):
                 for piece, read in step.pieces(slot):
-                    key = run.piece_key(objective, slot, piece.name, piece.start)
+                    key = run.piece_key(network, slot, piece.name, piece.start)
                     specs[key], readers[key] = ((piece.stop - piece.start,), np.dtype(np.float32)), read
         if specs:
             name = f"{kind}-{rank:05d}.safetensors"
@@ -65,8 +65,8 @@ def save(
         files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
         with exchange.fail_together(), writing(target):
             if is_rank_zero:
-                objectives = {name: step.record() for name, step in steps.items()}
-                _commit(staging, target, {**record, "objectives": objectives, _BASES_ARE_KEPT: True}, files)
+                networks = {name: step.record() for name, step in steps.items()}
+                _commit(staging, target, {**record, "objectives": networks, _BASES_ARE_KEPT: True}, files)
     except UserError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
@@ -80,7 +80,7 @@ def save(
 def _files_that_a_lora_may_need(path: Path) -> list[str]:
     with suppress(UserError):  # nothing can rest on a damaged one
         found = Checkpoint(path)
-        if found.main_objective == "denoiser" and _BASES_ARE_KEPT not in found.record:
+        if found.main_network == "denoiser" and _BASES_ARE_KEPT not in found.record:
             return found.files("ema") or found.files("weights")
     return []
 
@@ -163,13 +163,13 @@ def newest_whole(folder: Path, exchange: Exchange) -> tuple[Checkpoint, list[Pat
 
 
 def load(checkpoint: Checkpoint, steps: Mapping[str, TrainStep]) -> None:
-    for objective, step in steps.items():
-        entry = checkpoint.record["objectives"].get(objective, {})
+    for network, step in steps.items():
+        entry = checkpoint.record["objectives"].get(network, {})
         shapes = {name: tuple(shape) for name, shape in entry.get("shapes", {}).items()}
         if shapes != step.trained.start.shapes:
             raise UserError(
                 f"{checkpoint.path} holds another model.", "Resume with the config that the run began with."
             )
         slots = [slot for slot in run.FILE_OF_SLOT if slot != "ema" or entry["has_ema"]]
-        step.load({slot: partial(checkpoint.read, objective, slot) for slot in slots})
+        step.load({slot: partial(checkpoint.read, network, slot) for slot in slots})
         step.restore(entry)

@@ -71,7 +71,7 @@ class Metrics:
         self._bar = ProgressBar(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
     def advance(self, loss: float | None, samples_per_second: float) -> None:
-        """Move the bar on. The loss is None after an update that trained another objective than the first."""
+        """Move the bar on. The loss is None after an update that trained another network than the first."""
         if loss is not None:
             self._bar.set_postfix_str(f"loss {loss:.4f}, {samples_per_second:.3g} samples/s", refresh=False)
         self._bar.update()

@@ -1,7 +1,7 @@
 """Reads the checkpoints of a training run, whatever rank count and ZeRO stage wrote them.
 
 A checkpoint is a folder with one file per rank and kind of state, and a record that is written last. The files hold
-flat fp32 pieces of tensors under the keys `<objective>/<slot>/<tensor name>@<offset of the first element>`.
+flat fp32 pieces of tensors under the keys `<network>/<slot>/<tensor name>@<offset of the first element>`.
 """
 
 import json
@@ -31,8 +31,8 @@ PRUNED = "pruned"  # an empty file that stands in place of the optimizer's
 FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}
 
 
-def piece_key(objective: str, slot: str, name: str, start: int) -> str:
-    return f"{objective}/{slot}/{name}@{start}"
+def piece_key(network: str, slot: str, name: str, start: int) -> str:
+    return f"{network}/{slot}/{name}@{start}"
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -162,11 +162,11 @@ class Checkpoint:
                     self._pieces[kind][tensor].append((int(start), int(start) + length, file, key))
         return self._pieces[kind]
 
-    def read(self, objective: str, slot: str, name: str, start: int, stop: int) -> np.ndarray:
+    def read(self, network: str, slot: str, name: str, start: int, stop: int) -> np.ndarray:
         """Elements start to stop of a flattened tensor."""
         values, filled = np.empty(stop - start, np.float32), 0
         with _while_present(self.path):
-            for first, last, file, key in self._index(slot)[f"{objective}/{slot}/{name}"]:
+            for first, last, file, key in self._index(slot)[f"{network}/{slot}/{name}"]:
                 low, high = max(first, start), min(last, stop)
                 if low < high:
                     values[low - start : high - start] = file.read_range(key, low - first, high - first)
@@ -176,17 +176,17 @@ class Checkpoint:
         return values
 
     @cached_property
-    def main_objective(self) -> str:
+    def main_network(self) -> str:
         return str(next(iter(self.record["objectives"])))
 
     @property
     def is_lora(self) -> bool:
-        return bool(self.record["objectives"][self.main_objective]["config"].get("architectures") == ["LoRA"])
+        return bool(self.record["objectives"][self.main_network]["config"].get("architectures") == ["LoRA"])
 
     @property
     def config(self) -> dict[str, Any]:
         """The config.json of the network that the run produces. A LoRA's also says where the run keeps its base."""
-        config = dict(self.record["objectives"][self.main_objective]["config"])
+        config = dict(self.record["objectives"][self.main_network]["config"])
         output = self.record.get("config", {}).get("run", {}).get("output_path")  # if this was copied out of its run
         places = [Path(run) / LORA_BASE for run in (self.path.resolve().parent.parent, output) if run and self.is_lora]
         kept = next(filter(os.path.exists, places), None)
@@ -198,7 +198,7 @@ class Checkpoint:
         return self.config | ({"checkpoint": str(self.path)} if self.is_lora else {})
 
     def weights(self, ema: bool) -> Weights:
-        entry: dict[str, Any] = self.record["objectives"][self.main_objective]
+        entry: dict[str, Any] = self.record["objectives"][self.main_network]
         shapes = {name: tuple(shape) for name, shape in entry["shapes"].items()}
         averaged = ema and entry["has_ema"]
         slot = "ema" if averaged else "weights"
@@ -208,7 +208,7 @@ class Checkpoint:
         return as_weights(str(self.path), tensors, config=self.config, files=files, folder=self.path, ema=averaged)
 
     def _tensor(self, slot: str, name: str, shape: tuple[int, ...]) -> LazyTensor:
-        read_range = partial(self.read, self.main_objective, slot, name)
+        read_range = partial(self.read, self.main_network, slot, name)
         return LazyTensor(
             shape, np.dtype(np.float32), lambda: read_range(0, math.prod(shape)).reshape(shape), read_range
         )

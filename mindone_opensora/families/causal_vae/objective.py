@@ -68,7 +68,7 @@ def open_discriminator(source: str) -> Weights:
         checkpoint = newest_checkpoint(path)
         if DISCRIMINATOR not in checkpoint.record["objectives"]:
             raise UserError(f"{checkpoint.path} holds no discriminator.", remedy)
-        checkpoint.main_objective = DISCRIMINATOR
+        checkpoint.main_network = DISCRIMINATOR
         return checkpoint.weights(ema=False)
     if not path.is_file():
         raise UserError(f"disc_checkpoint {source} is neither a run nor a file.", "Check the path.")

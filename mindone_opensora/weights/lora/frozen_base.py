@@ -53,7 +53,7 @@ def open_base(
 
 def base_of_run(found: run.Checkpoint, options: StartConfig) -> Weights:
     """The model under a LoRA that is resumed or evaluated. The options may name a new place for it."""
-    config, layers = found.config, layers_of(found.record["objectives"][found.main_objective]["shapes"])
+    config, layers = found.config, layers_of(found.record["objectives"][found.main_network]["shapes"])
     remedy = f"Put its model back at {config['base_model']}, or make {run.LORA_BASE} in its run a link to that model."
     if options.pretrained_model_path in (None, found.record["config"]["model"]["pretrained_model_path"]):
         try:
