@@ -156,7 +156,7 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--decode", nargs="?", type=int, const=8, metavar="N", help="Also decode N cached views [8] into its decoded/."
     )
-    parser.add_argument("--prune", action="store_true", help="Then delete all entries that this table does not use.")
+    parser.add_argument("--prune", action="store_true", help="Then delete the entries that no table uses.")
     config, others = parse_config(parser, arguments, train_schema)
     if not isinstance(config, DiffusionConfig):
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
