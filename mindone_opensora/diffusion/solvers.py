@@ -74,7 +74,7 @@ class Posterior(NamedTuple):
 
     @classmethod
     def of(cls, exact_kept: np.ndarray) -> "Posterior":
-        """In fp32, with the rounding of Open-Sora 1.1, which shows in the steps nearest to the data."""
+        """In fp32, with the rounding of the reference code, which shows in the steps nearest to the data."""
         beta = (1 - exact_kept / np.append(1, exact_kept[:-1])).astype(np.float32)
         kept = np.cumprod(1 - beta, dtype=np.float64).astype(np.float32)
         later = np.append(np.float32(1), kept[:-1])

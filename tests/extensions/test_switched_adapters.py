@@ -28,7 +28,7 @@ class TwoSets(Denoising):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan/tiny-t2v", pytest.param("opensora-v1-2/tiny", marks=pytest.mark.long)])
-def test_one_graph_serves_every_choice_of_adapters(name, monkeypatch):
+def test_one_graph_serves_every_choice_of_adapters(name, graph_mode, monkeypatch):
     layers = [*read_layers(name), Layer("The test", {"lora_rank": 2})]
     config = resolve_training(layers)
     objective = TwoSets(config)

@@ -174,5 +174,6 @@ def test_cells_in_a_second_pair_of_quotes(table):
 def test_a_prompt_table_gives_references_and_names_the_columns_that_it_does_not_read(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     (path := tmp_path / "p.csv").write_text("text,Ref,rating\nA box turns.,box.png,1\nA lake.,,2\n")
-    found = [split_json(prompt)[:2] for prompt in read_prompts(path)]
-    assert found == [("A box turns.", str(tmp_path / "box.png")), ("A lake.", "")] and "'rating'" in caplog.text
+    found = list(map(split_json, read_prompts(path)))
+    assert found == [("A box turns.", {"reference_path": str(tmp_path / "box.png")}), ("A lake.", {})]
+    assert "'rating'" in caplog.text

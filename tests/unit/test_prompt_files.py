@@ -7,10 +7,11 @@ import pytest
 import yaml
 
 from mindone_opensora import UserError
-from mindone_opensora.config.load import Layer, resolve
+from mindone_opensora.config.load import Layer, read_layers, resolve, resolve_training
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.sampling.prompts import read_prompts, split_json
 from mindone_opensora.sampling.requests import list_requests
+from mindone_opensora.training.objectives.denoising import Denoising
 
 INPUTS = Path(__file__).parents[1] / "inputs"
 KITE = {"prompt": "a kite", "height": 32, "width": 48, "num_frames": 5, "seed": 7, "negative_prompt": "blurred"}
@@ -86,7 +87,8 @@ def test_the_sizes_of_a_tables_clips_are_no_settings(script, tmp_path):
 def test_a_rows_image_is_its_reference(tmp_path):
     rows = [{"caption": "a", "image_path": "a.heic"}, {"caption": "b", "image_path": None}, "c"]
     prompts = read_prompts(written(tmp_path / "p.json", json.dumps({"data": rows})))
-    assert [split_json(prompt)[:2] for prompt in prompts] == [("a", str(tmp_path / "a.heic")), ("b", ""), ("c", "")]
+    image = {"reference_path": str(tmp_path / "a.heic")}
+    assert list(map(split_json, prompts)) == [("a", image), ("b", {}), ("c", {})]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,8 @@ def test_too_long_a_prompt_is_refused_before_any_weights_are_opened(script, tmp_
 
 def repeats(**settings):
     config = resolve(SampleConfig, [Layer("", settings)])
-    return [request.repeat for request in list_requests(config.sampling, config.conditioning, False)]
+    model = Denoising(resolve_training(read_layers("opensora-v1-2/tiny"))).model
+    return [request.repeat for request in list_requests(config.sampling, config.conditioning, model)]
 
 
 def test_a_repeated_prompt_goes_on_with_the_next_noise():

@@ -15,7 +15,7 @@ from mindone_opensora.weights.hubs import locate
 CONTENT = b"the bytes of some weights"
 FETCH = """import os, sys
 {prelude}
-from mindone_opensora.weights.hub import locate
+from mindone_opensora.weights.hubs import locate
 sys.stdout.buffer.write(locate("org/model/model.safetensors").read_bytes())
 """
 SET_LATE = "import huggingface_hub.file_download; os.environ['HF_ENDPOINT'] = sys.argv[1]"
