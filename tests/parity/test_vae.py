@@ -71,17 +71,26 @@ def test_per_frame(case):
 shared_codec = cache(VideoCodec)
 
 
+def encoded(codec, video, frame_noise=None, noise=None):
+    frame_latents = draw_latents(codec.frame_moments(video), frame_noise)
+    return codec.config.normalise(draw_latents(codec.moments(frame_latents), noise))
+
+
+def restored(codec, latents, frames):
+    return codec.decode_frames(codec.frame_latents(latents, frames))
+
+
 @pytest.mark.slow
 @each_case("vae", "vae_pipeline", "vae_pipeline_mean")
 def test_pipeline(case):
     vae, data = network_of(case, OpenSoraVAEConfig, OpenSoraVAE), case.tensors
     codec = (VideoCodec if case.full_size else shared_codec)(vae, case["config"]["micro_batch_size"] or 64)
-    assert_close(codec.encode(data["in.x"]), data["out.z_mean"])
+    assert_close(encoded(codec, data["in.x"]), data["out.z_mean"])
     if "out.z" in data:
         frame_means = draw_latents(codec.frame_moments(data["in.x"]), None)
         assert_close(frame_means * FRAME_LATENT_SCALE, data["mid.spatial_mean"])
-        assert_close(codec.encode(data["in.x"], data["in.noise_spatial"], data["in.noise_temporal"]), data["out.z"])
-    assert_close(codec.decode(data.get("out.z", data["out.z_mean"]), case["num_frames"]), data["out.decoded"])
+        assert_close(encoded(codec, data["in.x"], data["in.noise_spatial"], data["in.noise_temporal"]), data["out.z"])
+    assert_close(restored(codec, data.get("out.z", data["out.z_mean"]), case["num_frames"]), data["out.decoded"])
 
 
 @pytest.fixture
@@ -95,13 +104,13 @@ def small_codec():
 @pytest.mark.parametrize("frames", [2, 16, 17, 18, 35])
 def test_frames_out_equal_frames_in(frames, small_codec):
     video = np.random.default_rng(0).uniform(-1, 1, (1, 3, frames, 16, 16)).astype(np.float32)
-    assert small_codec.decode(small_codec.encode(video), frames).shape == video.shape
+    assert restored(small_codec, encoded(small_codec, video), frames).shape == video.shape
 
 
 def test_bytes_encode_like_floats(small_codec):
     pixels = np.random.default_rng(0).integers(0, 256, (2, 5, 16, 24, 3), np.uint8)
     floats = (pixels.transpose(0, 4, 1, 2, 3) / 127.5 - 1).astype(np.float32)
-    assert_close(small_codec.encode(pixels), small_codec.encode(floats))
+    assert_close(encoded(small_codec, pixels), encoded(small_codec, floats))
 
 
 def test_latent_sizes():

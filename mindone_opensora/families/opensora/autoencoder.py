@@ -31,17 +31,8 @@ class VideoCodec(FrameCodec):
         chunks = np.split(frame_latents * np.float32(FRAME_LATENT_SCALE), edges, axis=2)
         return np.concatenate([to_array(self._shorten({"x": chunk})) for chunk in chunks], axis=2)
 
-    def encode(
-        self, video: np.ndarray, frame_noise: np.ndarray | None = None, noise: np.ndarray | None = None
-    ) -> np.ndarray:
-        frame_latents = draw_latents(self.frame_moments(video), frame_noise)
-        return self.config.normalise(draw_latents(self.moments(frame_latents), noise))
-
-    def decode(self, latents: np.ndarray, frames: int) -> np.ndarray:
-        return self.decode_frames(self.frame_latents(latents, frames))
-
     def frame_latents(self, latents: np.ndarray, frames: int) -> np.ndarray:
-        """The temporal half of `decode`."""
+        """Turn the denoiser's latents into unscaled per-frame ones."""
         if latents.shape[2] != self.config.latent_frames(frames):
             raise ValueError(f"{frames} frames need {self.config.latent_frames(frames)} latent frames.")
         lengths = self.config.chunks(frames)

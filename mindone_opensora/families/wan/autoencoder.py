@@ -94,9 +94,8 @@ class WanAutoencoder(Autoencoder):
         """Wan was trained on the posterior's mean, so the deviation is 0."""
         videos = pixels.transpose(0, 4, 1, 2, 3) if pixels.dtype == np.uint8 else pixels
         self.check_size(*videos.shape[3:])
-        means = np.concatenate([self.codec.encode(video[None], self.tile_size) for video in videos])[
-            :, : self.space.z_dim
-        ]
+        moments = np.concatenate([self.codec.encode(video[None], self.tile_size) for video in videos])
+        means = moments[:, : self.space.z_dim]
         return np.concatenate((means, np.zeros_like(means)), 1)
 
     def decode(

@@ -71,10 +71,8 @@ class TransformerFormat(Format):
         return parts | ({"image_encoder_path": folder.name_of("image_encoder")} if has_clip else {})
 
     def measure(self, shapes: Shapes) -> Fields:
-        patch, image = (
-            shapes.get("patch_embedding.weight", ()),
-            shapes.get("condition_embedder.image_embedder.norm1.weight"),
-        )
+        patch = shapes.get("patch_embedding.weight", ())
+        image = shapes.get("condition_embedder.image_embedder.norm1.weight")
         told = measured(
             patch_size=lambda: list(patch[2:]),
             in_channels=lambda: patch[1],
@@ -114,17 +112,11 @@ class TransformerFormat(Format):
         )
 
     def original_config(self, config: Fields) -> Fields:
-        kind = (
-            "i2v"
-            if config["in_channels"] != config["out_channels"]
-            else "ti2v"
-            if config["in_channels"] == 48
-            else "t2v"
-        )
+        kind = "ti2v" if config["in_channels"] == releases.VAE_2_2["z_dim"] else "t2v"
         kept = ("ffn_dim", "freq_dim", "num_layers", "eps", "text_len", "text_dim", "sampling_defaults")
         return {
             "_class_name": "WanModel",
-            "model_type": kind,
+            "model_type": kind if config["in_channels"] == config["out_channels"] else "i2v",
             "dim": config["num_attention_heads"] * config["attention_head_dim"],
             **{original: config[own] for original, own in _ORIGINAL_FIELDS.items()},
             **{field: config[field] for field in kept if field in config},
@@ -132,12 +124,8 @@ class TransformerFormat(Format):
 
 
 class VaeFormat(Format):
-    name, library, released, may_be_none = (
-        "AutoencoderKLWan",
-        "diffusers",
-        releases.VAE_2_1 | {"patch_size": 2},
-        ("patch_size",),
-    )
+    name, library = "AutoencoderKLWan", "diffusers"
+    released, may_be_none = releases.VAE_2_1 | {"patch_size": 2}, ("patch_size",)
     network, runner = f"{__package__}.vae:WanVAE", f"{__package__}.autoencoder:WanAutoencoder"
     limits = {
         "num_res_blocks": lambda count, _: count <= MAX_BLOCKS,

@@ -175,11 +175,8 @@ class _Decoder(nn.Cell):
         self.conv_in = CausalConv(config.z_dim, widths[0], kernels, slots)
         self.mid_block, inputs, blocks = _Middle(widths[0], kernels, slots), widths[0], []
         for outputs, in_time in zip(widths, (*config.halves_time[::-1], None), strict=True):
-            resnets, resampler, shortcut = (
-                _residuals(inputs, outputs, config.num_res_blocks + 1, kernels, slots),
-                None,
-                None,
-            )
+            resnets = _residuals(inputs, outputs, config.num_res_blocks + 1, kernels, slots)
+            resampler, shortcut = None, None
             passed_on = outputs if config.is_residual else outputs // 2
             if in_time is not None:
                 resampler = Upsampler(outputs, passed_on, in_time, kernels, slots)
@@ -187,10 +184,8 @@ class _Decoder(nn.Cell):
             blocks.append(_Level(resnets, "upsampler" if config.is_residual else "upsamplers", resampler, shortcut))
             inputs = passed_on
         self.up_blocks = nn.CellList(blocks)
-        self.norm_out, self.conv_out = (
-            ChannelNorm(widths[-1]),
-            CausalConv(widths[-1], config.out_channels, kernels, slots),
-        )
+        self.norm_out = ChannelNorm(widths[-1])
+        self.conv_out = CausalConv(widths[-1], config.out_channels, kernels, slots)
 
     def construct(self, x: Tensor, caches: Caches) -> tuple[Tensor, Caches]:
         x, first = self.conv_in(x, caches)
