@@ -100,7 +100,7 @@ def test_blocks_that_keep_different_things_share_no_graph():
 WHAT_ELSE_RUNS_ON_A_CARD = """
 import os
 
-from mindone_opensora.backend import device, fast_kernels, kernel_checks, kernels
+from mindone_opensora.backend import device, fast_kernels, kernels
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.commands import rates

@@ -17,7 +17,7 @@ PROGRAM = """
 import json, sys
 import mindspore
 
-from mindone_opensora.backend import versions
+from mindone_opensora.backend import card
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.config.load import Layer, read_layers, resolve, train_schema
 
@@ -25,7 +25,7 @@ layers = read_layers(sys.argv[1])
 config = resolve(train_schema(layers), [*layers, Layer("test", {"dtype": "bf16", "jit_level": "O1"})])
 shape = max((shape for _, shapes in config.data.batch_shapes() for shape in shapes), key=lambda shape: shape.frames)
 report = dry_run(config, [shape], with_vae=sys.argv[2] == "True")
-print(json.dumps([mindspore.__version__, versions.matching_cann_version(), report.kernels]))
+print(json.dumps([mindspore.__version__, card.matching_cann_version(), report.kernels]))
 """
 CANN = {"2.7.1": "8.3", "2.8.0": "8.5", "2.9.0": "9.0"}
 LONG_RUNS = [(OLDEST, name, True) for name in ("wan/tiny-t2v", "cogvideox/tiny-t2v", "opensora-v1-2/tiny")]

@@ -51,7 +51,8 @@ def test_adapters_compute_what_their_merged_weights_do():
     base = drawn(loading.network_shapes(plain))
     adapters = attach(adapted, ["attn.qkv", "fc1", "kv_linear"], 2, 8.0, PORTABLE)
     adapter = drawn(loading.network_shapes(adapters), lora_alpha=8.0)
-    assert {name for name, value in adapted.parameters_and_names() if value.requires_grad} == set(adapter.shapes)
+    trained = {id(value) for value in adapted.get_parameters() if value.requires_grad}
+    assert trained == {id(value) for _, value in adapters.parameters_and_names()} and len(trained) == 2 * 3 * 4
     loading.load_into(adapters.base, base)
     loading.load_into(adapters, adapter)
     cells = [DenoisingLoss(STDiTDenoiser(network)) for network in (plain, adapted)]

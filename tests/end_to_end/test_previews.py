@@ -23,11 +23,11 @@ def test_an_image_of_other_proportions_gives_the_same_video(model, script, tmp_p
     image, run = tmp_path / "portrait.png", tmp_path / "run"
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (12, 6, 3), np.uint8)).resize((48, 96)).save(image)
     settings = f"-c {model} --seed 7 --train_steps 1 --use_ema False --preview_prompts a --preview_steps 2"
-    paths = ("--csv_path", write_table(tmp_path, [20]), "--preview_images", image, "--output_path", run)
-    with no_zeros():
-        script("train", settings, *paths)
-    paths = ("--ckpt_path", run, "--reference_path", image, "--output_path", tmp_path / "out")
-    script("sample", "--captions a --seed 7 --sampling_steps 2", *paths)
+    training = ("--csv_path", write_table(tmp_path, [20]), "--preview_images", image, "--output_path", run)
+    sampling = ("--ckpt_path", run, "--reference_path", image, "--output_path", tmp_path / "out")
+    with no_zeros():  # in both commands, since each draws the encoders
+        script("train", settings, *training)
+        script("sample", "--captions a --seed 7 --sampling_steps 2", *sampling)
     preview = read_clip(max(run.glob("previews/*/000.mp4")))
     assert preview.shape == (9, 32, 48, 3) and preview.std() > 1
     assert np.array_equal(preview, read_clip(tmp_path / "out/000-a.mp4"))

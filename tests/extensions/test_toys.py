@@ -159,13 +159,14 @@ def test_adapters_that_are_switched_off_change_nothing(tutored):
 
 @slow
 def test_each_trained_network_has_its_own_rate(tutored):
-    """Adam's first step has the length of its rate."""
+    """The critic has had one update, so its zeros have become Adam's first step."""
     for run, rate in (("whole", 1e-4), ("no-teacher", 1e-2)):
-        weights = tensors_of(tutored / run, MIDWAY)["weights"]
-        moved = [
-            np.abs(values).max() for (owner, name), values in weights.items() if owner == "critic" and "_B" in name
-        ]
-        assert max(moved) == pytest.approx(rate, rel=0.1)
+        state = tensors_of(tutored / run, MIDWAY)
+        keys = [(owner, name) for owner, name in state["weights"] if owner == "critic" and "lora_B" in name]
+        moved, moments = (np.concatenate([state[slot][key] for key in keys]) for slot in ("weights", "exp_avg"))
+        gradients = moments / (1 - 0.9)
+        assert np.abs(moved).max() > rate / 2
+        np.testing.assert_allclose(moved, -rate * gradients / (np.abs(gradients) + TOY["optim_eps"]), rtol=1e-3)
 
 
 @slow

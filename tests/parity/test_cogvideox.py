@@ -239,13 +239,13 @@ def drawn_from(case, family):
     return shape, BareDenoising(family).draw(batch, Draws(*draws), held_out=True)
 
 
-def check_loss_and_gradients(case, model, prefix="grad."):
+def check_loss_and_gradients(case, model, prefix="grad.", adapters=None):
     """With recomputation. Dynamic shapes take longer to compile, so only the forms with the most inputs have them."""
     data, config, family = case.tensors, model.config, family_of(case, model)
     shape, drawn = drawn_from(case, family)
     for block in model.units():
         block.recompute()
-    trainable = {name: value for name, value in named_parameters(model).items() if value.requires_grad}
+    trainable = {name: value for name, value in named_parameters(adapters or model).items() if value.requires_grad}
     loss = DenoisingLoss(family.denoiser(model, shape, sampling=False))
     graph = Graph(LossAndGradients(loss, trainable.values()), loss.inputs, dynamic=config.takes_image)
     (value, by_sample), gradients = graph(loss_inputs(family.process, drawn))
@@ -292,7 +292,7 @@ def test_adapter_loss_and_gradients(case):
     adapters = attach(model, settings["target_modules"], settings["rank"], settings["lora_alpha"], KERNELS)
     loading.load_into(adapters.base, formula_weights(part(case, "transformer")))
     loading.load_into(adapters, adapter_of(case, settings["lora_alpha"]))
-    check_loss_and_gradients(case, model, "grad.transformer.")
+    check_loss_and_gradients(case, model, "grad.transformer.", adapters)
 
 
 @cache

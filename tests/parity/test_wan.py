@@ -99,7 +99,7 @@ def test_each_solver_with_a_shift(both, sampler):
 @in_fp32_only
 def test_image_to_video_with_clip(both, image):
     assert_same_frames(both("i2v"), image=image)
-    with pytest.raises(UserError, match="takes one image"):
+    with pytest.raises(UserError, match="needs reference_path"):
         both("i2v").ours(PROMPT, **SIZE)
 
 
