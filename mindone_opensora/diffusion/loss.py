@@ -53,7 +53,7 @@ def by_sample(values: Tensor, weights: Tensor) -> Tensor:
 class DenoisingLoss(nn.Cell):
     """Gives the batch's loss, and a vector that begins with the values in `details` and ends with each sample's.
 
-    `variance_term` takes the prediction, the clean and the noisy latents, the times and the weights.
+    `variance_term` takes both halves of the prediction, the clean and the noisy latents, the times and the weights.
     """
 
     def __init__(self, denoiser: Denoiser, variance_term: nn.Cell | None = None) -> None:
@@ -64,17 +64,20 @@ class DenoisingLoss(nn.Cell):
         weights = Field("weights", "float32", ("B", 1, "T", 1, 1))
         self.inputs = (latent_field("target", denoiser.channels), weights, *denoiser.fields, *clean)
         self.count, self.channels = len(denoiser.inputs), denoiser.channels
-        self.has_further_channels = denoiser.predicts_variance
+        self.has_further_channels, self.halves = denoiser.predicts_variance, ops.Split(1, 2)
 
     def construct(
         self, target: Tensor, weights: Tensor, noisy: Tensor, timestep: Tensor, *others: Tensor
     ) -> tuple[Tensor, Tensor]:
         prediction = self.denoiser(noisy, timestep, *others[: self.count])
-        error = (prediction[:, : self.channels] if self.has_further_channels else prediction) - target
-        mse = by_sample(error * error, weights)
         if self.variance_term is None:
+            error = (prediction[:, : self.channels] if self.has_further_channels else prediction) - target
+            mse = by_sample(error * error, weights)
             return mse.mean(), mse
-        bound = self.variance_term(prediction, others[-1], noisy, timestep, weights)
+        prediction, variance = self.halves(prediction)
+        error = prediction - target
+        mse = by_sample(error * error, weights)
+        bound = self.variance_term(prediction, variance, others[-1], noisy, timestep, weights)
         return (mse + bound).mean(), ops.cat((mse.mean().reshape(1), bound.mean().reshape(1), mse, bound))
 
 

@@ -45,12 +45,13 @@ class VarianceTerm(nn.Cell):
         kept, *others = POSTERIOR
         columns = [np.sqrt(kept), np.sqrt(1 / kept - 1), *others]
         self.table = Tensor(np.stack(columns, 1).reshape(TRAINING_STEPS, -1, 1, 1, 1))
-        self.columns, self.halves = ops.Split(1, len(columns)), ops.Split(1, 2)
+        self.columns = ops.Split(1, len(columns))
 
-    def construct(self, prediction: Tensor, clean: Tensor, noisy: Tensor, timestep: Tensor, weights: Tensor) -> Tensor:
+    def construct(
+        self, noise: Tensor, share: Tensor, clean: Tensor, noisy: Tensor, timestep: Tensor, weights: Tensor
+    ) -> Tensor:
         row = ops.gather(self.table, timestep.astype(ms.int32), 0)
         signal, ratio, clean_weight, noisy_weight, least, most = self.columns(row)
-        noise, share = self.halves(prediction)
         estimate = noisy / signal - ratio * ops.stop_gradient(noise)
         log_variance = 0.5 * ((1 + share) * most + (1 - share) * least)
         gap = clean_weight * (clean - estimate)
