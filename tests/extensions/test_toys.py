@@ -153,6 +153,8 @@ def test_the_objective_resumes_bit_for_bit_with_both_optimizers(tutored):
 @slow
 def test_adapters_that_are_switched_off_change_nothing(tutored):
     """Without a teacher the student is a plain LoRA, whatever the critic learns. A new student is its teacher."""
+    weights = tensors_of(tutored / "no-teacher", MIDWAY)["weights"]
+    assert any(values.any() for (owner, name), values in weights.items() if owner == "critic" and "lora_B" in name)
     np.testing.assert_allclose(logged(tutored / "no-teacher", "loss"), logged(tutored / "plain", "loss"), rtol=1e-5)
     assert logged(tutored / "teacher-alone", "loss")[0] < 1e-10 < logged(tutored / "whole", "loss")[0]
 
