@@ -48,7 +48,7 @@ def test_a_transformer_and_its_lora(tmp_path, script, monkeypatch):
     # Alpha differs from the rank, so a loader that misses it gives another output.
     adapters = "--training_type lora --rank 4 --lora_alpha 12 --start_learning_rate 0.05 --pretrained_model_path model"
     brief = "--train_steps 2 --compile_cache False --output_path tuned"
-    script("train", f"-c cogvideox/tiny-t2v {adapters} {brief} --csv_path", write_table(tmp_path, [9]))
+    script("train", f"-c cogvideox/tiny-t2v {adapters} {brief} --csv_path", write_table(tmp_path, [20]))
     script("convert", "tuned lora")
 
     plain, adapted, rng = load_model(RUN), load_model("tuned"), np.random.default_rng(0)
