@@ -20,7 +20,8 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, Update
 from mindone_opensora.data.cache_store import CacheKey, Entry, write_entry
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
-from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.windows import View, read_window
 
 PRESETS = Path(__file__).parents[1] / "tests/reference/data/training_presets_v1_2.json"

@@ -16,8 +16,9 @@ from mindone_opensora.cli.purpose import (
     names_a_training_job,
     split_training_config,
 )
+from mindone_opensora.config import dataset_files
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import dump, options_of, train_schema
+from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, flat_settings, options_of, resolve, train_schema
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
@@ -141,14 +142,24 @@ def prepare(parser: Parser, arguments: Sequence[str]) -> None:
 
 def scan(parser: Parser, arguments: Sequence[str]) -> None:
     """Check every file of a table; with a config, also show its buckets."""
-    parser.add_argument("table", metavar="TABLE", help="Table of clips, a folder of them, or one clip.")
+    parser.add_argument(
+        "table", metavar="TABLE", nargs="?", help="Table of clips, a folder, one clip, or a --dataset_config."
+    )
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     config, others = parse_config(parser, arguments, train_schema)
     from mindone_opensora.commands import scan
 
-    data = config.data.model_copy(update={"csv_path": others["table"]})
-    with_buckets = bool(others["config"] or data.bucket_config or data.image_size)
-    scan.scan(config.model_copy(update={"data": data}), with_buckets=with_buckets, as_json=others["json"])
+    if (table := others["table"]) and Path(table).suffix.lower() in dataset_files.SUFFIXES:
+        given = Layer("The settings", flat_settings(config, exclude_unset=True))
+        config = resolve(type(config), [given, Layer(COMMAND_LINE, {"dataset_config": table})])
+    elif table:
+        config = config.model_copy(update={"data": config.data.model_copy(update={"csv_path": table, "datasets": []})})
+    elif not (config.data.csv_path or config.data.datasets):
+        raise UserError("There is nothing to scan.", "Name a TABLE, or a --dataset_config.")
+    has_sizes = all(
+        each.bucket_config or each.image_size or each.has_listed_buckets for each in config.data.each_dataset()
+    )
+    scan.scan(config, with_buckets=bool(others["config"] or has_sizes), as_json=others["json"])
 
 
 def cache(parser: Parser, arguments: Sequence[str]) -> None:
@@ -160,7 +171,8 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
     config, others = parse_config(parser, arguments, train_schema)
     if not isinstance(config, DiffusionConfig):
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
-    config.data.require("csv_path", "cache_folder")
+    config.data.require_clips()
+    config.data.require("cache_folder")
     require_folder(Path(str(config.data.cache_folder)), "cache_folder")
     with doing("Loading MindSpore"):
         from mindone_opensora.commands import cache

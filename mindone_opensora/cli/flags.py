@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULTS['family']}/tiny; flags override it."
 _REMEDIES = {
-    "csv_path": "Join the tables, or name a folder that holds all the clips.",
+    "csv_path": "List the tables in a --dataset_config, or name a folder that holds all the clips.",
     "config": "Keep one. A config can name another as its `base`.",
 }
 
@@ -97,6 +97,12 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return (annotation,)
 
 
+def _is_yaml(kind: Any) -> bool:
+    """Whether a value nests, and so cannot be written as words."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    return origin is dict or (origin is list and typing.get_origin(inner[0]) in (dict, tuple))
+
+
 def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | None = None, adds: bool = False) -> None:
     """With `adds`, a list of texts grows when its flag is repeated."""
     kind, *others = _alternatives(annotation)
@@ -105,15 +111,20 @@ def add_option(group: Any, name: str, annotation: Any, text: str, alias: str | N
     if kind is bool:
         words = [word for other in _alternatives(annotation) for word in typing.get_args(other)]
         shape = {"nargs": "?", "const": "True", "metavar": "|".join(["True", "False", *words])}
+    elif _is_yaml(kind):
+        shape["metavar"] = "YAML"
     elif origin in (list, tuple):
         shape["nargs"] = "+"
     elif list[kind] in others:  # type: ignore[valid-type]
         shape |= {"nargs": "+", "action": "extend"}  # one value or several, so the flag may be repeated
     elif origin is Literal:
         shape["metavar"] = "|".join(map(str, typing.get_args(kind)))
-    elif origin is dict:
-        shape["metavar"] = "YAML"
-    if adds and origin is list and _alternatives(typing.get_args(kind)[0])[0] not in (int, float):
+    if (
+        adds
+        and origin is list
+        and not _is_yaml(kind)
+        and _alternatives(typing.get_args(kind)[0])[0] not in (int, float)
+    ):
         shape["action"] = "extend"
     group.add_argument(
         f"--{alias or name}", dest=name, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **shape
@@ -125,7 +136,7 @@ def flag_value(name: str, annotation: Any, given: Any) -> Any:
     kinds = _alternatives(annotation)
     if type(None) in kinds and given in ("None", "null", ["None"], ["null"]):
         return None
-    return parse_yaml(given, f"--{name}") if typing.get_origin(kinds[0]) is dict else given
+    return parse_yaml(given, f"--{name}") if _is_yaml(kinds[0]) else given
 
 
 def add_options(parser: Parser, schema: type[Section]) -> None:

@@ -6,9 +6,9 @@ from itertools import islice
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.data.buckets import Buckets
-from mindone_opensora.data.cache import FillSummary
-from mindone_opensora.data.losses import load_training_set, require_most_of_the_table, warn_of_caption_losses
+from mindone_opensora.data.cache_filling import FillSummary
+from mindone_opensora.data.items import Items
+from mindone_opensora.data.losses import load_training_set, require_most_of_each_table, warn_of_caption_losses
 from mindone_opensora.media.write import write_numbered
 from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
@@ -28,7 +28,7 @@ def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> Fill
     world = join(config.parallel.model_copy(update={"sequence_parallel_shards": 1})).world
     store = cache_of(config)
     dataset = load_training_set(config)
-    require_most_of_the_table(dataset, Buckets(dataset.sizes, data))
+    require_most_of_each_table(Items(dataset, data))
     if world.rank == 0:
         warn_of_caption_losses(dataset, config)
     objective = Denoising(config)

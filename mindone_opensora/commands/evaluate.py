@@ -185,6 +185,6 @@ def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
             scorer.release()
     if not results:
         raise UserError("All of the weights were removed meanwhile.", "Name the run's folder, not one checkpoint.")
-    facts = {"prompts": scorer.previews.prompts, "val_csv_path": held_out.data.csv_path, **device.label()}
+    facts = {"prompts": scorer.previews.prompts, "val_csv_path": held_out.table, **device.label()}
     write_evaluation(folder, results, facts | {"held_out_clips": sum(len(each.clips) for each in held_out.batches)})
     return results

@@ -86,6 +86,11 @@ def _rebalanced(config: TrainConfig, memory: MemoryModel, rows: list[dict[str, A
     return changed(config, "plan", {"bucket_config": table})
 
 
+def _of_the_buckets_alone(config: TrainConfig) -> list[tuple[str, list[BatchShape]]]:
+    plain = {"datasets": [], "target_frames": [], "frame_extraction": "random"}
+    return config.data.model_copy(update=plain).batch_shapes() if config.data.bucket_config else []
+
+
 def _print(report: dict[str, Any]) -> None:
     line = "{:>10}  {:>14}  {:>5}  {:>8}  {:>11}  {:>4}  {:>13}  {:>16}".format
     print(
@@ -160,6 +165,11 @@ def plan(
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
     if write_buckets and given.data.image_size:
         raise UserError("There is only one bucket, so nothing to balance.", "Leave out --write_buckets.")
+    if write_buckets and given.data.batch_shapes() != _of_the_buckets_alone(given):
+        raise UserError(
+            "--write_buckets balances bucket_config, and the datasets have sizes or lengths of their own.",
+            "Leave it out.",
+        )
     if write_buckets and write_buckets.exists():
         raise UserError(f"{write_buckets} exists.", "Choose another name for --write_buckets.")
     config = _without_downloads(given)
@@ -202,7 +212,7 @@ def plan(
     if times := objective.times(memory, card, has_dynamic_shapes(config, shapes)):
         _add_times(report, config, times, worst, setup)
     try:
-        if config.data.csv_path:
+        if config.data.csv_path or config.data.datasets:
             report["job"] = job_report(config, setup, (memory.parameters, memory.trained), times)
     except UserError as error:  # the rest needs no table, and is often planned before there is one
         log.warning("The job's length, cache and hours are left out. %s", error)

@@ -4,17 +4,16 @@ import math
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from mindone_opensora.base.host import GIB
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Batcher
-from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.batching import Batcher, describe_shares
+from mindone_opensora.data.cache import distinct_captions
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.losses import load_training_set
-from mindone_opensora.data.windows import Shape, window_starts
+from mindone_opensora.data.windows import Shape
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
@@ -22,24 +21,23 @@ from mindone_opensora.planning.setup import Setup
 _CHARACTERS_IN_A_TOKEN = 4
 
 
-def _views(dataset: Dataset, batcher: Batcher, config: TrainConfig) -> Counter[Shape]:
-    """Count the views that `cache` would store. Clips of one size have the same."""
+def _views(items: Items) -> Counter[Shape]:
+    """Count the views that `cache` would store."""
     views: Counter[Shape] = Counter()
-    _, clips, counts = np.unique(dataset.sizes, axis=0, return_index=True, return_counts=True)
-    for clip, count in zip(clips.tolist(), counts.tolist(), strict=True):
-        for shape in {bucket.shape for bucket in batcher.buckets.odds(clip)}:
-            views[shape] += count * len(window_starts(int(dataset.sizes[clip, 0]), shape[0], config.data))
+    for clip, count, _ in items.alike():
+        for shape, _ in items.windows(clip):
+            views[shape] += count
     return views
 
 
-def _cache_bytes(model: DiffusionModel, dataset: Dataset, batcher: Batcher, config: TrainConfig) -> int:
+def _cache_bytes(model: DiffusionModel, items: Items) -> int:
     space, most = model.vae.space, model.architecture.model_max_length
     values = 0
-    for shape, count in _views(dataset, batcher, config).items():
+    for shape, count in _views(items).items():
         sizes: list[tuple[int, ...]] = [(2, space.channels, *space.latent_size(*shape))]  # the mean and the deviation
         sizes += [size for each in model.conditions for size in each.encoded_shapes(BatchShape(1, *shape)).values()]
         values += count * sum(map(math.prod, sizes))
-    captions = {dataset.caption(clip) for clip in batcher.buckets.drawable().tolist()}
+    captions = distinct_captions(items)
     if model.text.settings.get("attends_to_padding"):
         tokens = most * len(captions)
     else:
@@ -83,12 +81,13 @@ def job_report(
         "steps": steps,
         "checkpoint_bytes": checkpoint,
         "checkpoints_kept": kept,
+        **({"datasets": summary["datasets"]} if data.datasets else {}),
     }
     if isinstance(config, DiffusionConfig) and config.adapters().lora_rank:
         report["older_lora_bytes"] = checkpoint - 8 * trained
     if times:
         hours = steps / summary["updates"] * _epoch_seconds(summary, times, setup, replicas) / 3600
-        report["estimated_cache_bytes"] = _cache_bytes(times.model, dataset, batcher, config)
+        report["estimated_cache_bytes"] = _cache_bytes(times.model, batcher.items)
         report |= {"estimated_hours": hours, "estimated_card_hours": hours * setup.cards}
     return report
 
@@ -107,7 +106,9 @@ def print_downloads(downloads: list[dict[str, Any]]) -> None:
 
 def print_job(job: dict[str, Any]) -> None:
     epoch, size, kept = job["steps_per_epoch"], job["checkpoint_bytes"], job["checkpoints_kept"]
-    print(f"\nAn epoch has {job['samples_per_epoch']:,} of the table's {job['clips']:,} clips, in {epoch:,} step(s).")
+    print(f"\nAn epoch has {job['samples_per_epoch']:,} samples of {job['clips']:,} clips, in {epoch:,} step(s).")
+    for line in describe_shares(job.get("datasets", [])):
+        print(line)
     for reason, count in job["dropped"].items():
         print(f"Dropped {count:,}: {reason}.")
     print(f"The job has {job['steps']:,} step(s), which is {job['steps'] / epoch:,.1f} epoch(s).")

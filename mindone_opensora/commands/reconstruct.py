@@ -9,7 +9,8 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import ReconstructConfig, ReconstructionConfig
-from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.encoders.lpips import Perceptual, check_side, clip_scores

@@ -1,41 +1,71 @@
-"""`scan`: decodes every file of a table, and shows what training would make of them."""
+"""`scan`: decodes every file of the tables, and shows what training would make of them."""
 
 import json
 import logging
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
-from mindone_opensora.data.dataset import Dataset, file_remarks, inspect_table, usable_clips, with_caption_faults
-from mindone_opensora.data.losses import REMEDY, caption_fault, caption_losses, footage_share, require_most_of_the_table
+from mindone_opensora.data.columns import USUAL
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.inspection import file_remarks, inspect_table, joined, usable_clips, with_caption_faults
+from mindone_opensora.data.items import Items
+from mindone_opensora.data.loss_masks import loss_masks
+from mindone_opensora.data.losses import (
+    REMEDY,
+    caption_fault,
+    caption_losses,
+    footage_share,
+    require_most_of_each_table,
+)
 from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
+from mindone_opensora.data.windows import has_fixed_windows
 
 logger = logging.getLogger(__name__)
 
+Json = dict[str, Any]
 
-def _plan(dataset: Dataset, training: TrainConfig) -> tuple[dict[str, Any], list[str]]:
-    """Return what training would make of the clips, as JSON and as lines."""
+
+class _Findings(NamedTuple):
+    usable: Dataset
+    clips: list[Json]  # one for each row
+    lines: list[str]
+
+
+def _plan(dataset: Dataset, training: TrainConfig, usable: list[Json]) -> tuple[Json, list[str]]:
+    """Return what training would make of the clips, as JSON and as lines, and add their windows to `usable`."""
     config = training.data
     batcher = Batcher(dataset, config, training.run.seed, group=1)
     is_cached = bool(config.cache_folder)
-    share, cached_share = (footage_share(dataset, batcher.buckets, cached) for cached in (is_cached, True))
+    share, cached_share = (footage_share(batcher.items, cached) for cached in (is_cached, True))
     plan, lines = batcher.summary() | {"footage_share": share}, [batcher.describe()]
     with_cache = f", or {cached_share:.0%} with a cache" if training.needs_captions and cached_share < share else ""
     lines.append(f"Training uses {share:.0%} of the usable footage{with_cache}.")
+    _add_windows(usable, batcher.items)
     try:
-        require_most_of_the_table(dataset, batcher.buckets)
+        require_most_of_each_table(batcher.items)
+        if training.needs_captions:
+            loss_masks(dataset, config)
     except UserError as error:
         plan["refusal"] = str(error)
         lines.append(f"`train` would stop: {error}")
     return plan, lines
 
 
-def scan(training: TrainConfig, *, with_buckets: bool, as_json: bool) -> None:
-    """Bad files and an empty plan are findings. Only a table that cannot be read is an error."""
-    config = training.data
+def _add_windows(usable: list[Json], items: Items) -> None:
+    for part in items.parts:
+        for clip in part.clips if has_fixed_windows(part.config) else ():
+            usable[clip]["windows"] = [
+                {"start": start, "num_frames": frames, "height": height, "width": width}
+                for (frames, height, width), start in items.windows(clip)
+            ]
+
+
+def _scan_table(config: DataConfig, training: TrainConfig) -> _Findings:
     table = read_table(config, need_captions=config.caption_column is not None)
     if table.names and not table.has_captions:
         logger.warning("The table has no captions (a `text` or `caption` column), so it can only train a VAE.")
@@ -58,24 +88,38 @@ def scan(training: TrainConfig, *, with_buckets: bool, as_json: bool) -> None:
     if len(misstated):
         lines.append("Training believes a row that gives all three sizes, unless filter_data is set.")
 
-    report: dict[str, Any] = {}
-    if with_buckets:
-        try:
-            report["plan"], described = _plan(usable_clips(table, sizes, reasons), training)
-            lines += ["", *described]
-        except UserError as error:
-            report["plan"] = {"error": error.message}
-            lines += ["", error.message]
-    if not as_json:
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
-        return
+    keys = ("further_captions", "num_repeats", "weight", "loss_mask")
     clips = [
         {"path": name, "usable": row not in reasons}
         | dict(zip(("num_frames", "height", "width"), (side or None for side in sizes[row].tolist()), strict=True))
         | {"caption": table.captions[row], "reason": reasons.get(row)}
         | ({"range": str(table.cuts[row])} if row in table.cuts else {})
         | ({"remarks": remarks[row]} if row in remarks else {})
+        | {key: own for key, own, usual in zip(keys, table.details.get(row, USUAL), USUAL, strict=True) if own != usual}
         for row, name in enumerate(table.names)
     ]
-    print(json.dumps({"clips": clips} | report, indent=1))
+    return _Findings(usable_clips(table, sizes, reasons), clips, lines)
+
+
+def scan(training: TrainConfig, *, with_buckets: bool, as_json: bool) -> None:
+    """Bad files and an empty plan are findings. Only a table that cannot be read is an error."""
+    config, datasets, lines = training.data, [], []
+    clips: list[Json] = []
+    for number, own in enumerate(config.each_dataset(), 1):
+        found = _scan_table(own, training)
+        datasets.append(found.usable)
+        clips += [clip | {"dataset": number} for clip in found.clips] if config.datasets else found.clips
+        lines += [f"Dataset {number}, {printable(str(own.csv_path))}:"] * bool(config.datasets) + found.lines
+    report: Json = {"clips": clips}
+    if with_buckets:
+        try:
+            report["plan"], described = _plan(joined(datasets, config), training, [c for c in clips if c["usable"]])
+            lines += ["", *described]
+        except UserError as error:
+            report["plan"] = {"error": error.message}
+            lines += ["", error.message]
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))

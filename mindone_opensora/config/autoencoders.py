@@ -59,7 +59,12 @@ class PixelDataConfig(DataConfig):
 class VaeTrainConfig(TrainConfig):
     """What every family that trains a VAE has."""
 
-    unused = ("num_eval_timesteps", "cache_folder", "text_embed_folder", "vae_latent_folder")
+    unused = (
+        *("num_eval_timesteps", "cache_folder", "text_embed_folder", "vae_latent_folder"),
+        *("caption_extension", "keep_uncaptioned", "caption_separator", "caption_prefix"),
+        *("tag_shuffles", "keep_tags", "tag_separator", "preservation_weight", "class_word"),
+        *("loss_weight", "loss_mask_folder", "loss_mask_path"),
+    )
 
     data: PixelDataConfig = PixelDataConfig()
     validation: ScoredValidationConfig = ScoredValidationConfig()

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -80,6 +81,30 @@ def resolution(name: str) -> Resolution:
         )
     sizes = [(round(side * math.sqrt(r) / 8) * 8, round(side / math.sqrt(r) / 8) * 8) for r in _DERIVED_RATIOS]
     return Resolution(side * side, {f"{h / w:.2f}": (h, w) for h, w in sizes})
+
+
+class ListedSize(NamedTuple):
+    ratio: float  # width / height, before the sides were rounded
+    height: int
+    width: int
+
+
+def sizes_at_ratios(area: int, ratios: Sequence[float], step: int) -> list[ListedSize]:
+    """The sizes that diffusion-pipe gives these ratios."""
+
+    def nearest(side: float) -> int:
+        return max(round(side / step), 1) * step
+
+    widths = {ratio: math.sqrt(area * ratio) for ratio in sorted(ratios)}
+    return [ListedSize(ratio, nearest(area / width), nearest(width)) for ratio, width in widths.items()]
+
+
+def sizes_within(area: int, step: int) -> list[ListedSize]:
+    """The sizes that musubi-tuner gives an area: for each side, the longest other one with which it is not exceeded."""
+    side = math.isqrt(area)
+    shorter = range(max(side // 2 // step, 1) * step, side + step, step)
+    pairs = [(each, max(area // each // step, 1) * step) for each in shorter]
+    return [ListedSize(width / height, height, width) for width, height in sorted({*pairs, *(p[::-1] for p in pairs)})]
 
 
 def _check(config: dict[str, dict[int, Entry]]) -> dict[str, dict[int, Entry]]:

@@ -1,22 +1,27 @@
 """The `data` section: the table, its buckets and the loader."""
 
+import math
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, field_validator, model_validator
+from pydantic import AfterValidator, ValidationError, field_validator, model_validator
 
-from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.config.buckets import (
     MAX_BATCH_SIZE,
     MAX_BUCKET_FRAMES,
     BatchShape,
     BucketConfig,
     Entry,
+    ListedSize,
     Resolution,
     Side,
     named_resolutions,
     resolution,
+    sizes_at_ratios,
+    sizes_within,
 )
+from mindone_opensora.config.datasets import DatasetOptions, dataset_option
 from mindone_opensora.config.section import Section, Trait, option
 
 Transform = Literal["resize_crop", "area_crop", "center", "crop", "stretch"]
@@ -26,6 +31,28 @@ _FITTING = (
 ShortClips = Literal["keep", "drop", "repeat_last"]
 DATA_RULES = 2
 MAX_VIEWS = 2_000_000  # the frames that a file may have
+MAX_DATASETS = 1000
+LEAST_SIDE_STEP = 16  # of a size that follows from a clip or an area: a patch of two latents
+LISTED = "listed"  # the name of the resolution of bucket_area and size_buckets
+_IN_A_DATASET = {
+    **dict.fromkeys(("path", "folder", "directory"), "csv_path"),
+    **dict.fromkeys(("is_reg", "is_regularization", "regularisation", "regularization"), "is_regularisation"),
+    **{"repeats": "num_repeats", "weight": "loss_weight", "keep_tokens": "keep_tags"},
+}
+# What the run says of its subject does not hold for a regularisation dataset.
+_OF_THE_SUBJECT = (
+    "num_repeats",
+    "trigger_word",
+    "caption_prefix",
+    "preservation_weight",
+    "loss_mask_folder",
+    "loss_mask_path",
+)
+
+
+class ListedBucket(NamedTuple):
+    frames: int  # that a clip must have, before they are rounded down to a length that the family allows
+    size: ListedSize
 
 
 def _known_encoding(name: str | None) -> str | None:
@@ -41,15 +68,15 @@ Encoding = Annotated[str | None, AfterValidator(_known_encoding)]
 
 class TableConfig(Section):
     # These are free on resume, as the dataset's digest tells whether they have changed the clips or captions.
-    csv_path: str | None = option(
+    csv_path: str | None = dataset_option(
         None, "Table of clips and captions (CSV, JSONL, Parquet), or a folder of them.", Trait.FREE
     )
-    video_folder: str | None = option(
+    video_folder: str | None = dataset_option(
         None, "Folder that the table's paths start from; by default the table's own.", Trait.FREE
     )
-    video_column: str | None = option(None, "Column of paths; by default `path` or `video`.", Trait.FREE)
-    caption_column: str | None = option(None, "Column of captions; by default `text` or `caption`.", Trait.FREE)
-    table_encoding: Encoding = option(
+    video_column: str | None = dataset_option(None, "Column of paths; by default `path` or `video`.", Trait.FREE)
+    caption_column: str | None = dataset_option(None, "Column of captions; by default `text` or `caption`.", Trait.FREE)
+    table_encoding: Encoding = dataset_option(
         None, "Encoding of the table, as in shift_jis; by default it is detected.", Trait.FREE
     )
 
@@ -57,40 +84,53 @@ class TableConfig(Section):
         return DataConfig(**self.model_dump())
 
 
-class DataConfig(TableConfig):
+class DataConfig(DatasetOptions, TableConfig):
     frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
     released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
+    # A dataset that sets one of these takes none of them from the run.
+    size_options: ClassVar[tuple[str, ...]] = ("bucket_config", "image_size", "bucket_area", "size_buckets")
 
-    trigger_word: str | None = option(
+    dataset_config: str | None = option(
+        None, "File of several datasets: our YAML, or the TOML of musubi-tuner or diffusion-pipe.", Trait.FREE
+    )
+    datasets: list[dict[str, Any]] = option(
+        [],
+        "The same in place: for each a `path`, and the options in which it differs.",
+        Trait.FREE,
+        max_length=MAX_DATASETS,
+    )
+    trigger_word: str | None = dataset_option(
         None, "Replaces [trigger], or goes in front of each caption.", Trait.FREE, max_length=200
     )
-    use_ranges: bool = option(True, "Honour the columns start, end, cut and crop; False takes whole files.", Trait.FREE)
+    use_ranges: bool = dataset_option(
+        True, "Honour the columns start, end, cut and crop; False takes whole files.", Trait.FREE
+    )
     filter_data: bool = option(
         False, "Also probe the files whose sizes the table gives, and leave out the bad ones.", Trait.FREE
     )
 
-    bucket_config: BucketConfig | None = option(
+    bucket_config: BucketConfig | None = dataset_option(
         None, "resolution: {frames: [probability, batch size]}.", Trait.ORDERING
     )
-    image_size: tuple[Side, Side] | None = option(
+    image_size: tuple[Side, Side] | None = dataset_option(
         None, "Height and width of one fixed bucket; overrides bucket_config.", Trait.ORDERING
     )
-    num_frames: int = option(51, "Frames of the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BUCKET_FRAMES)
-    batch_size: int = option(1, "Clips per rank in the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BATCH_SIZE)
-    target_fps: float | None = option(
+    num_frames: int = dataset_option(51, "Frames of the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BUCKET_FRAMES)
+    batch_size: int = dataset_option(1, "Clips per rank in the fixed bucket.", Trait.ORDERING, ge=1, le=MAX_BATCH_SIZE)
+    target_fps: float | None = dataset_option(
         None, "Resample videos to this frame rate; by default they keep theirs.", Trait.ORDERING, ge=1, le=240
     )
-    frame_stride: int = option(1, "Take every Nth frame.", Trait.ORDERING, ge=1, le=1000)
+    frame_stride: int = dataset_option(1, "Take every Nth frame.", Trait.ORDERING, ge=1, le=1000)
     random_stride: bool = option(False, "Draw each sample's stride from 1 to frame_stride.")
-    transform_name: Transform = option("resize_crop", _FITTING)
+    transform_name: Transform = dataset_option("resize_crop", _FITTING)
     drop_remainder: bool = option(False, "Leave out the clips that do not fill a bucket's last batch.", Trait.ORDERING)
-    small_clips: Literal["keep", "drop"] = option(
+    small_clips: Literal["keep", "drop"] = dataset_option(
         "keep", "Train a clip below every resolution at its own size.", Trait.ORDERING
     )
-    short_clips: ShortClips = option(
+    short_clips: ShortClips = dataset_option(
         "keep", "For a video shorter than every bucket; keep takes its own length.", Trait.ORDERING
     )
-    views_per_clip: int | None = option(
+    views_per_clip: int | None = dataset_option(
         None, "Choose each window among this many fixed ones; by default they cover the clip.", ge=1, le=MAX_VIEWS
     )
     max_views_per_clip: int = option(16, "The most windows with which a cache covers a clip.", ge=1, le=MAX_VIEWS)
@@ -128,6 +168,58 @@ class DataConfig(TableConfig):
         ge=0,
     )
 
+    def each_dataset(self) -> list["DataConfig"]:
+        """Return the options of each dataset, as if it were the only one."""
+        return [self._dataset(entry) for entry in self.datasets] or [self]
+
+    def _dataset(self, entry: dict[str, Any]) -> "DataConfig":
+        cleared = ["datasets", *(_OF_THE_SUBJECT if entry.get("is_regularisation") else ())]
+        if any(entry.get(name) for name in self.size_options):
+            cleared += [*self.size_options, "aspect_ratios", "frame_buckets", "enlarge_clips"]
+        own = self.model_validate({name: value for name, value in self if name not in cleared} | entry)
+        return self.model_construct(self.model_fields_set - set(cleared) | entry.keys(), **dict(own))
+
+    def require_clips(self) -> None:
+        if not (self.csv_path or self.datasets):
+            raise UserError("csv_path is not set.", "Pass --csv_path, or --dataset_config for several datasets.")
+
+    def allowed_length(self, frames: int) -> int:
+        """Round down to a length that the family takes."""
+        return frames - (frames - 1) % self.frame_step
+
+    def at_length(self, frames: int) -> "DataConfig":
+        """Return the same sizes with this length alone. Each takes the batch size of the next length that it lists."""
+        table = {}
+        for name, lengths in (self.bucket_config or {}).items():
+            usable = {length: entry for length, entry in lengths.items() if entry[1]}
+            if longer := [length for length in usable if length >= frames]:
+                odds, batch_size = usable[min(longer)]
+                table[name] = {frames: (odds[0] if isinstance(odds, tuple) else odds, batch_size)}
+        sizes = list(dict.fromkeys((frames, height, width) for _, height, width in self.size_buckets))
+        if self.bucket_config and not (table or self.image_size or self.has_listed_buckets):
+            raise UserError(
+                f"{self.csv_path or 'The run'} has windows of {frames} frames, and bucket_config ends below that.",
+                "Add that length to bucket_config, or lower target_frames or max_frames.",
+            )
+        lengths_now = {"num_frames": frames, "frame_buckets": [frames], "size_buckets": sizes}
+        return self.model_copy(update=lengths_now | {"bucket_config": table or None})
+
+    def own_lengths(self) -> list[int]:
+        """Return the lengths that take the place of the buckets' own. With `full`, that is the greatest."""
+        lengths = [self.max_frames] if self.frame_extraction == "full" else self.target_frames
+        return sorted(set(map(self.allowed_length, lengths)))
+
+    @property
+    def has_listed_buckets(self) -> bool:
+        return bool(self.bucket_area or self.size_buckets)
+
+    def listed_buckets(self) -> list[ListedBucket]:
+        if not self.bucket_area:
+            return [ListedBucket(frames, ListedSize(w / h, h, w)) for frames, h, w in self.size_buckets]
+        area, step = self.bucket_area, math.lcm(self.side_step, LEAST_SIDE_STEP)
+        sizes = sizes_at_ratios(area, self.aspect_ratios, step) if self.aspect_ratios else sizes_within(area, step)
+        return [ListedBucket(frames, size) for frames in self.frame_buckets or [1, self.num_frames] for size in sizes]
+
     def resolutions(self) -> list[tuple[str, Resolution, dict[int, Entry]]]:
         """Return each resolution's name, sizes and lengths."""
         if self.image_size:
@@ -147,6 +239,19 @@ class DataConfig(TableConfig):
 
     def batch_shapes(self) -> list[tuple[str, list[BatchShape]]]:
         """For each length of each resolution that can be drawn, return its name and a shape for each aspect ratio."""
+        found = []
+        for dataset in self.each_dataset():
+            for config in [dataset.at_length(frames) for frames in dataset.own_lengths()] or [dataset]:
+                found += [entry for entry in config._own_batch_shapes() if entry not in found]
+        return found
+
+    def _own_batch_shapes(self) -> list[tuple[str, list[BatchShape]]]:
+        if self.has_listed_buckets:
+            by_length: dict[int, list[BatchShape]] = {}
+            for frames, size in self.listed_buckets():
+                shape = BatchShape(self.batch_size, self.allowed_length(frames), size.height, size.width)
+                by_length.setdefault(shape.frames, []).append(shape)
+            return [(LISTED, shapes) for shapes in by_length.values()]
         return [
             (name, [BatchShape(batch_size, frames, *size) for size in table.sizes.values()])
             for name, table, lengths in self.resolutions()
@@ -183,6 +288,51 @@ class DataConfig(TableConfig):
     def prompt_list(self) -> Path | None:
         """If set, csv_path is a list of clips, whatever its name."""
         return None
+
+    @field_validator("datasets")
+    @classmethod
+    def _under_our_names(cls, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        allowed, renamed = [name for name in cls.model_fields if Trait.PER_DATASET in cls.traits_of(name)], []
+        for number, entry in enumerate(entries, 1):
+            own = {_IN_A_DATASET.get(name.lower(), name.lower()): value for name, value in entry.items()}
+            if len(own) < len(entry):
+                raise ValueError(f"dataset {number} gives one option under two names")
+            for name in (name for name in own if name not in allowed):
+                hint = "It holds for the whole run" if name in cls.model_fields else suggest(name, ["path", *allowed])
+                raise ValueError(f"dataset {number} has no option '{name}'. {hint}")
+            if not own.get("csv_path"):
+                raise ValueError(f"dataset {number} has no path")
+            renamed.append(own)
+        return renamed
+
+    @model_validator(mode="after")
+    def _each_dataset_is_valid(self) -> "DataConfig":
+        if self.datasets and self.csv_path:
+            raise ValueError("csv_path and datasets both say where the clips are; make the table one of the datasets")
+        for number, entry in enumerate(self.datasets, 1):
+            try:
+                self._dataset(entry)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                option_name = f"{problem['loc'][0]}: " if problem["loc"] else ""
+                reason = problem["msg"].removeprefix("Value error, ")
+                raise ValueError(f"datasets: in number {number}, {entry['csv_path']}: {option_name}{reason}") from None
+        if not self.datasets:
+            self.check_windows()
+        return self
+
+    @model_validator(mode="after")
+    def _windows_can_be_fixed(self) -> "DataConfig":
+        if self.frame_extraction != "random" and (self.random_stride or self.views_per_clip):
+            raise ValueError("frame_extraction fixes the windows, so random_stride and views_per_clip must be unset")
+        if self.frame_extraction != "random" and self.transform_name == "stretch":
+            raise ValueError("stretch takes the whole clip, so it has no frame_extraction; use area_crop")
+        if self.text_embed_folder or self.vae_latent_folder:
+            own = [name for name, field in DatasetOptions.model_fields.items() if getattr(self, name) != field.default]
+            if others := [name for name in own if name not in ("num_repeats", "loss_weight")] + self.datasets[:1]:
+                name = "datasets" if self.datasets else others[0]
+                raise ValueError(f"{name} cannot be used with the old port's .npz files; set cache_folder instead")
+        return self
 
     @model_validator(mode="after")
     def _stride_can_vary(self) -> "DataConfig":

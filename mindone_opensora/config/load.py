@@ -1,6 +1,6 @@
 """Merges base files, the config file and flags, in rising precedence, and validates the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES, Registry
 from mindone_opensora.config.aliases import SIDES, STEP_REUSE, option_hint, option_named
+from mindone_opensora.config.dataset_files import read_datasets
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, Trait, spelt_as
@@ -160,13 +161,25 @@ def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     return flat
 
 
+def _flat_layers(layers: list[Layer], options: dict[str, Option]) -> Iterator[Layer]:
+    """A file of datasets is read here, so that a run's config holds all that it says."""
+    for layer in layers:
+        settings = flatten(layer, options)
+        path = settings.pop("dataset_config", None)
+        yield Layer(layer.origin, settings)
+        if path:
+            if other := next((name for name in ("csv_path", "datasets", "data_root") if settings.get(name)), None):
+                raise UserError(f"{layer.origin} has both dataset_config and {other}.", "Keep one.")
+            yield Layer(str(path), {"datasets": read_datasets(Path(str(path)).expanduser())})
+
+
 def resolve(schema: type[Config], layers: list[Layer]) -> Config:
     """A later value replaces an earlier one whole, so bucket tables are never mixed."""
     options = options_of(schema)
     values: dict[str, Any] = {}
     origins = {}
-    for layer in layers:
-        settings = schema.spelt_out(flatten(layer, options))
+    for layer in _flat_layers(layers, options):
+        settings = schema.spelt_out(dict(layer.settings))
         for group in schema.alternatives:
             if any(settings.get(name) for name in group):
                 values = {name: value for name, value in values.items() if name not in group}
@@ -205,6 +218,8 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> UserError:
     reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
     place = [str(part) for part in problem["loc"]]
     name = next((part for part in place if part in origins), None)
+    if name is None and (subject := reason.partition(":")[0]) in origins:
+        return UserError(f"{origins[subject]}: {reason}.", "See --help.")
     if name is None:
         return UserError(f"The settings conflict: {reason}.", "See --help.")
     if name == "config_version":

@@ -136,7 +136,12 @@ class CommandConfig(Section):
 class TrainConfig(CommandConfig):
     """What the training loop reads. Each family adds the sections that its model reads."""
 
-    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("train_steps", "epochs"),)
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("train_steps", "epochs"),
+        ("csv_path", "datasets"),
+        ("bucket_config", "bucket_area", "size_buckets"),
+        ("image_size", "bucket_area", "size_buckets"),
+    )
     fills_cache: ClassVar[bool] = False  # whether `train` first does what `cache` does
     needs_captions: ClassVar[bool] = False
     is_multilingual: ClassVar[bool] = False  # whether its text encoder reads more than European languages
@@ -162,7 +167,7 @@ class TrainConfig(CommandConfig):
         return self
 
     def check_complete(self) -> None:
-        self.data.require("csv_path")
+        self.data.require_clips()
         self.run.require("output_path")
         if self.run.train_steps is None and self.run.epochs is None:
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")

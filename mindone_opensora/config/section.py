@@ -19,6 +19,7 @@ class Trait(str, Enum):
     FREE = "free"  # says where things are, how fast or how long the run goes, or what it reports; not what it learns
     NOTED = "noted"  # free, but the run goes on with other rounding or other windows of the clips
     ORDERING = "ordering"  # decides the order of the batches, and so is not free even where its section is
+    PER_DATASET = "per dataset"  # each of a run's datasets may have a value of its own
     # In sampling.
     DEFERRED = "deferred"  # the weights may supply it, so it is printed only if set: a default would override them
     LOADING = "loading"  # fixed once the networks are loaded

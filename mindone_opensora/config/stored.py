@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from mindone_opensora.config.datasets import DatasetOptions
 from mindone_opensora.config.load import (
     Layer,
     flat_settings,
@@ -31,7 +32,7 @@ def stored_options(settings: dict[str, Any]) -> dict[str, Any]:
     sections = (part for part in settings.values() if isinstance(part, dict))
     own = {name: value for part in sections for name, value in part.items()}
     choices = {name: settings[name] for name in ("family", "objective") if name in settings}
-    return _BEFORE_IT_EXISTED | choices | own
+    return DatasetOptions().model_dump(mode="json") | _BEFORE_IT_EXISTED | choices | own
 
 
 def as_it_began(config: Config, settings: dict[str, Any]) -> Config:

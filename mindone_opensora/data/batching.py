@@ -9,9 +9,11 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.buckets import DROP_REASONS, Buckets, group_rows
+from mindone_opensora.data.buckets import DROP_REASONS, group_rows
 from mindone_opensora.data.costs import DIVIDED_ATTENTION, CostModel
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.items import ANY_START, Drawn, Items
+from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import Shape
 
 _COST_JITTER = 0.015  # buckets whose costs are closer than this get mixed
@@ -33,6 +35,10 @@ class MicroBatch(NamedTuple):
     index: int  # type: ignore[assignment]
     bucket: Shape
     clips: tuple[int, ...]
+    starts: tuple[int, ...] = ()  # of their windows, if any is fixed
+
+    def start_of(self, slot: int) -> int:
+        return self.starts[slot] if self.starts else ANY_START
 
 
 class Update(NamedTuple):
@@ -41,9 +47,26 @@ class Update(NamedTuple):
 
 
 class _Epoch(NamedTuple):
-    assigned: np.ndarray  # what Buckets.draw gave
-    clips: np.ndarray  # shuffled, and then gathered by bucket
-    batches: np.ndarray  # [batches, 3]: a bucket, and a start and a size in `clips`
+    drawn: Drawn
+    order: np.ndarray  # positions in it, shuffled and then gathered by bucket
+    batches: np.ndarray  # [batches, 3]: a bucket, and a start and a size in `order`
+
+
+def _windows(plan: _Epoch, at: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    items = plan.order[at : at + size]
+    starts = plan.drawn.starts[items].tolist()
+    return tuple(plan.drawn.clips[items].tolist()), tuple(starts) if max(starts) != ANY_START else ()
+
+
+def describe_shares(datasets: list[dict]) -> list[str]:
+    """Return the lines of a table, for the `datasets` of a summary."""
+    line = "{:>9}  {:>9}  {:>6}  {}".format
+    rows = [
+        line(each["clips"], each["samples"], f"{each['share']:.0%}", printable(each["path"]))
+        + " (regularisation)" * each["is_regularisation"]
+        for each in datasets
+    ]
+    return [line("clips", "samples", "share", "dataset"), *rows] if rows else []
 
 
 class Batcher:
@@ -53,8 +76,8 @@ class Batcher:
         self, dataset: Dataset, config: DataConfig, seed: int, group: int, cost_model: CostModel = DIVIDED_ATTENTION
     ) -> None:
         self.dataset, self.config, self.seed, self.group, self.cost_model = dataset, config, seed, group, cost_model
-        self.buckets = Buckets(dataset.sizes, config)
-        self._costs = np.array([cost_model.cost(bucket.shape) for bucket in self.buckets.all], float)
+        self.items = Items(dataset, config)
+        self._costs = np.array([cost_model.cost(bucket.shape) for bucket in self.items.all], float)
         self._latest: dict[tuple[int, int], _Epoch] = {}
         self._epoch(0, group)  # an empty plan stops here, before any model loads
 
@@ -69,7 +92,7 @@ class Batcher:
                 # Only an epoch that was ordered for another group can end in a part of an update.
                 batches = self._fill_up(plan.batches[start:end], self.group).tolist()
                 micro_batches = tuple(
-                    MicroBatch(epoch, place, self.buckets.all[bucket].shape, tuple(plan.clips[at : at + size].tolist()))
+                    MicroBatch(epoch, place, self.items.all[bucket].shape, *_windows(plan, at, size))
                     for place, (bucket, at, size) in enumerate(batches, start)
                 )
                 after = Cursor(epoch, end, ordered_for) if end < len(plan.batches) else Cursor(epoch + 1)
@@ -88,21 +111,21 @@ class Batcher:
 
     def _make_epoch(self, epoch: int, group: int) -> _Epoch:
         rng = generator(self.seed, "order", epoch)
-        assigned = self.buckets.draw(self.seed, epoch)
-        clips, batches, offset = [], [], 0
-        for bucket, members in group_rows(assigned):
+        drawn = self.items.draw(self.seed, epoch)
+        items, batches, offset = [], [], 0
+        for bucket, members in group_rows(drawn.buckets):
             if bucket < 0:
                 continue
-            size = self.buckets.all[bucket].batch_size
+            size = self.items.all[bucket].batch_size
             count = len(members) - (len(members) % size if self.config.drop_remainder else 0)
             starts = np.arange(0, count, size)
             batches.append(
                 np.stack([np.full_like(starts, bucket), offset + starts, np.minimum(size, count - starts)], 1)
             )
-            clips.append(rng.permutation(members)[:count])
+            items.append(rng.permutation(members)[:count])
             offset += count
         if not offset:
-            reasons = "; ".join(f"{count} {reason}" for reason, count in self._dropped(assigned, 0).items())
+            reasons = "; ".join(f"{count} {reason}" for reason, count in self._dropped(drawn.buckets, 0).items())
             raise UserError(
                 f"There is nothing to train on. Of {len(self.dataset)} usable clips: {reasons or 'none is left'}.",
                 "`scan TABLE -c CONFIG` shows the clips and their buckets.",
@@ -112,7 +135,7 @@ class Batcher:
         jittered = self._costs[filled[:, _BUCKET]] * filled[:, _SIZE] * (1 + _COST_JITTER * rng.random(len(filled)))
         updates = np.argsort(jittered, kind="stable").reshape(-1, group)
         order = rng.permuted(rng.permutation(updates), axis=1).ravel()
-        return _Epoch(assigned, np.concatenate(clips), filled[order])
+        return _Epoch(drawn, np.concatenate(items), filled[order])
 
     def _fill_up(self, batches: np.ndarray, group: int) -> np.ndarray:
         """Reach a multiple of `group` by halving the costliest batches or, where none may be halved, by repeating."""
@@ -147,25 +170,36 @@ class Batcher:
         plan = self._epoch(epoch, self.group)
         buckets = []
         for number, rows in group_rows(plan.batches[:, _BUCKET]):
-            name, (frames, height, width), batch_size = self.buckets.all[number]
+            name, (frames, height, width), batch_size = self.items.all[number]
             buckets.append(
                 {"resolution": name, "num_frames": frames, "height": height, "width": width, "batch_size": batch_size}
                 | {"samples": int(plan.batches[rows, _SIZE].sum()), "batches": len(rows)}
             )
         return {
             "buckets": buckets,
-            "samples": len(plan.clips),
-            "repeated": int(plan.batches[:, _SIZE].sum()) - len(plan.clips),
+            "samples": len(plan.order),
+            "repeated": int(plan.batches[:, _SIZE].sum()) - len(plan.order),
             "updates": self.updates_in_epoch(epoch),
-            "dropped": self._dropped(plan.assigned, len(plan.clips)),
+            "dropped": self._dropped(plan.drawn.buckets, len(plan.order)),
             "unusable": len(self.dataset.rejected),
+            **({"datasets": self._shares(plan)} if self.dataset.parts else {}),
         }
+
+    def _shares(self, plan: _Epoch) -> list[dict]:
+        by_clip = np.bincount(plan.drawn.clips[plan.order], minlength=len(self.dataset))
+        counts = [int(by_clip[part.clips.start : part.clips.stop].sum()) for part in self.dataset.parts]
+        return [
+            {"path": part.config.csv_path, "is_regularisation": part.config.is_regularisation}
+            | {"clips": len(part.clips), "samples": count, "share": count / len(plan.order)}
+            for part, count in zip(self.dataset.parts, counts, strict=True)
+        ]
 
     def describe(self, epoch: int = 0) -> str:
         summary = self.summary(epoch)
         line = "{:>10}  {:>6}  {:>6}  {:>6}  {:>10}  {:>9}  {:>9}".format
         lines = [line("resolution", "frames", "height", "width", "batch size", "samples", "batches")]
         lines += [line(*bucket.values()) for bucket in summary["buckets"]]
+        lines += describe_shares(summary.get("datasets", []))
         lines.append(
             f"Epoch {epoch}: {summary['samples']} samples in {summary['updates']} updates of {self.group} "
             f"{'batches' if self.group > 1 else 'batch'}; {summary['repeated']} repeated to fill the last update."

@@ -8,7 +8,7 @@ import numpy as np
 
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.buckets import Resolution
-from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.data import LEAST_SIDE_STEP, DataConfig
 from mindone_opensora.data.aspect import nearest_ratio
 from mindone_opensora.data.windows import Shape
 
@@ -21,7 +21,6 @@ DROP_REASONS = {
 }
 _SMALLEST_SHARE = 0.8  # of a resolution's pixels, that a clip must have
 _REDRAWS = 100
-_LEAST_SIDE_STEP = 16  # of a clip's own size: a patch of two latents
 OWN_SIZE = "own size"
 
 
@@ -97,7 +96,7 @@ class Buckets:
         if is_short:
             shapes[:, 0] = (lengths - 1) // config.frame_step * config.frame_step + 1
         if is_small:
-            step = math.lcm(config.side_step, _LEAST_SIDE_STEP)
+            step = math.lcm(config.side_step, LEAST_SIDE_STEP)
             shapes[:, 1:] = np.maximum(self._sizes[clips, 1:] // step, 1) * step
         distinct, places = np.unique(shapes, axis=0, return_inverse=True)
         name, batch_size = OWN_SIZE if is_small else entry.resolution, self.all[entry.first_bucket].batch_size
@@ -154,21 +153,24 @@ class Buckets:
         shares = self._odds[key].items()
         return {self.all[self._bucket_numbers(key, outcome, clip)]: share for outcome, share in shares if outcome >= 0}
 
-    def never_drawn(self, reason: int) -> int:
-        """Count the clips that every epoch drops for this reason."""
-        return sum(len(self._members[key]) for key, odds in self._odds.items() if list(odds) == [reason])
+    def refusals(self) -> np.ndarray:
+        """For each clip the key of the reason for which every epoch drops it, or 0."""
+        found = np.zeros(len(self._ratios), np.int32)
+        for key, odds in self._odds.items():
+            found[self._members[key]] = min(max(odds), 0)
+        return found
 
     def drawable(self) -> np.ndarray:
         """The clips that have a chance of some bucket."""
-        return np.flatnonzero(np.isin(self._class_of, [key for key, odds in self._odds.items() if max(odds) >= 0]))
+        return np.flatnonzero(self.refusals() == 0)
 
-    def draw(self, seed: int, epoch: int) -> np.ndarray:
+    def draw(self, seed: int, epoch: int, *stream: int) -> np.ndarray:
         """For each clip its position in `all`, or a key of `DROP_REASONS`."""
         numbers = np.empty(len(self._ratios), np.int32)
         by_chance = any(len(odds) > 1 for odds in self._odds.values())
         # With a handful of clips, an unlucky draw could leave one epoch of a long run without a batch.
         for attempt in range(_REDRAWS if by_chance else 1):
-            rng = generator(seed, "buckets", epoch, attempt)
+            rng = generator(seed, "buckets", epoch, attempt, *stream)
             for key, clips in self._members.items():
                 odds = self._odds[key]
                 drawn = rng.choice(len(odds), len(clips), p=list(odds.values()))

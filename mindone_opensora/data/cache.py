@@ -1,46 +1,40 @@
-"""The cache of prompt embeddings and VAE posteriors: what a data set needs from it, and filling it."""
+"""The cache of prompt embeddings and VAE posteriors, and what a data set needs from it."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from mindone_opensora.base.errors import UserError, listing, overflow_remedy
+from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import file_digest, read_json, stamp, value_digest, write_json
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.buckets import Buckets
+from mindone_opensora.config.datasets import DatasetOptions
 from mindone_opensora.data.cache_store import (
     CACHE_VERSION,
     CacheKey,
-    Entry,
     claim,
     delete_unclaimed,
     has_entry,
     read_entry,
-    write_entry,
 )
 from mindone_opensora.data.captions import has_words_at_risk
-from mindone_opensora.data.dataset import Dataset, file_corrections
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.inspection import file_corrections
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import OLD_FOLDERS, OldLatents, OldTexts, in_old_files
-from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import Shape, View, Window, read_window, view_of, window_starts
-from mindone_opensora.data.workers import WorkerPool, in_order
+from mindone_opensora.data.windows import Shape, View, Window, view_of
+from mindone_opensora.data.workers import in_order
 from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
 
-logger = logging.getLogger(__name__)
-
-_CAPTIONS_PER_CALL = 8
-_REFILL = "Run `cache` with this config and table; it redoes only what is needed. All nodes must share its folder."
+REFILL = "Run `cache` with this config and table; it redoes only what is needed. All nodes must share its folder."
 
 # The options that decide which entries a table needs.
 _CLAIMED_BY = {
@@ -48,6 +42,7 @@ _CLAIMED_BY = {
     *("target_fps", "frame_stride", "transform_name", "small_clips", "short_clips", "views_per_clip"),
     *("max_views_per_clip", "data_rules", "video_backend", "image_column", "side_multiple"),
 }
+_UNCLAIMED_OPTIONS = ("num_repeats", "loss_weight")  # of those that a dataset has besides
 
 
 class TextNeeds(NamedTuple):
@@ -72,24 +67,6 @@ class CachedView(NamedTuple):
     fps: float
     moments: np.ndarray  # [2C, t, h, w]
     start: int
-
-
-@dataclass
-class FillSummary:
-    """This rank's share."""
-
-    texts_written: int = 0
-    texts_kept: int = 0
-    latents_written: int = 0
-    latents_kept: int = 0
-    failures: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return (
-            f"Embeddings: {self.texts_written} written, {self.texts_kept} up to date. "
-            f"Latents: {self.latents_written} written, {self.latents_kept} up to date. "
-            f"Clips that could not be read: {len(self.failures)}."
-        )
 
 
 def _content_digest(path: Path) -> str | None:
@@ -119,7 +96,7 @@ class Cache:
             return None
         record = read_json(path)
         if record.get("version") != CACHE_VERSION or not {"digest", "info"} <= record.keys():
-            raise UserError(f"{path} is not a cache record of version {CACHE_VERSION}.", _REFILL)
+            raise UserError(f"{path} is not a cache record of version {CACHE_VERSION}.", REFILL)
         return record["digest"], record["info"]
 
     def encoder_digest(self, kind: str) -> str:
@@ -144,7 +121,7 @@ class Cache:
     def empty_text(self) -> np.ndarray:
         entry = read_entry(self.folder, self.text_key("", self.encoder_digest("text")))
         if not entry:
-            raise UserError(f"The cache {self.folder} lacks the empty caption, for class_dropout_prob.", _REFILL)
+            raise UserError(f"The cache {self.folder} lacks the empty caption, for class_dropout_prob.", REFILL)
         return entry.values
 
     def clip_digests(
@@ -171,7 +148,9 @@ class Cache:
         """Stop unless everything that any epoch can ask for is there and up to date."""
         contents = Contents(self, dataset, config)
         missing = {
-            "embeddings": [c for c in contents.captioned() if not has_entry(self.folder, contents.text_key(c))],
+            "embeddings": [
+                c for text, c in contents.captions().items() if not has_entry(self.folder, contents.text_key(text))
+            ],
             "latents": [c for c, _, key in contents.views() if key and not has_entry(self.folder, key)],
         }
         for kind, clips in missing.items():
@@ -197,13 +176,29 @@ class Cache:
         """Every cached view that training can be fed, in table order."""
         contents = Contents(self, dataset, config)
         if not contents.latent_encoder:
-            raise UserError(f"The cache {self.folder} holds no latents.", _REFILL)
+            raise UserError(f"The cache {self.folder} holds no latents.", REFILL)
         for clip, view, _ in contents.views():
             window = contents.window(clip, view)
             if not isinstance(window, BadClip):
                 yield CachedView(
                     dataset.name(clip), dataset.caption(clip), view.shape, window.fps, window.values, view.start
                 )
+
+
+def distinct_captions(items: Items) -> dict[str, int]:
+    """Return each caption that training can draw, with one of its clips."""
+    dataset, found = items.dataset, {}
+    for clip in items.drawable().tolist():
+        for caption in dataset.captions_of(clip):
+            found[caption] = clip
+            if (as_class := dataset.class_caption(clip, caption, items.config)) is not None:
+                found[as_class] = clip
+    return found
+
+
+def _claiming_options(config: DataConfig) -> dict[str, Any]:
+    own = {name for name, field in DatasetOptions.model_fields.items() if getattr(config, name) != field.default}
+    return config.model_dump(mode="json", include=_CLAIMED_BY | own - set(_UNCLAIMED_OPTIONS))
 
 
 class Contents:
@@ -215,35 +210,40 @@ class Contents:
         self.cache, self.folder, self.dataset, self.config = cache, cache.folder, dataset, config
         self.text_encoder, self.latent_encoder = encoders or map(cache.encoder_digest, ("text", "latent"))
         if not (self.text_encoder or self.latent_encoder):
-            raise UserError(f"{self.folder} holds no cache.", _REFILL)
+            raise UserError(f"{self.folder} holds no cache.", REFILL)
         for kind, encoder in (("text", self.text_encoder), ("latent", self.latent_encoder)):
             if encoder and in_old_files(config, kind):
                 raise UserError(
                     f"Both {OLD_FOLDERS[kind]} and the cache {self.folder} would supply the same data.", "Unset one."
                 )
-        self.buckets = Buckets(dataset.sizes, config)
-        self.clips = self.buckets.drawable().tolist()
+        self.items = Items(dataset, config)
+        self.clips = self.items.drawable().tolist()
         clips, threads = self.clips if self.latent_encoder else [], config.num_parallel_workers
         self._digests = cache.clip_digests(dataset, clips, threads) if clips else {}
         cached = {name: each.clips for name, each in dataset.companions.items() if each.is_cached}
-        self._companion_digests = {name: cache.clip_digests(files, clips, threads) for name, files in cached.items()}
+        self._companion_digests = {
+            name: cache.clip_digests(files, [clip for clip in clips if files.names[clip]], threads)
+            for name, files in cached.items()
+        }
         is_corrected = self.latent_encoder and config.data_rules > 1
         self._corrections = file_corrections(dataset, self.clips, config, self.folder) if is_corrected else {}
 
-    def text_key(self, clip: int) -> CacheKey:
-        return self.cache.text_key(self.dataset.caption(clip), self.text_encoder)
+    def text_key(self, caption: str) -> CacheKey:
+        return self.cache.text_key(caption, self.text_encoder)
 
     def text_keys(self) -> list[CacheKey]:
         has_empty = bool(self.text_encoder) and self.cache.needs.drops_captions
-        keys = [self.text_key(clip) for clip in self.captioned()]
-        return [*keys, self.cache.text_key("", self.text_encoder)] if has_empty else keys
+        keys = list(map(self.text_key, self.captions()))
+        return list(dict.fromkeys([*keys, self.text_key("")])) if has_empty else keys
 
     def claim(self) -> Path:
         keys = [*self.text_keys(), *(key for _, _, key in self.views() if key)]
-        options = self.config.model_dump(mode="json", include=_CLAIMED_BY)
-        settings = [options, self.cache.needs, self.text_encoder, self.latent_encoder]
+        configs = [part.config for part in self.items.parts]
+        options = [_claiming_options(config) for config in configs]
+        further = [[config.csv_path for config in configs[1:]], options[1:]] if options[1:] else []
+        settings = [options[0], self.cache.needs, self.text_encoder, self.latent_encoder, *further]
         try:
-            return claim(self.folder, Path(str(self.config.csv_path)).resolve(), settings, (key.digest for key in keys))
+            return claim(self.folder, Path(str(configs[0].csv_path)).resolve(), settings, (key.digest for key in keys))
         except OSError as error:
             raise self.cache.unwritable(error) from error
 
@@ -254,36 +254,35 @@ class Contents:
             fields = (*fields, view.fps, self.dataset.cuts[clip])
         elif view.fps:
             fields = (*fields, view.fps)
+        if view.source_fps:
+            fields = (*fields, "source_fps", view.source_fps)
         if clip in self._corrections:  # an entry without them may hold the pixels as they are stored
             fields = (*fields, *self._corrections[clip])
         for name, digests in self._companion_digests.items():
-            fields = (*fields, name, digests[clip][0])
+            fields = (*fields, name, digests[clip][0] if clip in digests else "white")
         return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
 
     def has_changed(self, clip: int) -> bool:
         sources = [(self.dataset, self._digests)]
         sources += [(self.dataset.companions[name].clips, digests) for name, digests in self._companion_digests.items()]
-        return any(stamp(files.path(clip)) != digests[clip][1] for files, digests in sources)
+        return any(stamp(files.path(clip)) != digests[clip][1] for files, digests in sources if clip in digests)
 
-    def captioned(self) -> list[int]:
-        """One clip for each distinct caption."""
-        return list({self.dataset.caption(clip): clip for clip in self.clips}.values()) if self.text_encoder else []
+    def captions(self) -> dict[str, int]:
+        return distinct_captions(self.items) if self.text_encoder else {}
 
     def views(self) -> Iterator[tuple[int, View, CacheKey | None]]:
-        config = self.config
         for clip in self.clips if self.latent_encoder else []:
-            total = int(self.dataset.sizes[clip, 0])
-            for shape in dict.fromkeys(bucket.shape for bucket in self.buckets.odds(clip)):
-                for start in window_starts(total, shape[0], config):
-                    view = view_of(config, shape, start, config.frame_stride)
-                    yield clip, view, self.latent_key(clip, view)
+            config = self.dataset.options_of(clip, self.config)
+            for shape, start in self.items.windows(clip):
+                view = view_of(config, shape, start, config.frame_stride)
+                yield clip, view, self.latent_key(clip, view)
 
     def stale(self, kind: str, clips: list[int]) -> UserError:
         names = listing([repr(self.dataset.name(clip)) for clip in clips], 5)
-        return UserError(f"In the cache {self.folder}, the {kind} of {names} are missing, stale or damaged.", _REFILL)
+        return UserError(f"In the cache {self.folder}, the {kind} of {names} are missing, stale or damaged.", REFILL)
 
-    def text(self, clip: int) -> np.ndarray:
-        entry = read_entry(self.folder, self.text_key(clip))
+    def text(self, clip: int, caption: str) -> np.ndarray:
+        entry = read_entry(self.folder, self.text_key(caption))
         if entry is None:
             raise self.stale("embeddings", [clip])
         return entry.values
@@ -318,91 +317,3 @@ def open_stores(
 
 def without_stores(config: DataConfig) -> DataConfig:
     return config.model_copy(update=dict.fromkeys(("cache_folder", *OLD_FOLDERS.values())))
-
-
-def _finite(values: Any, name: str, dtype_option: str = "vae_dtype") -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise UserError(f"The encoder of {name!r} gave values that are not finite.", overflow_remedy(dtype_option))
-    return values
-
-
-def _fill_texts(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
-    keys = list(filter(mine, contents.text_keys()))
-    due = [key for key in keys if read_entry(contents.folder, key) is None]
-    summary.texts_kept, summary.texts_written = len(keys) - len(due), len(due)
-    for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
-        batch = due[start : start + _CAPTIONS_PER_CALL]
-        for key, values in zip(batch, encoder.encode([key.source for key in batch]), strict=True):
-            write_entry(contents.folder, key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
-
-
-def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
-    dataset, config = contents.dataset, contents.config
-    needed = {}
-    for clip, view, key in contents.views():
-        if key is None:
-            summary.failures[dataset.name(clip)] = "the file does not exist, or cannot be read"
-        elif mine(key):
-            needed[key] = (clip, view)
-    due = [key for key in needed if (entry := read_entry(contents.folder, key)) is None or "failure" in entry.facts]
-    summary.latents_kept = len(needed) - len(due)
-    with WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
-
-        def start(key: CacheKey) -> Any:
-            clip, view = needed[key]
-            return pool.submit(dataset.name(clip), read_window, dataset.file(clip), view)
-
-        for key, window in tqdm(in_order(due, start, pool.size), "Encoding clips", len(due), **SLOW_BAR):
-            clip, view = needed[key]
-            name = dataset.name(clip)
-            try:
-                media = dataset.read_companions(clip, view, pool, cached=True)
-            except BadClip as error:
-                window = error
-            if contents.has_changed(clip):
-                raise UserError(f"{name!r} changed while the cache was being filled.", _REFILL)
-            if isinstance(window, BadClip):
-                # Recorded, so that cached training replaces the clip just as uncached training would.
-                summary.failures[name] = window.reason
-                write_entry(contents.folder, key, Entry(np.zeros(1), {"failure": window.reason}))
-                continue
-            moments = _finite(encoder.encode(window.values[None])[0], name)
-            media = {label: pixels[None] for label, pixels in (media | {"pixels": window.values}).items()}
-            conditions = encoder.conditions(media) if encoder.conditions else {}
-            extras = {label: _finite(rows[0], name) for label, rows in conditions.items()}
-            facts = {"fps": window.fps, "source_frames": window.source_frames}
-            write_entry(contents.folder, key, Entry(moments, facts, extras))
-            summary.latents_written += 1
-
-
-def fill_cache(
-    dataset: Dataset,
-    config: DataConfig,
-    cache: Cache,
-    *,
-    text: Encoder | None,
-    video: Encoder | None,
-    rank: int = 0,
-    ranks: int = 1,
-) -> FillSummary:
-    """Write this rank's share of the entries that are missing or damaged. An encoder with none to do is not called."""
-    if not (text or video):
-        raise UserError("There is nothing to cache.", "Ask for embeddings, latents or both.")
-
-    def mine(key: CacheKey) -> bool:
-        return int(key.digest[:8], 16) % ranks == rank
-
-    contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
-    summary = FillSummary()
-    contents.claim()
-    # Both records come first: an interrupted run then fails `check`, instead of passing with the previous encoder's.
-    for kind, encoder in (("text", text), ("latent", video)):
-        if encoder:
-            cache.record_encoder(kind, encoder)
-    if text:
-        _fill_texts(contents, text, mine, summary)
-    if video:
-        _fill_latents(contents, video, mine, summary)
-    for name, reason in summary.failures.items():
-        logger.warning("No latents for %s: %s.", printable(name), printable(reason))
-    return summary

@@ -4,11 +4,13 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, listing, suggest
 from mindone_opensora.config.data import DATA_RULES
+from mindone_opensora.config.datasets import MAX_REPEATS
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.excerpt import Cut, Moment
 
@@ -22,6 +24,11 @@ RANGES: Extras = (
     ("end_frame", ("endframe",)),
     ("cut", ("cut",)),
     ("crop", ("crop",)),
+)
+DETAILS: Extras = (
+    ("num_repeats", ("numrepeats", "repeats")),
+    ("weight", ("weight", "lossweight")),
+    ("loss_mask", ("lossmask", "lossmaskpath")),
 )
 REFERENCES: Extras = (
     ("reference_path", ("ref", "reference", "referencepath")),
@@ -46,6 +53,11 @@ class Wanted(NamedTuple):
     caption_column: str | None = None
     extras: Extras = ()
     data_rules: int = DATA_RULES
+    # Of a folder:
+    caption_extension: str = ".txt"
+    media: str = "all"
+    subfolders: bool = True
+    masks: tuple[str, ...] = ()  # the real paths of files and folders that hold no clips
 
 
 class Columns(NamedTuple):
@@ -63,6 +75,19 @@ class Row(NamedTuple):
     caption: str | None  # None without such a column
     sizes: Sequence[str] = ("", "", "")
     extras: Mapping[str, str] = {}
+    further_captions: Sequence[str] = ()
+
+
+class Details(NamedTuple):
+    """What few rows have."""
+
+    further_captions: tuple[str, ...] = ()
+    repeats: float = 1
+    weight: float = 1
+    mask: str = ""
+
+
+USUAL = Details()
 
 
 class MissingColumn(UserError):
@@ -140,6 +165,22 @@ def _numbers(label: str, cell: str, meaning: tuple[str, ...]) -> list[int]:
     if len(parts) != len(meaning) or not all(re.fullmatch(_WHOLE, part) for part in parts):
         raise ValueError(f"{label} is {cell[:40]!r}, and not [{', '.join(meaning)}] in whole numbers")
     return [int(float(part)) for part in parts]
+
+
+def _factor(label: str, cell: str) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+        raise ValueError(f"{label} is {cell!r}, in which the comma may mark decimals or thousands")
+    with suppress(ValueError):
+        if 0 <= (value := float(cell.replace(",", "."))) <= MAX_REPEATS:
+            return value
+    raise ValueError(f"{label} is {cell[:40]!r}, and not a number from 0 to {MAX_REPEATS:,}")
+
+
+def parse_details(cells: Mapping[str, str], further_captions: Sequence[str]) -> Details:
+    """Raise ValueError with the cause."""
+    given = {label: cell for label, cell in cells.items() if cell.casefold() not in _BLANK}
+    repeats, weight = (_factor(label, given[label]) if label in given else 1 for label in ("num_repeats", "weight"))
+    return Details(tuple(further_captions), repeats, weight, given.get("loss_mask", ""))
 
 
 def parse_cut(cells: Mapping[str, str]) -> Cut | None:

@@ -1,7 +1,7 @@
 """Turns planned micro-batches into arrays, ahead of their use. A batch depends only on the seed and its plan."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
@@ -13,10 +13,12 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import MicroBatch
-from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, Contents, open_stores
+from mindone_opensora.data.columns import USUAL
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.items import ANY_START, Items
 from mindone_opensora.data.losses import spare_clips
+from mindone_opensora.data.old_caches import OldTexts
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
@@ -26,6 +28,14 @@ from mindone_opensora.media.source import BadClip
 logger = logging.getLogger(__name__)
 
 Failures = list[tuple[str, str]]
+
+
+class Preserved(NamedTuple):
+    """The captions under which a LoRA is held to its model. A sample that has none keeps its own, with the weight 0."""
+
+    captions: list[str]
+    text: list[np.ndarray] | None
+    weights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -43,12 +53,14 @@ class LoadedBatch:
     text: list[np.ndarray] | None = None  # float32 [tokens, channels] each
     conditions: dict[str, np.ndarray] = field(default_factory=dict)  # what is cached of them, or companions' pixels
     failures: Failures = field(default_factory=list)
+    weights: np.ndarray | float = 1.0  # of each sample's loss
+    preserved: Preserved | None = None
 
 
 class _Sample(NamedTuple):
     clip: int
     window: Window
-    text: np.ndarray | None
+    caption: str
     conditions: dict[str, np.ndarray]
 
 
@@ -60,7 +72,8 @@ class Loader:
         self._is_cached = isinstance(self._latents, Contents)
         if config.video_backend == "decord" and not self._latents:
             require_decord()
-        self._assigned = lru_cache(2)(lambda epoch: self._buckets.draw(seed, epoch))
+        self._drawn = lru_cache(2)(lambda epoch: self._items.draw(seed, epoch))
+        self._preserves = any(part.config.preservation_weight for part in dataset.parts_under(config))
         self.pool = WorkerPool(config.num_parallel_workers, config.decode_timeout)
         self._assemblers = ThreadPoolExecutor(config.prefetch_size + 1, "assemble")
         self._readers = ThreadPoolExecutor(config.num_parallel_workers, "read")
@@ -107,7 +120,7 @@ class Loader:
     def _limit(self) -> int:
         if self.config.max_bad_clips is not None:
             return self.config.max_bad_clips
-        return min(max(10, len(self.dataset) // 100), max(0, spare_clips(self.dataset, self._buckets)))
+        return min(max(10, len(self.dataset) // 100), max(0, spare_clips(self._items)))
 
     @staticmethod
     def _too_many(problem: str, bad_clips: dict[str, str], remedy: str) -> UserError:
@@ -115,21 +128,33 @@ class Loader:
         return UserError(f"{problem}: {examples}.", f"`scan` finds bad files, and {remedy}.")
 
     @cached_property
-    def _buckets(self) -> Buckets:
-        return Buckets(self.dataset.sizes, self.config)
+    def _items(self) -> Items:
+        return Items(self.dataset, self.config)
 
     def _view(self, micro: MicroBatch, slot: int, clip: int) -> View:
-        config, total, frames = self.config, int(self.dataset.sizes[clip, 0]), micro.bucket[0]
+        config, total, frames = (
+            self.dataset.options_of(clip, self.config),
+            int(self.dataset.sizes[clip, 0]),
+            micro.bucket[0],
+        )
         rng = generator(self.seed, "window", micro.epoch, micro.index, slot)
         stride = int(rng.integers(config.frame_stride)) + 1 if config.random_stride else config.frame_stride
-        if self._is_cached and covers_clips(config):  # by turns, so that a few epochs see all of the clip
-            starts = window_starts(total, frames, config)
+        if micro.start_of(slot) != ANY_START:
+            start = micro.start_of(slot)
+        elif self._is_cached and covers_clips(config) and not self._items.is_repeated(clip):
+            starts = window_starts(total, frames, config)  # by turns, so that a few epochs see all of the clip
             start = generator(self.seed, "turns", clip).permutation(starts)[micro.epoch % len(starts)]
         elif config.views_per_clip or config.image_list or self._is_cached:
             start = rng.choice(window_starts(total, frames, config))
         else:
             start = rng.integers(last_start(total, frames, stride) + 1)
         return view_of(config, micro.bucket, int(start), stride)
+
+    def _caption(self, micro: MicroBatch, slot: int, clip: int) -> str:
+        captions = self.dataset.captions_of(clip)
+        if len(captions) == 1:
+            return captions[0]
+        return captions[generator(self.seed, "caption", micro.epoch, micro.index, slot).integers(len(captions))]
 
     def _start(self, micro: MicroBatch, slot: int, clip: int) -> "Future[Window | BadClip]":
         name, view = self.dataset.name(clip), self._view(micro, slot, clip)
@@ -142,20 +167,22 @@ class Loader:
         return read(cached=False) | ((window.conditions or {}) if self._is_cached else read(cached=True))
 
     def _finish(self, micro: MicroBatch, slot: int, clip: int, read: Future, failures: Failures) -> _Sample | None:
-        name, frames = self.dataset.name(clip), micro.bucket[0]
+        name, frames, config = self.dataset.name(clip), micro.bucket[0], self.dataset.options_of(clip, self.config)
         if name in dict(failures):
             return None
         try:
             window = read.result()
             if isinstance(window, BadClip):
                 raise window
-            needed = frames * self.config.frame_stride if frames > 1 else 1
-            if window.source_frames < needed and self.config.short_clips != "repeat_last":
+            needed = frames * config.frame_stride if frames > 1 else 1
+            if window.source_frames < needed and config.short_clips != "repeat_last":
                 raise BadClip(
                     name, f"it has {window.source_frames} frames, not the table's {self.dataset.sizes[clip, 0]}"
                 )
             conditions = self._conditions(clip, self._view(micro, slot, clip), window)
-            return _Sample(clip, window, self._texts.text(clip) if self._texts else None, conditions)
+            if isinstance(self._texts, OldTexts):
+                self._texts.text(clip)  # a damaged file makes a bad clip
+            return _Sample(clip, window, self._caption(micro, slot, clip), conditions)
         except BadClip as error:
             failures.append((name, error.reason))
         self._check_limit(dict(failures))
@@ -163,13 +190,14 @@ class Loader:
 
     def _replacements(self, micro: MicroBatch, slot: int, same_bucket: bool) -> Iterator[tuple[int, MicroBatch]]:
         """This epoch's clips of the batch's own bucket, or of all others, in a seeded order."""
-        assigned = self._assigned(micro.epoch)
-        numbers = [n for n, bucket in enumerate(self._buckets.all) if (bucket.shape == micro.bucket) == same_bucket]
+        drawn, buckets = self._drawn(micro.epoch), self._items.all
+        numbers = [n for n, bucket in enumerate(buckets) if (bucket.shape == micro.bucket) == same_bucket]
         rng = generator(self.seed, "replacement", micro.epoch, micro.index, slot)
-        candidates = rng.permutation(np.flatnonzero(np.isin(assigned, numbers)))
+        candidates = rng.permutation(np.flatnonzero(np.isin(drawn.buckets, numbers)))
         # A clip that the batch has already is the last resort.
-        for clip in candidates[np.argsort(np.isin(candidates, micro.clips), kind="stable")]:
-            yield int(clip), micro._replace(bucket=self._buckets.all[assigned[clip]].shape)
+        for item in candidates[np.argsort(np.isin(drawn.clips[candidates], micro.clips), kind="stable")]:
+            starts = () if drawn.starts[item] == ANY_START else (int(drawn.starts[item]),) * len(micro.clips)
+            yield int(drawn.clips[item]), micro._replace(bucket=buckets[drawn.buckets[item]].shape, starts=starts)
 
     def _replace(
         self, micro: MicroBatch, slot: int, failures: Failures, same_bucket: bool
@@ -194,16 +222,35 @@ class Loader:
                 raise self._too_many("No clip of this epoch can be read", dict(failures), "filter_data leaves them out")
             samples, micro = [replacement[0]], replacement[1]
         values = np.stack([sample.window.values for sample in samples])
+        clips, captions = tuple(sample.clip for sample in samples), [sample.caption for sample in samples]
         return LoadedBatch(
             micro=micro,
-            clips=tuple(sample.clip for sample in samples),
+            clips=clips,
             names=[self.dataset.name(sample.clip) for sample in samples],
-            captions=[self.dataset.caption(sample.clip) for sample in samples],
+            captions=captions,
             fps=np.array([sample.window.fps for sample in samples], np.float32),
             pixels=None if self._latents else values,
             moments=values if self._latents else None,
             is_by_frame=bool(self._latents) and not self._is_cached,
-            text=[sample.text for sample in samples if sample.text is not None] or None,
+            text=self._embeddings(clips, captions),
             conditions={name: np.stack([each.conditions[name] for each in samples]) for name in samples[0].conditions},
             failures=failures,
+            weights=np.array([self._weight(clip) for clip in clips], np.float32),
+            preserved=self._preserved(clips, captions) if self._preserves else None,
         )
+
+    def _embeddings(self, clips: Sequence[int], captions: Sequence[str]) -> list[np.ndarray] | None:
+        if isinstance(self._texts, Contents):
+            return list(map(self._texts.text, clips, captions))
+        return list(map(self._texts.text, clips)) if self._texts else None
+
+    def _weight(self, clip: int) -> float:
+        return self.dataset.details.get(clip, USUAL).weight * self.dataset.options_of(clip, self.config).loss_weight
+
+    def _preserved(self, clips: Sequence[int], own_captions: Sequence[str]) -> Preserved:
+        captions, weights = [], []
+        for clip, own in zip(clips, own_captions, strict=True):
+            caption = self.dataset.class_caption(clip, own, self.config)
+            captions.append(own if caption is None else caption)
+            weights.append(0 if caption is None else self.dataset.options_of(clip, self.config).preservation_weight)
+        return Preserved(captions, self._embeddings(clips, captions), np.array(weights, np.float32))

@@ -10,11 +10,13 @@ import numpy as np
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.buckets import DROP_REASONS, TOO_SHORT, TOO_SMALL, WRONG_KIND, Buckets
+from mindone_opensora.data.buckets import DROP_REASONS, TOO_SHORT, TOO_SMALL, WRONG_KIND
 from mindone_opensora.data.captions import caption_loss, whole_loss
-from mindone_opensora.data.dataset import CaptionFault, Dataset, load_dataset
+from mindone_opensora.data.dataset import Dataset, Part
+from mindone_opensora.data.inspection import CaptionFault, load_dataset
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import window_starts
+from mindone_opensora.data.windows import has_fixed_windows, window_starts
 
 log = logging.getLogger(__name__)
 
@@ -24,31 +26,45 @@ REMEDY = "Translate them into English, or train a family whose text encoder is m
 _NAMED = 20
 
 
-def _dropped_unasked(buckets: Buckets) -> dict[str, int]:
-    config = buckets.config
+def _dropped_unasked(part: Part, items: Items) -> dict[str, int]:
+    config, refusals = part.config, items.refusals[part.clips.start : part.clips.stop]
     return {
         DROP_REASONS[reason]: count
         for reason, option in _OPTION_THAT_DROPS.items()
         if not (option in config.model_fields_set and getattr(config, option) == "drop")
-        and (count := buckets.never_drawn(reason))
+        and (count := int((refusals == reason).sum()))
     }
 
 
-def spare_clips(dataset: Dataset, buckets: Buckets) -> int:
+def _spare_clips(part: Part, items: Items) -> int:
+    allowed = math.floor(part.config.max_lost_share * (len(part.clips) + len(part.rejected)) + 1e-9)
+    return allowed - len(part.rejected) - sum(_dropped_unasked(part, items).values())
+
+
+def spare_clips(items: Items) -> int:
     """Return how many more clips may be lost within max_lost_share. It is negative if too many are lost already."""
-    allowed = math.floor(buckets.config.max_lost_share * (len(dataset) + len(dataset.rejected)) + 1e-9)
-    return allowed - len(dataset.rejected) - sum(_dropped_unasked(buckets).values())
+    return sum(_spare_clips(part, items) for part in items.parts)
 
 
-def require_most_of_the_table(dataset: Dataset, buckets: Buckets) -> None:
-    if spare_clips(dataset, buckets) >= 0:
-        return
-    config, dropped = buckets.config, _dropped_unasked(buckets)
-    lost, rows = len(dataset.rejected) + sum(dropped.values()), len(dataset) + len(dataset.rejected)
+def require_most_of_each_table(items: Items) -> None:
+    for part in items.parts:
+        config, refusals = part.config, items.refusals[part.clips.start : part.clips.stop]
+        if _spare_clips(part, items) < 0:
+            raise _too_many_lost(part, _dropped_unasked(part, items))
+        if len(refusals) and (refusals < 0).all():
+            raise UserError(
+                f"No clip of {config.csv_path} gets a bucket: they are {DROP_REASONS[int(refusals[0])]}.",
+                "Change that dataset's lengths or sizes, or leave it out.",
+            )
+
+
+def _too_many_lost(part: Part, dropped: dict[str, int]) -> UserError:
+    config, rejected = part.config, part.rejected
+    lost, rows = len(rejected) + sum(dropped.values()), len(part.clips) + len(rejected)
     causes = [f"{count} are {reason}" for reason, count in dropped.items()]
-    if dataset.rejected:
-        causes.append(listing([f"{name!r} ({printable(why)})" for name, why in dataset.rejected], 3))
-    raise UserError(
+    if rejected:
+        causes.append(listing([f"{name!r} ({printable(why)})" for name, why in rejected], 3))
+    return UserError(
         f"{lost} of the {rows} rows of {config.csv_path} cannot be trained on, and max_lost_share is "
         f"{config.max_lost_share:g}: {'; '.join(causes)}.",
         f"Mend or remove those rows, which `scan` lists, or accept the loss with --max_lost_share "
@@ -57,21 +73,20 @@ def require_most_of_the_table(dataset: Dataset, buckets: Buckets) -> None:
 
 
 def _frames_seen(total: int, frames: int, config: DataConfig, is_cached: bool) -> int:
-    has_fixed_windows = is_cached or config.views_per_clip or config.image_list
-    if config.transform_name == "stretch" or not has_fixed_windows:
+    has_few_windows = is_cached or config.views_per_clip or config.image_list or has_fixed_windows(config)
+    if config.transform_name == "stretch" or not has_few_windows:
         return total
     starts = np.array(window_starts(total, frames, config))
     return int(np.minimum(np.diff(starts, append=total), frames * config.frame_stride).sum())
 
 
-def footage_share(dataset: Dataset, buckets: Buckets, is_cached: bool) -> float:
+def footage_share(items: Items, is_cached: bool) -> float:
     """Return the share of the usable clips' frames that lie in some window that training can take."""
-    seen = 0
-    _, clips, counts = np.unique(dataset.sizes, axis=0, return_index=True, return_counts=True)
-    for clip, count in zip(clips.tolist(), counts.tolist(), strict=True):
-        total, lengths = int(dataset.sizes[clip, 0]), {bucket.shape[0] for bucket in buckets.odds(clip)}
-        seen += count * max((_frames_seen(total, frames, buckets.config, is_cached) for frames in lengths), default=0)
-    return seen / int(dataset.sizes[:, 0].sum(dtype=np.int64))
+    seen, sizes = 0, items.dataset.sizes
+    for clip, count, config in items.alike():
+        lengths = {bucket.shape[0] for bucket in items.odds(clip)}
+        seen += count * max(_frames_seen(int(sizes[clip, 0]), frames, config, is_cached) for frames in lengths)
+    return seen / int(sizes[:, 0].sum(dtype=np.int64))
 
 
 def _is_read_by_english_t5(config: TrainConfig) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice, product
@@ -15,10 +15,14 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.config import dataset_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import (
+    DETAILS,
     RANGES,
+    USUAL,
     Columns,
+    Details,
     MissingColumn,
     Row,
     Wanted,
@@ -26,31 +30,20 @@ from mindone_opensora.data.columns import (
     has_paths,
     mention_unread,
     parse_cut,
+    parse_details,
 )
 from mindone_opensora.data.delimited import delimited_rows
+from mindone_opensora.data.folders import MEDIA_SUFFIX, find_clips, is_of_kind
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
-from mindone_opensora.data.trigger import with_trigger
+from mindone_opensora.data.variants import caption_variants
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
-from mindone_opensora.media.frame_folder import frame_names
 
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 50_000_000
-_FIRST_SUFFIX = re.compile(
-    r"\.(mp4|m4v|mov|mkv|webm|avi|flv|wmv|mpe?g|ts|m2?ts|3gp|ogv|mxf|y4m|gif|a?png|jpe?g|webp|bmp|tiff?|avif)", re.I
-)
-_MEDIA_SUFFIX = re.compile(rf"{_FIRST_SUFFIX.pattern}|\.(vob|dv|m2[tv]|jfif|hei[cf]|hif)", re.I)
-# What trainers, editors and phones keep beside a clip or a note.
-_SIDECAR_SUFFIX = re.compile(
-    r"(\.(txt|caption|md|html?|pdf|jsonl?|[ct]sv|parquet|toml|ya?ml|xml|xmp|aae|srt|vtt|np[yz]|pth?|safetensors"
-    r"|py|sh|log|bak|zip|wav|mp3))?",
-    re.I,
-)
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt")
 _CLIP_LISTS = ("videos.txt", "images.txt")
-# As in Hugging Face's folders of videos, and in diffusion-pipe's.
-CAPTION_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
 
 Rows = Iterator[tuple[int, Row]]
 
@@ -63,6 +56,12 @@ class Table:
     sizes: np.ndarray  # int32 [rows, 3]: frames, height and width, or 0 where unknown
     has_captions: bool
     cuts: dict[int, Cut] = field(default_factory=dict)  # of the rows that take a part of their file
+    details: dict[int, Details] = field(default_factory=dict)
+
+    def all_captions(self) -> Iterator[tuple[int, str]]:
+        """Yield each with its row."""
+        yield from enumerate(self.captions)
+        yield from ((row, text) for row, each in self.details.items() for text in each.further_captions)
 
     def label(self, row: int) -> str:
         return labelled(self.names[row], self.cuts.get(row))
@@ -105,24 +104,27 @@ def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path)
         columns = layouts[keys]
         positions = (columns.path, columns.caption, *columns.sizes)
         name, caption, *size_values = (None if position is None else values[position] for position in positions)
+        further: list[str] = []
         if isinstance(caption, list) and len(caption) == 1:
             caption = caption[0]
+        elif isinstance(caption, list) and all(isinstance(each, str) for each in caption):
+            caption, *further = [each.strip() for each in caption if each.strip()] or [""]
         if any(isinstance(cell, list | dict | bytes) for cell in (name, caption)):
             raise UserError(f"The path or caption in row {number} of {path} is not one text.", "Give each its own row.")
         name, caption, *sizes = ("" if cell is None else str(cell).strip() for cell in (name, caption, *size_values))
-        if re.search(r"[\ud800-\udfff]", name + caption):
+        if re.search(r"[\ud800-\udfff]", "".join([name, caption, *further])):
             raise UserError(f"Row {number} of {path} holds half of a Unicode escape pair.", "Correct the text.")
         extras = {label: str(values[position]).strip() for label, position in columns.extras.items()}
-        yield number, Row(name, None if columns.caption is None else caption, sizes, extras)
+        yield number, Row(name, None if columns.caption is None else caption, sizes, extras, further)
     mention_unread(dict.fromkeys(name for columns in layouts.values() for name in columns.unread), path)
 
 
 def _mapped_records(mapping: dict[str, Any], folder: Path, wanted: Wanted) -> list[dict[str, Any]] | None:
     """A row for each caption of an object from files' names to captions. None for any other object."""
-    files = {key: [key] for key in mapping if _MEDIA_SUFFIX.fullmatch(Path(key).suffix)}
+    files = {key: [key] for key in mapping if MEDIA_SUFFIX.fullmatch(Path(key).suffix)}
     if not files and not has_paths(list(mapping), wanted):  # sd-scripts may leave out the suffixes
         for name in sorted(os.listdir(folder)):
-            if _MEDIA_SUFFIX.fullmatch(Path(name).suffix) and Path(name).stem in mapping:
+            if MEDIA_SUFFIX.fullmatch(Path(name).suffix) and Path(name).stem in mapping:
                 files.setdefault(Path(name).stem, []).append(name)
     if not files:
         return None
@@ -176,72 +178,9 @@ def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None =
         yield number + 1, Row(name, captions[number] if captions else None)
 
 
-def _holds_frames(folder: Path) -> bool:
-    """Whether it has images, and no videos or captions of its own."""
-    names = [name for name in os.listdir(folder) if name[0] != "."]
-    own = [name for name in names if _MEDIA_SUFFIX.fullmatch(Path(name).suffix) or name.lower().endswith(".txt")]
-    return bool(own) and len(frame_names(own)) == len(own)
-
-
-def _captioned_strays(files: list[str], clips: list[str], captions: Container[str]) -> list[str]:
-    """The files of other suffixes that have a caption to themselves. Their content decides whether they are clips."""
-    known, stems, strays = set(clips), {Path(name).stem for name in clips}, []
-    for name in sorted(files):
-        stem, suffix = os.path.splitext(name)
-        if name in known or name[0] == "." or _SIDECAR_SUFFIX.fullmatch(suffix):
-            continue
-        if name in captions or (stem in captions and stem not in stems):
-            strays.append(name)
-        elif stem in captions:
-            logger.info("%s is not read, as its caption belongs to a clip of the same name.", printable(name))
-    return strays
-
-
-def _walk(folder: Path, data_rules: int) -> tuple[dict[str, Path | None], list[Path]]:
-    """Return each clip's name with its caption file, and the tables that lie among them."""
-
-    def refuse(error: OSError) -> None:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}.", "Check its permissions.")
-
-    found, tables, visited = {}, [], set()
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(f for f in folders if f[0] != "." and os.path.realpath(Path(parent, f)) not in visited)
-        if data_rules > 1:  # of the names of one folder, take one, and no link if there is a choice
-            links_first = sorted(folders, key=lambda name: not Path(parent, name).is_symlink())
-            distinct = {os.path.realpath(Path(parent, name)): name for name in links_first}
-            visited.update(distinct)
-            folders[:] = sorted(distinct.values())
-        texts = {name[:-4]: Path(parent, name) for name in files if name.lower().endswith(".txt")}
-        tables += [Path(parent, name) for name in CAPTION_TABLES if name in files][:1]
-        clips = [name for name in files if name[0] != "." and _MEDIA_SUFFIX.fullmatch(Path(name).suffix)]
-        # A folder of images is one clip if a caption lies beside it, and is not that of a video of the same name.
-        captioned = texts.keys() - {Path(name).stem for name in clips}
-        of_frames = {name for name in folders if name in captioned and _holds_frames(Path(parent, name))}
-        folders[:] = [name for name in folders if name not in of_frames]
-        clips += of_frames
-        for clip in (Path(parent, name) for name in clips + _captioned_strays(files, clips, texts)):
-            found[clip.relative_to(folder).as_posix()] = texts.get(clip.name) or texts.get(clip.stem)
-    return found, tables
-
-
-def _under_first_rules(
-    folder: Path, found: dict[str, Path | None], tables: list[Path]
-) -> tuple[dict[str, Path | None], list[Path]]:
-    """A run that began under data_rules 1 must find the same clips as it did then."""
-    found = {
-        name: text
-        for name, text in found.items()
-        if _FIRST_SUFFIX.fullmatch(Path(name).suffix) or (folder / name).is_dir()
-    }
-    return found, [] if any(found.values()) else [table for table in tables if table.stem == "metadata"]
-
-
 def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
-    found, tables = _walk(folder, wanted.data_rules)
-    if wanted.data_rules == 1:
-        found, tables = _under_first_rules(folder, found, tables)
+    found, tables = find_clips(folder, wanted)
     own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
     number, listed = 0, set()
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
@@ -280,20 +219,23 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
         if clip_list:
             return _list_rows(clip_list, encoding)
     if path.is_dir():
-        return _folder_rows(path, wanted, encoding)
-    if _MEDIA_SUFFIX.fullmatch(path.suffix):
-        text = _first_file(path.parent, (f"{path.name}.txt", f"{path.stem}.txt"))
+        return (each for each in _folder_rows(path, wanted, encoding) if is_of_kind(each[1].path, wanted.media))
+    if MEDIA_SUFFIX.fullmatch(path.suffix):
+        text = _first_file(path.parent, (name + wanted.caption_extension for name in (path.name, path.stem)))
         return iter([(1, Row(path.name, "".join(read_lines(text, encoding)).strip() if text else None))])
     if path.name in _CLIP_LISTS:
         return _list_rows(path, encoding)
     if path.suffix.lower() in (".parquet", ".pq"):
         return _record_rows(_parquet_records(path, wanted), wanted, path)
+    if path.suffix.lower() in dataset_files.SUFFIXES:
+        raise UserError(f"{path} is no table of clips.", "If it lists datasets, give it as --dataset_config.")
     if path.suffix.lower() in JSON_SUFFIXES:
         return _json_rows(path, wanted, encoding)
     return delimited_rows(path, wanted, encoding)
 
 
-def read_table(config: DataConfig, need_captions: bool = True) -> Table:
+def read_table(config: DataConfig, need_captions: bool = True, with_details: bool = True) -> Table:
+    """The details are what only training reads: repeats, weights and loss masks."""
     if not config.csv_path:
         raise UserError("No table of clips is given.", "Set csv_path.")
     path = Path(config.csv_path).expanduser()
@@ -303,21 +245,26 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
     wanted = Wanted(
-        captions=need_captions,
+        captions=need_captions and not config.keep_uncaptioned,
         video_column=config.video_column,
         caption_column=config.caption_column,
-        extras=RANGES if config.use_ranges else (),
+        extras=(*(RANGES if config.use_ranges else ()), *(DETAILS if with_details and config.data_rules > 1 else ())),
         data_rules=config.data_rules,
+        caption_extension=config.caption_extension,
+        media=config.media,
+        subfolders=config.subfolders,
+        masks=tuple(os.path.realpath(each) for each in (config.loss_mask_folder, config.loss_mask_path) if each),
     )
     names: list[str] = []
     cuts: dict[int, Cut] = {}
-    captions, sizes, has_captions = [], array("i"), False
+    details: dict[int, Details] = {}
+    captions, sizes, has_captions = [], array("i"), config.keep_uncaptioned
     prompts, encoding = config.prompt_list, config.table_encoding
     rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
-    for number, (name, caption, size, extras) in rows:
-        if caption and len(caption) > MAX_CAPTION_LENGTH:
+    for number, (name, caption, size, extras, further) in rows:
+        if (length := max(map(len, [caption or "", *further]))) > MAX_CAPTION_LENGTH:
             raise UserError(
-                f"The caption in row {number} of {path} has {len(caption):,} characters.",
+                f"The caption in row {number} of {path} has {length:,} characters.",
                 f"The limit is {MAX_CAPTION_LENGTH:,}. Shorten it, or look for a quote that is not closed.",
             )
         if len(names) == MAX_ROWS:
@@ -328,9 +275,18 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
         except ValueError as error:
             remedy = "Correct it, or set use_ranges to False to take whole files."
             raise UserError(f"Row {number} of {path} cannot be used: {error}.", remedy) from None
+        try:
+            first, *further = caption_variants([caption or "", *further], config)
+            if (extras or further) and (own := parse_details(extras, further)) != USUAL:
+                details[len(names)] = own
+        except ValueError as error:
+            raise UserError(
+                f"Row {number} of {path} cannot be used: {error}.",
+                "Correct it, or rename a column that means something else.",
+            ) from None
         has_captions = has_captions or caption is not None
         names.append(name)
-        captions.append(with_trigger(caption or "", config.trigger_word))
+        captions.append(first)
         sizes.extend(map(_size, size))
     if need_captions and names and not has_captions:
         key = repr(config.caption_column) if config.caption_column else "`text` or `caption`"
@@ -341,4 +297,10 @@ def read_table(config: DataConfig, need_captions: bool = True) -> Table:
             f"{path} gives parts of files, and the old port's .npz files are of whole ones.",
             "Use cache_folder, or set use_ranges to False.",
         )
-    return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions, cuts)
+    if (config.text_embed_folder and any(each.further_captions for each in details.values())) or (
+        config.vae_latent_folder and any(each.mask for each in details.values())
+    ):
+        raise UserError(
+            f"{path} has loss masks or several captions, which the old port's .npz files lack.", "Use cache_folder."
+        )
+    return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions, cuts, details)

@@ -16,6 +16,11 @@ def _whole_word(word: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.ASCII)
 
 
+def as_class(text: str, word: str, class_word: str) -> str:
+    """Put the class word in the trigger word's place."""
+    return " ".join(_whole_word(word).sub(lambda _: class_word, text).split()).lstrip(", ")
+
+
 def with_trigger(text: str, word: str | None, earlier_word: str | None = None) -> str:
     """The word takes the place of the placeholder or of `earlier_word`, or else goes in front. Empty text stays so."""
     if earlier_word and (not word or has_placeholder(text) or _OTHER_PLACEHOLDER in text):

@@ -1,6 +1,7 @@
 """Which frames of a clip are used, and reading them at a bucket's size."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class View(NamedTuple):
     backend: str
     fps: float | None = None  # that the clip is resampled to; `start` and `stride` count those frames
     deinterlaces: bool = True
+    source_fps: float | None = None
+    is_fixed: bool = False  # by frame_extraction, which may also take the clip's last frame
 
 
 class Window(NamedTuple):
@@ -35,9 +38,13 @@ class Window(NamedTuple):
     conditions: dict[str, np.ndarray] | None = None  # what a cache holds besides the latents
 
 
+def has_fixed_windows(config: DataConfig) -> bool:
+    return config.frame_extraction != "random"
+
+
 def view_of(config: DataConfig, shape: Shape, start: int, stride: int) -> View:
     how = (config.transform_name, config.video_backend, config.target_fps)
-    return View(shape, start, stride, *how, deinterlaces=config.data_rules > 1)
+    return View(shape, start, stride, *how, config.data_rules > 1, config.source_fps, has_fixed_windows(config))
 
 
 def last_start(total: int, frames: int, stride: int) -> int:
@@ -66,8 +73,25 @@ def covers_clips(config: DataConfig) -> bool:
     return not (has_one or config.views_per_clip)
 
 
-def window_starts(total: int, frames: int, config: DataConfig) -> list[int]:
+def _extracted_starts(total: int, frames: int, config: DataConfig) -> Sequence[int]:
+    span = frames * config.frame_stride if frames > 1 else 1
+    last, count = max(total - span, 0), config.window_count or 1
+    match config.frame_extraction:
+        case "middle":
+            return [last // 2]
+        case "chunk":
+            return range(0, last + 1, span)
+        case "slide":
+            return range(0, last + 1, config.window_step or 1)
+        case "uniform" if count > 1:
+            return sorted({place * last // (count - 1) for place in range(count)})
+    return [0]
+
+
+def window_starts(total: int, frames: int, config: DataConfig) -> Sequence[int]:
     """The starts of the windows that a cache holds of a clip."""
+    if has_fixed_windows(config):
+        return _extracted_starts(total, frames, config)
     if covers_clips(config):
         return covering_starts(total, frames, config.frame_stride, config.max_views_per_clip)
     if config.image_list and config.transform_name != "stretch" and config.data_rules > 1:
@@ -75,11 +99,12 @@ def window_starts(total: int, frames: int, config: DataConfig) -> list[int]:
     return fixed_starts(total, frames, config.frame_stride, config.views_per_clip or 1)
 
 
-def frame_indices(total: int, frames: int, stride: int, start: int) -> np.ndarray:
+def frame_indices(total: int, frames: int, stride: int, start: int, is_fixed: bool = False) -> np.ndarray:
     """Indices spread over `frames * stride` frames, or over a shorter clip. A still shorter one repeats its last."""
     if total < frames:
         return np.minimum(np.arange(frames), total - 1)
-    start = min(start, last_start(total, frames, stride))  # a table may overstate the length
+    # A table may overstate the length.
+    start = min(start, total - frames if is_fixed else last_start(total, frames, stride))
     return np.linspace(start, min(start + frames * stride, total) - 1, frames).astype(np.int64)
 
 
@@ -96,13 +121,13 @@ def conditioning_rate(source_rate: float, total: int, frames: int, stride: int) 
 
 
 def read_window(file: ClipFile, view: View) -> Window:
-    source = open_clip(file, view.backend, view.fps, view.deinterlaces)
+    source = open_clip(file, view.backend, view.fps, view.deinterlaces, view.source_fps)
     frames, height, width = view.shape
     if view.transform == "stretch":
         view = view._replace(stride=max(source.num_frames // frames, 1))
         chosen = stretched_indices(source.num_frames, frames)
     else:
-        chosen = frame_indices(source.num_frames, frames, view.stride, view.start)
+        chosen = frame_indices(source.num_frames, frames, view.stride, view.start, view.is_fixed)
     distinct, order = np.unique(chosen, return_inverse=True)
     indices = distinct.tolist()
     pixels = fit_frames(source.frames(indices), len(indices), (height, width), view.transform, source.is_still)

@@ -31,14 +31,16 @@ def resampled_length(frames: int, ratio: float) -> int:
 class _Resampled:
     """Each frame is the source's that is nearest in time. So frames are dropped or repeated, and never blended."""
 
-    def __init__(self, source: Source, fps: float) -> None:
-        self.source, self.fps = source, fps
+    def __init__(self, source: Source, fps: float, source_fps: float | None) -> None:
+        self.source, self.fps, self.source_fps = source, fps, source_fps
         self.height, self.width, self.is_still = source.height, source.width, source.is_still
         self.remarks, self.corrections = source.remarks, source.corrections
-        self.num_frames = resampled_length(source.num_frames, fps / source.rate(0, source.num_frames - 1))
+        self.num_frames = resampled_length(
+            source.num_frames, fps / (source_fps or source.rate(0, source.num_frames - 1))
+        )
 
     def _time_of(self, index: int) -> float:
-        return index / self.source.rate(0, index)
+        return index / (self.source_fps or self.source.rate(0, index))
 
     def _nearest(self, time: float) -> int:
         after = bisect_right(range(self.source.num_frames), time, key=self._time_of)
@@ -64,14 +66,21 @@ class ClipSize(NamedTuple):
     width: int
 
 
-def open_clip(file: ClipFile, backend: str = "av", fps: float | None = None, deinterlaces: bool = True) -> Source:
-    """With `fps`, a video is resampled to that rate."""
+def open_clip(
+    file: ClipFile,
+    backend: str = "av",
+    fps: float | None = None,
+    deinterlaces: bool = True,
+    source_fps: float | None = None,
+) -> Source:
+    """With `fps`, a video is resampled to that rate. It counts as having `source_fps`, and then gains no frames."""
+    fps = min(fps or source_fps, source_fps) if source_fps else fps
     source = _open(file.path, backend, keeps_index=True) if isinstance(file, Excerpt) else _open(file, backend)
     if isinstance(source, Movie) and not deinterlaces:
         source.keep_fields_woven()
     if isinstance(file, Excerpt):
         source = CutSource(source, file)
-    return _Resampled(source, fps) if fps and source.num_frames > 1 else source
+    return _Resampled(source, fps, source_fps) if fps and source.num_frames > 1 else source
 
 
 def _open(path: Path, backend: str, keeps_index: bool = False) -> Source:
@@ -97,9 +106,15 @@ def _open(path: Path, backend: str, keeps_index: bool = False) -> Source:
     return (DecordMovie if backend == "decord" else Movie)(path, keeps_index)
 
 
-def probe_clip(file: ClipFile, every_frame: bool = False, backend: str = "av", fps: float | None = None) -> ClipSize:
+def probe_clip(
+    file: ClipFile,
+    every_frame: bool = False,
+    backend: str = "av",
+    fps: float | None = None,
+    source_fps: float | None = None,
+) -> ClipSize:
     """The displayed size and the true length. The first and last frames are decoded, or else all of them."""
-    source = open_clip(file, backend, fps)
+    source = open_clip(file, backend, fps, source_fps=source_fps)
     for _ in source.frames(range(source.num_frames) if every_frame else [source.num_frames - 1]):
         pass
     return ClipSize(source.num_frames, source.height, source.width)

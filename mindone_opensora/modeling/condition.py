@@ -9,7 +9,8 @@ from mindone_opensora.backend.graph import Batch
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.sampling import ConditioningConfig
-from mindone_opensora.data.dataset import Companion, Dataset, companion_in_column
+from mindone_opensora.data.dataset import Companion, Dataset
+from mindone_opensora.data.inspection import companion_in_column
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.modeling.request import Files, SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.weights.formats import Fields

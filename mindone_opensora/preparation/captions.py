@@ -46,7 +46,9 @@ def with_listed_captions(
     for path in tables:
         try:
             table = read_table(
-                DataConfig(csv_path=str(path), table_encoding=_encoding(path, encoding)), need_captions=False
+                DataConfig(csv_path=str(path), table_encoding=_encoding(path, encoding)),
+                need_captions=False,
+                with_details=False,
             )
         except MissingColumn as error:  # it is a table of something else
             problems.append(PassedOver(path, "passed over", error.message.rstrip(".")))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.data.table import CAPTION_TABLES
+from mindone_opensora.data.folders import CAPTION_TABLES
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.excerpt import Cut
 

@@ -97,7 +97,7 @@ def read_rows(table: Path, encoding: str | None) -> Iterator[Row]:
         (name, (plain_name(name),)) for at, name in enumerate(header.names) if at not in known and plain_name(name)
     )
     wanted = wanted._replace(extras=wanted.extras + others)
-    for line, (name, text, _, cells) in delimited_rows(table, wanted, encoding):
+    for line, (name, text, _, cells, _) in delimited_rows(table, wanted, encoding):
         if "caption_source" not in cells:  # by which the reader knows our tables
             text, cells = from_text(text or ""), {column: from_text(cell) for column, cell in cells.items()}
         path = name and table_path(locate(table.parent, name), table.parent)

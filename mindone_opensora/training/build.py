@@ -22,7 +22,7 @@ from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import (
     caption_fault,
     load_training_set,
-    require_most_of_the_table,
+    require_most_of_each_table,
     warn_of_caption_losses,
 )
 from mindone_opensora.data.old_caches import in_old_files
@@ -118,7 +118,7 @@ def _batch_shapes(batcher: Batcher) -> list[BatchShape]:
     """Return every shape that the config allows, the fullest buckets first."""
     used = sorted(batcher.summary()["buckets"], key=lambda bucket: (bucket["num_frames"] == 1, -bucket["samples"]))
     shapes = [BatchShape(*(bucket[key] for key in ("batch_size", "num_frames", "height", "width"))) for bucket in used]
-    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in batcher.buckets.all if bucket.batch_size]
+    shapes += [BatchShape(bucket.batch_size, *bucket.shape) for bucket in batcher.items.all if bucket.batch_size]
     return list(dict.fromkeys(shapes))
 
 
@@ -155,7 +155,8 @@ def _last_step(run: RunConfig, batcher: Batcher, step: int, cursor: Cursor) -> i
 
 def _mention_unused_options(data: DataConfig) -> None:
     for name in ("batch_size", "num_frames"):
-        if not data.image_size and getattr(data, name) != type(data).model_fields[name].default:
+        is_read = any(each.image_size or each.has_listed_buckets for each in data.each_dataset())
+        if not is_read and getattr(data, name) != type(data).model_fields[name].default:
             log.warning("%s has no effect: it belongs to image_size, and this run follows bucket_config.", name)
 
 
@@ -195,7 +196,7 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
     if found and found.record.get("cost_model") != cost_model.name:
         cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
     batcher = Batcher(dataset, config.data, config.run.seed, group, cost_model)
-    require_most_of_the_table(dataset, batcher.buckets)
+    require_most_of_each_table(batcher.items)
     progress, resumed = Progress(), None
     if found:
         record = found.record

@@ -14,7 +14,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.data.cache import Cache, Encoder, FillSummary, TextNeeds, fill_cache
+from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
+from mindone_opensora.data.cache_filling import FillSummary, fill_cache
 from mindone_opensora.data.cache_store import predates_claims
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo

@@ -106,7 +106,7 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batc
             changes.append(f"{place} holds other weights")
     same_clips = found.record["dataset_digest"] == dataset.digest
     if other_data := not (same_clips or found.record.get("portable_dataset_digest") == dataset.portable_digest):
-        changes.append("the table's clips or captions differ")
+        changes.append("the datasets differ" if config.data.datasets else "the table's clips or captions differ")
     if changes and not config.run.accept_changes:
         raise UserError(
             f"This is not the run that wrote {found.path}: {'; '.join(changes)}.",

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,38 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import ValidationConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.cache import without_stores
-from mindone_opensora.data.dataset import CaptionFault, load_dataset
+from mindone_opensora.data.inspection import CaptionFault, load_dataset
 from mindone_opensora.data.loader import LoadedBatch, Loader
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.training.agreement import failing_together, load_in_agreement
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.step import TrainStep
+
+# Of the options of a dataset, those that say how its clips are cut.
+_CUTTING = (
+    *("num_frames", "batch_size", "target_fps", "frame_stride", "transform_name", "small_clips", "short_clips"),
+    *("target_frames", "max_frames", "frame_extraction", "window_step", "window_count"),
+    *("aspect_ratios", "frame_buckets", "enlarge_clips"),
+)
+_OF_TRAINING_ALONE = ("num_repeats", "loss_weight", "preservation_weight", "tag_shuffles", "loss_mask_folder", "media")
+
+
+def held_out_data(held_out: ValidationConfig, data: DataConfig) -> DataConfig:
+    """An option val_x replaces the data option x. The clips are cut in each of the ways that the run's datasets are."""
+    own = {name: value for name, _ in data if (value := getattr(held_out, f"val_{name}", None))}
+    own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
+    own |= dict.fromkeys(data.list_options) | {"max_lost_share": 1.0}  # which is a share of the training set
+    own |= {name: type(data).model_fields[name].default for name in _OF_TRAINING_ALONE}
+    ways: list[dict[str, Any]] = []
+    for entry in (entry for entry in data.datasets if not entry.get("is_regularisation")):
+        way = {
+            name: value for name, value in entry.items() if name in (*_CUTTING, *data.size_options) and name not in own
+        }
+        ways += [way] * (way not in ways)
+    if data.datasets:
+        own |= {"csv_path": None, "datasets": [way | {"csv_path": held_out.val_csv_path} for way in ways or [{}]]}
+    return without_stores(data.model_copy(update=own))
 
 
 class Validation:
@@ -35,11 +61,8 @@ class Validation:
         needs_captions: bool,
         caption_fault: CaptionFault | None = None,
     ) -> None:
-        # An option val_x replaces the data option x.
-        own = {name: value for name, _ in data if (value := getattr(held_out, f"val_{name}", None))}
-        own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
-        own |= dict.fromkeys(data.list_options) | {"max_lost_share": 1.0}  # which is a share of the training set
-        self.data = without_stores(data.model_copy(update=own))
+        self.data = held_out_data(held_out, data)
+        self.table = held_out.val_csv_path
         self.seed, self.levels = seed, held_out.num_eval_timesteps
         self.dataset = load_dataset(self.data, need_captions=needs_captions, caption_fault=caption_fault)
         batcher = Batcher(self.dataset, self.data, self.seed, 1)
@@ -49,7 +72,8 @@ class Validation:
     @property
     def digest(self) -> str:
         """Two validations' results can be compared if this is the same."""
-        return value_digest([self.dataset.portable_digest, self.seed, self.levels, repr(self.batches)])
+        batches = repr(self.batches).replace(", starts=()", "")  # as a stored best.json has them
+        return value_digest([self.dataset.portable_digest, self.seed, self.levels, batches])
 
     def _places(self, topology: Topology) -> range:
         """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""

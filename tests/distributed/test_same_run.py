@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.data.batching import Batcher, Cursor
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.run import checkpoint_path

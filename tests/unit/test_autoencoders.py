@@ -24,7 +24,7 @@ from mindone_opensora.config.load import (
     resolve_training,
 )
 from mindone_opensora.data.batching import MicroBatch
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.encoders.lpips import Lpips, Perceptual
 from mindone_opensora.encoders.spatial_vae import SpatialConfig

@@ -13,7 +13,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
 from mindone_opensora.cli.legacy.scripts import read_request
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.windows import stretched_indices
 from mindone_opensora.families.cogvideox.formats import TRANSFORMERS, TransformerFormat
 from mindone_opensora.families.cogvideox.options import CogVideoXTrainConfig

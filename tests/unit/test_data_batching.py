@@ -55,7 +55,7 @@ def test_every_sample_is_seen_once_and_every_rank_has_the_same_steps(sizes, grou
     assert [micro.index for micro in micros] == list(range(len(micros)))
     for micro in micros:
         for clip in micro.clips:
-            assert any(b.shape == micro.bucket and b.batch_size >= len(micro.clips) for b in batcher.buckets.odds(clip))
+            assert any(b.shape == micro.bucket and b.batch_size >= len(micro.clips) for b in batcher.items.odds(clip))
     seen = clips_of(updates)
     assert set(seen) == set(range(len(sizes)))
     assert seen.total() - len(sizes) == batcher.summary(epoch)["repeated"] < group
@@ -130,7 +130,7 @@ def test_an_unlucky_draw_does_not_empty_an_epoch():
 def test_short_clips_are_padded_to_the_shortest_bucket_only():
     config = {"64": {17: (1.0, 1)}, "32": {5: (1.0, 1), 9: (1.0, 1)}}
     batcher = planner_for([(3, 64, 64), (1, 32, 32), (12, 64, 64)], bucket_config=config, short_clips="repeat_last")
-    shapes = [[bucket.shape for bucket in batcher.buckets.odds(clip)] for clip in range(3)]
+    shapes = [[bucket.shape for bucket in batcher.items.odds(clip)] for clip in range(3)]
     assert shapes == [[(5, 32, 32)], [(5, 32, 32)], [(9, 32, 32)]]
 
 

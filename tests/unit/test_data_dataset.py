@@ -14,7 +14,7 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.commands.scan import scan
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from tests.made_clips import FOOTAGE, numbered_frames, write_table, write_video

@@ -15,7 +15,8 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
-from mindone_opensora.data.dataset import Companion, load_dataset
+from mindone_opensora.data.dataset import Companion
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.media.source import BadClip

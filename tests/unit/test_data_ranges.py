@@ -9,9 +9,10 @@ from PIL import Image
 
 from mindone_opensora import UserError, read_clip
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.cache import Cache, Contents, Encoder, fill_cache
+from mindone_opensora.data.cache import Cache, Contents, Encoder
+from mindone_opensora.data.cache_filling import fill_cache
 from mindone_opensora.data.columns import parse_cut
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.media import container
 from mindone_opensora.media.excerpt import Moment
 from mindone_opensora.media.video import open_clip

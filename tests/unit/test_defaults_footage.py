@@ -14,10 +14,12 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.buckets import Buckets
-from mindone_opensora.data.cache import Cache, Encoder, fill_cache
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.cache import Cache, Encoder
+from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.inspection import load_dataset
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.loader import Loader
-from mindone_opensora.data.losses import footage_share, require_most_of_the_table
+from mindone_opensora.data.losses import footage_share, require_most_of_each_table
 from mindone_opensora.data.windows import window_starts
 from mindone_opensora.media.transforms import fit_frame
 from tests.made_clips import dataset_of_sizes, frame_numbers, numbered_frames, write_table, write_video
@@ -70,7 +72,7 @@ def test_a_few_epochs_from_a_cache_see_the_whole_clip(tmp_path):
 def test_the_windows_of_a_clip_and_their_share_of_it(seconds, changes, windows, share):
     data, dataset = config_of(WAN, **changes).data, dataset_of_sizes([(16 * seconds, 480, 832)])
     assert len(window_starts(int(16 * seconds), 81, data)) == windows
-    assert footage_share(dataset, Buckets(dataset.sizes, data), is_cached=True) == pytest.approx(share, abs=1e-3)
+    assert footage_share(Items(dataset, data), is_cached=True) == pytest.approx(share, abs=1e-3)
 
 
 def test_scan_gives_the_share_of_the_footage_and_counts_dropped_clips_against_it(tmp_path, script):
@@ -196,12 +198,12 @@ def test_a_job_stops_if_much_of_its_table_is_lost(command, tmp_path, script):
 )
 def test_clips_that_fit_no_bucket_count_as_lost_unless_they_were_to_be_dropped(stills, changes, stops):
     dataset = dataset_of_sizes([(1, 480, 832)] * stills + [(81, 480, 832)] * (20 - stills))
-    buckets = Buckets(dataset.sizes, config_of("wan/2.1-i2v-14b-480p-lora", **changes).data)
+    items = Items(dataset, config_of("wan/2.1-i2v-14b-480p-lora", **changes).data)
     if stops:
         with pytest.raises(UserError, match=r"3 of the 20 rows.*3 are shorter than every bucket.*max_lost_share 0.15"):
-            require_most_of_the_table(dataset, buckets)
+            require_most_of_each_table(items)
     else:
-        require_most_of_the_table(dataset, buckets)
+        require_most_of_each_table(items)
 
 
 def test_clips_that_fail_in_training_count_too(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.trigger import has_placeholder, with_trigger
 from mindone_opensora.sampling.prompt_files import prompt_rows
 from tests.unit.test_prepare import rows

@@ -7,7 +7,7 @@ import pytest
 from mindone_opensora import UserError
 from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.data.captions import caption_loss
-from mindone_opensora.data.dataset import load_dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.losses import warn_of_caption_losses
 from mindone_opensora.encoders import tokenizer
 from mindone_opensora.encoders.text import TextEncoder

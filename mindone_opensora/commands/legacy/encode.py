@@ -10,7 +10,8 @@ from mindone_opensora.base.errors import UserError, listing, overflow_remedy
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import EmbedConfig, EncodeConfig, EncodingConfig
 from mindone_opensora.data.captions import clean_caption
-from mindone_opensora.data.dataset import Dataset, load_dataset
+from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.old_caches import prompt_stem, stored_path, write_arrays
 from mindone_opensora.data.table import read_table
 from mindone_opensora.data.text_files import printable
@@ -32,7 +33,7 @@ def _table_folder(csv_path: str) -> Path:
 
 
 def _captions(config: EmbedConfig, folder: Path) -> dict[Path, str]:
-    table = read_table(config.table.as_data())
+    table = read_table(config.table.as_data(), with_details=False)
     texts: dict[Path, str] = {}
     for row, (name, caption) in enumerate(zip(table.names, table.captions, strict=True), 1):
         if not (name and caption):

@@ -71,7 +71,7 @@ def _architecture(parts: PipelineConfig, start: Start) -> CogVideoXConfig:
 def _check_data(data: DataConfig, sizes: CogVideoXConfig) -> None:
     if data.image_list and not sizes.takes_image:
         raise UserError("image_column is set, but this model is text to video.", "Unset it, or use an I2V model.")
-    if not (data.image_size or data.bucket_config):
+    if not all(each.image_size or each.bucket_config or each.has_listed_buckets for each in data.each_dataset()):
         raise UserError("The size to train at is not given.", "Pass --train_resolution, as in 49x480x720.")
     _check_shapes([shape for _, shapes in data.batch_shapes() for shape in shapes], sizes)
 

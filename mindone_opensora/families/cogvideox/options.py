@@ -64,6 +64,7 @@ def _with_size(settings: dict[str, Any]) -> dict[str, Any]:
 
 class ListsConfig(PipelineDataConfig):
     frame_step, released_sizes = FRAME_STEP, ((480, 720), (768, 1360))
+    size_options = (*PipelineDataConfig.size_options, "train_resolution")
 
     data_root: str | None = option(None, "Folder with lists of videos and prompts, in place of csv_path.", Trait.FREE)
     video_column: str | None = option(
@@ -88,6 +89,8 @@ class ListsConfig(PipelineDataConfig):
             named = given.get("video_column") or ("videos.txt" if given.get("caption_column") else "")
             if given.get("csv_path") and not Path(str(given["csv_path"])).expanduser().is_relative_to(root):
                 raise ValueError("data_root and csv_path both say where the clips are; unset one")
+            if given.get("datasets"):
+                raise ValueError("data_root and datasets both say where the clips are; unset one")
             implied["csv_path"] = str(Path(root, str(named)))
             given = {"cache_folder": str(Path(root, "cache")), **given, "data_root": root}
         return _with_size(given) | implied
@@ -131,7 +134,7 @@ class ListsConfig(PipelineDataConfig):
 
     @property
     def is_cached_by_default(self) -> bool:
-        return not self.csv_path  # the data_root that is yet to come brings a cache
+        return not (self.csv_path or self.datasets)  # the data_root that is yet to come brings a cache
 
     @property
     def image_list(self) -> Path | None:
@@ -195,8 +198,9 @@ class PreviewListsConfig(PreviewConfig):
 
 class CogVideoXTrainConfig(DiffusionConfig):
     alternatives = (
-        ("train_steps", "epochs"),
+        *DiffusionConfig.alternatives,
         ("data_root", "csv_path"),
+        ("data_root", "datasets"),
         ("model_path", "preset"),
         ("model_path", "transformer"),
         ("pretrained_model_path", "transformer"),

@@ -150,10 +150,17 @@ class Wan(DiffusionModel):
             return
         for shape in shapes:
             check_sides(shape.height, shape.width, release.side_step)
-        if data.target_fps != release.fps and any(shape.frames > 1 for shape in shapes):
-            log.warning(
-                "%s knows %d frames a second, and target_fps is %s.", release.repository, release.fps, data.target_fps
-            )
+        for own in data.each_dataset():
+            has_videos = any(shape.frames > 1 for _, sizes in own.batch_shapes() for shape in sizes)
+            if own.target_fps != release.fps and has_videos:
+                whose = f" for {own.csv_path}" if data.datasets else ""
+                log.warning(
+                    "%s knows %d frames a second, and target_fps is %s%s.",
+                    release.repository,
+                    release.fps,
+                    own.target_fps,
+                    whose,
+                )
 
     @classmethod
     def for_sampling(cls, architecture: DenoiserArchitecture, config: SampleConfig, facts: Fields) -> "Wan":

@@ -104,7 +104,7 @@ class WanLoraConfig(LoraConfig):
 class WanTrainConfig(DiffusionConfig):
     is_multilingual = True
     alternatives = (
-        ("train_steps", "epochs"),
+        *DiffusionConfig.alternatives,
         ("model_path", "preset"),
         ("model_path", "transformer"),
         ("pretrained_model_path", "transformer"),

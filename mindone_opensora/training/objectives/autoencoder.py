@@ -56,6 +56,11 @@ class Reconstruction(Objective):
 
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         self.check_shapes(shapes)
+        parts = dataset.parts_under(self.settings.data)
+        if any(each.mask or each.weight != 1 for each in dataset.details.values()) or any(
+            part.config.loss_weight != 1 or part.config.loss_mask_folder or part.config.loss_mask_path for part in parts
+        ):
+            log.warning("The clips' weights and loss masks are for denoisers, and a VAE's loss does not read them.")
 
     @abstractmethod
     def blocks(self, shape: BatchShape) -> Blocks: ...
