@@ -18,7 +18,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.media.frames import as_frames
 from mindone_opensora.media.write import write_lossless
-from mindone_opensora.sampling.generation import Callback, Generation
+from mindone_opensora.sampling.generation import Callback, Generation, progress
 from mindone_opensora.sampling.generator import LoadingGenerator, open_generator
 
 _OF_THE_COMMAND = options_with(SampleConfig, Trait.COMMAND)
@@ -125,6 +125,6 @@ class Pipeline:
             generation = Generation(self._generator, config, latents=latents, keeps_videos=True)
             embeddings = generation.embed(generation.requests, self._keeps_text_encoder)
             batches = generation.batches(generation.requests)
-            with generation.progress(len(batches), progress_bar, callback):
+            with progress([generation] * len(batches), progress_bar, callback):
                 videos = [video for batch in batches for video in generation.videos(batch, embeddings)]
         return videos[0] if isinstance(prompt, str) and len(videos) == 1 else np.stack(videos)

@@ -204,7 +204,7 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
         "--layout",
         choices=("diffusers", "original", "comfyui"),
         default="diffusers",
-        help="Whose tensor names to write, if there is a choice. ComfyUI reads the original ones. [%(default)s]",
+        help="Whose tensor names to write, if there is a choice. comfyui is for a LoRA or a single file. [%(default)s]",
     )
     parser.add_argument("--dtype", metavar="fp32|bf16|fp16", help="By default each tensor keeps its type.")
     parser.add_argument("--use_ema", choices=("True", "False"), default="True", type=str.capitalize, help="[True]")

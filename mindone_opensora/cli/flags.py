@@ -13,6 +13,8 @@ from typing import Any, Literal, NoReturn
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.cli.legacy.files import read_any_layers
+from mindone_opensora.cli.legacy.tables.lora_trainers import BASE_CONFIG, LAUNCH_FLAGS, NAME_THE_MODEL
+from mindone_opensora.cli.legacy.translate import with_launch_flags
 from mindone_opensora.cli.usual import USUAL
 from mindone_opensora.config.aliases import ALIASES, SIDES, option_hint, option_named
 from mindone_opensora.config.load import COMMAND_LINE, Config, Layer, options_of, resolve, takes_sides
@@ -166,21 +168,32 @@ def parse_config(
     for name in ("--family", "--objective"):  # they decide which other options there are
         first.add_argument(name, default=argparse.SUPPRESS)
     early = vars(first.parse_known_args(arguments)[0])
-    usual = choose_schema([])
-    layers = read_any_layers(early.pop("config"), TrainConfig if issubclass(usual, TrainConfig) else usual)
+    usual, path = choose_schema([]), early.pop("config")
+    is_training = issubclass(usual, TrainConfig)
+    if (
+        is_training
+        and not path
+        and {word[2:].partition("=")[0] for word in arguments if word[:2] == "--"} & {*NAME_THE_MODEL}
+    ):
+        path = BASE_CONFIG
+    layers = read_any_layers(path, TrainConfig if is_training else usual)
     schema = choose_schema([*layers, Layer(COMMAND_LINE, early)])
     parser.usage = parser.format_usage().removeprefix("usage: ").rstrip() + " [--OPTION VALUE ...]"
     add_options(parser, schema)
+    for name, rule in LAUNCH_FLAGS.items() if is_training else ():
+        add_option(parser, name, rule.kind, argparse.SUPPRESS)
     values, options = parser.parse(arguments), options_of(schema)
     given = [name for name in options if name in values]
     flags = {name: flag_value(name, options[name].field.annotation, values.pop(name)) for name in given}
     flags |= {side: values.pop(side) for side in SIDES if side in values}
+    if foreign := {name: values.pop(name) for name in LAUNCH_FLAGS if name in values}:
+        flags = with_launch_flags(LAUNCH_FLAGS, foreign, flags, layers, schema)
     config = resolve(schema, [*layers, Layer(COMMAND_LINE, flags)])
     if isinstance(config, SampleConfig) and os.path.isfile(path := config.sampling.prompt_path or ""):
-        from mindone_opensora.sampling.prompt_files import shared_settings
+        from mindone_opensora.sampling.prompt_files import settings_in
 
         sizes = {*SIDES, "image_size", "resolution"}
         decided = {*flags, *(sizes if sizes & flags.keys() else ())}
-        of_prompts = Layer(path, shared_settings(Path(path), decided))
+        of_prompts = Layer(path, settings_in(Path(path), decided))
         return resolve(schema, [*layers, of_prompts, Layer(COMMAND_LINE, flags)]), values
     return config, values

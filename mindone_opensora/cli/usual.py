@@ -23,19 +23,24 @@ USUAL = {
         "output_path caption trigger_word caption_url caption_model val_fraction min_seconds max_seconds",
     ),
     "download": Usual(f"-c {_CONFIG}", f"{_WEIGHTS} ckpt_path"),
-    "scan": Usual(f"data/train.csv -c {_CONFIG}", f"video_folder caption_column table_encoding use_ranges {_SIZE}"),
+    "scan": Usual(
+        f"data/train.csv -c {_CONFIG}", f"dataset_config video_folder caption_column table_encoding use_ranges {_SIZE}"
+    ),
     "plan": Usual(
         f"-c {_CONFIG} --csv_path data/train.csv --cards 8",
-        f"csv_path {_SIZE} train_steps epochs zero_stage sequence_parallel_shards use_recompute max_device_memory",
+        f"csv_path dataset_config {_SIZE} train_steps epochs "
+        "zero_stage sequence_parallel_shards use_recompute max_device_memory",
     ),
     "cache": Usual(
         f"-c {_CONFIG} --csv_path data/train.csv --cache_folder cache",
-        f"{_TABLE} cache_folder {_SIZE} views_per_clip model_path",
+        f"{_TABLE} dataset_config cache_folder {_SIZE} views_per_clip model_path",
     ),
     "train": Usual(
         f"-c {_CONFIG} --csv_path data/train.csv --val_csv_path data/val.csv --output_path outputs/run",
-        f"csv_path val_csv_path output_path cache_folder {_WEIGHTS} {_SIZE} train_steps epochs start_learning_rate "
-        "lora_rank lora_alpha ckpt_save_steps val_steps resume zero_stage sequence_parallel_shards trackers",
+        f"csv_path dataset_config val_csv_path output_path cache_folder {_WEIGHTS} {_SIZE} "
+        "train_steps epochs start_learning_rate lora_rank lora_alpha initial_lora_path base_lora_path expert "
+        "trigger_word preview_prompt_path ckpt_save_steps val_steps resume zero_stage "
+        "sequence_parallel_shards trackers",
     ),
     "evaluate": Usual(
         "outputs/run outputs/other --val_csv_path data/val.csv",

@@ -29,9 +29,10 @@ from mindone_opensora.weights.lora.files import (
     write_comfy_lora,
     write_lora,
 )
+from mindone_opensora.weights.lora.of_runs import as_published, training_notes, with_side
 from mindone_opensora.weights.model import Paths, Strengths, is_local_lora_file, open_model
 from mindone_opensora.weights.pipeline import denoiser_sources
-from mindone_opensora.weights.run import is_run, sampling_defaults
+from mindone_opensora.weights.run import SIDES, expert_sources, is_run, names_an_expert, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX, SPATIAL_VAE
 from mindone_opensora.weights.store import COMPUTED, Weights, tensors_of, with_tensors
@@ -65,8 +66,20 @@ def convert(
     lora_strength: Strengths | None = None,
     layout: str = "diffusers",
 ) -> None:
-    """Write `source` as a model folder, or as one file if `to` or the target's suffix says so."""
+    """Write `source` as a model folder, or as one file if `to` or the target's suffix says so.
+
+    A run of two experts becomes two of them.
+    """
     file_format = _file_format(target, to)
+    if pair := expert_sources(source):
+        _refuse_source(target, [Path(source).expanduser()])
+        targets = [with_side(target, side) if file_format else target / f"{side}_noise" for side in SIDES]
+        for each in targets:  # so that no half of a pair is written
+            _refuse_foreign(each, file_format)
+        options: dict[str, Any] = {"to": to, "dtype": dtype, "ema": ema, "layout": layout}
+        for own, each in zip(pair, targets, strict=True):
+            convert(own, each, config=config, lora_path=lora_path, lora_strength=lora_strength, **options)
+        return
     weights, kind, settings = _open(source, target, file_format, config, dtype, ema, lora_path, lora_strength)
     weights = _checked(weights, kind, settings, complete=file_format != "ckpt")
     _write(weights, settings, target, file_format, dtype, layout)
@@ -121,7 +134,7 @@ def _open(
     with _writing(target):
         _refuse_source(target, [Path(source).expanduser()])
         _refuse_foreign(target, file_format)
-    if denoisers := denoiser_sources(source):
+    if not names_an_expert(source) and (denoisers := denoiser_sources(source)):
         if len(denoisers) > 1:
             raise UserError(f"{source} has two experts.", f"Convert one at a time: {' or '.join(denoisers)}.")
         log.info("%s is a whole pipeline, of which the transformer is taken.", source)
@@ -133,6 +146,7 @@ def _open(
     _refuse_source(target, [*weights.files, *(file.parent for file in weights.files)])
     if lora.is_adapter(weights):
         refuse_unknown_strength(weights)
+        weights = as_published(weights)
         kind, settings = lora.LORA, {**weights.config, "architectures": [lora.LORA]}
     else:
         kind, settings = identify(weights, read_overrides(config, weights) if config else None)
@@ -210,16 +224,21 @@ def _writing(target: Path) -> Iterator[None]:
 
 
 def _write_original(
-    weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None
+    weights: Weights, settings: dict[str, Any], target: Path, file_format: str | None, dtype: str | None, layout: str
 ) -> None:
     is_lora = lora.is_adapter(weights)
     stored_as = format_of_lora(weights) if is_lora else known_formats()[settings["architectures"][0]]
-    if not stored_as or not stored_as.original_name(next(iter(weights.shapes))):
+    name = next(iter(weights.shapes))
+    if not stored_as or not (
+        stored_as.comfy_name(name) if is_lora and layout == "comfyui" else stored_as.original_name(name)
+    ):
         raise UserError(f"{weights.origin} can be written in one layout only.", "Leave out --layout.")
     if file_format not in (None, "safetensors"):
         raise UserError(f"That layout has no {file_format} files.", "Name a folder or a .safetensors file.")
     if is_lora:
-        write_comfy_lora(target if file_format else target / FILE_NAME, in_type(weights, dtype), stored_as, settings)
+        write_comfy_lora(
+            target if file_format else target / FILE_NAME, weights, stored_as, settings, training_notes(weights), dtype
+        )
     else:
         write_original(weights, settings, stored_as, target, bool(file_format), dtype)
 
@@ -234,9 +253,14 @@ def _write(
 ) -> None:
     with _writing(target):
         if layout != "diffusers":
-            _write_original(weights, settings, target, file_format, dtype)
+            _write_original(weights, settings, target, file_format, dtype, layout)
         elif lora.is_adapter(weights) and file_format in (None, "safetensors") and format_of_lora(weights):
-            write_lora(target if file_format else target / FILE_NAME, in_type(weights, dtype), settings)
+            write_lora(
+                target if file_format else target / FILE_NAME,
+                in_type(weights, dtype),
+                settings,
+                training_notes(weights),
+            )
             log.info("diffusers' load_lora_weights takes %s", target)
         elif file_format:
             write_file(weights, settings, target, file_format, dtype)

@@ -13,9 +13,11 @@ from mindone_opensora.weights.hubs import HubSource, is_hub_name, recorded_files
 from mindone_opensora.weights.pipeline import encoder_sources
 
 START, _TEXT, _VGG = "pretrained_model_path", "t5_model_name_or_path", "vgg_checkpoint"
+SECOND_START = f"{START}_2"  # of the low-noise expert
 # The options that name a job's weights, and what has the size of the released ones without a download.
 STAND_INS: dict[str, str | None] = {
     START: None,
+    SECOND_START: None,
     "vae_checkpoint": "random:full",
     _TEXT: "random:xxl",
     "image_encoder_path": "random:full",
@@ -36,7 +38,7 @@ def _is_needed(option: str, config: TrainConfig) -> bool:
     if option == _VGG and isinstance(config, VaeTrainConfig):
         return bool(config.loss.perceptual_loss_weight) or (validates and config.validation.eval_lpips)
     if option == _TEXT and isinstance(config, DiffusionConfig) and in_old_files(config.data, "text"):
-        return validates or bool(config.preview.preview_prompts)
+        return validates or config.preview.has_prompts
     return option != "disc_checkpoint"  # which is never a hub's
 
 
@@ -53,9 +55,12 @@ def downloads_of(config: TrainConfig) -> list[Download]:
     settings = flat_settings(config)
     if is_hub_name(pipeline := settings.get("model_path") or ""):
         HubSource(pipeline).answers_soon()
+    sources = weight_sources(config)
+    if isinstance(config, DiffusionConfig) and config.model.side() == "both":
+        sources[SECOND_START] = config.model.of_expert("low").source() or ""
     return [
         Download(option if settings.get(option) else "model_path", source, *HubSource(source).size())
-        for option, source in weight_sources(config).items()
+        for option, source in sources.items()
         if is_hub_name(source) and _is_needed(option, config)
     ]
 
@@ -63,7 +68,7 @@ def downloads_of(config: TrainConfig) -> list[Download]:
 def _open_for_training(config: TrainConfig) -> None:
     from mindone_opensora.encoders.lpips import Perceptual  # these import MindSpore
     from mindone_opensora.sampling.settings import Defaults
-    from mindone_opensora.training.objectives.denoising import Denoising
+    from mindone_opensora.training.objectives.expert_pair import open_denoising
     from mindone_opensora.training.objectives.objective import open_objective
 
     if not isinstance(config, DiffusionConfig):
@@ -71,8 +76,8 @@ def _open_for_training(config: TrainConfig) -> None:
         if isinstance(config, VaeTrainConfig) and _is_needed(_VGG, config):
             Perceptual(config.lpips, config.runtime.dtype).check()
         return
-    objective = Denoising(config)
-    model, _ = objective.model, objective.start.weights
+    objective = open_denoising(config)
+    model, _ = objective.model, ([start.weights for start in objective.starts.values()], objective.start_loras)
     Defaults.of(model)  # previews and samples read the scheduler
     for encoder in model.video_encoders():
         encoder.check()

@@ -13,10 +13,13 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.stored import stored_config
 from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.data.cache import without_stores
+from mindone_opensora.modeling.start_loras import as_it_began
 from mindone_opensora.training.best import read_best
 from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.expert_pair import open_denoising
 from mindone_opensora.training.sources import SOURCE_OPTIONS
 from mindone_opensora.weights import run
+from mindone_opensora.weights.lora.kept import BASE_LORAS
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -32,18 +35,27 @@ class Subject(NamedTuple):
 
     def objective(self) -> Denoising:
         """As for resuming the run. It holds no starting weights of a whole model."""
-        return Denoising(self.config, self.checkpoints[-1].resumed_config)
+        return open_denoising(self.config, self.checkpoints[-1].resumed_config)
 
     def objective_at_the_start(self) -> Denoising:
-        """Raise a UserError if the weights that a whole model began with are gone."""
+        """Raise a UserError if the weights that the run began with are gone. A LoRA's checkpoint names its model."""
+        if self.checkpoints[-1].is_lora:
+            objective = self.objective()
+            for name, each in objective.starts.items():
+                objective.start_loras[name] = as_it_began(
+                    objective.start_loras[name], each, objective.model.architecture
+                )
+            return objective
         config, start = self.config, self.checkpoints[-1].record.get("start")
         if start:
             model = config.model.model_copy(update={"pretrained_model_path": start["source"]})
-            objective = Denoising(config.model_copy(update={"model": model}))
+            objective = open_denoising(config.model_copy(update={"model": model}))
             if objective.start.record().get("sampled_digest") != start.get("sampled_digest"):
                 raise UserError(f"{start['source']} holds other weights now.")
+            if objective.start_loras["denoiser"].record.get(BASE_LORAS) != start.get(BASE_LORAS):
+                raise UserError("base_lora_path holds other LoRAs now.")
             return objective
-        objective = Denoising(config)
+        objective = open_denoising(config)
         # An earlier release noted only the option, which may name a run that has gone on since.
         if (weights := objective.start.weights) and (source := weights.files[0].with_name(run.RECORD)).exists():
             own = self.checkpoints[-1].path / run.RECORD

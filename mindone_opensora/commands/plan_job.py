@@ -68,6 +68,8 @@ def job_report(
     batcher = Batcher(dataset, data, run.seed, group, FAMILIES[config.family].cost)
     summary, (stored, trained) = batcher.summary(), parameters
     steps = run.train_steps or (run.epochs or 1) * summary["updates"]
+    if isinstance(config, DiffusionConfig) and config.model.side() == "both":
+        stored, trained = 2 * stored, 2 * trained
     checkpoint = 4 * ((1 + config.optimizer.use_ema) * stored + 2 * trained)
     kept = min(run.ckpt_max_keep, math.ceil(steps / run.ckpt_save_steps) if run.ckpt_save_steps else run.ckpt_max_keep)
     kept += bool(config.validation.val_csv_path)  # the best
@@ -83,8 +85,9 @@ def job_report(
         "checkpoints_kept": kept,
         **({"datasets": summary["datasets"]} if data.datasets else {}),
     }
-    if isinstance(config, DiffusionConfig) and config.adapters().lora_rank:
+    if isinstance(config, DiffusionConfig) and config.trains_lora:
         report["older_lora_bytes"] = checkpoint - 8 * trained
+        report["lora_file_bytes"] = 2 * stored
     if times:
         hours = steps / summary["updates"] * _epoch_seconds(summary, times, setup, replicas) / 3600
         report["estimated_cache_bytes"] = _cache_bytes(times.model, batcher.items)
@@ -116,6 +119,7 @@ def print_job(job: dict[str, Any]) -> None:
     print(f"A checkpoint takes {shown_size(size)}. Up to {kept} are kept while another is saved, which takes {room}.")
     if "older_lora_bytes" in job:
         print(f"Each older LoRA stays without its optimizer state, and takes {shown_size(job['older_lora_bytes'])}.")
+        print(f"Each save also leaves {shown_size(job['lora_file_bytes'])} in loras/.")
     if "estimated_hours" in job:
         print(f"A cache would take an estimated {shown_size(job['estimated_cache_bytes'])}.")
         hours = f"{job['estimated_hours']:,.2f} hours, or {job['estimated_card_hours']:,.2f} card-hours"

@@ -20,8 +20,9 @@ from mindone_opensora.parallel.topology import Group, Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
 from mindone_opensora.reports.gallery import write_gallery
 from mindone_opensora.sampling.files import latent_files, read_latents, reserve_stem, write_latents, write_video
-from mindone_opensora.sampling.generation import Generation, join_clips
+from mindone_opensora.sampling.generation import Generation, join_clips, progress
 from mindone_opensora.sampling.generator import Embeddings, open_generator
+from mindone_opensora.sampling.job import Job, job_of
 from mindone_opensora.sampling.requests import given_prompts
 from mindone_opensora.sampling.unfinished import Left, Remains, job_digest, what_is_left
 from mindone_opensora.weights.store import Weights
@@ -44,25 +45,26 @@ def sample(config: SampleConfig) -> list[Path]:
 
 def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
     generator = open_generator(config, topology)
-    generation = Generation(generator, config)
-    log.info("Making %d frame(s) of %dx%d", *generation.settings.shape)
+    job = job_of(generator, config)
+    for shape in dict.fromkeys(generation.settings.shape for generation in job.generations):
+        log.info("Making %d frame(s) of %dx%d", *shape)
     folder = Path(config.sampling.output_path)
     folder.mkdir(parents=True, exist_ok=True)
-    job = job_digest(generation, generator.experts)
-    left, remains = what_is_left(generation, folder, job), Remains(folder)
-    left = _agreed(left, generation, topology.world)
-    if done := len(generation.requests) - len(left.requests):
-        log.info("%d of %d samples are in %s already; making the rest.", done, len(generation.requests), folder)
+    digest = job_digest(job, generator.experts)
+    left, remains = what_is_left(job, folder, digest), Remains(folder)
+    left = _agreed(left, job, topology.world)
+    if done := len(job.requests) - len(left.requests):
+        log.info("%d of %d samples are in %s already; making the rest.", done, len(job.requests), folder)
 
     own = left.requests[topology.replica :: topology.replicas]
     requests = [request for request in own if request.number not in left.latents]
-    embeddings, batches = generation.embed(requests), generation.batches(requests)
-    writer = _Writer(generation, generator.weights, folder, job, left.stems, remains, writes=topology.sample.rank == 0)
+    embeddings, batches = job.embed(requests), job.batches(requests)
+    writer = _Writer(job, generator.weights, folder, digest, left.stems, remains, writes=topology.sample.rank == 0)
     try:
         for request in own:
             if request.number in left.latents:
                 writer.finish(request, left.latents[request.number])
-        with generation.progress(len(batches), topology.is_rank_zero):
+        with progress([job.generation_of(batch[0]) for batch in batches], topology.is_rank_zero):
             for batch in batches:
                 writer.make(batch, embeddings)
     except KeyboardInterrupt:
@@ -80,15 +82,18 @@ def _sample(config: SampleConfig, topology: Topology) -> list[Path]:
     return written
 
 
-def _agreed(left: Left, generation: Generation, world: Group) -> Left:
+def _agreed(left: Left, job: Job, world: Group) -> Left:
     """No rank may write before all have looked. Ranks that see different folders start afresh."""
     seen = Exchange(world).texts(value_digest([[each.number for each in left.requests], sorted(left.latents)]))
-    return left if len(set(seen)) == 1 else Left(generation.requests, {}, {})
+    return left if len(set(seen)) == 1 else Left(job.requests, {}, {})
 
 
 def _reserve(generation: Generation, weights: Weights, request: SampleRequest, folder: Path, job: str) -> Path:
     config, vae = generation.config, generation.model.vae
-    per_prompt = {"sampling": {"captions", "prompt_path"}, "conditioning": {"reference_path", "mask_strategy"}}
+    per_prompt = {
+        "sampling": {"captions", "prompt_path", "row_settings"},
+        "conditioning": {"reference_path", "mask_strategy"},
+    }
     settings = {
         "prompt": request.prompt,
         "repeat": request.repeat,
@@ -117,44 +122,46 @@ class _Writer:
 
     def __init__(
         self,
-        generation: Generation,
+        job: Job,
         weights: Weights,
         folder: Path,
-        job: str,
+        digest: str,
         stems: dict[int, Path],
         remains: Remains,
         writes: bool,
     ) -> None:
         self.weights, self.remains = weights, remains
-        self.generation, self.folder, self.job, self.stems, self.writes = generation, folder, job, dict(stems), writes
-        self.settings, video = generation.config.sampling, generation.config.video
-        self.fps = video.save_fps or video.fps
+        self.job, self.folder, self.digest, self.stems, self.writes = job, folder, digest, dict(stems), writes
+        self.settings = job.config.sampling
         self.keeps_latents = self.settings.save_latent or not self.settings.use_vae_decode
         self.written: dict[int, Path] = {}
 
     def _write(self, request: SampleRequest, pixels: np.ndarray) -> None:
         if self.writes:
-            stem = self.stems[request.number]
-            self.written[request.number] = write_video(stem, pixels, self.settings.save_format, self.fps)
+            stem, video = self.stems[request.number], self.job.generation_of(request).config.video
+            fps = video.save_fps or video.fps
+            self.written[request.number] = write_video(stem, pixels, self.settings.save_format, fps)
             latent_files(stem)[0].unlink(missing_ok=True)
 
     def finish(self, request: SampleRequest, latents: Path) -> None:
-        clips = [self.generation.decode(np.array(clip)) for clip in read_latents(latents)]
-        self._write(request, join_clips(clips, self.generation.overlap))
+        generation = self.job.generation_of(request)
+        clips = [generation.decode(np.array(clip)) for clip in read_latents(latents)]
+        self._write(request, join_clips(clips, generation.overlap))
 
     def make(self, batch: Sequence[SampleRequest], embeddings: Embeddings) -> None:
         """Latents reach the disk before decoding starts, and stay there if it fails."""
+        generation = self.job.generation_of(batch[0])
         stored: dict[int, Path] = {}
 
         def store(loops: Sequence[np.ndarray]) -> None:
             for request, own in zip(batch, np.stack(loops, 1), strict=True):
                 if request.number not in self.stems:
                     self.remains.free_name(prompt_stem(request.number, request.prompt))
-                    self.stems[request.number] = _reserve(self.generation, self.weights, request, self.folder, self.job)
+                    self.stems[request.number] = _reserve(generation, self.weights, request, self.folder, self.digest)
                 stored[request.number] = write_latents(self.stems[request.number], own, self.keeps_latents)
 
         try:
-            for index, pixels in enumerate(self.generation.videos(batch, embeddings, store if self.writes else None)):
+            for index, pixels in enumerate(generation.videos(batch, embeddings, store if self.writes else None)):
                 self._write(batch[index], pixels)
         except Exception:
             if stored:

@@ -27,6 +27,7 @@ ALIASES = {
     "lora_targets": ("target_modules",),
     "target_modules": ("lora_targets",),
     "report_to": ("trackers",),
+    "validation_dataset_file": ("preview_prompt_path",),
 }
 SIDES = ("height", "width")  # together they are image_size
 # Stored configs still hold these with empty values, in their section `reuse`.
@@ -58,6 +59,7 @@ _SAME_MEANING = {
     "optim_eps": "adam_epsilon",
     "scheduler": "lr_scheduler",
     "ckpt_save_epochs": "save_every_n_epochs",
+    "dataset_config": "dataset_file dataset_toml",
     "device_target": "device",
 }
 _PLACES = dict.fromkeys(("dir", "directory", "folder", "file"), "path")

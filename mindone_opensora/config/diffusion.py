@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.config.buckets import Frames, Side
 from mindone_opensora.config.encoders import TextConfig, VaeConfig, text_stand_in
@@ -14,6 +14,38 @@ from mindone_opensora.config.section import Section, Trait, option
 
 class StartConfig(Section):
     pretrained_model_path: str | None = option(None, "Weights to start from; by default the model is new.", Trait.FREE)
+    initial_lora_path: list[str] = option(
+        [], "A LoRA to continue, with its own ranks and layers; for two experts, one for each.", Trait.FREE
+    )
+    initial_lora_strength: list[Annotated[float, Field(gt=0)]] = option([], "Factor on it; by default 1.", Trait.FREE)
+    base_lora_path: list[str] = option([], "LoRAs to merge into the starting weights as they load.", Trait.FREE)
+    base_lora_strength: list[float] = option([], "Factor on all of those, or on each; by default 1.")
+
+    @field_validator(
+        "initial_lora_path", "initial_lora_strength", "base_lora_path", "base_lora_strength", mode="before"
+    )
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [] if value in (None, ["None"]) else value if isinstance(value, list | tuple) else [value]
+
+    @model_validator(mode="after")
+    def _strengths_have_loras(self) -> "StartConfig":
+        for kind in ("initial", "base"):
+            if getattr(self, f"{kind}_lora_strength") and not getattr(self, f"{kind}_lora_path"):
+                raise ValueError(f"{kind}_lora_strength needs {kind}_lora_path")
+        return self
+
+    def side(self) -> str | None:
+        """Return which of a model's two experts the run trains: high, low or both."""
+        return None
+
+    def of_expert(self, side: str) -> "StartConfig":
+        """Return the options with which a run trains one of the two alone."""
+        return self
+
+    def turn_length(self) -> int:
+        """Return the most updates in a row that each of two experts has in a round."""
+        return 1
 
     def source(self) -> str | None:
         """Return the path or hub name of the denoiser's first weights."""
@@ -45,6 +77,7 @@ class PreviewConfig(Section):
 
     preview_prompts: list[str] = option([], "Prompts to sample at each validation, always with the same noise.")
     preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
+    preview_prompt_path: str | None = option(None, "Those prompts from a file, each with its own images and settings.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
     preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
     preview_guidance_scale: float | None = option(None, "Guidance of a preview; by default the model's own.", ge=0)
@@ -53,7 +86,13 @@ class PreviewConfig(Section):
     def _has_an_image_for_each_prompt(self) -> "PreviewConfig":
         if self.preview_images and len(self.preview_images) != len(self.preview_prompts):
             raise ValueError("preview_images must name one image for each of preview_prompts")
+        if self.preview_prompt_path and (self.preview_prompts or self.lists()):
+            raise ValueError("preview_prompt_path and another option both give the previews' prompts; unset one")
         return self
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.preview_prompts or self.preview_prompt_path or self.lists())
 
     def lists(self) -> tuple[Path, Path] | None:
         """Return the files that list the prompts and their images, if the previews come from files."""
@@ -61,6 +100,11 @@ class PreviewConfig(Section):
 
 
 class DiffusionConfig(TrainConfig):
+    alternatives = (
+        *TrainConfig.alternatives,
+        ("preview_prompt_path", "preview_prompts"),
+        ("preview_prompt_path", "preview_images"),
+    )
     needs_captions = splits_samples = True
     has_null_caption: ClassVar[bool] = False  # or else a dropped caption is the empty text
 
@@ -71,10 +115,18 @@ class DiffusionConfig(TrainConfig):
     @abstractmethod
     def adapters(self) -> LoraConfig: ...
 
+    @property
+    def trains_lora(self) -> bool:
+        return bool(self.adapters().lora_rank or self.model.initial_lora_path)
+
+    @property
+    def preserves(self) -> bool:
+        return any(each.preservation_weight for each in self.data.each_dataset())
+
     def caption_dropout(self) -> float:
         section = next((part for _, part in self if isinstance(part, DropoutConfig)), DropoutConfig())
         if section.class_dropout_prob is None:
-            return 0.0 if self.adapters().lora_rank else 0.1
+            return 0.0 if self.trains_lora else 0.1
         return section.class_dropout_prob
 
     def empty_caption_share(self) -> float:

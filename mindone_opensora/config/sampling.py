@@ -59,6 +59,9 @@ class SamplingConfig(Section):
     prompt_path: str | None = option(
         None, "Prompts from a file: the lines of a .txt, or a .csv, .json or .toml.", Trait.COMMAND, Trait.MACHINE
     )
+    row_settings: list[str] = option(
+        [], "Options that each row of that file sets for itself; by default those that no flag sets.", Trait.COMMAND
+    )
     text_embed_folder: str | None = option(
         None, "Prompts as the .npz embeddings of infer_t5.py, in name order.", Trait.COMMAND, Trait.PER_MODEL
     )

@@ -96,6 +96,11 @@ class RunConfig(Section):
     traits = (Trait.FREE,)
 
     output_path: str | None = option(None, "Folder for checkpoints, metrics and previews.")
+    output_name: str | None = option(
+        None,
+        "Begins the names of a LoRA's files; by default the name of output_path.",
+        pattern=r"^[^/\\\x00-\x1f]{1,60}$",
+    )
     seed: int = option(42, "Decides the initial weights, the data order and all noise.", Trait.ORDERING, ge=0)
     train_steps: int | None = option(None, "Stop after this many updates in all.", ge=1)
     epochs: int | None = option(None, "Stop after this many passes over the data, unless train_steps is set.", ge=1)
@@ -173,6 +178,11 @@ class TrainConfig(CommandConfig):
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
         if self.run.train_steps is None and (self.run.epochs or 0) > MAX_EPOCHS:
             raise UserError(f"epochs is {self.run.epochs:,}, and the limit is {MAX_EPOCHS:,}.", "Use train_steps.")
+
+    @property
+    def preserves(self) -> bool:
+        """Whether each batch has a second pass, which holds a LoRA to its model."""
+        return False
 
     def cleans_captions(self) -> bool:
         return False

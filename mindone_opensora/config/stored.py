@@ -23,6 +23,7 @@ _BEFORE_IT_EXISTED = {
     "data_rules": 1,
     "max_lost_share": 1.0,
 }
+_NO_LORAS: dict[str, list] = {"base_lora_path": [], "base_lora_strength": [], "initial_lora_path": []}
 # Their defaults have differed between releases.
 _KEPT = (*_BEFORE_IT_EXISTED, "short_clips", "transform_name", "target_fps", "views_per_clip", "invert_image_scale")
 
@@ -32,7 +33,7 @@ def stored_options(settings: dict[str, Any]) -> dict[str, Any]:
     sections = (part for part in settings.values() if isinstance(part, dict))
     own = {name: value for part in sections for name, value in part.items()}
     choices = {name: settings[name] for name in ("family", "objective") if name in settings}
-    return DatasetOptions().model_dump(mode="json") | _BEFORE_IT_EXISTED | choices | own
+    return DatasetOptions().model_dump(mode="json") | _NO_LORAS | _BEFORE_IT_EXISTED | choices | own
 
 
 def as_it_began(config: Config, settings: dict[str, Any]) -> Config:

@@ -110,6 +110,7 @@ class EvaluationConfig(Section):
     captions: list[str] = option(
         [], "Prompts; by default the run's previews, or four held-out captions.", max_length=100
     )
+    prompt_path: str | None = option(None, "Those prompts from a file, each with its own images and settings.")
     reference_path: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default the run's.")
     sampling_steps: int | None = option(None, "Denoising steps; by default those of the run's previews.", ge=2, le=1000)

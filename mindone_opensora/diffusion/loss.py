@@ -10,6 +10,8 @@ from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.diffusion.process import Process
 
 NOISY_FRAMES = Field("x_mask", "float32", ("B", "T"))  # the others are given, and have the time 0
+LOSS_MASK = "loss_mask"  # [B, 1, T, H, W], on the latents' grid
+BOUND_WEIGHT = "bound_weight"  # for each sample, a factor on the variance's term alone
 
 
 def latent_field(name: str, channels: int) -> Field:
@@ -56,12 +58,14 @@ class DenoisingLoss(nn.Cell):
     `variance_term` takes both halves of the prediction, the clean and the noisy latents, the times and the weights.
     """
 
-    def __init__(self, denoiser: Denoiser, variance_term: nn.Cell | None = None) -> None:
+    def __init__(self, denoiser: Denoiser, variance_term: nn.Cell | None = None, is_masked: bool = False) -> None:
         super().__init__(auto_prefix=False)
         self.denoiser, self.variance_term = denoiser, variance_term
         self.details = () if variance_term is None else ("mse", "vb")
-        clean = () if variance_term is None else (latent_field("latents", denoiser.channels),)
-        weights = Field("weights", "float32", ("B", 1, "T", 1, 1))
+        clean = (
+            () if variance_term is None else (*sample_fields(BOUND_WEIGHT), latent_field("latents", denoiser.channels))
+        )
+        weights = latent_field("weights", 1) if is_masked else Field("weights", "float32", ("B", 1, "T", 1, 1))
         self.inputs = (latent_field("target", denoiser.channels), weights, *denoiser.fields, *clean)
         self.count, self.channels = len(denoiser.inputs), denoiser.channels
         self.has_further_channels, self.halves = denoiser.predicts_variance, ops.Split(1, 2)
@@ -77,17 +81,23 @@ class DenoisingLoss(nn.Cell):
         prediction, variance = self.halves(prediction)
         error = prediction - target
         mse = by_sample(error * error, weights)
-        bound = self.variance_term(prediction, variance, others[-1], noisy, timestep, weights)
+        bound = others[-2] * self.variance_term(prediction, variance, others[-1], noisy, timestep, weights)
         return (mse + bound).mean(), ops.cat((mse.mean().reshape(1), bound.mean().reshape(1), mse, bound))
 
 
+def frame_weights(x_mask: np.ndarray, sample_weights: np.ndarray | float) -> np.ndarray:
+    """Given frames are not scored."""
+    is_noisy = np.asarray(x_mask, np.float32)
+    return (is_noisy / is_noisy.mean(1, keepdims=True) * np.reshape(sample_weights, (-1, 1)))[:, None, :, None, None]
+
+
 def loss_inputs(process: Process, drawn: Batch, sample_weights: np.ndarray | float = 1.0) -> Batch:
-    """Add what the loss needs to `latents`, `noise`, `timestep` and `x_mask`. Given frames are not scored."""
+    """Add what the loss needs to `latents`, `noise`, `timestep`, `x_mask` and any loss mask."""
     latents, noise = drawn["latents"], drawn["noise"]
     times, is_noisy = np.asarray(drawn["timestep"], np.float32), np.asarray(drawn["x_mask"], np.float32)
-    weights = is_noisy / is_noisy.mean(1, keepdims=True) * np.reshape(sample_weights, (-1, 1))
     return drawn | {
         "noisy": process.add_noise(latents, noise, times[:, None] * is_noisy),
         "target": process.target(latents, noise, times),
-        "weights": weights[:, None, :, None, None],
+        "weights": frame_weights(is_noisy, sample_weights) * drawn.get(LOSS_MASK, 1),
+        BOUND_WEIGHT: np.ones(len(latents)),
     }

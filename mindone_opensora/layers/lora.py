@@ -1,6 +1,6 @@
 """Low-rank adapters on linear layers, for training. Sampling merges them into the weights instead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn
@@ -68,23 +68,29 @@ class Adapters:
         self._gate.set_data(to_device(from_array(np.full(1, on), self._gate.dtype)))
 
 
-def adapted_layers(network: nn.Cell, targets: Sequence[str]) -> dict[str, Linear]:
-    """The blocks' linear layers whose path ends in a target.
-
-    Blocks share one compiled graph, so a target must select the same layers in all of them.
-    """
-    blocks, chosen = {id(block) for block in network.units()}, {}
-    known: dict[str, None] = {}
+def block_layers(network: nn.Cell) -> dict[str, tuple[str, Linear]]:
+    """The blocks' linear layers by their paths, each with its path within its block."""
+    blocks, found = {id(block) for block in network.units()}, {}
     for block_path, block in network.cells_and_names():
         for path, layer in block.cells_and_names() if id(block) in blocks else ():
             if isinstance(layer, Linear) and _INSIDE_AN_ADAPTER not in path:
-                known[path] = None
-                if any(_ends_in(path, target) for target in targets):
-                    chosen[f"{block_path}.{path}"] = layer
-    for target in targets:
-        if not any(_ends_in(path, target) for path in known):
-            raise UserError(f"No layer of a block is called {target!r}.", f"Choose among {listing(list(known), 20)}.")
-    return chosen
+                found[f"{block_path}.{path}"] = path, layer
+    return found
+
+
+def _adapted_layers(network: nn.Cell, ranks: Mapping[str, int]) -> Iterator[tuple[str, Linear, int]]:
+    """Those whose path ends in a target, with its rank.
+
+    Blocks share one compiled graph, so a target must select the same layers in all of them.
+    """
+    layers = block_layers(network)
+    known = list(dict.fromkeys(place for place, _ in layers.values()))
+    for target in ranks:
+        if not any(_ends_in(place, target) for place in known):
+            raise UserError(f"No layer of a block is called {target!r}.", f"Choose among {listing(known, 20)}.")
+    for path, (place, layer) in layers.items():
+        if fitting := [rank for target, rank in ranks.items() if _ends_in(place, target)]:
+            yield path, layer, max(fitting)
 
 
 def _ends_in(path: str, target: str) -> bool:
@@ -92,19 +98,19 @@ def _ends_in(path: str, target: str) -> bool:
 
 
 def attach(
-    network: nn.Cell, targets: Sequence[str], rank: int, alpha: float, kernels: Kernels, switched: bool = False
+    network: nn.Cell, ranks: Mapping[str, int], alpha: float, kernels: Kernels, switched: bool = False
 ) -> Adapters:
     """Freeze the network and add a set of adapters that change nothing yet. Call it before anything is compiled.
 
-    A network may carry several sets. Those that are `switched` start switched on.
+    `ranks` are by the ends of layers' names. A network may carry several sets, and those that are `switched` start on.
     """
     for parameter in named_parameters(FrozenBase(network)).values():
         parameter.requires_grad = False
     gate = Parameter(from_array(np.ones(1), kernels.dtype), requires_grad=False) if switched else None
     layers = {}
-    for path, layer in adapted_layers(network, targets).items():
+    for path, layer, rank in _adapted_layers(network, ranks):
         layers[path] = LowRank(layer, rank, alpha / rank, gate, kernels)
         layer.adapters = nn.CellList([*(layer.adapters or ()), layers[path]])
     for name, parameter in named_parameters(network).items():
         parameter.name = name
-    return Adapters(network, layers, rank, alpha, gate)
+    return Adapters(network, layers, max(ranks.values()), alpha, gate)

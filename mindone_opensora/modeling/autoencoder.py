@@ -33,6 +33,10 @@ class LatentSpace(Protocol):
     def latent_size(self, frames: int, height: int, width: int) -> tuple[int, int, int]:
         return self.latent_frames(frames), height // self.downscale, width // self.downscale
 
+    def frames_of_first(self, count: int, frames: int) -> int:
+        """How many of a clip's frames its first `count` latent frames stand for. Usually the first stands for one."""
+        return 1 + (count - 1) * (frames - 1) // max(self.latent_frames(frames) - 1, 1) if count else 0
+
     def normalise(self, latents: np.ndarray) -> np.ndarray: ...
 
 

@@ -21,11 +21,21 @@ from mindone_opensora.weights.store import Weights
 class Start:
     """`resumed` is the `resumed_config` of a checkpoint that will supply the trained weights."""
 
-    def __init__(self, config: StartConfig, adapts: bool, resumed: Fields | None) -> None:
+    def __init__(self, config: StartConfig, adapts: bool, resumed: Fields | None, side: str = "high") -> None:
+        """If the run trains two experts, this is the start of one `side`."""
         if resumed and adapts != (named_class(resumed) == lora.LORA):
             raise UserError("A run cannot change between LoRA and full training.", "Start a new run from its weights.")
-        self.config, self.adapts, self.resumed = config, adapts, resumed
+        self.is_paired = config.side() == "both"
+        self.config = config.of_expert(side) if self.is_paired else config
+        self.adapts, self.resumed, self.side = adapts, resumed, self.config.side()
+        self._one_of_two = side if self.is_paired else None
         self.resumes_whole_model = bool(resumed) and not adapts
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """That of a LoRA which is resumed."""
+        assert self.resumed
+        return Checkpoint(Path(self.resumed["checkpoint"]), self.resumed.get("expert"))
 
     @cached_property
     def weights(self) -> Weights | None:
@@ -33,7 +43,7 @@ class Start:
         if self.resumes_whole_model:
             return None
         if self.resumed:
-            return frozen_base.base_of_run(Checkpoint(Path(self.resumed["checkpoint"])), self.config)
+            return frozen_base.base_of_run(self.checkpoint, self.config)
         if not (path := self.config.source()):
             return None
         if not self.adapts:
@@ -42,7 +52,7 @@ class Start:
         if lora.is_adapter(base):
             raise UserError(
                 f"{path} is a LoRA, and a new one needs a whole model to stand on.",
-                "Continue that run with --resume, or merge it first with `convert --lora_path`.",
+                "Name its model here, and continue it with initial_lora_path or merge it with base_lora_path.",
             )
         return base
 
@@ -56,11 +66,11 @@ class Start:
 
     def keep_base(self, output: Path) -> None:
         if self.adapts and self.weights:
-            frozen_base.keep(self.weights, output)
+            frozen_base.keep(self.weights, output, self._one_of_two)
 
     def use_kept_base(self, output: Path) -> None:
         if self.adapts and self.weights:
-            self.weights = frozen_base.as_kept(self.weights, output)
+            self.weights = frozen_base.as_kept(self.weights, output, self._one_of_two)
 
     def architecture(self, config_class: type[AnyArchitecture]) -> AnyArchitecture | None:
         """Return that of the checkpoint or of the given weights, or None for a new model."""

@@ -38,6 +38,7 @@ class DenoiserTime:
     dynamic: bool
     encodes_clips: bool
     encodes_texts: bool
+    preserves: bool = False  # with a further pass in each direction, and a forward one without the LoRA
 
     def _forward(self, shape: BatchShape, shards: int, dynamic: bool) -> tuple[float, float, float]:
         """Return the seconds of the blocks' products, of their attention, and of all else."""
@@ -64,9 +65,9 @@ class DenoiserTime:
         again = products + attention + rest - held.blocks * sum(spared[name] * getattr(kept, name) for name in spared)
         sharding = self.card.collective(4 * self.trained, setup.parts_from(2))
         sharding += (2 - kept.whole) * self.card.collective(2 * self.weights, setup.parts_from(3))
-        return (
-            products + attention + rest + backward + (1 - kept.whole) * again + sharding + self._encoders(shape, shards)
-        )
+        both_ways = products + attention + rest + backward + (1 - kept.whole) * again + sharding
+        plain = products + attention + rest + self.card.collective(2 * self.weights, setup.parts_from(3))
+        return both_ways + self.preserves * (both_ways + plain) + self._encoders(shape, shards)
 
     def update_seconds(self, setup: Setup) -> float:
         """The host's own work, with offload_optimizer, is not counted."""

@@ -35,8 +35,8 @@ class Setup(NamedTuple):
     @classmethod
     def of(cls, config: TrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
-        shards, accumulates = parallel.sequence_parallel_shards, config.optimizer.gradient_accumulation_steps > 1
-        recomputes = bool(config.run.use_recompute)
+        shards, recomputes = parallel.sequence_parallel_shards, bool(config.run.use_recompute)
+        accumulates = config.optimizer.gradient_accumulation_steps > 1 or config.preserves
         return cls(cards, parallel.zero_stage, recomputes, shards, parallel.offload_optimizer, accumulates)
 
     def keeping(self, kept: Kept) -> "Setup":

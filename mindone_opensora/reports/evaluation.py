@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _KIND = "evaluation"
-INCOMPARABLE = "These runs differ in their network, encoders or noising, so losses compare only within a group."
+INCOMPARABLE = (
+    "These weights differ in their network, expert, encoders or noising, so losses compare only within a group."
+)
 
 
 class Result(NamedTuple):
@@ -27,7 +29,8 @@ class Result(NamedTuple):
     is_marked_best: bool
     group: int  # of the results whose losses are of the same inputs
     loss_by_level: list[float]  # from data to noise
-    samples: list[dict[str, Any]]
+    samples: list[dict[str, Any]]  # of a run of two experts, they are the pair's
+    expert: str | None = None  # whose side of the boundary the loss is of
 
     @property
     def loss(self) -> float:
@@ -36,6 +39,10 @@ class Result(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.run}, " + (f"step {self.step}" if self.step else "starting weights")
+
+    @property
+    def whole_title(self) -> str:
+        return f"{self.title}, {self.expert}-noise expert" if self.expert else self.title
 
     def mean(self, score: str) -> float:
         return float(np.mean([sample[score] for sample in self.samples]))
@@ -50,16 +57,16 @@ def claim_folder(folder: Path) -> None:
 
 def _rows(results: Sequence[Result]) -> list[dict[str, Any]]:
     """Return them from the lowest loss to the highest, within each group."""
-    starts = {result.run: result.loss for result in results if not result.step}
+    starts = {(result.run, result.expert): result.loss for result in results if not result.step}
     rows: list[dict[str, Any]] = []
     for number, result in sorted(
         enumerate(results, 1), key=lambda each: (each[1].group, math.isnan(each[1].loss), each[1].loss)
     ):
         rank = 1 + sum(row["group"] == result.group for row in rows)
         rows.append(
-            {"rank": rank, "number": number, "title": result.title, **result._asdict(), "loss": result.loss}
+            {"rank": rank, "number": number, "title": result.whole_title, **result._asdict(), "loss": result.loss}
             | {
-                "change": result.loss / starts[result.run] - 1 if result.run in starts else None,
+                "change": result.loss / start - 1 if (start := starts.get((result.run, result.expert))) else None,
                 "motion": result.mean("motion"),
                 "flicker": result.mean("flicker"),
             }
@@ -76,9 +83,10 @@ def write_evaluation(folder: Path, results: Sequence[Result], facts: dict[str, A
     picture = embedded(chart(curves, "held-out loss", "noise level, from data (0) to noise (1)"), "image/svg+xml")
     caveat = INCOMPARABLE if has_groups else ""
     names = told_apart([result.run for result in results])  # the page is passed on, so it names no folder
-    titles = [result._replace(run=name).title for result, name in zip(results, names, strict=True)]
-    ranked = [row | {"title": titles[row["number"] - 1]} for row in rows]
-    columns = sorted(ranked, key=lambda row: row["number"])
+    named = [result._replace(run=name) for result, name in zip(results, names, strict=True)]
+    ranked = [row | {"title": named[row["number"] - 1].whole_title} for row in rows]
+    by_samples = {row["samples"][0]["file"]: row for row in reversed(in_order)}  # two experts make them together
+    columns = [row | {"title": named[row["number"] - 1].title} for row in reversed(by_samples.values())]
     shown = {"rows": ranked, "columns": columns, "levels": levels, "chart": picture, "caveat": caveat}
     write_page(folder / "index.html", _KIND, title="Evaluation", facts=for_display(facts), **shown)
     print(f"{'rank':>4}  {'loss':>9}  {'change':>7}  {'motion':>6}  {'flicker':>7}  weights")

@@ -8,7 +8,6 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.sampling import SamplingConfig
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.expert_names import (
-    SIDES,
     recorded_side,
     refuse_both_sides,
     side_of_model,
@@ -16,8 +15,8 @@ from mindone_opensora.weights.expert_names import (
     sure_side,
 )
 from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.lora.kept import Lora
 from mindone_opensora.weights.model import (
-    Lora,
     Strengths,
     listed,
     merge_all,
@@ -29,7 +28,7 @@ from mindone_opensora.weights.model import (
 )
 from mindone_opensora.weights.pipeline import denoiser_sources
 from mindone_opensora.weights.places import is_unknown
-from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.run import SIDES, expert_sources, names_an_expert, sampling_defaults
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -41,6 +40,7 @@ class Experts(NamedTuple):
     pipeline: str = ""  # ckpt_path, if that is a whole pipeline
     own_lora: Weights | None = None  # ckpt_path, if that is a LoRA
     loras: Sequence[Sequence[Lora]] = ((), ())  # for each of them
+    own_pair: Sequence[Weights] = ()  # ckpt_path, if that is a run of both
 
     def merged(self) -> list[Weights]:
         return [merge_all(base, loras) for base, loras in zip(self.bases, self.loras, strict=False)]
@@ -112,7 +112,26 @@ def _as_placed(first: list[Lora], second: list[Lora], usual: str) -> tuple[list[
     return first, second
 
 
+def _with_own_pair(experts: Experts, settings: SamplingConfig) -> Experts:
+    """As with one LoRA, the strengths are the pair's, unless there are others. It then counts as part of the model."""
+    if settings.lora_path or settings.lora_path_2:
+        others = _placed(experts, settings).loras
+        return experts._replace(loras=[[(own, 1.0), *more] for own, more in zip(experts.own_pair, others, strict=True)])
+    (high,) = strengths_for(1, settings.lora_strength)
+    (low,) = strengths_for(1, high if settings.lora_strength_2 is None else settings.lora_strength_2, "lora_strength_2")
+    return experts._replace(loras=[[each] for each in zip(experts.own_pair, (high, low), strict=True)])
+
+
 def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
+    experts = _with_own_pair(experts, settings) if experts.own_pair else _placed(experts, settings)
+    if len(experts.bases) == 2 and any(experts.loras):
+        for side, own in zip(SIDES, experts.loras, strict=True):
+            names = ", ".join(f"{adapter.origin} at strength {strength:g}" for adapter, strength in own)
+            log.info("The %s-noise expert takes %s.", side, names or "no LoRA")
+    return experts
+
+
+def _placed(experts: Experts, settings: SamplingConfig) -> Experts:
     """A LoRA goes into the expert that it is for. One that does not say goes into the one that was named."""
     bases, usual = experts.bases, SIDES[experts.place]
     named = open_loras(
@@ -131,15 +150,18 @@ def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
         high, low = ([each for each, own in zip(named, sides, strict=True) if own == side] for side in SIDES)
         # The settings of the last LoRA's run count.
         loras, place = (high, low), SIDES.index(sides[-1]) if sides and recorded_side(adapters[-1]) else experts.place
-    if any(loras):
-        for side, own in zip(SIDES, loras, strict=True):
-            names = ", ".join(f"{adapter.origin} at strength {strength:g}" for adapter, strength in own)
-            log.info("The %s-noise expert takes %s.", side, names or "no LoRA")
     return experts._replace(place=place, loras=loras)
 
 
 def open_experts(settings: SamplingConfig) -> Experts:
-    sources = denoiser_sources(settings.ckpt_path)
+    if pair := expert_sources(settings.ckpt_path):
+        if settings.ckpt_path_2:
+            raise UserError(
+                f"{settings.ckpt_path} has both experts.", "Unset ckpt_path_2, or give the run as lora_path."
+            )
+        opened = [open_unmerged(source, settings.use_ema) for source in pair]
+        return Experts([base for base, _ in opened], own_pair=[own for _, own in opened if own])
+    sources = [] if names_an_expert(settings.ckpt_path) else denoiser_sources(settings.ckpt_path)
     pipeline, source = (settings.ckpt_path, sources[0]) if sources else ("", settings.ckpt_path)
     named, own = open_unmerged(source, settings.use_ema)
     record = sampling_defaults(named) | (sampling_defaults(own) if own else {})

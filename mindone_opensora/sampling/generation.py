@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from mindone_opensora.diffusion.solvers import Problem
 from mindone_opensora.modeling.diffusion import Prompts
 from mindone_opensora.modeling.request import SampleBatch, SampleRequest
 from mindone_opensora.sampling.generator import Embeddings, Generator
-from mindone_opensora.sampling.requests import check_requests, list_requests, warn_of_overruled_settings
+from mindone_opensora.sampling.requests import check_requests, list_requests
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
 from mindone_opensora.sampling.settings import require_room, settings_of
 
@@ -45,7 +46,6 @@ class Generation:
         settings = settings_of(sampling, self.config.video, self.model)
         self.settings = settings._replace(stretches_images=bool(config.video.image_size))
         self.requests = requests or list_requests(sampling, options, self.model)
-        warn_of_overruled_settings(self.config)
         videos = len(self.requests)
         require_room(self.model, self.settings, self.config, videos, kept=videos if keeps_videos else 0)
         self.negative = sampling.negative_prompt or (None if self.model.has_null_caption else "")
@@ -53,7 +53,7 @@ class Generation:
         self.overlap = max((each.overlap(self.settings, options) for each in self.model.conditions), default=0)
         check_requests(self.requests, self.settings, options, self.model)
         self._noise = None if latents is None else self._checked_noise(np.asarray(latents))
-        self._after_step: Callback | None = None
+        self.after_step: Callback | None = None
 
     def _check_guidance(self, has_own_negative: bool) -> None:
         settings, experts = self.settings, self.generator.defaults.source.experts
@@ -78,29 +78,17 @@ class Generation:
             )
         return latents.astype(np.float32)
 
-    def embed(self, requests: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
-        """Embed every text now, so that T5 is gone before denoising starts."""
+    def texts(self, requests: Sequence[SampleRequest]) -> list[str | Path]:
+        """Return all that must be embedded for these requests. That comes first, so that T5 is gone by then."""
         texts = [text for request in requests for text in request.texts]
-        if texts and self.negative is not None:
-            texts.append(self.negative)
-        return self.generator.embed(texts, keep_encoder)
+        return [*texts, self.negative] if texts and self.negative is not None else texts
+
+    def embed(self, requests: Sequence[SampleRequest], keep_encoder: bool = False) -> Embeddings:
+        return self.generator.embed(self.texts(requests), keep_encoder)
 
     def batches(self, requests: Sequence[SampleRequest]) -> list[Sequence[SampleRequest]]:
         size = self.config.sampling.batch_size
         return [requests[start : start + size] for start in range(0, len(requests), size)]
-
-    @contextmanager
-    def progress(self, batches: int, shown: bool, callback: Callback | None = None) -> Iterator[None]:
-        steps = batches * self.config.conditioning.loop * self.settings.steps_taken
-        with ProgressBar(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
-
-            def after_step(number: int, count: int, latents: np.ndarray) -> None:
-                bar.update()
-                if callback:
-                    callback(number, count, latents.copy())
-
-            self._after_step = after_step
-            yield
 
     def sampler(self, videos: int) -> LatentSampler:
         return self.generator.sampler(BatchShape(videos, *self.settings.shape))
@@ -126,8 +114,8 @@ class Generation:
         frames = self.model.vae.space.latent_frames(settings.frames)
         for number, step in enumerate(self.sampler(len(requests)).steps(problem, settings), 1):
             latents = step.latents[:, :, -frames:]
-            if self._after_step:
-                self._after_step(number, settings.steps_taken, latents)
+            if self.after_step:
+                self.after_step(number, settings.steps_taken, latents)
         return latents
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
@@ -156,3 +144,19 @@ class Generation:
         if self.config.sampling.use_vae_decode:
             for latent in loops[-1]:
                 yield join_clips([*(clips.pop(0) for clips in earlier), self.decode(latent)], self.overlap)
+
+
+@contextmanager
+def progress(of_batches: Sequence[Generation], shown: bool, callback: Callback | None = None) -> Iterator[None]:
+    """Show one bar for the batches of these generations."""
+    steps = sum(each.config.conditioning.loop * each.settings.steps_taken for each in of_batches)
+    with ProgressBar(total=steps, unit="step", disable=not shown, mininterval=1) as bar:
+
+        def after_step(number: int, count: int, latents: np.ndarray) -> None:
+            bar.update()
+            if callback:
+                callback(number, count, latents.copy())
+
+        for generation in of_batches:
+            generation.after_step = after_step
+        yield

@@ -1,7 +1,7 @@
 """The one generator of all diffusion families: a model with its network, and the defaults of its samples."""
 
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -46,9 +46,12 @@ class Generator:
         self.model, self.defaults = model, defaults
         self.exchange, self.pair = Exchange(ranks.sample), Exchange(ranks.halves)
         self._sampler: LatentSampler | None = None
+        self._bring_in: Callable[[int], None] | None = None
         self._embeddings: dict[str, np.ndarray] = {}  # the most recently used comes last
 
-    def hold(self, network: nn.Cell) -> None:
+    def hold(self, network: nn.Cell, bring_in: Callable[[int], None] | None = None) -> None:
+        """`bring_in` does the work of `use`, if two experts take turns in the network."""
+        self._bring_in = bring_in
         if self._sampler is None or self._sampler.network is not network:
             self._sampler = LatentSampler(self.model, network, dynamic=False)
 
@@ -58,6 +61,8 @@ class Generator:
 
     def use(self, expert: int) -> None:
         """Make the network hold this expert's weights."""
+        if self._bring_in:
+            self._bring_in(expert)
 
     def make_room_to_decode(self) -> None:
         """Free the network's memory, if it is large and can be read again."""

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _OF_SAMPLING = {
     "sampling_steps": ("samplingsteps", "steps", "numinferencesteps", "samplesteps"),
     "seed": ("seed",),
-    "guidance_scale": ("guidancescale", "cfgscale", "cfg", "scale"),
+    "guidance_scale": ("guidancescale", "cfg", "scale"),
     "flow_shift": ("flowshift", "discreteflowshift"),
     "negative_prompt": ("negativeprompt", "negative"),
     "num_samples": ("numsamples", "numvideosperprompt"),
@@ -48,7 +48,7 @@ _OF_VIDEO = {
 _CLIP_COLUMNS = ("path", "video", "filename", "filepath", "file")
 _NOT_FOLLOWED = (
     *("video_path", "control_video_path", "control_image_path", "controlnet_image", "end_image_path"),
-    *("last_image", "lora_path", "lora_strength", "image_size", "loop", "guidance_scale_2"),
+    *("one_frame", "last_image", "lora_path", "lora_strength", "image_size", "loop", "guidance_scale_2"),
 )
 _EXTRAS = (
     *REFERENCES,
@@ -56,12 +56,24 @@ _EXTRAS = (
     *_OF_VIDEO.items(),
     *((name, (name.replace("_", ""),)) for name in _NOT_FOLLOWED),
     *((f"clip {name}", (name,)) for name in _CLIP_COLUMNS),
+    ("cfg_scale", ("cfgscale",)),  # beside it, musubi-tuner's guidance_scale is for models with embedded guidance
     ("image", ("image",)),
     ("image_path", ("imagepath",)),
 )
 _WANTED = Wanted(paths=False, extras=_EXTRAS)
 # As musubi-tuner and sd-scripts end a line: `--w 640 --h 480 --n blurred`.
-_FLAG = re.compile(r"(?<!\S)(--(?:(?:[whfdsgl]|fs|seed|steps)(?=\s+\.?\d)|(?:[ni]|ei|c[in]|ss)(?=\s+\S)))", re.I)
+_FLAG = re.compile(r"(?<!\S)(--(?:(?:[whfdsgl]|fs|seed|steps)(?=\s+\.?\d)|(?:[ni]|ei|c[in]|ss|of)(?=\s+\S)))", re.I)
+_LABELS = {
+    **{"w": "width", "h": "height", "f": "num_frames", "d": "seed", "s": "sampling_steps", "steps": "sampling_steps"},
+    **{"l": "guidance_scale", "fs": "flow_shift", "n": "negative_prompt", "i": "image_path", "ss": "sampler"},
+    **{
+        "ei": "end_image_path",
+        "cn": "control_video_path",
+        "ci": "control_image_path",
+        "of": "one_frame",
+        "seed": "seed",
+    },
+}
 _COMMENT = re.compile(r"#(?!\w)")
 
 
@@ -77,10 +89,29 @@ def _check_text(text: str, where: str) -> None:
     check_prompt_length(text, where)
     if flags := _FLAG.findall(text):
         raise UserError(
-            f"{where} has the settings {', '.join(flags)}, which are not read from a prompt.",
-            "Remove them, and give --image_size, --num_frames, --seed, --sampling_steps, --negative_prompt or "
-            "--reference_path to the command.",
+            f"{where} has the settings {', '.join(flags)} in its prompt.",
+            "Give each a column of its own, or write the prompts as the lines of a .txt file.",
         )
+
+
+def _line(number: int, line: str, path: Path) -> PromptRow:
+    text, *rest = (part.strip() for part in _FLAG.split(line))
+    cells: dict[str, str] = {}
+    for flag, value in zip(rest[::2], rest[1::2], strict=True):
+        if unknown := re.search(r"\s(--[A-Za-z]\w*)(\s|$)", value):
+            raise UserError(f"Line {number} of {path} has the unknown setting {unknown[1]}.", "Remove it.")
+        if not (label := _LABELS.get(flag[2:].lower())):
+            log.info(
+                "Line %d of %s: %s is for models with embedded guidance. --l sets ours.",
+                number,
+                printable(str(path)),
+                flag,
+            )
+        elif cells.setdefault(label, value) != value:
+            raise UserError(f"Line {number} of {path} sets {label} twice.", "Keep one.")
+    if rest and not text:
+        raise UserError(f"Line {number} of {path} has settings and no prompt.", "Put them after a prompt, on its line.")
+    return _row(number, text, cells, path, is_table=False, kind="Line")
 
 
 def _lines(path: Path) -> Iterator[PromptRow]:
@@ -89,10 +120,9 @@ def _lines(path: Path) -> Iterator[PromptRow]:
         if _COMMENT.match(line) or (line.startswith("#") and _FLAG.search(line)):
             comments += 1
         elif line:
-            _check_text(line, f"Line {number} of {path}")
             if line.startswith("#"):
                 log.info("Line %d of %s is a prompt. A comment has a space after its #.", number, printable(str(path)))
-            yield PromptRow(number, line, {}, {})
+            yield _line(number, line, path)
     if comments:
         log.info("Passing over %d comment(s) in %s.", comments, printable(str(path)))
 
@@ -121,8 +151,10 @@ def _record_cells(records: Iterable[tuple[int, Any]], path: Path) -> Iterator[tu
     mention_unread(unread, path)
 
 
-def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bool) -> PromptRow:
-    where, cells = f"Row {number} of {path}", {label: cell for label, cell in cells.items() if cell}
+def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bool, kind: str = "Row") -> PromptRow:
+    where, cells = f"{kind} {number} of {path}", {label: cell for label, cell in cells.items() if cell}
+    if "cfg_scale" in cells:
+        cells["guidance_scale"] = cells["cfg_scale"]
     _check_text(text, where)
     is_clip = any(label.startswith("clip ") for label in cells) or bool(is_table and cells.pop("video_path", None))
     if refused := [name for name in _NOT_FOLLOWED if name in cells]:
@@ -176,15 +208,9 @@ def prompt_rows(path: Path) -> list[PromptRow]:
     return _read(path, (path.absolute(), stamp(path)))
 
 
-def shared_settings(path: Path, decided: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the rows' settings, other than the `decided` ones. A job has one value of each, so the rows must agree."""
+def settings_in(path: Path, decided: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the settings on which all rows agree, and the others' names as row_settings. Leave out the `decided`."""
     first, *rest = rows = prompt_rows(path)
     names = dict.fromkeys(name for row in rows for name in row.settings if name not in decided)
-    for name in names:
-        if other := next((row for row in rest if row.settings.get(name) != first.settings.get(name)), None):
-            found = " and ".join(f"{row.settings.get(name, 'none')} in row {row.number}" for row in (first, other))
-            raise UserError(
-                f"{path} has {name} {printable(found)}, and all samples of a command share that setting.",
-                f"Make a file for each value, or pass --{name} for all.",
-            )
-    return {name: first.settings[name] for name in names}
+    differing = [name for name in names if any(row.settings.get(name) != first.settings.get(name) for row in rest)]
+    return {name: first.settings[name] for name in names if name not in differing} | {"row_settings": differing}

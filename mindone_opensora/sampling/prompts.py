@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.data.table import locate
-from mindone_opensora.sampling.prompt_files import prompt_rows
+from mindone_opensora.sampling.prompt_files import PromptRow, prompt_rows
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +25,25 @@ def split_paths(names: str) -> tuple[Path, ...]:
     return tuple(Path(name.strip()).expanduser() for name in names.split(";") if name.strip())
 
 
-def _with_settings(text: str, cells: dict[str, str], path: Path, number: int) -> str:
-    """Turn a row's reference and strategy into the prompt's trailing JSON."""
-    settings = dict(cells)
-    if settings and (not text or "{" in text):
-        problem = "a prompt that has braces" if text else "no prompt"
-        raise UserError(f"Line {number} of {path} has a {next(iter(settings))} and {problem}.", "Correct the row.")
-    if "reference_path" in settings:  # from the working folder, as on the command line, or else from the table's
-        names = [name.strip() for name in settings["reference_path"].split(";")]
+def references_of(row: PromptRow, path: Path) -> dict[str, str]:
+    """Return a row's reference and strategy. A file is found from the working folder, or else from the table's."""
+    cells = dict(row.references)
+    if "reference_path" in cells:
+        names = [name.strip() for name in cells["reference_path"].split(";")]
         beside = [
             name if not name or Path(name).expanduser().exists() else str(locate(path.parent, name)) for name in names
         ]
-        settings["reference_path"] = ";".join(beside)
-    return text + json.dumps(settings, ensure_ascii=False) if settings else text
+        cells["reference_path"] = ";".join(beside)
+    return cells
+
+
+def _with_settings(row: PromptRow, path: Path) -> str:
+    """Turn those into the prompt's trailing JSON."""
+    cells = references_of(row, path)
+    if cells and (not row.text or "{" in row.text):
+        problem = "a prompt that has braces" if row.text else "no prompt"
+        raise UserError(f"Line {row.number} of {path} has a {next(iter(cells))} and {problem}.", "Correct the row.")
+    return row.text + json.dumps(cells, ensure_ascii=False) if cells else row.text
 
 
 def read_prompts(path: Path | str, with_references: bool = True) -> list[str]:
@@ -46,7 +52,7 @@ def read_prompts(path: Path | str, with_references: bool = True) -> list[str]:
     rows = prompt_rows(path)
     if not with_references:
         return [row.text for row in rows if row.text]
-    return [_with_settings(row.text, row.references, path, row.number) for row in rows]
+    return [_with_settings(row, path) for row in rows]
 
 
 def split_json(prompt: str, lenient: bool = False, keys: Sequence[str] = JSON_KEYS) -> Prompt:

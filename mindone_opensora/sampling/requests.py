@@ -33,7 +33,8 @@ def warn_of_overruled_settings(config: SampleConfig) -> None:
     if not (path := config.sampling.prompt_path):
         return
     rows, options, overruled = prompt_rows(Path(path)), options_of(SampleConfig), []
-    for name in dict.fromkeys(name for row in rows for name in row.settings):
+    own = config.sampling.row_settings
+    for name in dict.fromkeys(name for row in rows for name in row.settings if name not in own):
         value, *others = {row.settings.get(name) for row in rows}
         section = str(options[name].section)
         stated = None if others else getattr(resolve(SampleConfig, [Layer(path, {name: value})]), section)
@@ -43,7 +44,7 @@ def warn_of_overruled_settings(config: SampleConfig) -> None:
         log.warning("%s sets %s, but the command's own values are used.", path, ", ".join(overruled))
 
 
-def _for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
+def for_each_prompt(option: str, values: list[str], count: int) -> list[str]:
     if len(values) not in (0, 1, count):
         raise UserError(
             f"{option} has {len(values)} entries for {count} prompt(s).",
@@ -76,8 +77,8 @@ def list_requests(settings: SamplingConfig, options: ConditioningConfig, model: 
             f"The job has {len(sources) * settings.num_samples:,} samples, and the limit is {MAX_SAMPLES:,}.",
             "Divide the job.",
         )
-    paths = _for_each_prompt(REFERENCES, options.reference_path, len(sources))
-    strategies = _for_each_prompt("mask_strategy", options.mask_strategy, len(sources))
+    paths = for_each_prompt(REFERENCES, options.reference_path, len(sources))
+    strategies = for_each_prompt("mask_strategy", options.mask_strategy, len(sources))
     keys = [*prompts.JSON_KEYS, *(key for condition in model.conditions for key in condition.accepted)]
     requests = []
     for source, path, strategy in zip(sources, paths, strategies, strict=True):

@@ -14,7 +14,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.modeling.request import SampleRequest
 from mindone_opensora.sampling.files import LATENT_FOLDER, latent_files, media_file, read_latents, read_settings
-from mindone_opensora.sampling.generation import Generation
+from mindone_opensora.sampling.job import Job
 from mindone_opensora.weights.store import Weights
 
 
@@ -22,16 +22,20 @@ def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in dict.fromkeys(paths)]
 
 
-def job_digest(generation: Generation, experts: Sequence[Weights]) -> str:
+def job_digest(job: Job, experts: Sequence[Weights]) -> str:
     """Return what identifies the prompts, the settings, the weights and the conditions' files."""
     files = [path for expert in experts for path in expert.files]
-    for request in generation.requests:
+    for request in job.requests:
         files += [path for path in chain(*request.files.values(), request.texts) if isinstance(path, Path)]
-    settings = flat_settings(generation.config, mode="json")
     # A job may go on with other values of these, as after running out of memory.
     of_the_machine = options_with(SampleConfig, Trait.MACHINE) - {"dtype"}
-    decisive = {name: value for name, value in settings.items() if name not in of_the_machine}
-    return value_digest([decisive, repr(generation.requests), _stamps(files)])
+    decisive = [
+        {name: value for name, value in flat_settings(each.config, mode="json").items() if name not in of_the_machine}
+        for each in job.generations
+    ]
+    places = {generation: place for place, generation in enumerate(job.generations)}
+    owners = [places[job.generation_of(request)] for request in job.requests]
+    return value_digest([decisive, owners, repr(job.requests), _stamps(files)])
 
 
 class Remains:
@@ -68,23 +72,23 @@ class Left(NamedTuple):
     latents: dict[int, Path]  # of those that only need decoding
 
 
-def what_is_left(generation: Generation, folder: Path, job: str) -> Left:
+def what_is_left(job: Job, folder: Path, digest: str) -> Left:
     """Each request is made equally often, so a command that has finished makes all of them again."""
     finished: dict[int, int] = defaultdict(int)
     stems, latents = {}, {}
     for path in sorted(folder.glob("[!.]*.json")):
         with suppress(UserError):  # another program's file
             settings, stem = read_settings(path), path.with_suffix("")
-            if settings.get("job") != job:
+            if settings.get("job") != digest:
                 continue
             number, stored = settings["number"], [each for each in latent_files(stem) if each.is_file()]
             if media_file(stem) and not latent_files(stem)[0].exists():  # their removal is the last step
                 finished[number] += 1
-            elif not stored or len(read_latents(stored[0])) < generation.config.conditioning.loop:
+            elif not stored or len(read_latents(stored[0])) < job.config.conditioning.loop:
                 stems[number] = stem
-            elif generation.config.sampling.use_vae_decode:
+            elif job.config.sampling.use_vae_decode:
                 stems[number], latents[number] = stem, stored[0]
             else:
                 finished[number] += 1
-    least = min(finished[request.number] for request in generation.requests)
-    return Left([request for request in generation.requests if finished[request.number] == least], stems, latents)
+    least = min(finished[request.number] for request in job.requests)
+    return Left([request for request in job.requests if finished[request.number] == least], stems, latents)

@@ -36,7 +36,7 @@ from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.objectives.objective import Objective, open_objective
 from mindone_opensora.training.schedule import Progress
-from mindone_opensora.training.step import TrainStep, whole_reader
+from mindone_opensora.training.step import Seat, TrainStep, whole_reader
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights.run import Checkpoint
 
@@ -94,12 +94,19 @@ def build_steps(
     dynamic = has_dynamic_shapes(config, shapes)
     kept = _kept(config, objective, shapes, topology.world.size)
     trained, frozen = objective.build(shapes, dynamic, topology.sequence)
+    seat = None
     for network, weights in frozen:
-        Sharding(network, config.parallel.zero_stage, topology.world).load(whole_reader(weights))
+        sharding = Sharding(network, config.parallel.zero_stage, topology.world)
+        if any(each.base for each in trained.values()):  # the expert that begins loads its own
+            seat = Seat(sharding)
+        else:
+            sharding.load(whole_reader(weights))
     steps = {
-        name: TrainStep(each, config.optimizer, config.parallel, topology.world, kept=kept, dynamic=dynamic)
+        name: TrainStep(each, config.optimizer, config.parallel, topology.world, kept=kept, dynamic=dynamic, seat=seat)
         for name, each in trained.items()
     }
+    if seat:
+        objective.bring_in = lambda name: steps[name].take_seat()
     with doing("Loading the weights"):
         if found:
             checkpoint.load(found, steps)
@@ -109,7 +116,10 @@ def build_steps(
     for name, step in steps.items():
         count = sum(member.size for bucket in step.sharding.buffers for member in bucket.members)
         log.info(
-            "Training %s parameters of the %s, with %s shapes", f"{count:,}", name, "dynamic" if dynamic else "static"
+            "Training %s parameters of the %s, with %s shapes",
+            f"{count:,}",
+            f"{name}-noise expert" if seat else name,
+            "dynamic" if dynamic else "static",
         )
     return steps
 

@@ -20,6 +20,7 @@ from mindone_opensora.training.best import read_best
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights import run
+from mindone_opensora.weights.lora import of_runs
 from mindone_opensora.weights.run import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -133,6 +134,9 @@ def remove_unfinished(output: Path) -> None:
 def remove_leftovers(output: Path) -> None:
     """Remove what a killed job was writing. The folder must be locked."""
     remove_unfinished(output)
+    for folder in (of_runs.FOLDER, run.START_LORAS):
+        for path in (output / folder).glob(".partial-*"):
+            path.unlink(missing_ok=True)
     for path in output.glob(".partial-*"):
         if path.suffix in ("", ".json", ".jsonl", ".yaml"):  # `report` may be writing its page
             path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, tee
@@ -32,10 +32,12 @@ from mindone_opensora.training.agreement import SkippedClips, failing_together, 
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
-from mindone_opensora.training.step import TrainStep, averaged, suspect_clips
+from mindone_opensora.training.step import TrainStep, averaged, results_of, suspect_clips
 from mindone_opensora.training.trackers import tracking
 from mindone_opensora.training.trial import naming_the_bucket
+from mindone_opensora.training.validating import Validating
 from mindone_opensora.training.validation import Validation
+from mindone_opensora.weights.lora.of_runs import write_lora_files
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +71,14 @@ class Trainer:
 
     @cached_property
     def rates(self) -> dict[str, Callable[[int], float]]:
-        return {name: learning_rates(step.config, self.progress.last_step) for name, step in self.steps.items()}
+        last = self.progress.last_step
+        return {name: learning_rates(step.config, step.trained.own_updates(last)) for name, step in self.steps.items()}
 
     def agreeing_ranks(self, backward: bool) -> Exchange:
         """The ranks that can learn of a pass that failed on one. If it holds collectives, the others wait in them."""
         is_shared = self.topology.sequence.size > 1 or self.config.parallel.zero_stage >= (2 if backward else 3)
-        return ONE_RANK if is_shared else self.exchange
+        changes_experts = not backward and len(results_of(self.steps)) > 1
+        return ONE_RANK if is_shared or changes_experts else self.exchange
 
     def run(self) -> int:
         """Train up to the last step. Return the number of the signal that ended the run sooner, or 0."""
@@ -163,8 +167,11 @@ class Trainer:
         """If the run `goes_on`, the next batch is prepared before the results are read."""
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
-        number, rates = self.progress.step + 1, {name: of(self.progress.step) for name, of in self.rates.items()}
+        number = self.progress.step + 1
+        rates = {name: self.rates[name](step.trained.own_updates(number - 1)) for name, step in self.steps.items()}
         due = {name: step for name, step in self.steps.items() if step.trained.is_due(number)}
+        for step in due.values():
+            step.take_seat()
         agreeing = self.agreeing_ranks(backward=True)
         with failing_together(agreeing):
             for _ in range(self.config.optimizer.gradient_accumulation_steps):
@@ -188,9 +195,8 @@ class Trainer:
             outcomes = {name: step.finish_update() for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
-        entry.update(
-            lr=next(iter(rates.values())), epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket))
-        )
+        logged = next((name for name, step in due.items() if step.trained.base), next(iter(rates)))
+        entry.update(lr=rates[logged], epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
         entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
         if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):
             entry.update(skipped=True, clips=suspect_clips(outcomes, names, self.exchange))
@@ -219,34 +225,19 @@ class Trainer:
 
     def validate(self, metrics: Metrics | None) -> None:
         """Score and preview the weights that `sample` will take, which are the moving average if there is one."""
-        first, results = next(iter(self.steps.values())), {}
         if not (self.validation or self.objective.has_previews):
             return
-        agreeing = self.agreeing_ranks(backward=False)
+        agreeing, results = self.agreeing_ranks(backward=False), results_of(self.steps)
         if agreeing.group != self.exchange.group and self.saved_step != self.progress.step:
             self.save(metrics)  # since a rank that fails below cannot tell the others
-        folder, averages = recovery.previews_path(self.output, self.progress.step), "ema" in first.slots
-        both = bool(averages and first.trained.score)  # an autoencoder is scored with either weights
-
-        def score(prefix: str, videos: Path) -> None:
-            if self.validation:
-                means = self.validation.run(self.objective, first, self.topology, self.exchange, videos, agreeing)
-                results.update({prefix + name: value for name, value in means.items()})
-
-        with doing("Validating"):
-            if both:
-                score("val_", folder)
-            with first.averaged_weights() if averages else nullcontext():
-                score("val_ema_" if both else "val_", folder / "ema" if both else folder)
-                if results:
-                    self.log(metrics, results, VALIDATION_FILE)
-                with failing_together(agreeing), writing(folder):
-                    unfinished = folder.with_name(f".partial-{folder.name}")
-                    self.objective.write_previews(unfinished, self.topology.is_rank_zero)
-                    if self.topology.is_rank_zero and self.objective.has_previews:
-                        unfinished.rename(folder)
+        folder = recovery.previews_path(self.output, self.progress.step)
+        validating = Validating(self.validation, self.objective, results, self.topology, self.exchange, agreeing)
+        with doing("Validating"), validating.scored(folder) as scores:
+            if scores:
+                self.log(metrics, scores, VALIDATION_FILE)
+            validating.write_previews(folder)
         if self.validation:
-            self.keep_if_best(metrics, best.candidate(self.progress.step, results, self.validation.digest))
+            self.keep_if_best(metrics, best.candidate(self.progress.step, scores, self.validation.digest))
 
     def keep_if_best(self, metrics: Metrics | None, latest: best.Best) -> None:
         with self.exchange.fail_together():
@@ -294,5 +285,8 @@ class Trainer:
         has_diverged = self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates
         keep = None if has_diverged else self.config.run.ckpt_max_keep  # such weights must not replace sound ones
         with doing("Saving a checkpoint"):
-            checkpoint.save(self.output, record, self.steps, self.exchange, keep)
+            path = checkpoint.save(self.output, record, self.steps, self.exchange, keep)
         self.saved_step, self.can_save = self.progress.step, True
+        with self.exchange.fail_together(), writing(self.output):
+            for file in write_lora_files(path, self.output) if self.topology.is_rank_zero else ():
+                log.info("Wrote %s", file)

@@ -108,6 +108,10 @@ class DeviceAdamW:
         norm, *weights = self._graph(given, squares, *gradients)
         return Update(norm, weights)
 
+    def leave_the_card(self) -> None:
+        """The next update brings the state back."""
+        device.move_to_host([parameter for parameters in self._state.values() for parameter in parameters])
+
     def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
         values = self._state[slot][buffer]
         start, stop = (index // (values.size // len(values)) for index in place.indices(values.size)[:2])
@@ -145,3 +149,6 @@ class HostAdamW:
 
     def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
         return self._state[slot][buffer][place]
+
+    def leave_the_card(self) -> None:
+        """It has nothing there."""

@@ -12,6 +12,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.training import best, checkpoint
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics, writing
 from mindone_opensora.training.schedule import is_due
+from mindone_opensora.weights.lora.of_runs import write_lora_files
 from mindone_opensora.weights.run import Checkpoint, checkpoint_path, checkpoint_step, steps_in
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def _lacks_validation(config: TrainConfig, found: Checkpoint, output: Path) -> b
     step, cursor, settings = found.record["step"], Cursor(**found.record["cursor"]), config.validation
     if not is_due(step, found.record["last_step"], cursor, settings.val_steps, settings.val_epochs):
         return False
-    previews = isinstance(config, DiffusionConfig) and (config.preview.preview_prompts or config.preview.lists())
+    previews = isinstance(config, DiffusionConfig) and config.preview.has_prompts
     if previews and not previews_path(output, step).is_dir():
         return True
     return bool(settings.val_csv_path) and not _is_scored(output, step)
@@ -71,5 +72,7 @@ def finish_marking_and_pruning(found: Checkpoint | None, output: Path, exchange:
     with exchange.fail_together(), writing(output):
         if exchange.group.rank == 0:
             best.renew_link(output)
+            if found and _is_in(output, found):
+                write_lora_files(found.path, output, replaces=False)
             if found and _is_in(output, found) and found.record["step"] == found.record["last_step"]:
                 checkpoint.prune(output, found.record["config"]["run"]["ckpt_max_keep"])

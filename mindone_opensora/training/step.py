@@ -18,6 +18,7 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from mindone_opensora.backend import device, fast_kernels
 from mindone_opensora.backend.compile_cache import CompileCache
 from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.parallel.collectives import all_gather
@@ -58,13 +59,33 @@ class _Add(nn.Cell):
 
 class Outcome(NamedTuple):
     losses: list[float]  # of this rank's batches
-    details: np.ndarray  # the mean of the loss's named details
+    details: np.ndarray  # the means of the loss's named details, and of the further terms
     grad_norm: float  # before clipping; if it is not finite, nothing was changed
 
 
 def whole_reader(weights: Weights) -> Reader:
     read = lru_cache(1)(weights.read)
     return lambda name, start, stop: read(name).reshape(-1)[start:stop]
+
+
+class Seat:
+    """The frozen network in which experts take turns. They also share its adapters and its graphs."""
+
+    def __init__(self, frozen: Sharding) -> None:
+        self.frozen = frozen
+        self.steps: list[TrainStep] = []
+        self.holder: TrainStep | None = None
+
+    def give(self, step: "TrainStep", base: Weights) -> None:
+        for other in self.steps:
+            if other is not step:
+                other.optimizer.leave_the_card()
+        if self.holder:
+            device.discard(self.frozen.parameters.values())  # or the graphs would hold them beside the new ones
+        self.holder = None
+        with doing(f"Loading {base.origin}"):
+            self.frozen.load(whole_reader(base))
+        self.holder = step
 
 
 class TrainStep:
@@ -77,15 +98,24 @@ class TrainStep:
         *,
         kept: Kept,
         dynamic: bool,
+        seat: Seat | None = None,
     ) -> None:
         config = config.model_copy(update=trained.optimizer)
-        self.trained, self.config, self.world, self.kept = trained, config, world, kept
-        self.sharding = Sharding(trained.network, parallel.zero_stage, world, parallel.offload_parameters)
-        if kept != EVERYTHING:
-            recompute_blocks(trained.network.units(), kept)
-        fields = (Field("loss_scale", "float32", ()), *trained.inputs)
-        self._gradients = Graph(_Gradients(trained.loss, self.sharding), fields, dynamic, "the training step")
-        self._loss_only = Graph(trained.loss, trained.inputs, title="the validation loss")
+        self.trained, self.config, self.world, self.kept, self.seat = trained, config, world, kept, seat
+        if seat and seat.steps:
+            first = seat.steps[0]
+            self.sharding: Sharding = first.sharding
+            self._gradients: Graph = first._gradients
+            self._loss_only: Graph = first._loss_only
+        else:
+            self.sharding = Sharding(trained.network, parallel.zero_stage, world, parallel.offload_parameters)
+            if kept != EVERYTHING:
+                recompute_blocks(trained.network.units(), kept)
+            fields = (Field("loss_scale", "float32", ()), *trained.inputs)
+            self._gradients = Graph(_Gradients(trained.loss, self.sharding), fields, dynamic, "the training step")
+            self._loss_only = Graph(trained.loss, trained.inputs, title="the validation loss")
+        if seat:
+            seat.steps.append(self)
         self._add = _Add()
         self._to_owners = all_gather(world if self.sharding.owners.size == 1 else ALONE)
         self.optimizer = HostAdamW() if parallel.offload_optimizer else DeviceAdamW()
@@ -99,7 +129,9 @@ class TrainStep:
         self._copies_weights = device.current() == "Ascend" and not parallel.offload_optimizer  # to average them
         self._frozen: list[np.ndarray] = []  # this rank's part, so that checkpoints keep them unrounded
         self._sum: Sequence[Tensor] = ()
-        self._results: list[tuple[Tensor, Tensor]] = []
+        self._results: list[tuple[Tensor, Tensor, list[Tensor]]] = []  # the loss, its details, and the further terms
+        self._carried: dict[str, np.ndarray] = {}  # tensors that are no parameters, which rank 0 saves
+        self._slot_in_use = "weights"
 
     def keep_compiled(self, folder: Path, settings: Any, exchange: Exchange) -> None:
         """The gradient graph takes nearly all of the compile time."""
@@ -112,6 +144,9 @@ class TrainStep:
         weights, own = readers["weights"], [self.world.rank]
         self.sharding.load(weights)
         self._frozen = [buffer.fill(weights, own) for buffer in self.sharding.frozen_buffers]
+        for name, shape in self.trained.start.shapes.items() if self.world.rank == 0 else ():
+            if name not in self.sharding.parameters:
+                self._carried[name] = np.array(weights(name, 0, math.prod(shape)), np.float32)
         for buffer in self.sharding.buffers:
             values = [buffer.fill(readers[s], self.sharding.owned_parts) if s in readers else None for s in SLOTS]
             first = buffer.members[0]
@@ -120,7 +155,13 @@ class TrainStep:
             if self._average:
                 self._average.add(buffer.fill(readers.get("ema", weights), own))
 
-    def accumulate(self, batch: Batch) -> None:
+    def take_seat(self) -> None:
+        """If it is one of two experts, put its model and its adapters into the network. Every rank must call this."""
+        if self.seat and self.trained.base and self.seat.holder is not self:
+            self._publish(self._slot_in_use)
+            self.seat.give(self, self.trained.base)
+
+    def _add_gradients(self, batch: Batch) -> tuple[Tensor, Tensor]:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
         self._follow()
         if self._sum:
@@ -128,7 +169,13 @@ class TrainStep:
             vectors = self._add(*addends)
             device.discard_later(addends)
         self._sum = vectors
-        self._results.append((loss, details))
+        return loss, details
+
+    def accumulate(self, batch: Batch) -> None:
+        self.take_seat()
+        loss, details = self._add_gradients(batch)
+        terms = [self._add_gradients(inputs_of(batch))[0] for inputs_of in self.trained.terms.values()]
+        self._results.append((loss, details, terms))
         self.sharding.release()
 
     def forget_gradients(self) -> None:
@@ -157,8 +204,11 @@ class TrainStep:
         if not self._copies_weights:
             self._follow()
         named = len(self.trained.details)
-        details = np.mean([to_array(vector)[:named] for _, vector in results], 0) if named else np.zeros(0)
-        return Outcome([float(to_array(loss)) for loss, _ in results], details, norm)
+        by_batch = [
+            [*(to_array(vector)[:named] if named else ()), *(to_array(term).item() for term in terms)]
+            for _, vector, terms in results
+        ]
+        return Outcome([float(to_array(loss)) for loss, _, _ in results], np.mean(by_batch, 0), norm)
 
     def update(self, rate: float) -> Outcome:
         self.start_update(rate)
@@ -174,7 +224,7 @@ class TrainStep:
                     self._average.follow(index, self._own_part("weights", index), self.updates)
 
     def evaluate(self, batch: Batch) -> float:
-        loss = float(to_array(self._loss_only(batch)[0]))
+        loss = float(to_array(self._loss_only(self.trained.held_out_inputs(batch))[0]))
         self.sharding.release()
         return loss
 
@@ -186,9 +236,14 @@ class TrainStep:
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """The network holds the moving average for the length of the block. Every rank must enter it."""
-        self._publish("ema")
+        self._use("ema")
         yield
-        self._publish("weights")
+        self._use("weights")
+
+    def _use(self, slot: str) -> None:
+        self._slot_in_use = slot
+        if not self.seat or self.seat.holder is self:
+            self._publish(slot)
 
     def _publish(self, slot: str) -> None:
         parts = []
@@ -221,6 +276,8 @@ class TrainStep:
         for buffer, part in sources:
             for piece in buffer.pieces(self.world.rank):
                 yield piece, partial(_cut, part, piece)
+        for name, values in self._carried.items() if slot in ("weights", "ema") else ():
+            yield Piece(name, 0, len(values), 0), values.view
 
     def record(self) -> dict[str, Any]:
         return {
@@ -243,15 +300,23 @@ def _cut(part: Callable[[], np.ndarray], piece: Piece) -> np.ndarray:
     return part()[piece.place]
 
 
+def results_of(steps: Mapping[str, TrainStep]) -> dict[str, TrainStep]:
+    """Return the networks that the run produces: its experts, or else the first."""
+    return {name: step for place, (name, step) in enumerate(steps.items()) if not place or step.trained.base}
+
+
 def averaged(
     outcomes: Mapping[str, Outcome], steps: Mapping[str, TrainStep], samples: int, replicas: int, exchange: Exchange
 ) -> dict[str, Any]:
-    """Average over all ranks. The first network's values have plain names, and the others' carry theirs."""
+    """Average over all ranks. The first network's values have plain names, as an expert's do. Others carry theirs."""
     local, norms = {}, {}
     for name, outcome in outcomes.items():
-        prefix = "" if name == next(iter(steps)) else f"{name}_"
+        trained = steps[name].trained
+        prefix = "" if name == next(iter(steps)) or trained.base else f"{name}_"
         local[f"{prefix}loss"] = float(np.mean(outcome.losses))
-        local.update(zip((prefix + key for key in steps[name].trained.details), outcome.details, strict=True))
+        local.update(zip((prefix + key for key in (*trained.details, *trained.terms)), outcome.details, strict=True))
+        if trained.base:  # the two experts' losses have other sizes, so each gets a curve
+            local[f"{name}_loss"] = local["loss"]
         norms[f"{prefix}grad_norm"] = outcome.grad_norm
     *means, mean_samples = exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()
     return {**dict(zip(local, means, strict=True)), **norms, "samples": round(mean_samples * replicas)}

@@ -9,10 +9,9 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES
 from mindone_opensora.weights.identify import recognise
-from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.run import SIDES, sampling_defaults
 from mindone_opensora.weights.store import Weights
 
-SIDES = ("high", "low")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[高低]噪")
 # What may follow the expert's word in a name, and also makes up the names that trainers choose themselves.
 _TECHNICAL = (
@@ -108,7 +107,7 @@ def sides_of_loras(adapters: Sequence[Weights], usual: str) -> list[str]:
         if not side and set(own.sides) - {usual}:
             raise UserError(
                 f"The name of {adapter.origin} leaves it open which of the two experts it is for.",
-                "Give it as lora_path_2 for the low-noise one, or put high_noise or low_noise alone in its name.",
+                "Put high_noise or low_noise alone in its name. In sampling, lora_path_2 is for the low-noise one.",
             )
         sides.append(side or usual)
     return sides

@@ -99,6 +99,10 @@ class Format(ABC):
         """Return a tensor's name in its makers' own layout, if they have another than the library's."""
         return None
 
+    def comfy_name(self, name: str) -> str | None:
+        """Return a tensor's name in ComfyUI, if that runs this network."""
+        return self.original_name(name)
+
     def original_config(self, config: Fields) -> Fields:
         return config
 

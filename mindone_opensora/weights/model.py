@@ -1,5 +1,7 @@
 """Opens a whole model, with LoRAs of any format merged in."""
 
+import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,25 +12,35 @@ from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import is_adapter, layers_of, merge
 from mindone_opensora.weights.lora.files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
 from mindone_opensora.weights.lora.frozen_base import open_base
-from mindone_opensora.weights.run import sampling_defaults
+from mindone_opensora.weights.lora.kept import BASE_LORAS, Lora, base_loras, merged_into, open_lora
+from mindone_opensora.weights.run import expert_sources, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
 
+log = logging.getLogger(__name__)
+
 Paths = str | Path | Sequence[str | Path] | None
 Strengths = float | Sequence[float]  # one for all LoRAs, or one for each
-Lora = tuple[Weights, float]
 
 
 def remembered_by(adapter: str | Path, ema: bool) -> Fields:
     """Return what a LoRA's run remembers for `sample`, which needs no model."""
     if is_lora_file(adapter):
         return dict(origin_of(adapter).get("sampling_defaults", {}))
-    return sampling_defaults(open_weights(adapter, ema=ema))
+    return sampling_defaults(open_weights((expert_sources(adapter) or [str(adapter)])[0], ema=ema))
 
 
 def is_local_lora_file(source: str | Path) -> bool:
     path = Path(source).expanduser()
     return path.exists() and not (path / "config.json").exists() and is_lora_file(path)
+
+
+def _as_trained(base: Weights, adapter: Weights) -> tuple[Weights, Weights]:
+    """Merge in the LoRAs that its run had under it. Its digests are those of the model without them, and have held."""
+    if BASE_LORAS not in adapter.config:
+        return base, adapter
+    config = {name: value for name, value in adapter.config.items() if name != "base_digest"}
+    return merged_into(base, base_loras(adapter.config, base)), dataclasses.replace(adapter, config=config)
 
 
 def open_unmerged(source: str | Path, ema: bool) -> tuple[Weights, Weights | None]:
@@ -37,9 +49,9 @@ def open_unmerged(source: str | Path, ema: bool) -> tuple[Weights, Weights | Non
     if weights and not is_adapter(weights):
         return weights, None
     if weights:
-        return open_base(weights.config, weights.origin, lambda _: layers_of(weights.shapes)), weights
+        return _as_trained(open_base(weights.config, weights.origin, lambda _: layers_of(weights.shapes)), weights)
     base = open_base(origin_of(source), str(source), lambda model: layers_of(read_lora(source, model).shapes))
-    return base, read_lora(source, base)
+    return _as_trained(base, read_lora(source, base))
 
 
 def listed(paths: Paths) -> list[str | Path]:
@@ -56,16 +68,31 @@ def strengths_for(count: int, strength: Strengths, option: str = "lora_strength"
     return given if len(given) == count else given * count
 
 
-def open_loras(base: Weights, own: Weights | None, paths: Paths, strength: Strengths | None, ema: bool) -> list[Lora]:
-    """`own` is a LoRA that was named as the model. Beside others it counts as part of the model, at strength 1."""
-    adapters = [read_lora(path, base) if is_lora_file(path) else open_weights(path, ema=ema) for path in listed(paths)]
-    if own and not adapters:
-        adapters, own = [own], None
-    if strength is None:
-        for adapter in adapters:
-            refuse_unknown_strength(adapter)
-    strengths = strengths_for(len(adapters), 1.0 if strength is None else strength)
-    return [*([(own, 1.0)] if own else []), *zip(adapters, strengths, strict=True)]
+def open_loras(
+    base: Weights,
+    own: Weights | None,
+    paths: Paths,
+    strength: Strengths | None,
+    ema: bool,
+    option: str = "lora_strength",
+) -> list[Lora]:
+    """`own` is a LoRA that was named as the model. Beside others it counts as part of the model, at strength 1.
+
+    A run of two experts gives both of its LoRAs.
+    """
+    named = [[open_lora(each, base, ema) for each in expert_sources(path) or [str(path)]] for path in listed(paths)]
+    for adapter, *_ in named:
+        if BASE_LORAS in adapter.config and len(named) == 1:
+            log.warning(
+                "%s was trained on top of other LoRAs, which only naming it as the model brings.", adapter.origin
+            )
+    if own and not named:
+        named, own = [[own]], None
+    strengths = strengths_for(len(named), 1.0 if strength is None else strength, option)
+    loras = [(adapter, each) for adapters, each in zip(named, strengths, strict=True) for adapter in adapters]
+    for adapter, _ in loras if strength is None else ():
+        refuse_unknown_strength(adapter, option)
+    return [*([(own, 1.0)] if own else []), *loras]
 
 
 def merge_all(base: Weights, loras: Sequence[Lora]) -> Weights:

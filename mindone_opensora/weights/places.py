@@ -6,7 +6,7 @@ Such a file names local weights by a digest. What each digest stands for is note
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _SOURCES = {
     "base_model": "ckpt_path",
     "kept_base": "ckpt_path",
+    "lora_path": "lora_path",
     **{name: name for name in ("model_path", "vae_checkpoint", "t5_model_name_or_path", "image_encoder_path")},
 }
 _NAMES_WEIGHTS = re.compile(r"(ckpt|lora|model|encoder|name_or)_path(_2)?$|checkpoint$|^weights$|^from_pretrained$")
@@ -77,6 +78,12 @@ def _is_private(field: str, value: object) -> bool:
     return bool(is_local or _NEVER_EXPORTED.fullmatch(field) or _PRIVATE_VALUE.match(value))
 
 
+def _within(value: Any, change: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Any:
+    if isinstance(value, list):
+        return [_within(each, change) for each in value]
+    return change(value) if isinstance(value, Mapping) else value
+
+
 def for_export(config: Mapping[str, Any]) -> dict[str, Any]:
     """Hide the sources that we open again, and drop what other programs have noted of their machine."""
     result: dict[str, Any] = {}
@@ -84,13 +91,16 @@ def for_export(config: Mapping[str, Any]) -> dict[str, Any]:
         if field in _SOURCES and isinstance(value, str):
             result[field] = hidden(value, _SOURCES[field])
         elif not _is_private(str(field), value):
-            result[field] = for_export(value) if isinstance(value, Mapping) else value
+            result[field] = _within(value, for_export)
     return result
 
 
 def with_places(config: Mapping[str, Any]) -> dict[str, Any]:
     """Undo `for_export`, as far as this user can."""
-    result = {field: revealed(v) if field in _SOURCES and isinstance(v, str) else v for field, v in config.items()}
+    result = {
+        field: revealed(value) if field in _SOURCES and isinstance(value, str) else _within(value, with_places)
+        for field, value in config.items()
+    }
     if isinstance(record := config.get("sampling_defaults"), Mapping):
         result["sampling_defaults"] = {name: revealed(v) if isinstance(v, str) else v for name, v in record.items()}
     return result

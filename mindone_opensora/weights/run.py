@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 RECORD = "checkpoint.json"
 FOLDER = "checkpoints"
 LORA_BASE = "lora_base"  # beside the checkpoints of a LoRA; see lora/frozen_base.py
+START_LORAS = "start_loras"  # likewise; see lora/kept.py
+SIDES = ("high", "low")  # the networks of a run that trains two experts
 PRUNED = "pruned"  # an empty file that stands in place of the optimizer's
 # Sampling reads, and so verifies, only the files of the weights that it uses.
 FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp_avg_sq": "optimizer"}
@@ -33,6 +35,11 @@ FILE_OF_SLOT = {"weights": "weights", "ema": "ema", "exp_avg": "optimizer", "exp
 
 def piece_key(network: str, slot: str, name: str, start: int) -> str:
     return f"{network}/{slot}/{name}@{start}"
+
+
+def base_folder(expert: str | None) -> str:
+    """Name the folder of a LoRA's model. `expert` says which it is, if the run trains two."""
+    return f"{LORA_BASE}_{expert}" if expert else LORA_BASE
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -123,8 +130,9 @@ def _read_record(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, expert: str | None = None) -> None:
+        """Of two experts, `expert` is the one whose config and weights it gives."""
+        self.path, self._expert = path, expert
         with _while_present(path):
             self.record = _read_record(path / RECORD)
         files = self.record.get("files")
@@ -177,7 +185,11 @@ class Checkpoint:
 
     @cached_property
     def main_network(self) -> str:
-        return str(next(iter(self.record["objectives"])))
+        return self._expert or str(next(iter(self.record["objectives"])))
+
+    @property
+    def experts(self) -> tuple[str, ...]:
+        return SIDES if tuple(self.record["objectives"]) == SIDES else ()
 
     @property
     def is_lora(self) -> bool:
@@ -188,9 +200,11 @@ class Checkpoint:
         """The config.json of the network that the run produces. A LoRA's also says where the run keeps its base."""
         config = dict(self.record["objectives"][self.main_network]["config"])
         output = self.record.get("config", {}).get("run", {}).get("output_path")  # if this was copied out of its run
-        places = [Path(run) / LORA_BASE for run in (self.path.resolve().parent.parent, output) if run and self.is_lora]
-        kept = next(filter(os.path.exists, places), None)
-        return config | ({"kept_base": str(kept.absolute())} if kept else {})
+        runs = [Path(run) for run in (self.path.resolve().parent.parent, output) if run and self.is_lora]
+        for key, name in (("kept_base", base_folder(config.get("expert"))), ("kept_loras", START_LORAS)):
+            if kept := next(filter(os.path.exists, (run / name for run in runs)), None):
+                config[key] = str(kept.absolute())
+        return config
 
     @property
     def resumed_config(self) -> dict[str, Any]:
@@ -205,7 +219,8 @@ class Checkpoint:
         self.verify(self.files(slot))
         tensors = {name: self._tensor(slot, name, shape) for name, shape in shapes.items()}
         files = tuple(self.path / name for name in self.files(slot))
-        return as_weights(str(self.path), tensors, config=self.config, files=files, folder=self.path, ema=averaged)
+        origin = self.path / self.main_network if self.experts else self.path
+        return as_weights(str(origin), tensors, config=self.config, files=files, folder=self.path, ema=averaged)
 
     def _tensor(self, slot: str, name: str, shape: tuple[int, ...]) -> LazyTensor:
         read_range = partial(self.read, self.main_network, slot, name)
@@ -229,10 +244,33 @@ def sampling_defaults(weights: Weights) -> dict[str, Any]:
         record = dict(Checkpoint(weights.folder).record["recipe"])
     else:
         record = dict(weights.config.get("sampling_defaults", {}))
+    if record.get("expert") == "both":
+        record["expert"] = weights.config.get("expert")
     if "clean_captions" in record:  # a run from before keep_words never saw the words that it spares
         record.setdefault("keep_words", False)
     return record
 
 
+def expert_sources(source: str | Path) -> list[str]:
+    """If it is a run of two experts or its checkpoint, return the names that open each, from noise to data."""
+    path = Path(source).expanduser()
+    if not (os.path.isdir(path) and is_run(path) and (found := newest_checkpoint(path)).experts):
+        return []
+    return [str(found.path / side) for side in SIDES]
+
+
+def names_an_expert(source: str | Path) -> bool:
+    """Whether it is RUN/high or RUN/low, which are no files."""
+    path = Path(source)
+    return path.name in SIDES and not os.path.exists(path) and bool(expert_sources(path.parent))
+
+
+def open_expert(source: str | Path, ema: bool) -> Weights:
+    path = Path(source).expanduser()
+    return Checkpoint(newest_checkpoint(path.parent).path, path.name).weights(ema)
+
+
 def open_run(path: Path, ema: bool = True) -> Weights:
-    return newest_checkpoint(path).weights(ema)
+    if (found := newest_checkpoint(path)).experts:
+        raise UserError(f"{path} holds a LoRA for each of two experts.", f"Name {path / 'high'} or {path / 'low'}.")
+    return found.weights(ema)

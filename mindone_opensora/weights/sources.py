@@ -20,7 +20,7 @@ from mindone_opensora.weights.containers.quantised import dequantised
 from mindone_opensora.weights.hubs import locate
 from mindone_opensora.weights.parts import DENOISER, part_of
 from mindone_opensora.weights.places import with_places
-from mindone_opensora.weights.run import is_run, open_run
+from mindone_opensora.weights.run import is_run, names_an_expert, open_expert, open_run
 from mindone_opensora.weights.spatial_vae import SPATIAL_PREFIX
 from mindone_opensora.weights.store import Weights, as_weights
 from mindone_opensora.weights.t5 import VOCABULARY_TENSOR
@@ -38,6 +38,8 @@ def open_weights(source: str | Path, *, ema: bool = True, part: str = DENOISER) 
     `part` is the title of the network to take from an all-in-one checkpoint.
     """
     try:
+        if names_an_expert(source):
+            return open_expert(source, ema)
         path = locate(str(source))
         if is_run(path):
             return open_run(path, ema)

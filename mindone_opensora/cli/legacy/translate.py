@@ -131,3 +131,22 @@ def translate(
     translated.sort(key=lambda layer: not layer.origin.startswith(DEFAULTS))
     by_flags = {name for layer in translated if layer.origin.startswith(COMMAND_LINE) for name in layer.settings}
     return [*translated, *(each for each in new if each.origin == COMMAND_LINE or by_flags.isdisjoint(each.settings))]
+
+
+def with_launch_flags(
+    table: Table, foreign: Settings, flags: Settings, layers: Sequence[Layer], schema: type[Section]
+) -> dict[str, Any]:
+    """Add to our own `flags` what another trainer's say. Two that give one option different values are refused."""
+    values = {name: _typed(name, table[name].kind, value, COMMAND_LINE) for name, value in foreign.items()}
+    current, options = loosely_flat([*layers, Layer(COMMAND_LINE, flags)], schema), options_of(schema)
+    old = Context("", values, dict.fromkeys(values, COMMAND_LINE), current)
+    merged, setters = dict(flags), {name: name for name in flags}
+    for name in values:
+        own = replace(old, name=name)
+        for target, value in _apply(table, own).items():
+            if target not in options:
+                raise own.refusal(f"it stands for {target}, which this family lacks", "Leave it out.")
+            if str(merged.setdefault(target, value)) != str(value):
+                raise own.refusal(f"--{setters[target]} sets {target} to {merged[target]!r}", "Keep one of them.")
+            setters.setdefault(target, name)
+    return merged

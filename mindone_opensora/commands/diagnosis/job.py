@@ -112,6 +112,7 @@ def keep_one_block(objective: Denoising) -> None:
     """Given weights are still checked against the whole model."""
     model, weights = objective.model, objective.start.weights
     model.fit_to_encoders()
+    objective.forget_start_loras()
     whole, model.architecture = model.architecture, shallow(model.architecture, 1)
     if weights:
         network = loading.build_network(whole, kernels.PORTABLE)

@@ -102,6 +102,7 @@ def for_training(config: TrainConfig, found: run.Checkpoint | None = None) -> Ve
     use = {
         "lora": config.adapters().model_dump(mode="json", include={"lora_rank", "lora_targets"}),
         "recomputes": bool(config.run.use_recompute),
+        **({"continues": config.model.initial_lora_path} if config.model.initial_lora_path else {}),
     }
     request = {"train": config.model_dump(mode="json"), "resumed": resumed}
     return _verdict(config.runtime, lambda: Denoising(config, resumed).model.architecture, use, request)

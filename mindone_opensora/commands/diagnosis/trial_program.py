@@ -30,7 +30,6 @@ from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
 from mindone_opensora.modeling.request import SampleBatch, SampleRequest, SampleSettings
-from mindone_opensora.modeling.start import Start
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
 from mindone_opensora.sampling.settings import settings_of
@@ -98,8 +97,8 @@ def training_runs(config: DiffusionConfig, resumed: Fields | None) -> tuple[int,
     if config.data.cache_folder and (record := Cache(config.data.cache_folder).encoder_record("latent")):
         model.vae.assume(record[1]["architecture"], config.data.cache_folder)
     model.fit_to_encoders()
+    objective.forget_start_loras()
     model.architecture = job.shallow(model.architecture, 1)
-    objective.start = Start(config.model, objective.start.adapts, None)
     objective.start.weights = lively_weights(model.architecture)
     shape = trial_shape(model, job.largest_clip(config))
 

@@ -67,6 +67,10 @@ SCHEDULER_DEFAULTS: Fields = {
     "timestep_spacing": "leading",
     "prediction_type": "epsilon",
 }
+_COMFY_NAMES = {
+    **{"transformer_blocks.": "blocks.", "attn1.to_out.0.": "attn_out.", "attn1.to_": "", "attn1.": ""},
+    **{"ff.net.0.proj.": "ff_proj.", "ff.net.2.": "ff_out.", "_embedding.linear_": "_embedding_linear_"},
+}
 
 
 class _DiffusersFormat(Format):
@@ -110,6 +114,11 @@ class TransformerFormat(_DiffusersFormat):
 
     def recognises(self, names: Collection[str]) -> bool:
         return "patch_embed.text_proj.weight" in names and "norm_final.weight" in names
+
+    def comfy_name(self, name: str) -> str:
+        for own, theirs in _COMFY_NAMES.items():
+            name = name.replace(own, theirs)
+        return name
 
     def unrecorded_alpha(self, layers: Collection[str], rank: int) -> float | None:
         """Upstream's trainer has rank 128 and alpha 64 by default, and adapts these four layers."""

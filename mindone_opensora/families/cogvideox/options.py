@@ -209,7 +209,7 @@ class CogVideoXTrainConfig(DiffusionConfig):
         *(("bucket_config", name) for name in ("train_resolution", "num_frames", "image_size")),
         ("lora_rank", "training_type"),
         ("lora_rank", "rank"),
-        ("preview_prompts", "validation_dir"),
+        ("preview_prompts", "preview_prompt_path", "validation_dir"),
     )
     fills_cache = True
 
@@ -227,6 +227,12 @@ class CogVideoXTrainConfig(DiffusionConfig):
         """A stretched clip, or one with a stride, has the speed that the user chose."""
         if self.data.transform_name != "stretch" and self.data.frame_stride == 1:
             vars(self)["data"] = self.data.with_default("target_fps", float(self.preview.gen_fps))
+        return self
+
+    @model_validator(mode="after")
+    def _can_continue_a_lora(self) -> "CogVideoXTrainConfig":
+        if self.model.initial_lora_path and self.tuning.training_type == "sft":
+            raise ValueError("initial_lora_path does not go with training_type sft; merge it with base_lora_path")
         return self
 
     def adapters(self) -> LoraConfig:

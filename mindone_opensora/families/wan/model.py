@@ -132,12 +132,14 @@ class Wan(DiffusionModel):
     def for_training(cls, config: WanTrainConfig, start: Start) -> "Wan":
         parts = config.model
         if not parts.expert and parts.preset and releases.RELEASES[parts.preset].boundary:
-            raise UserError(f"{parts.preset} has two experts, and a run trains one.", "Pass --expert high or low.")
+            raise UserError(f"{parts.preset} has two experts.", "Pass --expert both, high or low.")
         model = cls(_architecture(parts, start), parts, parts.preset == "2.2-ti2v-5b", config.noise)
         if config.noise.first_frame_probability and not model.expands_timesteps:
             raise UserError("first_frame_probability is for the 5B alone.", "Set it to 0.")
-        if parts.expert and config.preview.preview_prompts:
-            log.warning("Previews run the %s-noise expert at every noise level; `sample` runs both.", parts.expert)
+        if parts.expert in ("high", "low") and config.preview.has_prompts:
+            log.warning(
+                "Previews run the %s-noise expert at every noise level; expert both runs the pair.", parts.expert
+            )
         model._check_data(config.data)
         return model
 
@@ -251,7 +253,7 @@ class Wan(DiffusionModel):
             loc=noise.logit_loc,
             scale=noise.logit_scale,
             shift=noise.flow_shift,
-            expert=self.parts.expert,
+            expert="high" if self.parts.expert == "both" else self.parts.expert,
             boundary_ratio=self.boundary_ratio or 0,
             has_bell=noise.loss_weighting == "bell",
         )

@@ -10,10 +10,12 @@ from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
 from mindone_opensora.config.data import PipelineDataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
-from mindone_opensora.config.section import option
+from mindone_opensora.config.section import Trait, option
 from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.expert_names import side_in_name
+
+_USUAL_TURN = 25
 
 
 def frames_problem(frames: int) -> str | None:
@@ -57,7 +59,13 @@ class PartsConfig(pipeline.PipelineConfig):
         | None
     ) = option(None, "Without model_path: the released model whose form to take.")
     image_encoder_path: str | None = option(None, "CLIP's weights, in place of the pipeline's; or random:tiny.")
-    expert: Literal["high", "low"] | None = option(None, "Which of two experts to train, on its side of the boundary.")
+    expert: Literal["high", "low", "both"] | None = option(
+        None, "Which of two experts to train, on its side of the boundary; both trains a LoRA for each."
+    )
+    pretrained_model_path_2: str | None = option(
+        None, "With both: the low-noise expert's weights, in place of the pipeline's.", Trait.FREE
+    )
+    expert_turn: int = option(_USUAL_TURN, "With both: each one's updates in a round. Every round loads a model.", ge=1)
     boundary_ratio: float | None = option(
         None, "The noise level between the experts; by default the model's own.", gt=0, lt=1
     )
@@ -67,10 +75,35 @@ class PartsConfig(pipeline.PipelineConfig):
     @model_validator(mode="after")
     def _has_a_side(self) -> "PartsConfig":
         if self.boundary_ratio and not self.expert:
-            raise ValueError("boundary_ratio needs expert, which is high or low")
+            raise ValueError("boundary_ratio needs expert, which is high, low or both")
+        if self.expert != "both" and (self.pretrained_model_path_2 or self.expert_turn != _USUAL_TURN):
+            raise ValueError("pretrained_model_path_2 and expert_turn need expert both")
         return self
 
+    def side(self) -> str | None:
+        return self.expert
+
+    def turn_length(self) -> int:
+        return self.expert_turn
+
+    def of_expert(self, side: str) -> "PartsConfig":
+        is_single = not self.model_path or len(pipeline.denoiser_sources(self.model_path)) == 1
+        if (
+            side == "low"
+            and is_single
+            and (self.model_path or self.pretrained_model_path)
+            and not self.pretrained_model_path_2
+        ):
+            raise UserError(
+                f"expert is both, and {self.model_path or self.pretrained_model_path} is one network.",
+                "Name a pipeline of two experts in model_path, or the low-noise one in pretrained_model_path_2.",
+            )
+        weights = self.pretrained_model_path_2 if side == "low" else self.pretrained_model_path
+        return self.model_copy(update={"expert": side, "pretrained_model_path": weights})
+
     def source(self) -> str | None:
+        if self.expert == "both":
+            return self.of_expert("high").source()
         if self.expert and (side := side_in_name(self.pretrained_model_path or "")) not in (None, self.expert):
             raise UserError(
                 f"{self.pretrained_model_path} is named as the {side}-noise expert, and expert is {self.expert}.",
@@ -82,7 +115,7 @@ class PartsConfig(pipeline.PipelineConfig):
         if not sources:
             return super().source()  # opening that tells what is wrong with the path
         if len(sources) == 2 and not self.expert:
-            raise UserError(f"{self.model_path} has two experts, and a run trains one.", "Pass --expert high or low.")
+            raise UserError(f"{self.model_path} has two experts.", "Pass --expert both, high or low.")
         return sources[-1] if self.expert == "low" else sources[0]
 
 

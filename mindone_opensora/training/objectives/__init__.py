@@ -11,6 +11,6 @@ class ObjectiveKind(NamedTuple):
     options: "type[Section] | None" = None  # which a config gets as a section with the objective's name
 
 
-DENOISING = ObjectiveKind(f"{__name__}.denoising:Denoising")
+DENOISING = ObjectiveKind(f"{__name__}.expert_pair:open_denoising")
 RECONSTRUCTION = ObjectiveKind(f"{__name__}.autoencoder:open_reconstruction")
 BUILT_IN = {"denoising": f"{__name__}:DENOISING", "reconstruction": f"{__name__}:RECONSTRUCTION"}

@@ -3,7 +3,7 @@
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,13 @@ from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.base.rng import generator
+from mindone_opensora.conditioning.loss_mask import LossMask
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.data.loader import LoadedBatch, Preserved
 from mindone_opensora.data.old_caches import OldTexts, in_old_files
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
@@ -29,17 +30,20 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import sample_latents
 from mindone_opensora.modeling.diffusion import Clips, DiffusionModel
 from mindone_opensora.modeling.start import Start
+from mindone_opensora.modeling.start_loras import StartLoras, open_start_loras
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, as_on_a_card, require_half_precision
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
+from mindone_opensora.training.objectives.adapting import Layout, adapted, layout_of
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
+from mindone_opensora.training.objectives.preservation import Preservation, check_preservation, preserved_inputs
 from mindone_opensora.training.previews import Previews, asked_for
-from mindone_opensora.weights import lora
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import known_formats
+from mindone_opensora.weights.lora import kept
 
 SHORT_TEXT = 64  # tokens
 
@@ -53,15 +57,35 @@ class Denoising(Objective):
     def __init__(self, config: TrainConfig, resumed: Fields | None = None) -> None:
         if not isinstance(config, DiffusionConfig):
             raise UserError(f"{config.family} has no denoiser for {config.objective}.", "Leave objective unset.")
-        self.config, self.lora, self.seed = config, config.adapters(), config.run.seed
-        self.start = Start(config.model, bool(self.lora.lora_rank), resumed)
+        check_preservation(config)
+        self.config, self.seed, self._preserves = config, config.run.seed, config.preserves
+        self.start = Start(config.model, config.trains_lora, resumed)
+        self.starts = {"denoiser": self.start}  # by the names of the networks
         self.model: DiffusionModel = pkgutil.resolve_name(FAMILIES[config.family].opener)(config, self.start)
+        self.loss_mask = LossMask(self.model.vae)
+        self.model.conditions = [*self.model.conditions, self.loss_mask]
         self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
         self._held_out_texts: dict[tuple[str, ...], list[np.ndarray]] = {}
         self._is_alone_on_cpu = device.current() == "CPU" and not communication.GlobalComm.INITED
+
+    @cached_property
+    def start_loras(self) -> dict[str, StartLoras]:
+        return {name: open_start_loras(start, self.model.architecture) for name, start in self.starts.items()}
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.config.adapters(), self.model, list(self.start_loras.values()))
+
+    @property
+    def lora(self) -> LoraConfig:
+        return self.layout.options
+
+    def forget_start_loras(self) -> None:
+        """Keep the adapters' form alone, for a network that is cut down to fewer blocks than those LoRAs have."""
+        self.layout, self.start_loras = self.layout, dict.fromkeys(self.starts, StartLoras())
 
     def is_stored(self, kind: str) -> bool:
         """Whether the "text" or the "latent" encoder has done its work already."""
@@ -76,18 +100,23 @@ class Denoising(Objective):
         config = self.config
         if self.start.adapts and not (self.start.resumed or self.start.config.source()):
             raise UserError("A LoRA needs a model to adapt.", "Set pretrained_model_path, or train in full.")
+        if config.model.base_lora_path and not (self.start.resumed or self.start.config.source()):
+            raise UserError("base_lora_path needs a model to go into.", "Set pretrained_model_path.")
         self.model.check_shapes(shapes)
         if not self.previews and (asked := asked_for(config.preview, config.data, self.model)):
             self.previews = Previews(self.model, asked, config.preview, self.record_at(shapes[0]), {"seed": self.seed})
         self.build_network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
 
     def store(self, dataset: Dataset, world: Group) -> None:
-        if world.rank == 0:
-            self.start.keep_base(Path(str(self.config.run.output_path)))  # before a cache takes hours to fill
+        output = Path(str(self.config.run.output_path))
+        for name, start in self.starts.items() if world.rank == 0 and self.start.adapts else ():
+            start.keep_base(output)  # before a cache takes hours to fill
+            self.start_loras[name].keep(output)
         fill_before_training(self.model, dataset, self.config, world)
 
     def use_stored(self) -> None:
-        self.start.use_kept_base(Path(str(self.config.run.output_path)))
+        for start in self.starts.values():
+            start.use_kept_base(Path(str(self.config.run.output_path)))
 
     def check_inputs(self, dataset: Dataset) -> None:
         model, config = self.model, self.config
@@ -105,14 +134,12 @@ class Denoising(Objective):
         model.vae.check_channels(model.vae.space.channels, model.architecture.latent_channels)
 
     def adapt(self, network: nn.Cell, kernel_set: kernels.Kernels, switched: bool = False) -> Adapters:
-        rank, targets = self.lora.lora_rank, self.lora.lora_targets or self.model.lora_targets
-        assert rank
-        return attach(network, targets, rank, self.lora.lora_alpha or rank, kernel_set, switched)
+        return attach(network, self.layout.ranks, self.layout.alpha, kernel_set, switched or self._preserves)
 
     def build_network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters | None]:
         """Build the network and any adapters on it, without their values."""
         network = loading.build_network(self.model.architecture, kernel_set, sequence)
-        if self.lora.lora_rank:
+        if self.layout.ranks:
             return network, self.adapt(network, kernel_set)
         for name, parameter in named_parameters(network).items():
             if self.model.is_frozen(name):
@@ -132,23 +159,27 @@ class Denoising(Objective):
             self.previews.embed()  # now, so that previews alone never put T5 on the card beside the denoiser
             if self.is_stored("text"):
                 model.text.release()
-        bounds = model.bounds([*shapes, self.previews.shape] if self.previews else shapes, sequence.size)
+        bounds = model.bounds([*shapes, *self.previews.shapes] if self.previews else shapes, sequence.size)
         self.kernels = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
-        self.network, adapters = self.build_network(self.kernels, sequence)
+        self.network, self.adapters = self.build_network(self.kernels, sequence)
         if pretrained:
             loading.say_which_weights(pretrained)
-        start, frozen = loading.random_weights(adapters or self.network, self.seed), []
-        config = loading.describe_architecture(model.architecture)
-        if adapters:  # only a dry run gets here without a model to adapt
+        (name, loras), *_ = self.start_loras.items()
+        denoiser = partial(model.denoiser, self.network, shapes[0][1:], sampling=False)
+        loss = DenoisingLoss(denoiser(), model.variance_term(), self.loss_mask.is_used)
+        if adapters := self.adapters:  # only a dry run gets here without a model to adapt
             base = pretrained or loading.new_weights(model.architecture, self.seed)
-            frozen = [Frozen(adapters.base, loading.completed(base, adapters.base))]
-            config = lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha)
-        elif pretrained:
-            fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(pretrained, start.shapes)
+            start, frozen, config = adapted(adapters, base, loras, self.seed)
+            terms = {"preservation": Preservation(denoiser(), adapters, dynamic)} if self._preserves else {}
+            trained = Trained(loss, loss.inputs, adapters, start, config, loss.details, terms=terms)
+            return Networks({name: trained}, [Frozen(adapters.base, frozen)])
+        start = loading.random_weights(self.network, self.seed)
+        if pretrained:
+            merged = kept.merged_into(pretrained, list(loras.merged))
+            fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(merged, start.shapes)
             start = loading.completed(fitted, self.network, tuple(fresh), self.seed)
-        loss = DenoisingLoss(model.denoiser(self.network, shapes[0][1:], sampling=False), model.variance_term())
-        trained = Trained(loss, loss.inputs, adapters or self.network, start, config, loss.details)
-        return Networks({"denoiser": trained}, frozen)
+        config = loading.describe_architecture(model.architecture)
+        return Networks({name: Trained(loss, loss.inputs, self.network, start, config, loss.details)})
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:
         if batch.moments is None:
@@ -210,10 +241,19 @@ class Denoising(Objective):
         )
         return drawn | model.training_inputs(clips, rng)
 
-    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
-        drawn = self.draw(batch, rng)
+    def weighted(self, drawn: Batch, batch: LoadedBatch) -> Batch:
         weights = self.model.training_times(batch.micro.bucket).weights(drawn["timestep"])
-        return loss_inputs(self.model.process, drawn, weights)
+        return loss_inputs(self.model.process, drawn, weights * batch.weights)
+
+    def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
+        inputs = self.weighted(self.draw(batch, rng), batch)
+        if not self._preserves:
+            return inputs
+        captions, stored, weights = batch.preserved or Preserved(batch.captions, batch.text, np.ones(len(batch.clips)))
+        texts = self._texts(dataclasses.replace(batch, captions=captions, text=stored))
+        clips = Clips(texts, self._text_length(texts), batch.micro.bucket, batch.fps, caption_dropout=0)
+        own_rng = generator(self.seed, "preservation", batch.micro.epoch, batch.micro.index)
+        return inputs | preserved_inputs(inputs, self.model.training_inputs(clips, own_rng), weights)
 
     def at_level(self, drawn: Batch, share: float, shape: Shape) -> Batch:
         """Return the loss's inputs at the time that lies this share of the way from data to noise."""
@@ -232,7 +272,7 @@ class Denoising(Objective):
 
     def write_previews(self, folder: Path, write: bool) -> None:
         if self.previews:
-            self.previews.write(self.network, folder if write else None)
+            self.previews.write(self.network, folder if write else None, self.bring_in)
         # The validation loss or the previews may have loaded encoders that training does not use.
         if self.is_stored("text"):
             self.model.text.release()
@@ -248,7 +288,9 @@ class Denoising(Objective):
         return self.record_at(self._typical)
 
     def start_record(self) -> Fields | None:
-        return None if self.start.adapts else self.start.record()
+        if self.start.adapts:
+            return None
+        return self.start.record() | self.start_loras["denoiser"].record
 
     def _expects(self, kind: str) -> bool:
         """Whether it is stored. `plan` has not opened the cache, and takes it to hold both kinds."""
@@ -259,7 +301,7 @@ class Denoising(Objective):
         runtime, preview = self.config.runtime, self.config.preview
         require_half_precision(runtime)
         self._fit_to_shapes(shapes)
-        decodes = bool(self.validates or preview.preview_prompts or preview.lists())
+        decodes = self.validates or preview.has_prompts
         network, adapters = self.build_network(as_on_a_card())
         return DenoiserMemory(
             self.model,
@@ -274,7 +316,7 @@ class Denoising(Objective):
         assert isinstance(memory, DenoiserMemory)
         encodes = (not self._expects("latent"), not self._expects("text"))
         counts = (memory.denoiser.values, memory.text.values, memory.trained)
-        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes)
+        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes, self._preserves)
 
     def blank_batch(
         self,

@@ -4,7 +4,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from mindspore import nn
@@ -28,6 +28,7 @@ from mindone_opensora.weights.store import Weights
 
 # Each clip's scores, from a held-out batch, the number of its first clip, and a folder for videos (None writes none).
 Scorer = Callable[[LoadedBatch, int, Path | None], list[dict[str, float]]]
+_Value = TypeVar("_Value")
 
 
 def _always(update: int) -> bool:
@@ -38,13 +39,26 @@ def _as_prepared(update: int, prepared: Batch) -> Batch:
     return prepared
 
 
+def _same(value: _Value) -> _Value:
+    return value
+
+
+def with_prefix(prefix: str, inputs: Batch) -> Batch:
+    """Name inputs so that they can travel in a batch beside those whose place they will take."""
+    return {prefix + name: values for name, values in inputs.items()}
+
+
+def under(prefix: str, batch: Batch) -> Batch:
+    return batch | {name.removeprefix(prefix): values for name, values in batch.items() if name.startswith(prefix)}
+
+
 class Trained(NamedTuple):
     """A network with its loss. It gets an optimizer of its own. Updates count from 1."""
 
     loss: nn.Cell  # construct(*inputs) gives the loss, and a vector of details
     inputs: tuple[Field, ...]
     network: Trainable  # its parameters are not loaded yet
-    start: Weights  # the initial values of those parameters
+    start: Weights  # the initial values of those parameters; any further tensors are saved with them as they are
     config: Fields  # the network's config.json
     details: tuple[str, ...] = ()  # names under which the vector's first entries are logged
     is_due: Callable[[int], bool] = _always
@@ -53,6 +67,12 @@ class Trained(NamedTuple):
     optimizer: Fields | None = None  # options in which it differs from the config's, such as its rate
     averaged: bool = True  # whether use_ema applies to it
     score: Scorer | None = None
+    # By name, what gives the inputs of a further pass from those of the first. Its loss is added to theirs.
+    terms: Mapping[str, Callable[[Batch], Batch]] = {}
+    # For experts, which take turns in one `network` and are all results of the run:
+    base: Weights | None = None  # what the frozen network holds during its turns
+    own_updates: Callable[[int], int] = _same  # how many of the run's first updates count for its learning rate
+    held_out_inputs: Callable[[Batch], Batch] = _same
 
 
 class Frozen(NamedTuple):
@@ -75,6 +95,8 @@ class Objective(ABC):
     """A run calls the first six methods in their order, cheap checks first."""
 
     cache: Cache | None = None
+    # Brings an expert into the network, by its name. Whoever holds the experts' weights sets it.
+    bring_in: Callable[[str], None] | None = None
 
     def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
         """Add the files that are to be read with each clip."""

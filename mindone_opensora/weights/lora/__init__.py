@@ -92,7 +92,7 @@ def adapted_layers(adapter: Weights) -> list[str]:
     return layers
 
 
-def _finite(adapter: Weights, name: str) -> np.ndarray:
+def finite(adapter: Weights, name: str) -> np.ndarray:
     values = adapter.read(name).astype(np.float32)
     if not np.isfinite(values).all():
         raise UserError(f"{name} of the LoRA {adapter.origin} is not finite.", "Use an earlier checkpoint of it.")
@@ -101,7 +101,7 @@ def _finite(adapter: Weights, name: str) -> np.ndarray:
 
 def scale_of(adapter: Weights, layer: str) -> float:
     """Return alpha / rank, with the layer's own alpha if it has one."""
-    alpha = _finite(adapter, layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
+    alpha = finite(adapter, layer + ALPHA).item() if layer + ALPHA in adapter.shapes else adapter.config["lora_alpha"]
     return float(alpha / adapter.shapes[layer + DOWN][0])
 
 
@@ -121,6 +121,14 @@ def _misfits(base: Weights, adapter: Weights, layers: Sequence[str]) -> list[str
         if _squeezed(base.shapes.get(name, (0,))) != _squeezed(adapter.shapes[name + DIFFERENCE]):
             misfits.append(name)
     return misfits
+
+
+def require_fit(base: Weights, adapter: Weights) -> None:
+    if misfits := _misfits(base, adapter, adapted_layers(adapter)):
+        raise UserError(
+            f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
+            f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
+        )
 
 
 def _differing(adapter: Weights) -> list[str]:
@@ -144,21 +152,17 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weig
     `original` is the model without LoRAs, if `base` holds some already.
     """
     layers, tensors = adapted_layers(adapter), tensors_of(base)
-    if misfits := _misfits(base, adapter, layers):
-        raise UserError(
-            f"The LoRA {adapter.origin} does not fit {base.origin}, in {listing(misfits, 3)}.",
-            f"Use the model that it was trained on, {adapter.config.get('base_model', 'which it does not name')}.",
-        )
+    require_fit(base, adapter)
     if not is_base_of(original or base, adapter.config, layers):
         log.warning("The LoRA %s was trained on other weights than those of %s.", adapter.origin, base.origin)
 
     def merged(name: str) -> np.ndarray:
         values, layer = base.read(name).astype(np.float32), name.removesuffix(".weight")
         if layer + DOWN in adapter.shapes:
-            down, up = _finite(adapter, layer + DOWN), _finite(adapter, layer + UP)
+            down, up = finite(adapter, layer + DOWN), finite(adapter, layer + UP)
             values += ((np.float32(strength * scale_of(adapter, layer)) * up) @ down).reshape(values.shape)
         if name + DIFFERENCE in adapter.shapes:
-            values += np.float32(strength) * _finite(adapter, name + DIFFERENCE).reshape(values.shape)
+            values += np.float32(strength) * finite(adapter, name + DIFFERENCE).reshape(values.shape)
         return values
 
     for name in changed_tensors(adapter):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,16 +14,17 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.tensorfile import damaged, write_tensors
 from mindone_opensora.weights.containers import WEIGHT_SUFFIXES, read_file
 from mindone_opensora.weights.containers.deepspeed import is_states_file, refuse_placeholders
+from mindone_opensora.weights.export import in_type
 from mindone_opensora.weights.formats import Fields, Format, matching
 from mindone_opensora.weights.hubs import locate
 from mindone_opensora.weights.identify import known_formats
-from mindone_opensora.weights.lora import ALPHA, DOWN, LORA, UP, adapted_layers, layers_of, scale_of
+from mindone_opensora.weights.lora import ALPHA, DIFFERENCE, DOWN, LORA, UP, adapted_layers, layers_of, scale_of
 from mindone_opensora.weights.lora.alphas import DIFFUSERS_SETTINGS, PEFT_SETTINGS, PEFT_STEM, StatedAlphas
 from mindone_opensora.weights.lora.keys import PREFIX, is_adapter_key, placed_keys, spellings
 from mindone_opensora.weights.names import BASE_LAYER
 from mindone_opensora.weights.pipeline import small_file
 from mindone_opensora.weights.places import for_export, with_places
-from mindone_opensora.weights.run import is_run
+from mindone_opensora.weights.run import is_run, names_an_expert
 from mindone_opensora.weights.store import NOTE_KEY, Contents, Weights, write_note
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
@@ -42,31 +44,53 @@ def _write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, st
     write_tensors(path, {key: (m.shape, m.dtype) for key, m in tensors.items()}, tensors.__getitem__, metadata)
 
 
-def write_lora(path: Path, adapter: Weights, origin: Mapping[str, Any]) -> None:
+def write_lora(path: Path, adapter: Weights, origin: Mapping[str, Any], notes: Mapping[str, str] = {}) -> None:
     """Write diffusers' form. The matrices stay unscaled, and alpha goes in the header, where 0.35 looks for it.
 
-    `origin` is what one of our runs knows of its model and its sampling.
+    `origin` is what one of our runs knows of its model and its sampling, and `notes` are further keys of the header.
     """
     layers = adapted_layers(adapter)
-    ranks = {adapter.shapes[layer + DOWN][0] for layer in layers}
-    if len(ranks) != 1 or len(adapter.shapes) != 2 * len(layers):
-        raise UserError(f"{adapter.origin} is not a plain LoRA of one rank.", "Merge it with `convert --lora_path`.")
-    settings = {"r": ranks.pop(), "lora_alpha": adapter.config["lora_alpha"], "target_modules": sorted(layers)}
-    settings |= {"rank_pattern": {}, "alpha_pattern": {}}  # the loader wants them even when they are empty
-    header = json.dumps({PREFIX + name: value for name, value in settings.items()})
-    _write(path, {PREFIX + name: adapter.read(name) for name in adapter.shapes}, {DIFFUSERS_SETTINGS: header}, origin)
+    if len(adapter.shapes) != 2 * len(layers):
+        remedy = "Merge it with `convert --lora_path`, or write it with --layout comfyui."
+        raise UserError(f"{adapter.origin} is not a plain LoRA of one alpha.", remedy)
+    ranks = {layer: adapter.shapes[layer + DOWN][0] for layer in layers}
+    usual = statistics.mode(ranks.values())
+    settings = {"r": usual, "lora_alpha": adapter.config["lora_alpha"], "target_modules": sorted(layers)}
+    # The loader wants both patterns even when they are empty.
+    settings |= {"rank_pattern": {layer: rank for layer, rank in ranks.items() if rank != usual}, "alpha_pattern": {}}
+    header = {**notes, DIFFUSERS_SETTINGS: json.dumps({PREFIX + name: value for name, value in settings.items()})}
+    _write(path, {PREFIX + name: adapter.read(name) for name in adapter.shapes}, header, origin)
 
 
-def write_comfy_lora(path: Path, adapter: Weights, stored_as: Format, origin: Mapping[str, Any]) -> None:
-    """Write the makers' names. The scale is folded into the matrices, since not every reader looks for an alpha."""
+def write_own_lora(path: Path, adapter: Weights, origin: Mapping[str, Any], notes: Mapping[str, str]) -> None:
+    """Write our names, for a network that no other program runs."""
+    _write(path, {name: adapter.read(name) for name in adapter.shapes}, dict(notes), origin)
+
+
+def _comfy_difference(name: str) -> str:
+    layer, _, kind = name.rpartition(".")
+    return {"weight": layer + DIFFERENCE, "bias": f"{layer}{DIFFERENCE}_b"}.get(kind, name + DIFFERENCE)
+
+
+def write_comfy_lora(
+    path: Path,
+    adapter: Weights,
+    stored_as: Format,
+    origin: Mapping[str, Any],
+    notes: Mapping[str, str] = {},
+    dtype: str | None = None,
+) -> None:
+    """Write ComfyUI's names. The scale is folded into the matrices, since not every reader looks for an alpha."""
     tensors = {}
     for layer in adapted_layers(adapter):
-        name, up = str(stored_as.original_name(f"{layer}.weight")).removesuffix(".weight"), adapter.read(layer + UP)
-        tensors[_COMFY_PREFIX + name + DOWN] = adapter.read(layer + DOWN)
-        tensors[_COMFY_PREFIX + name + UP] = (up.astype(np.float32) * scale_of(adapter, layer)).astype(up.dtype)
-    if len(tensors) != sum(not name.endswith(ALPHA) for name in adapter.shapes):
-        raise UserError(f"{adapter.origin} is not a plain LoRA.", "Merge it with `convert --lora_path`.")
-    _write(path, tensors, {}, {name: value for name, value in origin.items() if name != "lora_alpha"})
+        name, up = str(stored_as.comfy_name(f"{layer}.weight")).removesuffix(".weight"), adapter.read(layer + UP)
+        tensors[name + DOWN] = adapter.read(layer + DOWN)
+        tensors[name + UP] = (up.astype(np.float32) * scale_of(adapter, layer)).astype(up.dtype)
+    for name in (name for name in adapter.shapes if name.endswith(DIFFERENCE)):
+        tensors[_comfy_difference(str(stored_as.comfy_name(name.removesuffix(DIFFERENCE))))] = adapter.read(name)
+    cast = in_type(Weights(adapter.origin, {name: t.shape for name, t in tensors.items()}, tensors.__getitem__), dtype)
+    origin = {name: value for name, value in origin.items() if name != "lora_alpha"}
+    _write(path, {_COMFY_PREFIX + name: cast.read(name) for name in tensors}, dict(notes), origin)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -92,6 +116,8 @@ def _on_hub(source: str) -> Path | None:
 
 def _candidates(source: str | Path) -> list[Path]:
     path = Path(source).expanduser()
+    if names_an_expert(source):
+        return []
     if path.exists():
         return _files_in(path) if path.is_dir() else [path]
     return [found] if (found := _on_hub(str(source))) else []
@@ -183,10 +209,10 @@ def read_lora(source: str | Path, base: Weights | None = None) -> Weights:
     return adapter
 
 
-def refuse_unknown_strength(adapter: Weights) -> None:
+def refuse_unknown_strength(adapter: Weights, option: str = "lora_strength") -> None:
     if advice := adapter.config.get(_STRENGTH_ADVICE):
         raise UserError(
             f"{adapter.origin} records no alpha, and has the form of a trainer whose alpha is often not the rank.",
-            f"Set lora_strength to alpha / rank: {advice}. It is 1 if they were equal. "
+            f"Set {option} to alpha / rank: {advice}. It is 1 if they were equal. "
             f"Or state lora_alpha in an {PEFT_SETTINGS} beside it, in a folder of its own.",
         )

@@ -54,8 +54,9 @@ def open_base(
 def base_of_run(found: run.Checkpoint, options: StartConfig) -> Weights:
     """The model under a LoRA that is resumed or evaluated. The options may name a new place for it."""
     config, layers = found.config, layers_of(found.record["objectives"][found.main_network]["shapes"])
-    remedy = f"Put its model back at {config['base_model']}, or make {run.LORA_BASE} in its run a link to that model."
-    if options.pretrained_model_path in (None, found.record["config"]["model"]["pretrained_model_path"]):
+    folder, before = run.base_folder(config.get("expert")), found.record["config"]["model"]
+    remedy = f"Put its model back at {config['base_model']}, or make {folder} in its run a link to that model."
+    if options.pretrained_model_path in (None, before["pretrained_model_path"], before.get("pretrained_model_path_2")):
         try:
             return open_base(config, str(found.path), lambda _: layers, remedy)
         except UserError as error:
@@ -106,23 +107,23 @@ def _link_or_copy(source: Path, target: Path, neighbours: Sequence[Path]) -> Non
     flush_to_disk(target)
 
 
-def _is_elsewhere(base: Weights, output: Path) -> bool:
+def _is_elsewhere(base: Weights, kept: Path) -> bool:
     """Whether it is local, and not in this run yet. The hub keeps its own models."""
-    return not is_hub_name(base.origin) and base.files[0].parent.resolve() != (output / run.LORA_BASE).resolve()
+    return not is_hub_name(base.origin) and base.files[0].parent.resolve() != kept.resolve()
 
 
-def keep(base: Weights, output: Path) -> None:
+def keep(base: Weights, output: Path, expert: str | None = None) -> None:
     """Put the model into the run, in place of any that is there."""
-    if not _is_elsewhere(base, output):
+    kept = output / run.base_folder(expert)
+    if not _is_elsewhere(base, kept):
         return
-    kept = output / run.LORA_BASE
     if kept.exists() and not kept.is_symlink() and not (kept / _OURS).exists():
         raise UserError(f"{kept} is in the way of the LoRA's model.", "Move it, or choose another output_path.")
     staging, replaced = (run.unfinished_path(output, name) for name in (kept.name, f"replaced-{kept.name}"))
     try:
         staging.mkdir(parents=True)
         (staging / _OURS).touch()
-        neighbours = sorted(output.resolve().parent.glob(f"*/{run.LORA_BASE}"))
+        neighbours = sorted(output.resolve().parent.glob(f"*/{run.LORA_BASE}*"))
         with doing("Keeping the frozen model"):
             for name, source in (files := _files_of(base)).items():
                 _link_or_copy(source, staging / name, neighbours)
@@ -147,9 +148,9 @@ def keep(base: Weights, output: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def as_kept(base: Weights, output: Path) -> Weights:
+def as_kept(base: Weights, output: Path, expert: str | None = None) -> Weights:
     """The same weights from the files that `keep` has put into the run, which nobody else prunes or replaces."""
-    if not _is_elsewhere(base, output):
+    if not _is_elsewhere(base, folder := output / run.base_folder(expert)):
         return base
-    kept = open_weights(output / run.LORA_BASE, ema=base.ema is not False)
+    kept = open_weights(folder, ema=base.ema is not False)
     return dataclasses.replace(kept, origin=base.origin, ema=base.ema)

@@ -52,7 +52,7 @@ def spellings(key: str) -> Iterator[str]:
 def _tensor_names(base: Weights) -> dict[str, str]:
     """Map each name that a tensor goes by, with `_` for every dot, to its own."""
     stored_as = recognise(base.shapes)
-    others = {stored_as.original_name(name) or name: name for name in base.shapes} if stored_as else {}
+    others = {stored_as.comfy_name(name) or name: name for name in base.shapes} if stored_as else {}
     return {alias.replace(".", "_"): name for alias, name in (others | {name: name for name in base.shapes}).items()}
 
 

@@ -1,0 +1,75 @@
+"""Keeps the LoRAs that a run starts from in its folder, and finds them again. A run's config has an entry for each."""
+
+import dataclasses
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from mindone_opensora.base.errors import UserError
+from mindone_opensora.weights import lora, run
+from mindone_opensora.weights.export import write_file
+from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.hubs import absolute_source
+from mindone_opensora.weights.lora.files import is_lora_file, read_lora
+from mindone_opensora.weights.places import is_unknown
+from mindone_opensora.weights.sources import open_weights
+from mindone_opensora.weights.store import Weights
+
+BASE_LORAS, INITIAL_LORA = "base_loras", "initial_lora"  # the keys of those entries
+Lora = tuple[Weights, float]  # with its strength
+
+
+def open_lora(source: str | Path, base: Weights, ema: bool) -> Weights:
+    """Open a run, or a file in any trainer's form."""
+    return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
+
+
+def _digest(adapter: Weights) -> str:
+    digest = hashlib.sha256()
+    for layer in sorted(lora.adapted_layers(adapter)):
+        digest.update(np.float32(lora.scale_of(adapter, layer)).tobytes())
+    for name in sorted(name for name in adapter.shapes if not name.endswith(lora.ALPHA)):
+        digest.update(name.encode() + adapter.read(name).astype(np.float32).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def entry_of(adapter: Weights, strength: float) -> Fields:
+    source = {"lora_path": absolute_source(adapter.origin), "ema": adapter.ema is not False}
+    return source | {"digest": _digest(adapter), "strength": strength}
+
+
+def keep(adapter: Weights, entry: Fields, output: Path) -> None:
+    path = output / run.START_LORAS / f"{entry['digest']}.safetensors"
+    if not path.exists():
+        config = {"architectures": [lora.LORA], "lora_alpha": adapter.config["lora_alpha"]}
+        write_file(adapter, config, path, "safetensors")
+
+
+def reopen(entry: Fields, config: Fields, base: Weights) -> Lora:
+    """`config` is that of the LoRA which has this entry."""
+    source = str(entry["lora_path"])
+    copy = Path(config.get("kept_loras", os.devnull), f"{entry['digest']}.safetensors")
+    remedy = "Put it back. Or name the model in ckpt_path, and both LoRAs in lora_path."
+    if not copy.is_file() and is_unknown(source):
+        raise UserError("This LoRA was trained on top of another, which is not on this machine.", remedy)
+    try:
+        adapter = open_lora(copy if copy.is_file() else source, base, entry["ema"])
+    except UserError as error:
+        raise UserError(f"The run began with the LoRA {source}: {error.message}", remedy) from None
+    if _digest(adapter) != entry["digest"]:
+        raise UserError(f"{adapter.origin} is no longer the LoRA that the run began with.", remedy)
+    return dataclasses.replace(adapter, origin=source), float(entry["strength"])
+
+
+def base_loras(config: Fields, base: Weights) -> list[Lora]:
+    return [reopen(entry, config, base) for entry in config.get(BASE_LORAS, ())]
+
+
+def merged_into(base: Weights, loras: list[Lora]) -> Weights:
+    """They count as a part of the model, so their own runs' settings do not."""
+    merged = base
+    for adapter, strength in loras:
+        merged = lora.merge(merged, adapter, strength, base)
+    return dataclasses.replace(merged, config=base.config)
