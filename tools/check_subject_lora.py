@@ -1,4 +1,4 @@
-"""Shows on a trained tiny Wan that a LoRA learns a subject, that preserving spares the old prompts, and that masks work.
+"""Shows on a trained tiny Wan that a LoRA learns a subject, preserving spares old prompts, and masks work.
 
 python tools/check_subject_lora.py FOLDER [SEED ...]    # needs the `bench` extra, and runs from a checkout
 

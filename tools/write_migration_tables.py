@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from mindone_opensora.cli.legacy.rules import Table
 from mindone_opensora.cli.legacy.scripts import SCRIPTS
+from mindone_opensora.cli.legacy.tables.lora_trainers import DIFFSYNTH, MUSUBI
 from mindone_opensora.cli.legacy.tables.trainers import TRAINER
 from mindone_opensora.cli.legacy.tables.upstream import UPSTREAM_SAMPLE, UPSTREAM_TRAIN
 
@@ -25,6 +26,7 @@ def reference() -> str:
         shared = TRAINER if TRAINER.keys() <= script.table.keys() else {}
         tables[name] = {option: rule for option, rule in script.table.items() if shared.get(option) is not rule}
     tables |= {"Upstream's training configs": UPSTREAM_TRAIN, "Upstream's sampling configs": UPSTREAM_SAMPLE}
+    tables |= {"musubi-tuner's flags": MUSUBI, "DiffSynth's flags": DIFFSYNTH}
     return "\n".join(_section(title, table) for title, table in tables.items())
 
 

@@ -21,7 +21,7 @@ from mindone_opensora.config.buckets import (
     sizes_at_ratios,
     sizes_within,
 )
-from mindone_opensora.config.datasets import DatasetOptions, dataset_option
+from mindone_opensora.config.datasets import SIZES, DatasetOptions, dataset_option, not_inherited, under_our_names
 from mindone_opensora.config.section import Section, Trait, option
 
 Transform = Literal["resize_crop", "area_crop", "center", "crop", "stretch"]
@@ -34,20 +34,6 @@ MAX_VIEWS = 2_000_000  # the frames that a file may have
 MAX_DATASETS = 1000
 LEAST_SIDE_STEP = 16  # of a size that follows from a clip or an area: a patch of two latents
 LISTED = "listed"  # the name of the resolution of bucket_area and size_buckets
-_IN_A_DATASET = {
-    **dict.fromkeys(("path", "folder", "directory"), "csv_path"),
-    **dict.fromkeys(("is_reg", "is_regularization", "regularisation", "regularization"), "is_regularisation"),
-    **{"repeats": "num_repeats", "weight": "loss_weight", "keep_tokens": "keep_tags"},
-}
-# What the run says of its subject does not hold for a regularisation dataset.
-_OF_THE_SUBJECT = (
-    "num_repeats",
-    "trigger_word",
-    "caption_prefix",
-    "preservation_weight",
-    "loss_mask_folder",
-    "loss_mask_path",
-)
 
 
 class ListedBucket(NamedTuple):
@@ -87,8 +73,7 @@ class TableConfig(Section):
 class DataConfig(DatasetOptions, TableConfig):
     frame_step: ClassVar[int] = 1  # the family's lengths are a multiple of this, plus one
     released_sizes: ClassVar[tuple[tuple[int, int], ...]] = ()  # that named resolutions lack, in landscape
-    # A dataset that sets one of these takes none of them from the run.
-    size_options: ClassVar[tuple[str, ...]] = ("bucket_config", "image_size", "bucket_area", "size_buckets")
+    size_options: ClassVar[tuple[str, ...]] = SIZES
 
     dataset_config: str | None = option(
         None, "File of several datasets: our YAML, or the TOML of musubi-tuner or diffusion-pipe.", Trait.FREE
@@ -173,11 +158,9 @@ class DataConfig(DatasetOptions, TableConfig):
         return [self._dataset(entry) for entry in self.datasets] or [self]
 
     def _dataset(self, entry: dict[str, Any]) -> "DataConfig":
-        cleared = ["datasets", *(_OF_THE_SUBJECT if entry.get("is_regularisation") else ())]
-        if any(entry.get(name) for name in self.size_options):
-            cleared += [*self.size_options, "aspect_ratios", "frame_buckets", "enlarge_clips"]
+        cleared = {"datasets", *not_inherited(entry, self.size_options)}
         own = self.model_validate({name: value for name, value in self if name not in cleared} | entry)
-        return self.model_construct(self.model_fields_set - set(cleared) | entry.keys(), **dict(own))
+        return self.model_construct(self.model_fields_set - cleared | entry.keys(), **dict(own))
 
     def require_clips(self) -> None:
         if not (self.csv_path or self.datasets):
@@ -294,9 +277,7 @@ class DataConfig(DatasetOptions, TableConfig):
     def _under_our_names(cls, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
         allowed, renamed = [name for name in cls.model_fields if Trait.PER_DATASET in cls.traits_of(name)], []
         for number, entry in enumerate(entries, 1):
-            own = {_IN_A_DATASET.get(name.lower(), name.lower()): value for name, value in entry.items()}
-            if len(own) < len(entry):
-                raise ValueError(f"dataset {number} gives one option under two names")
+            own = under_our_names(entry)
             for name in (name for name in own if name not in allowed):
                 hint = "It holds for the whole run" if name in cls.model_fields else suggest(name, ["path", *allowed])
                 raise ValueError(f"dataset {number} has no option '{name}'. {hint}")

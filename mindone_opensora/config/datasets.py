@@ -1,8 +1,11 @@
 """The options in which the datasets of one run may differ, besides their tables and their buckets."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, MAX_SIDE, Frames, Side
 from mindone_opensora.config.section import Section, Trait, option
@@ -11,6 +14,36 @@ MAX_REPEATS = 1_000_000
 MAX_CAPTIONS = 1000  # of one clip
 _MAX_LISTED = 1000
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
+SIZES = ("bucket_config", "image_size", "bucket_area", "size_buckets")
+_OTHER_NAMES = {
+    **dict.fromkeys(("path", "folder", "directory"), "csv_path"),
+    **dict.fromkeys(("is_reg", "is_regularization", "regularisation", "regularization"), "is_regularisation"),
+    **{"repeats": "num_repeats", "weight": "loss_weight", "keep_tokens": "keep_tags"},
+}
+_OF_THE_SUBJECT = (
+    *("num_repeats", "trigger_word", "caption_prefix", "preservation_weight"),
+    *("loss_mask_folder", "loss_mask_path"),
+)
+
+
+def under_our_names(entry: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return one dataset's options. Raise a ValueError if it has one twice."""
+    names = [_OTHER_NAMES.get(str(name).lower(), str(name).lower()) for name in entry]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"a dataset gives {twice[0]} under two names")
+    own = dict(zip(names, entry.values(), strict=True))
+    if "is_regularisation" in own:
+        with suppress(ValidationError):  # reported with the other values
+            own["is_regularisation"] = TypeAdapter(bool).validate_python(own["is_regularisation"])
+    return own
+
+
+def not_inherited(entry: Mapping[str, Any], sizes: Sequence[str] = SIZES) -> set[str]:
+    """Name what is said of all datasets and does not hold for this one: the sizes if it has any, and the subject."""
+    names = set(_OF_THE_SUBJECT if entry.get("is_regularisation") else ())
+    if any(entry.get(name) for name in sizes):
+        names |= {*sizes, "aspect_ratios", "frame_buckets", "enlarge_clips"}
+    return names
 
 
 def dataset_option(default: Any, description: str, *traits: Trait, **limits: Any) -> Any:
@@ -48,7 +81,7 @@ class DatasetOptions(Section):
     tag_shuffles: int = dataset_option(
         0, "Orders of each caption's tags, of which each sample draws one.", Trait.FREE, ge=0, le=MAX_CAPTIONS
     )
-    keep_tags: int = dataset_option(0, "Leading tags that are not shuffled.", Trait.FREE, ge=0)
+    keep_tags: int = dataset_option(0, "Leading tags that are not shuffled.", Trait.FREE, ge=0, le=10_000)
     tag_separator: str = dataset_option(", ", "What stands between tags.", Trait.FREE, min_length=1)
 
     preservation_weight: float = dataset_option(
@@ -65,7 +98,9 @@ class DatasetOptions(Section):
         "random", "How a clip's windows are chosen. Except with random, each is an item of every epoch.", Trait.ORDERING
     )
     target_frames: list[Frames] = _listed_option("Use a clip at each of these lengths, and not at its bucket's.")
-    window_step: int | None = dataset_option(None, "For slide: frames between starts.", Trait.ORDERING, ge=1)
+    window_step: int | None = dataset_option(
+        None, "For slide: frames between starts.", Trait.ORDERING, ge=1, le=1_000_000
+    )
     window_count: int | None = dataset_option(
         None, "For uniform: windows of each length.", Trait.ORDERING, ge=1, le=MAX_BUCKET_FRAMES
     )

@@ -138,6 +138,7 @@ FAULTS = {f.__name__: f for f in (infinite_batch, broken_weights, full_disk, sig
 FAULTS |= {f.__name__: f for f in (unreadable_once, own_gradient, no_reduction, lost_entry, failing_validation)}
 # Each holds for the whole of a scenario that names it.
 PATCHES = {"one_layer": one_layer_objective, "no_zeros": no_zeros, **faults.FAULTS}
+PATCHES["small_shards"] = lambda: patch("mindone_opensora.parallel.sharding.SMALLEST_SCATTERED", 64)
 
 
 class Messages(logging.Handler):

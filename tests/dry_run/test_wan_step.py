@@ -20,3 +20,14 @@ def test_a_lora_of_the_1_3b_keeps_a_half_precision_input_and_attentions_outputs_
     assert report.peak_gib < 6.5
     assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.05)
     assert report.kernels["FlashAttentionScore"] == report.kernels["FlashAttentionScoreGrad"] == 4 * 2
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("everyday-ranks")
+def test_both_experts_take_no_more_of_the_card_than_one():
+    """The clip is small, so that a second model or a second optimizer on the card would show."""
+    shape, name = BatchShape(1, 5, 128, 128), "wan/2.2-t2v-a14b-lora"
+    own = {"transformer": {"num_layers": 2}, "lora_rank": 128, "sequence_parallel_shards": 1, "zero_stage": 0}
+    one, both = (dry_run(sizes_only(name, expert=side, **own), [shape] * 2) for side in ("high", "both"))
+    assert both.peak_gib < 1.05 * one.peak_gib
+    assert both.kernels["FlashAttentionScoreGrad"] == 2 * one.kernels["FlashAttentionScoreGrad"]

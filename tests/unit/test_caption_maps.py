@@ -65,7 +65,7 @@ def test_a_text_file_goes_first_and_the_other_clips_keep_their_captions(tmp_path
         ('{\n"a.mp4": ["One."],\n"a.mp4": ["Two."]\n}', "'a.mp4' twice"),
         ('{"a.mp4": ["One."], "a.mp4": ["Two."]}', "'a.mp4' twice"),
         ('{\n"a.mp4": ["One."]\n"b.mp4": ["Two."]\n}', "Line 3 .* not valid JSON"),
-        ('{"a.mp4": [["One.", "Two."]]}', "not one text"),
+        ('{"a.mp4": [["One.", {"Two.": 2}]]}', "not one text"),
     ],
 )
 def test_faults_are_named(tmp_path, text, message):

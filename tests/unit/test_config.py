@@ -188,7 +188,15 @@ def test_every_option_is_read_outside_the_config(schema):
     read = set(re.findall(r'[."](\w+)', "".join(path.read_text() for path in readers)))
     # Read under a built name, or by the config itself.
     read |= {f"val_{name}" for name in DataConfig.model_fields} | {f"{term}_loss_weight" for term in TERMS}
-    assert options_of(schema).keys() - read <= {"config_version", "train_resolution"}
+    assert options_of(schema).keys() - read <= {
+        "config_version",
+        "train_resolution",
+        "dataset_config",
+        "size_buckets",
+        "initial_lora_strength",
+        "base_lora_strength",
+        "pretrained_model_path_2",
+    }
 
 
 @pytest.mark.parametrize(

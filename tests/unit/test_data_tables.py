@@ -189,7 +189,7 @@ def test_json(tmp_path):
         ('{"path": "b"', "Line 2 .* not valid JSON"),
         ("3", "Row 2 .* not an object"),
         ('{"text": "b"}', "Row 2 .* no column named 'path'"),
-        ('{"path": "b", "text": ["x", "y"]}', "row 2 .* not one text"),
+        ('{"path": "b", "text": ["x", ["y"]]}', "row 2 .* not one text"),
         ('{"path": "b", "text": "\\ud83c"}', "Row 2 .* half of"),
         pytest.param('{"path": ' + "[" * 100_000, "nested too deeply", id="deep"),
     ],

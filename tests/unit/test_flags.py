@@ -72,7 +72,7 @@ def test_height_and_width_are_image_size(capsys, command, section):
     ("command", "flag", "meant"),
     [
         ("sample", "sigmas", None),
-        ("train", "num_repeats", None),
+        ("train", "num_vectors", None),
         ("train", "weight", None),
         ("train", "vae_steps", None),
         ("sample", "eps", None),

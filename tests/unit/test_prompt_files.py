@@ -9,6 +9,8 @@ import yaml
 from mindone_opensora import UserError
 from mindone_opensora.config.load import Layer, read_layers, resolve, resolve_training
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.sampling.generator import open_generator
+from mindone_opensora.sampling.job import job_of
 from mindone_opensora.sampling.prompts import read_prompts, split_json
 from mindone_opensora.sampling.requests import list_requests
 from mindone_opensora.training.objectives.denoising import Denoising
@@ -40,10 +42,46 @@ def test_comments_are_no_prompts_and_dashes_and_hashtags_are_words(tmp_path):
     assert read_prompts(written(tmp_path / "p.txt", "\n".join(comments + prompts))) == prompts
 
 
-def test_a_line_with_settings_is_refused(script, tmp_path):
-    given = INPUTS / "prompts-with-flags.txt"
-    error = script("sample", "--prompt_path", given, "--ckpt_path", tmp_path, status=2).err
-    assert f"Line 2 of {given} has the settings --w, --h, --f, --d, --s, --n" in error
+def job_from(script, *words):
+    config = resolve(SampleConfig, [Layer("", yaml.safe_load(script("sample", "--print_config", *words).out))])
+    return job_of(open_generator(config), config)
+
+
+def test_each_line_has_its_own_settings_unless_a_flag_decides(script):
+    given = ["--prompt_path", INPUTS / "prompts-with-flags.txt", "--ckpt_path", INPUTS / "pipeline"]
+
+    def settings(*more):
+        job = job_from(script, *given, *more)
+        own = [(request.prompt, job.generation_of(request)) for request in job.requests]
+        return [
+            (prompt, each.settings.shape, each.config.sampling.seed, each.negative == "blurred") for prompt, each in own
+        ]
+
+    assert settings() == [("a red kite climbs", (5, 32, 48), 7, True), ("a blue boat drifts", (1, 48, 32), 8, False)]
+    assert [row[1:3] for row in settings("--seed", 1, "--image_size", 16, 16)] == [((5, 16, 16), 1), ((1, 16, 16), 1)]
+
+
+def test_rows_keep_their_order_and_get_the_noise_that_they_would_get_alone(script, tmp_path):
+    path = written(tmp_path / "p.csv", "text,seed,num_samples\na,1,\na,2,2\na,1,\nb,,\n")
+    job = job_from(script, "--prompt_path", path, "--ckpt_path", INPUTS / "pipeline", "--batch_size", 4)
+    found = [(each.number, job.generation_of(each).config.sampling.seed, each.repeat) for each in job.requests]
+    assert found == [(0, 1, 0), (1, 2, 0), (2, 2, 1), (3, 1, 1), (4, 42, 0)]
+    assert [[each.number for each in batch] for batch in job.batches(job.requests)] == [[0, 3], [1, 2], [4]]
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("6", "4N \\+ 1"), ("many", "not a length")])
+def test_a_rows_bad_setting_is_refused_with_its_row(script, tmp_path, cell, cause):
+    path = written(tmp_path / "p.csv", f"text,frames\na,5\nb,{cell}\n")
+    with pytest.raises(UserError, match=f"Row 3 of .*{cause}"):
+        job_from(script, "--prompt_path", path, "--ckpt_path", INPUTS / "pipeline")
+
+
+def test_musubis_cfg_scale_goes_before_its_embedded_guidance(script, tmp_path):
+    for name, text in (
+        ("p.txt", "a --g 1.0 --l 4"),
+        ("p.json", '[{"prompt": "a", "guidance_scale": 1, "cfg_scale": 4}]'),
+    ):
+        assert options(script, "--prompt_path", written(tmp_path / name, text))["guidance_scale"] == 4
 
 
 def test_finetrainers_file(script):
@@ -72,13 +110,6 @@ def test_the_file_goes_before_a_config_and_a_flag_before_the_file(script, tmp_pa
     assert [found[key] for key in ("image_size", "resolution", "num_frames", "seed")] == [[32, 48], None, "5", 2]
 
 
-def test_rows_that_differ_are_refused_unless_a_flag_decides(script, tmp_path):
-    path = written(tmp_path / "p.csv", "text,seed\na,1\nb,1\nc,\n")
-    error = script("sample", "--prompt_path", path, status=2).err
-    assert "seed 1 in row 2 and none in row 4" in error and "--seed" in error
-    assert options(script, "--prompt_path", path, "--seed", 3)["seed"] == 3
-
-
 def test_the_sizes_of_a_tables_clips_are_no_settings(script, tmp_path):
     path = written(tmp_path / "train.csv", "path,text,num_frames,height,width\na.mp4,a,99,720,1280\nb.mp4,b,7,8,9\n")
     assert not {"image_size", "num_frames"} & options(script, "--prompt_path", path).keys()
@@ -99,6 +130,10 @@ def test_a_rows_image_is_its_reference(tmp_path):
         ("p.csv", "prompt,lora_path\na,b", "Row 2 .* sets lora_path"),
         ("p.json", '[{"caption": "a", "height": 32}]', "only one of height and width"),
         ("p.json", '["a kite --w 48"]', "Row 1 .* settings --w"),
+        ("p.txt", "a --w 48 --h 32 --ei b.png", "Line 1 .* sets end_image_path"),
+        ("p.txt", "a --d 1 --x 2", "unknown setting --x"),
+        ("p.txt", "a --d 1 --seed 2", "sets seed twice"),
+        ("p.txt", "a\n--d 1", "Line 2 .* no prompt"),
         ("p.json", '[{"caption": ["a", "b"]}]', "not one text"),
         ("p.json", '[{"words": "a"}]', "no column named"),
         ("p.toml", "[prompt\n", "not valid TOML"),

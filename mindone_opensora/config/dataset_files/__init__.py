@@ -8,6 +8,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_config_bytes
 from mindone_opensora.config.dataset_files import diffusion_pipe, musubi
+from mindone_opensora.config.datasets import not_inherited, under_our_names
 from mindone_opensora.config.yaml_file import MAX_BYTES, read_yaml
 
 if sys.version_info >= (3, 11):
@@ -37,7 +38,11 @@ def _ours(settings: Settings, path: Path) -> list[Settings]:
     entries = [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
     if not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f"An entry of `datasets` in {path} has no settings.", "Begin each with `- path: FOLDER`.")
-    return [settings | entry for entry in entries]
+    try:
+        shared, *entries = map(under_our_names, (settings, *entries))
+    except ValueError as error:
+        raise UserError(f"In {path}, {error}.", "Keep one.") from None
+    return [{name: value for name, value in shared.items() if name not in not_inherited(own)} | own for own in entries]
 
 
 def _located(entry: Settings, folder: Path) -> Settings:

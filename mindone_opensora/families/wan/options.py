@@ -65,7 +65,9 @@ class PartsConfig(pipeline.PipelineConfig):
     pretrained_model_path_2: str | None = option(
         None, "With both: the low-noise expert's weights, in place of the pipeline's.", Trait.FREE
     )
-    expert_turn: int = option(_USUAL_TURN, "With both: each one's updates in a round. Every round loads a model.", ge=1)
+    expert_turn: int = option(
+        _USUAL_TURN, "With both: each one's updates in a round. Every round loads a model.", ge=1, le=1_000_000
+    )
     boundary_ratio: float | None = option(
         None, "The noise level between the experts; by default the model's own.", gt=0, lt=1
     )

@@ -58,7 +58,12 @@ def sampled_digest(base: Weights) -> str:
 def adapter_config(base: Weights, layers: Sequence[str], rank: int, alpha: float) -> dict[str, Any]:
     """Remembers the base by its place, and by digests of two whole tensors and of a part of all."""
     source = absolute_source(base.origin)
-    origin = {"base_model": source, "base_ema": base.ema is not False, "base_digest": _fingerprint(base, layers)}
+    origin: dict[str, Any] = {
+        "base_model": source,
+        "base_ema": base.ema is not False,
+        "base_digest": _fingerprint(base, layers),
+    }
+    origin["base_digest_layers"] = [min(layers), max(layers)]  # a continued LoRA's files may have other layers
     sampled = {"base_sampled_digest": sampled_digest(base)} if base.files else {}  # a dry run's are made up
     return {"architectures": [LORA], "r": rank, "lora_alpha": alpha, **origin, **sampled}
 
@@ -67,6 +72,7 @@ def is_base_of(base: Weights, config: dict[str, Any], layers: Sequence[str]) -> 
     """Whether the weights have every digest that the LoRA's config states."""
     if "base_digest" not in config:
         return True
+    layers = config.get("base_digest_layers") or layers
     if any(f"{layer}.weight" not in base.shapes for layer in layers):
         return False
     if config["base_digest"] != _fingerprint(base, layers):
