@@ -20,6 +20,8 @@ import torch
 os.environ.setdefault("GLOG_v", "3")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from collections.abc import Callable
+
 from mindone_opensora import Pipeline
 from mindone_opensora.demo import clips
 from mindone_opensora.media.transforms import normalise
@@ -30,6 +32,7 @@ WHITE = {prompt: truth for prompt, truth in clips.ALL_PROMPTS.items() if prompt 
 SIZE = {"num_frames": clips.FRAMES, "height": clips.SIDE, "width": clips.SIDE}
 VAGUE = "a ball"  # the caption of one clip in nine, so that guidance has something to steer away from
 SAMPLING = SIZE | {"num_inference_steps": 20, "guidance_scale": 2.0, "negative_prompt": VAGUE}
+Draw = Callable[[np.random.Generator, int], torch.Tensor]
 
 
 def drawn(rng: np.random.Generator, count: int) -> torch.Tensor:
@@ -38,12 +41,12 @@ def drawn(rng: np.random.Generator, count: int) -> torch.Tensor:
     return torch.from_numpy(normalise(np.stack(pixels)))
 
 
-def trained_vae(rng: np.random.Generator) -> diffusers.AutoencoderKLWan:
+def trained_vae(rng: np.random.Generator, draw: Draw = drawn) -> diffusers.AutoencoderKLWan:
     vae = diffusers.AutoencoderKLWan(base_dim=8, z_dim=CHANNELS, dim_mult=[1, 2, 4, 4], num_res_blocks=1)
     optimizer = torch.optim.AdamW(vae.parameters(), betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, VAE_STEPS, pct_start=0.05, cycle_momentum=False)
     for _ in range(VAE_STEPS):
-        video = drawn(rng, 4)
+        video = draw(rng, 4)
         latents = vae.encode(video).latent_dist.mode()
         restored = vae.decode(latents + 0.1 * latents.std() * torch.randn_like(latents)).sample
         loss = ((restored - video).square() * (1 + 3 * (video.amax(1, keepdim=True) > -0.5))).mean()
@@ -53,7 +56,7 @@ def trained_vae(rng: np.random.Generator) -> diffusers.AutoencoderKLWan:
         optimizer.step()
         schedule.step()
     with torch.no_grad():
-        video = drawn(rng, 64)
+        video = draw(rng, 64)
         latents = vae.encode(video).latent_dist.mode()
         print(f"The VAE reaches {10 * torch.log10(4 / (vae.decode(latents).sample - video).square().mean()):.1f} dB")
     vae.register_to_config(
@@ -74,12 +77,14 @@ def shorten_text(transformer: Path) -> None:
     config.write_text(json.dumps(json.loads(config.read_text()) | {"text_len": TEXT_LENGTH}))
 
 
-def make_pipeline(folder: Path, rng: np.random.Generator, layers: int = LAYERS) -> None:
+def make_pipeline(folder: Path, rng: np.random.Generator, layers: int = LAYERS, draw: Draw = drawn) -> None:
     torch.manual_seed(0)
     tokenizer = wan_pipelines.tokenizer_of(" ".join(clips.ALL_PROMPTS).split(), tokenizers.pre_tokenizers.Whitespace())
     transformer = new_transformer(layers)
     parts = {"text_encoder": wan_pipelines.text_encoder_of(tokenizer), "scheduler": wan_pipelines.scheduler_of(3.0)}
-    diffusers.WanPipeline(tokenizer, vae=trained_vae(rng), transformer=transformer, **parts).save_pretrained(folder)
+    diffusers.WanPipeline(tokenizer, vae=trained_vae(rng, draw), transformer=transformer, **parts).save_pretrained(
+        folder
+    )
     shorten_text(folder / "transformer")
 
 
