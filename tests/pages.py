@@ -18,6 +18,13 @@ def commands(block):
 
 def walkthrough(place):
     """The commands for the CPU or the NPU. Each block's first line says where it runs."""
-    blocks = [block for _, block in examples("docs/walkthrough.md")]
+    blocks = [block for language, block in examples("docs/walkthrough.md") if language == "bash"]
     assert all(block.startswith(("# CPU", "# NPU")) for block in blocks)
     return [words for block in blocks if place in block.partition("\n")[0] for words in commands(block)]
+
+
+def write_walkthrough_files(folder):
+    """Its YAML blocks, each under the name in its first line."""
+    for language, block in examples("docs/walkthrough.md"):
+        if language == "yaml":
+            (folder / block.split()[1]).write_text(block)

@@ -1,4 +1,4 @@
-# A run trains one expert. For the other, pass --expert low.
+# Trains the high-noise expert. Pass --expert both for a LoRA on each, or --expert low for the other alone.
 base: base.yaml
 
 model:

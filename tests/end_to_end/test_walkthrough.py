@@ -10,7 +10,7 @@ import pytest
 
 from mindone_opensora import read_clip
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
-from tests.pages import REPOSITORY, examples, walkthrough
+from tests.pages import REPOSITORY, examples, walkthrough, write_walkthrough_files
 from tests.unit.test_prepare import REAL
 
 
@@ -42,6 +42,7 @@ def test_the_cards_config_trains_on_what_prepare_keeps(script, tmp_path, monkeyp
 @pytest.mark.slow
 def test_the_commands_for_a_cpu_run(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_walkthrough_files(tmp_path)
     for first, *words in walkthrough("CPU"):
         if first == "mindone-opensora":
             script(words[0], "", *words[1:])
@@ -57,7 +58,8 @@ def test_the_commands_for_a_cpu_run(script, tmp_path, monkeypatch):
     )
     assert (run / "best").resolve().name == f"step-{min(list(during)[1:], key=during.get):08d}"
     assert np.ptp(read_clip(next(tmp_path.glob("outputs/samples/*.mp4")))) > 0
-    assert (tmp_path / "outputs/my-lora.safetensors").is_file()
+    assert (run / "loras/lora-step00000020.safetensors").is_file()
+    assert {"1x32x64", "9x32x64"} == {entry["bucket"] for entry in read_metrics(run / "metrics.jsonl")}
 
 
 @pytest.mark.parametrize(
