@@ -10,9 +10,10 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import USUAL
 from mindone_opensora.data.dataset import Companion, Dataset, Part
 from mindone_opensora.data.folders import IMAGE_SUFFIX, MEDIA_SUFFIX
-from mindone_opensora.data.inspection import look_at_files, rates_of
+from mindone_opensora.data.inspection import file_remarks, look_at_files, rates_of
 from mindone_opensora.data.table import Table
 from mindone_opensora.data.text_files import printable
+from mindone_opensora.media.colours import TRANSPARENCY
 from mindone_opensora.media.excerpt import Cut
 from mindone_opensora.media.video import probe_clip
 
@@ -74,6 +75,30 @@ def _misfit(mask: list[int] | str, clip: list[int]) -> str | None:
     return None
 
 
+def _require_opaque(masks: Table, rows: list[int], config: DataConfig) -> None:
+    """Some paint what counts onto a transparent layer, and others what does not."""
+    for row, remarks in file_remarks(replace(masks, cuts={}), rows, config).items():
+        if TRANSPARENCY in remarks:
+            raise UserError(
+                f"The loss mask {printable(masks.names[row])} has transparent pixels, which may or may not count.",
+                "Save it without transparency: white where the loss counts, and black elsewhere.",
+            )
+
+
+def _require_equal_sizes(dataset: Dataset, masks: Table, rows: list[int], config: DataConfig) -> None:
+    """A crop is given in the clip's pixels."""
+    cropped = [row for row in rows if config.transform_name == "crop" or (row in masks.cuts and masks.cuts[row].crop)]
+    of_masks, of_clips = (
+        dict(look_at_files(replace(masks, names=names, cuts={}), cropped, config, None, probe_clip))
+        for names in (masks.names, dataset.names)
+    )
+    for row in (row for row in cropped if of_masks[row][1:] != of_clips[row][1:]):
+        raise UserError(
+            f"{printable(dataset.name(row))} is cropped, and its loss mask has another size.",
+            f"Give {printable(masks.names[row])} the height and width of the whole clip.",
+        )
+
+
 def loss_masks(dataset: Dataset, config: DataConfig) -> Companion | None:
     """Return None if no clip has one. A mask takes its clip's crop, and a moving one its range and windows too."""
     parts = dataset.parts_under(config)
@@ -97,4 +122,6 @@ def loss_masks(dataset: Dataset, config: DataConfig) -> Companion | None:
                     f"{printable(reason)}.",
                     "Give an image with the clip's proportions, or a video that also has its frames and its rate.",
                 )
+        _require_opaque(table, masked, own)
+        _require_equal_sizes(dataset, table, masked, own)
     return Companion(replace(dataset, names=names, cuts=cuts))

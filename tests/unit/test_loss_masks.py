@@ -100,13 +100,17 @@ def test_the_mask_is_cached_with_the_latents_and_a_clip_without_one_counts_whole
         ("square.png", "square.png of clip.mp4 .* other proportions"),
         ("short.mp4", "it has 20 frames, and the clip 30"),
         ("gone.png", "does not exist"),
+        ("layer.png", "layer.png has transparent pixels"),
+        ('twice.png,"[0, 32, 0, 24]"', "clip.mp4 .* is cropped, and its loss mask has another size"),
     ],
 )
 def test_a_mask_that_does_not_lie_over_its_clip_is_refused(tmp_path, mask, cause):
     for name, length in (("clip", 30), ("short", 20)):
         write_video(tmp_path / f"{name}.mp4", numbered_frames(length), rate=16)
     save_mask(tmp_path / "square.png", (48, 48))
-    (tmp_path / "t.csv").write_text(f"path,text,loss_mask\nclip.mp4,a,{mask}")
+    save_mask(tmp_path / "twice.png", (96, 128))
+    Image.new("RGBA", (64, 48)).save(tmp_path / "layer.png")
+    (tmp_path / "t.csv").write_text(f"path,text,loss_mask{',crop' * (',' in mask)}\nclip.mp4,a,{mask}")
     with pytest.raises(UserError, match=cause):
         opened(csv_path=str(tmp_path / "t.csv"))
 
