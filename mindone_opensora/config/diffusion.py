@@ -60,7 +60,7 @@ class LoraConfig(Section):
     @model_validator(mode="after")
     def _has_a_rank(self) -> "LoraConfig":
         if self.lora_rank is None and (self.lora_alpha or self.lora_targets):
-            raise ValueError("lora_alpha and lora_targets need lora_rank")
+            raise ValueError("lora_alpha and lora_targets need lora_rank; a LoRA that is continued keeps its own")
         return self
 
 

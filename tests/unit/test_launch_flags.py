@@ -34,7 +34,7 @@ def test_musubis_line(script, tmp_path):
     found = options(script, line, tmp_path / "d.toml")
     assert_has(found, family="wan", preset="2.2-t2v-a14b", expert="both", boundary_ratio=0.875, flow_shift=7)
     assert_has(found, pretrained_model_path="high.safetensors", pretrained_model_path_2="low.safetensors")
-    assert_has(found, lora_rank=32, lora_alpha=1, weight_decay=0.1, betas=[0.8, 0.9], scheduler="cosine_decay")
+    assert_has(found, lora_rank=32, weight_decay=0.1, betas=[0.8, 0.9], scheduler="cosine_decay")
     assert_has(found, initial_lora_path=["a.safetensors"], base_lora_path=["b", "c"], base_lora_strength=[0.5, 1])
     assert_has(found, preview_prompt_path="p.txt", val_epochs=4, ckpt_save_epochs=2, epochs=16, output_name="kite")
     assert found["datasets"][0]["csv_path"] == "a" and found["num_parallel_workers"] == 1
@@ -54,6 +54,22 @@ def test_diffsynths_line(script, side, most, least):
     assert found["lora_targets"] == ["to_q", "to_out.0", "ffn.net.0.proj"]
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--task t2v-1.3B --network_module networks.lora_wan", {"lora_rank": 4, "lora_alpha": 1}),
+        ("--task t2v-1.3B --network_module networks.lora_wan --network_weights a", {"lora_rank": None}),
+        ("--task t2v-1.3B --timestep_sampling shift", {"flow_shift": 1}),
+        ("--task t2v-1.3B --base_weights a b --base_weights_multiplier 0.5", {"base_lora_strength": [0.5, 1]}),
+        ("--task t2v-A14B --min_timestep 875", {"expert": "high"}),
+        ("--model_id_with_origin_paths a/Wan2.2-TI2V-5B:* --extra_inputs input_image", {"first_frame_probability": 1}),
+        ("--model_id_with_origin_paths a/Wan2.1-I2V-14B:* --extra_inputs input_image", {"first_frame_probability": 0}),
+    ],
+)
+def test_what_a_line_leaves_unsaid_is_as_its_trainer_has_it(script, line, expected):
+    assert_has(options(script, line), **expected)
+
+
 def test_diffsynths_files_go_to_their_options(script):
     paths = '[["d-00001-of-00002.safetensors", "d-00002-of-00002.safetensors"], "models_t5_umt5.pth", "Wan2.1_VAE.pth"]'
     found = options(script, "--model_paths", paths)
@@ -67,7 +83,8 @@ def test_diffsynths_files_go_to_their_options(script):
         ("--task t2v-1.3B --fp8_base", "fp8_base = True is refused"),
         ("--task t2v-1.3B --optimizer_type prodigy", "AdamW is the only optimizer"),
         ("--task t2v-1.3B-FC", "no such model"),
-        ("--task t2v-14B --min_timestep 200 --max_timestep 800", "reaches to noise or to data"),
+        ("--dit a --min_timestep 200", "only an expert trains on a part"),
+        ("--task t2v-A14B --min_timestep 200 --max_timestep 800", "reaches to noise or to data"),
         ("--task t2v-1.3B --discrete_flow_shift 3 --flow_shift 5", "--flow_shift sets flow_shift to '5'"),
         ("-c causalvae/tiny --network_weights a", "initial_lora_path, which this family lacks"),
     ],

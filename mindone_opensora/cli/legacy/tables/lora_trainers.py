@@ -66,6 +66,9 @@ def _side(least: float, most: float, old: Context) -> Settings:
 @rule(float, "`expert` and `boundary_ratio`")
 def timestep_range(value: float, old: Context) -> Settings:
     least, most = old.values.get("min_timestep") or 0, old.values.get("max_timestep") or 1000
+    is_own_model = not old.given("task") and (old.current.get("model_path") or old.current.get("preset"))
+    if (least > 0 or most < 1000) and not is_own_model and "a14b" not in str(old.values.get("task")).lower():
+        raise old.refusal("only an expert trains on a part of the noise levels", "Leave it out, or name an A14B task.")
     return _side(least / 1000, most / 1000, old)
 
 
@@ -76,6 +79,16 @@ def schedule_range(value: float, old: Context) -> Settings:
     return _side(least, most, old)
 
 
+@rule(str, "`sample_method` and `flow_shift`, for shift, sigmoid and uniform")
+def timestep_sampling(value: str, old: Context) -> Settings:
+    if value not in ("shift", "sigmoid", "uniform"):
+        raise old.refusal("there is no such distribution here", "Use shift, sigmoid or uniform.")
+    has_shift = value == "shift" and (old.given("discrete_flow_shift") or "flow_shift" in old.current)
+    return {"sample_method": "uniform" if value == "uniform" else "logit-normal"} | (
+        {} if has_shift else {"flow_shift": 1}
+    )
+
+
 @rule(float, "`flow_shift`, with `timestep_sampling` shift")
 def discrete_flow_shift(value: float, old: Context) -> Settings:
     if old.values.get("timestep_sampling") in ("uniform", "sigmoid"):
@@ -83,12 +96,19 @@ def discrete_flow_shift(value: float, old: Context) -> Settings:
     return {"flow_shift": value}
 
 
-@rule(str, "not needed; without `network_alpha` it sets musubi-tuner's default, `lora_alpha: 1`")
+@rule(str, "musubi-tuner's defaults, `lora_rank: 4` and `lora_alpha: 1`, where those are not given")
 def network_module(value: str, old: Context) -> Settings:
     if value not in ("networks.lora_wan", "musubi_tuner.networks.lora_wan"):
         raise old.refusal("only a plain LoRA is trained", "Use networks.lora_wan.")
-    has_rank = old.current.get("lora_rank") and "lora_alpha" not in old.current
-    return {"lora_alpha": 1} if has_rank else old.say("is not needed: lora_rank asks for a LoRA")
+    if old.given("network_weights") or old.current.get("initial_lora_path"):
+        return old.say("is not needed: a LoRA is continued")
+    usual = {name: number for name, number in (("lora_rank", 4), ("lora_alpha", 1)) if not old.current.get(name)}
+    return usual or old.say("is not needed: lora_rank asks for a LoRA")
+
+
+@rule(list[float], "`base_lora_strength`, and 1 for any further LoRA")
+def base_weights_multiplier(value: list[float], old: Context) -> Settings:
+    return {"base_lora_strength": value + [1.0] * (len(old.values.get("base_weights") or ()) - len(value))}
 
 
 @rule(str, "not needed for AdamW, whose 8-bit form becomes the plain one; others are refused")
@@ -155,6 +175,16 @@ def lora_base_model(value: str, old: Context) -> Settings:
     return old.say("is not needed: lora_rank asks for a LoRA") if old.current.get("lora_rank") else {"lora_rank": 32}
 
 
+@rule(str, "input_image is `first_frame_probability: 1` for the 5B, and otherwise not needed; others are refused")
+def extra_inputs(value: str, old: Context) -> Settings:
+    if value != "input_image":
+        raise old.refusal("the model decides on its inputs", "Leave it out.")
+    names = [*map(old.values.get, NAME_THE_MODEL), *map(old.current.get, ("model_path", "preset"))]
+    if re.search("ti2v", str(names), re.I):
+        return {"first_frame_probability": 1}
+    return old.say("is not needed for an image-to-video model; the 5B needs --first_frame_probability 1")
+
+
 @rule(bool, "`trackers`")
 def tracker(value: bool, old: Context) -> Settings:
     return {"trackers": [name for name in ("swanlab", "wandb") if old.values.get(f"enable_{name}_log")]}
@@ -172,14 +202,7 @@ MUSUBI: Table = {
     "max_timestep": timestep_range,
     "preserve_distribution_shape": needless(bool, "an expert always keeps the distribution's shape on its side"),
     "offload_inactive_dit": needless(bool, "only one expert is ever on the card"),
-    "timestep_sampling": choice(
-        "`sample_method` and `flow_shift`, for shift, sigmoid and uniform",
-        {
-            "shift": {"sample_method": "logit-normal"},
-            "sigmoid": {"sample_method": "logit-normal", "flow_shift": 1},
-            "uniform": {"sample_method": "uniform", "flow_shift": 1},
-        },
-    ),
+    "timestep_sampling": timestep_sampling,
     "discrete_flow_shift": discrete_flow_shift,
     "sigmoid_scale": renamed("logit_scale", float),
     "weighting_scheme": only(str, ("none",), "loss_weighting weights the noise levels", "Use loss_weighting."),
@@ -187,7 +210,7 @@ MUSUBI: Table = {
     "network_weights": renamed("initial_lora_path", str),
     "dim_from_weights": needless(bool, "a continued LoRA always keeps its ranks"),
     "base_weights": renamed("base_lora_path", list[str]),
-    "base_weights_multiplier": renamed("base_lora_strength", list[float]),
+    "base_weights_multiplier": base_weights_multiplier,
     "network_args": _refused(list[str], "they have no counterpart", "Choose layers with lora_targets."),
     "network_dropout": _refused(float, "the adapters have no dropout"),
     "optimizer_type": optimizer_type,
@@ -224,7 +247,7 @@ DIFFSYNTH: Table = {
     "dataset_repeat": renamed("num_repeats", float),
     "dataset_num_workers": workers,
     "data_file_keys": only(str, ("video", "image", "image,video"), "a row has one file", "Leave it out."),
-    "extra_inputs": only(str, ("input_image",), "the model decides on its inputs", "Leave it out."),
+    "extra_inputs": extra_inputs,
     "model_id_with_origin_paths": model_ids,
     "model_paths": model_paths,
     "max_timestep_boundary": schedule_range,
