@@ -62,10 +62,17 @@ _EXTRAS = (
 )
 _WANTED = Wanted(paths=False, extras=_EXTRAS)
 # As musubi-tuner and sd-scripts end a line: `--w 640 --h 480 --n blurred`.
-_FLAG = re.compile(r"(?<!\S)(--(?:(?:[whfdsgl]|fs|seed|steps)(?=\s+\.?\d)|(?:[ni]|ei|c[in]|ss|of)(?=\s+\S)))", re.I)
+_FLAG = re.compile(r"(?<!\S)(--(?:(?:[whfdsgl]|fs|seed|steps)(?=\s+-?\.?\d)|(?:[ni]|ei|c[in]|ss|of)(?=\s+\S)))", re.I)
 _LABELS = {
     **{"w": "width", "h": "height", "f": "num_frames", "d": "seed", "s": "sampling_steps", "steps": "sampling_steps"},
-    **{"l": "guidance_scale", "fs": "flow_shift", "n": "negative_prompt", "i": "image_path", "ss": "sampler"},
+    **{
+        "g": "guidance_scale",
+        "l": "cfg_scale",
+        "fs": "flow_shift",
+        "n": "negative_prompt",
+        "i": "image_path",
+        "ss": "sampler",
+    },
     **{
         "ei": "end_image_path",
         "cn": "control_video_path",
@@ -97,17 +104,11 @@ def _check_text(text: str, where: str) -> None:
 def _line(number: int, line: str, path: Path) -> PromptRow:
     text, *rest = (part.strip() for part in _FLAG.split(line))
     cells: dict[str, str] = {}
-    for flag, value in zip(rest[::2], rest[1::2], strict=True):
-        if unknown := re.search(r"\s(--[A-Za-z]\w*)(\s|$)", value):
+    for part in [text, *rest[1::2]] if rest else ():
+        if unknown := re.search(r"\s(--[A-Za-z]\w*)(\s|$)", part):
             raise UserError(f"Line {number} of {path} has the unknown setting {unknown[1]}.", "Remove it.")
-        if not (label := _LABELS.get(flag[2:].lower())):
-            log.info(
-                "Line %d of %s: %s is for models with embedded guidance. --l sets ours.",
-                number,
-                printable(str(path)),
-                flag,
-            )
-        elif cells.setdefault(label, value) != value:
+    for flag, value in zip(rest[::2], rest[1::2], strict=True):
+        if cells.setdefault(label := _LABELS[flag[2:].lower()], value) != value:
             raise UserError(f"Line {number} of {path} sets {label} twice.", "Keep one.")
     if rest and not text:
         raise UserError(f"Line {number} of {path} has settings and no prompt.", "Put them after a prompt, on its line.")

@@ -79,6 +79,7 @@ def test_a_rows_bad_setting_is_refused_with_its_row(script, tmp_path, cell, caus
 def test_musubis_cfg_scale_goes_before_its_embedded_guidance(script, tmp_path):
     for name, text in (
         ("p.txt", "a --g 1.0 --l 4"),
+        ("p.txt", "a --g 4"),
         ("p.json", '[{"prompt": "a", "guidance_scale": 1, "cfg_scale": 4}]'),
     ):
         assert options(script, "--prompt_path", written(tmp_path / name, text))["guidance_scale"] == 4
@@ -132,6 +133,7 @@ def test_a_rows_image_is_its_reference(tmp_path):
         ("p.json", '["a kite --w 48"]', "Row 1 .* settings --w"),
         ("p.txt", "a --w 48 --h 32 --ei b.png", "Line 1 .* sets end_image_path"),
         ("p.txt", "a --d 1 --x 2", "unknown setting --x"),
+        ("p.txt", "a --x 2 --d 1", "unknown setting --x"),
         ("p.txt", "a --d 1 --seed 2", "sets seed twice"),
         ("p.txt", "a\n--d 1", "Line 2 .* no prompt"),
         ("p.json", '[{"caption": ["a", "b"]}]', "not one text"),
