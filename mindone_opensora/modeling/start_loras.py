@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
@@ -25,10 +26,10 @@ class StartLoras:
     merged: Sequence[Lora] = ()
     continued: Weights | None = None  # on resuming, as the checkpoint has it
     record: Fields = dataclasses.field(default_factory=dict)  # for the config of the run's own LoRA
-    new: Sequence[tuple[Weights, Fields]] = ()  # with their entries, if the run has not kept them yet
+    to_keep: Sequence[tuple[Weights, Fields]] = ()  # with their entries
 
     def keep(self, output: Path) -> None:
-        for adapter, entry in self.new:
+        for adapter, entry in self.to_keep:
             kept.keep(adapter, entry, output)
 
 
@@ -56,15 +57,29 @@ def _shapes_of(start: Start, architecture: loading.Architecture) -> Weights:
     return dataclasses.replace(loading.new_weights(architecture, 0), origin=start.config.source() or "the model")
 
 
+def _of_the_checkpoint(start: Start, config: Fields, architecture: loading.Architecture) -> StartLoras:
+    """The run may go on in another folder, which must then keep them too."""
+    record = {key: config[key] for key in (BASE_LORAS, INITIAL_LORA) if key in config}
+    if not record:
+        return StartLoras()
+    shapes = _shapes_of(start, architecture)
+    merged = kept.base_loras(config, shapes)
+    to_keep = [(adapter, entry) for (adapter, _), entry in zip(merged, config.get(BASE_LORAS, ()), strict=True)]
+    if INITIAL_LORA not in record:
+        return StartLoras(merged, None, record, to_keep)
+    with suppress(UserError):  # training goes on without it, and only `evaluate` will miss it
+        to_keep.append((kept.reopen(record[INITIAL_LORA], config, shapes)[0], record[INITIAL_LORA]))
+    return StartLoras(merged, start.checkpoint.weights(ema=False), record, to_keep)
+
+
 def open_start_loras(start: Start, architecture: loading.Architecture) -> StartLoras:
     if start.resumed:
-        record = {key: start.resumed[key] for key in (BASE_LORAS, INITIAL_LORA) if key in start.resumed}
-        merged = kept.base_loras(start.resumed, _shapes_of(start, architecture)) if BASE_LORAS in record else []
-        return StartLoras(merged, start.checkpoint.weights(ema=False) if INITIAL_LORA in record else None, record)
+        return _of_the_checkpoint(start, start.resumed, architecture)
     if not (start.config.base_lora_path or start.config.initial_lora_path):
         return StartLoras()
     shapes = _shapes_of(start, architecture)
     merged, initial = _given(start, shapes, "base"), _given(start, shapes, "initial")
+    kept.warn_of_missing_bases([*merged, *initial])
     if len(initial) > 1:
         raise UserError(
             f"{initial[0][0].origin} and {initial[1][0].origin} would both be continued in one network.",

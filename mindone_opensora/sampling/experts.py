@@ -15,7 +15,7 @@ from mindone_opensora.weights.expert_names import (
     sure_side,
 )
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.lora.kept import Lora
+from mindone_opensora.weights.lora.kept import Lora, warn_of_missing_bases
 from mindone_opensora.weights.model import (
     Strengths,
     listed,
@@ -97,14 +97,18 @@ def _second_loras(experts: Experts, settings: SamplingConfig) -> list[Lora]:
 
 def _as_placed(first: list[Lora], second: list[Lora], usual: str) -> tuple[list[Lora], list[Lora]]:
     """With lora_path_2 the options say where each LoRA goes. One that both name is meant for both experts."""
-    in_both = {adapter.files for adapter, _ in first} & {adapter.files for adapter, _ in second}
+
+    def identity(adapter: Weights) -> object:  # the two experts of a run share their files
+        return adapter.files, recorded_side(adapter)
+
+    in_both = {identity(adapter) for adapter, _ in first} & {identity(adapter) for adapter, _ in second}
     for adapter, _ in first:
-        if adapter.files not in in_both and (sure_side(adapter) or usual) == "low":
+        if identity(adapter) not in in_both and (sure_side(adapter) or usual) == "low":
             raise UserError(
                 f"{adapter.origin} and lora_path_2 are both for the low-noise expert.", "Name both in lora_path_2."
             )
     for adapter, _ in second:
-        if adapter.files not in in_both and sure_side(adapter) == "high":
+        if identity(adapter) not in in_both and sure_side(adapter) == "high":
             raise UserError(
                 f"{adapter.origin} is for the high-noise expert, and lora_path_2 is for the low-noise one.",
                 "Give it as lora_path, or in both options to use it in both experts.",
@@ -124,6 +128,8 @@ def _with_own_pair(experts: Experts, settings: SamplingConfig) -> Experts:
 
 def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
     experts = _with_own_pair(experts, settings) if experts.own_pair else _placed(experts, settings)
+    for loras in experts.loras:
+        warn_of_missing_bases(loras, [experts.own_lora] if experts.own_lora else experts.own_pair)
     if len(experts.bases) == 2 and any(experts.loras):
         for side, own in zip(SIDES, experts.loras, strict=True):
             names = ", ".join(f"{adapter.origin} at strength {strength:g}" for adapter, strength in own)

@@ -1,7 +1,6 @@
 """Opens a whole model, with LoRAs of any format merged in."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +11,17 @@ from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import is_adapter, layers_of, merge
 from mindone_opensora.weights.lora.files import is_lora_file, origin_of, read_lora, refuse_unknown_strength
 from mindone_opensora.weights.lora.frozen_base import open_base
-from mindone_opensora.weights.lora.kept import BASE_LORAS, Lora, base_loras, merged_into, open_lora
+from mindone_opensora.weights.lora.kept import (
+    BASE_LORAS,
+    Lora,
+    base_loras,
+    merged_into,
+    open_lora,
+    warn_of_missing_bases,
+)
 from mindone_opensora.weights.run import expert_sources, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
-
-log = logging.getLogger(__name__)
 
 Paths = str | Path | Sequence[str | Path] | None
 Strengths = float | Sequence[float]  # one for all LoRAs, or one for each
@@ -81,11 +85,6 @@ def open_loras(
     A run of two experts gives both of its LoRAs.
     """
     named = [[open_lora(each, base, ema) for each in expert_sources(path) or [str(path)]] for path in listed(paths)]
-    for adapter, *_ in named:
-        if BASE_LORAS in adapter.config and len(named) == 1:
-            log.warning(
-                "%s was trained on top of other LoRAs, which only naming it as the model brings.", adapter.origin
-            )
     if own and not named:
         named, own = [[own]], None
     strengths = strengths_for(len(named), 1.0 if strength is None else strength, option)
@@ -107,5 +106,6 @@ def open_model(source: str | Path, lora: Paths = None, strength: Strengths | Non
     loras = open_loras(weights, own, lora, strength, ema)
     if not loras and strength is not None and strengths_for(1, strength) != [1]:
         raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
+    warn_of_missing_bases(loras, [own] if own else [])
     refuse_both_sides(weights, [adapter for adapter, _ in loras], "Merge each LoRA into its own expert.")
     return merge_all(weights, loras)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _SOURCES = {
     "base_model": "ckpt_path",
     "kept_base": "ckpt_path",
+    "kept_loras": "lora_path",
     "lora_path": "lora_path",
     **{name: name for name in ("model_path", "vae_checkpoint", "t5_model_name_or_path", "image_encoder_path")},
 }

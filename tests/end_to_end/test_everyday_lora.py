@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from mindone_opensora import Pipeline, read_clip
+from mindone_opensora import Pipeline, UserError, read_clip
 from mindone_opensora.base.tensorfile import TensorFile
+from mindone_opensora.config.sampling import SamplingConfig
+from mindone_opensora.sampling.experts import open_experts, with_loras
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
 from mindone_opensora.weights.lora.files import read_lora
 from mindone_opensora.weights.model import open_model
@@ -128,7 +130,31 @@ def test_each_save_leaves_a_file_for_each_expert_with_the_ranks_that_it_came_wit
         with safe_open(saved, "numpy") as header:
             notes = header.metadata()
         assert (notes["modelspec.trigger_phrase"], notes["ss_steps"]) == ("sks", str(STEPS))
+        assert notes["ss_network_alpha"] == notes["ss_network_dim"]  # the scale is in the matrices
         assert str(given.parent) not in json.dumps(notes)
+
+
+def placed(**settings):
+    config = SamplingConfig(**settings)
+    return with_loras(open_experts(config), config)
+
+
+def test_the_loras_that_it_began_with_are_found_from_another_folder_and_from_a_file(done, tmp_path):
+    kept = [sorted(path.name for path in (done / run / "start_loras").iterdir()) for run in ("whole", "resumed")]
+    assert kept[0] == kept[1] and len(kept[0]) == 3
+    exact, rounded = open_model(done / "resumed/low"), open_model(max((done / "whole/loras").glob("*_low_noise.*")))
+    assert all(np.allclose(exact.read(name), rounded.read(name), atol=5e-3) for name in exact.shapes)
+
+
+def test_as_a_lora_it_misses_its_base_lora_and_keeps_its_sides(done, given, caplog):
+    pair, run = str(given / "pair"), str(done / "whole")
+    placed(ckpt_path=run)
+    placed(ckpt_path=pair, lora_path=[run, str(given / "style_low_noise.safetensors")])
+    assert "on top of" not in caplog.text
+    placed(ckpt_path=pair, lora_path=[run])
+    assert "style_low_noise.safetensors, which is not given with it" in caplog.text
+    with pytest.raises(UserError, match="both for the low-noise expert"):
+        placed(ckpt_path=pair, lora_path=[f"{run}/low"], lora_path_2=[f"{run}/high"])
 
 
 def test_evaluate_scores_each_expert_on_its_side_and_ranks_them_apart(done, script, tmp_path, graph_mode):

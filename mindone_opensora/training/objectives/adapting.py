@@ -42,7 +42,7 @@ def layout_of(options: LoraConfig, model: DiffusionModel, starts: Sequence[Start
     network = loading.build_network(model.architecture, kernels.PORTABLE)
     ranks = continuing.ranks_in_blocks(continued, {name: place for name, (place, _) in block_layers(network).items()})
     rank, alpha = max(ranks.values()), abs(continued[0].config["lora_alpha"]) or 1.0
-    log.info("The LoRA goes on with its own ranks, up to %d, and its own layers: %s.", rank, ", ".join(ranks))
+    log.info("The LoRA goes on with its own alphas, ranks (up to %d) and layers: %s.", rank, ", ".join(ranks))
     return Layout(ranks, alpha, LoraConfig(lora_rank=rank, lora_alpha=alpha, lora_targets=list(ranks)))
 
 

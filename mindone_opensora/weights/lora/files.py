@@ -52,7 +52,7 @@ def write_lora(path: Path, adapter: Weights, origin: Mapping[str, Any], notes: M
     layers = adapted_layers(adapter)
     if len(adapter.shapes) != 2 * len(layers):
         remedy = "Merge it with `convert --lora_path`, or write it with --layout comfyui."
-        raise UserError(f"{adapter.origin} is not a plain LoRA of one alpha.", remedy)
+        raise UserError(f"{adapter.origin} has several alphas, or changes other than adapters.", remedy)
     ranks = {layer: adapter.shapes[layer + DOWN][0] for layer in layers}
     usual = statistics.mode(ranks.values())
     settings = {"r": usual, "lora_alpha": adapter.config["lora_alpha"], "target_modules": sorted(layers)}
@@ -90,7 +90,8 @@ def write_comfy_lora(
         tensors[_comfy_difference(str(stored_as.comfy_name(name.removesuffix(DIFFERENCE))))] = adapter.read(name)
     cast = in_type(Weights(adapter.origin, {name: t.shape for name, t in tensors.items()}, tensors.__getitem__), dtype)
     origin = {name: value for name, value in origin.items() if name != "lora_alpha"}
-    _write(path, {_COMFY_PREFIX + name: cast.read(name) for name in tensors}, dict(notes), origin)
+    unscaled = {"ss_network_alpha": notes["ss_network_dim"]} if "ss_network_dim" in notes else {}
+    _write(path, {_COMFY_PREFIX + name: cast.read(name) for name in tensors}, {**notes, **unscaled}, origin)
 
 
 def _files_in(folder: Path) -> list[Path]:

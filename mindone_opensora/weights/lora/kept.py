@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ from mindone_opensora.weights.lora.files import is_lora_file, read_lora
 from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
+
+log = logging.getLogger(__name__)
 
 BASE_LORAS, INITIAL_LORA = "base_loras", "initial_lora"  # the keys of those entries
 Lora = tuple[Weights, float]  # with its strength
@@ -65,6 +69,18 @@ def reopen(entry: Fields, config: Fields, base: Weights) -> Lora:
 
 def base_loras(config: Fields, base: Weights) -> list[Lora]:
     return [reopen(entry, config, base) for entry in config.get(BASE_LORAS, ())]
+
+
+def warn_of_missing_bases(loras: Sequence[Lora], as_model: Sequence[Weights] = ()) -> None:
+    """A LoRA that is named as the model has brought those that it was trained on."""
+    needed = [(adapter, entry) for adapter, _ in loras for entry in adapter.config.get(BASE_LORAS, ())]
+    present = {entry["digest"] for adapter in as_model for entry in adapter.config.get(BASE_LORAS, ())}
+    if any(entry["digest"] not in present for _, entry in needed):
+        present |= {_digest(adapter) for adapter, _ in loras}
+    for adapter, entry in needed:
+        if entry["digest"] not in present:
+            source = "another LoRA" if is_unknown(entry["lora_path"]) else entry["lora_path"]
+            log.warning("%s was trained on top of %s, which is not given with it.", adapter.origin, source)
 
 
 def merged_into(base: Weights, loras: list[Lora]) -> Weights:
