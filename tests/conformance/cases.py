@@ -14,6 +14,8 @@ from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, ROOT, STEPS, TABLE, Job
+from tests.unit.test_datasets import fill_folder
+from tests.unit.test_loss_masks import save_mask
 from tests.virtual_card.cards import cards
 from tests.virtual_card.faults import planted_in
 
@@ -92,6 +94,25 @@ class Case:
             self.sample(job, "sample", job.folder / "whole")
             self.sample(job, "plain", job.folder / "whole", **LATENTS, batch_size=1)
             self.sample(job, "fast", job.folder / "whole", **FAST)
+        return job.run(jobs.alone)
+
+    @cached_property
+    def continued(self):
+        """The LoRA's saved file goes on, on stills and clips. Under a black mask it has nothing to learn."""
+        job, saved = self.job("continued"), max((self.alone / "lora/loras").iterdir())
+        for name, lengths in (("stills", [1, 1]), ("clips", [20])):
+            fill_folder(job.folder / name, lengths, "a, b, c {}")
+        datasets = [
+            {"path": str(job.folder / name), "num_repeats": 2, "tag_shuffles": 2} for name in ("stills", "clips")
+        ]
+        own = self.lora() | {"initial_lora_path": [str(saved)], "csv_path": None, "datasets": datasets}
+        own |= {"cache_folder": None, "gradient_accumulation_steps": 1, "weight_decay": 0, "trigger_word": "sks"}
+        save_mask(job.folder / "corner.png")
+        save_mask(job.folder / "black.png", black=slice(None))
+        self.train(job, "black", **own, loss_mask_path=str(job.folder / "black.png"))
+        own |= {"loss_mask_path": str(job.folder / "corner.png"), "preservation_weight": 1}
+        self.train(job, "whole", **own)
+        self.train(job, "resumed", **own, resume=str(checkpoint_path(job.folder / "whole", MIDWAY)))
         return job.run(jobs.alone)
 
     def watched(self):

@@ -175,6 +175,19 @@ def test_a_lora_resumes_bit_for_bit(case):
 @slow
 @pytest.mark.long
 @every_diffusion_family
+def test_a_saved_lora_goes_on_with_datasets_masks_and_preservation(case):
+    job, model = case.continued, case.alone / "whole"
+    assert_identical(job / "resumed", job / "whole", first=MIDWAY + 1)
+    assert min(logged(job / "whole", "preservation")) > 0 and min(logged(job / "whole", "grad_norm")) > 0
+    assert logged(job / "black", "grad_norm") == [0] * STEPS
+    saved, again = open_model(model, max((case.alone / "lora/loras").iterdir())), open_model(job / "black")
+    assert all(np.allclose(saved.read(name), again.read(name), rtol=0, atol=1e-7) for name in saved.shapes)
+    assert not all(np.allclose(open_weights(model).read(name), saved.read(name), 0, 1e-6) for name in saved.shapes)
+
+
+@slow
+@pytest.mark.long
+@every_diffusion_family
 def test_evaluate_finds_the_losses_that_the_run_validated(case, script, tmp_path):
     with no_zeros():  # it draws the run's starting weights again
         script("evaluate", "--output_path", tmp_path, case.alone / "resumed")
