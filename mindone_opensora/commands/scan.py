@@ -48,6 +48,7 @@ def _plan(dataset: Dataset, training: TrainConfig, usable: list[Json]) -> tuple[
     _add_windows(usable, batcher.items)
     try:
         require_most_of_each_table(batcher.items)
+        config.batch_shapes()  # which refuses a length that the buckets lack
         if training.needs_captions:
             loss_masks(dataset, config)
     except UserError as error:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.config.buckets import (
@@ -29,10 +29,11 @@ _FITTING = (
     "How frames are fitted; area_crop averages as it shrinks, crop only enlarges, and stretch takes the whole clip."
 )
 ShortClips = Literal["keep", "drop", "repeat_last"]
-DATA_RULES = 2
+DATA_RULES = 3
 MAX_VIEWS = 2_000_000  # the frames that a file may have
 MAX_DATASETS = 1000
 LEAST_SIDE_STEP = 16  # of a size that follows from a clip or an area: a patch of two latents
+_ONE_OF_SEVERAL = "one of several datasets"
 LISTED = "listed"  # the name of the resolution of bucket_area and size_buckets
 
 
@@ -159,7 +160,8 @@ class DataConfig(DatasetOptions, TableConfig):
 
     def _dataset(self, entry: dict[str, Any]) -> "DataConfig":
         cleared = {"datasets", *not_inherited(entry, self.size_options)}
-        own = self.model_validate({name: value for name, value in self if name not in cleared} | entry)
+        settings = {name: value for name, value in self if name not in cleared} | entry
+        own = self.model_validate(settings, context=_ONE_OF_SEVERAL)
         return self.model_construct(self.model_fields_set - cleared | entry.keys(), **dict(own))
 
     def require_clips(self) -> None:
@@ -300,6 +302,18 @@ class DataConfig(DatasetOptions, TableConfig):
                 raise ValueError(f"datasets: in number {number}, {entry['csv_path']}: {option_name}{reason}") from None
         if not self.datasets:
             self.check_windows()
+        return self
+
+    @model_validator(mode="after")
+    def _options_have_an_effect(self, info: ValidationInfo) -> "DataConfig":
+        """One that is said of all datasets need serve only one of them."""
+        if self.image_size and self.has_listed_buckets:
+            raise ValueError("image_size gives the sizes, and so does bucket_area or size_buckets; unset one")
+        datasets = [] if info.context == _ONE_OF_SEVERAL else self.each_dataset()
+        for name, need in {name: need for own in datasets for name, need in own.idle_options().items()}.items():
+            default = DatasetOptions.model_fields[name].default
+            if all(getattr(own, name) == default or name in own.idle_options() for own in datasets):
+                raise ValueError(f"{name} needs {need}")
         return self
 
     @model_validator(mode="after")

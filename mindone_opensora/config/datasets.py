@@ -15,6 +15,8 @@ MAX_CAPTIONS = 1000  # of one clip
 _MAX_LISTED = 1000
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
 SIZES = ("bucket_config", "image_size", "bucket_area", "size_buckets")
+_OF_AN_AREA = ("aspect_ratios", "frame_buckets", "enlarge_clips")
+_EXTRACTION_OF = {"window_step": "slide", "window_count": "uniform", "max_frames": "full"}
 _OTHER_NAMES = {
     **dict.fromkeys(("path", "folder", "directory"), "csv_path"),
     **dict.fromkeys(("is_reg", "is_regularization", "regularisation", "regularization"), "is_regularisation"),
@@ -42,7 +44,7 @@ def not_inherited(entry: Mapping[str, Any], sizes: Sequence[str] = SIZES) -> set
     """Name what is said of all datasets and does not hold for this one: the sizes if it has any, and the subject."""
     names = set(_OF_THE_SUBJECT if entry.get("is_regularisation") else ())
     if any(entry.get(name) for name in sizes):
-        names |= {*sizes, "aspect_ratios", "frame_buckets", "enlarge_clips"}
+        names |= {*sizes, *(() if entry.get("bucket_area") else _OF_AN_AREA)}
     return names
 
 
@@ -134,6 +136,15 @@ class DatasetOptions(Section):
     def _one_is_a_list(cls, lengths: Any) -> Any:
         return [lengths] if type(lengths) is int else lengths
 
+    def idle_options(self) -> dict[str, str]:
+        """Return the options that are set and have no effect here, each with what it needs."""
+        way = self.frame_extraction
+        needs = {name: f"frame_extraction {own}" for name, own in _EXTRACTION_OF.items() if own != way}
+        needs |= {} if self.tag_shuffles else {"keep_tags": "tag_shuffles"}
+        needs |= {} if self.bucket_area else dict.fromkeys(_OF_AN_AREA, "bucket_area")
+        fields = DatasetOptions.model_fields
+        return {name: need for name, need in needs.items() if getattr(self, name) != fields[name].default}
+
     def check_windows(self) -> None:
         """Raise a ValueError. The run's own values may be incomplete, if each dataset supplies the rest."""
         if self.frame_extraction == "slide" and not self.window_step:
@@ -147,6 +158,4 @@ class DatasetOptions(Section):
     def _has_one_kind_of_buckets(self) -> "DatasetOptions":
         if self.bucket_area and self.size_buckets:
             raise ValueError("bucket_area and size_buckets both give the sizes; unset one")
-        if (self.aspect_ratios or self.frame_buckets or not self.enlarge_clips) and not self.bucket_area:
-            raise ValueError("aspect_ratios, frame_buckets and enlarge_clips need bucket_area")
         return self

@@ -163,6 +163,7 @@ def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
 
 def _flat_layers(layers: list[Layer], options: dict[str, Option]) -> Iterator[Layer]:
     """A file of datasets is read here, so that a run's config holds all that it says."""
+    flags = {name: value for each in layers if each.origin == COMMAND_LINE for name, value in each.settings.items()}
     for layer in layers:
         settings = flatten(layer, options)
         path = settings.pop("dataset_config", None)
@@ -170,7 +171,7 @@ def _flat_layers(layers: list[Layer], options: dict[str, Option]) -> Iterator[La
         if path:
             if other := next((name for name in ("csv_path", "datasets", "data_root") if settings.get(name)), None):
                 raise UserError(f"{layer.origin} has both dataset_config and {other}.", "Keep one.")
-            yield Layer(str(path), {"datasets": read_datasets(Path(str(path)).expanduser())})
+            yield Layer(str(path), {"datasets": read_datasets(Path(str(path)).expanduser(), flags)})
 
 
 def resolve(schema: type[Config], layers: list[Layer]) -> Config:

@@ -226,7 +226,7 @@ def _load_table(
     if not len(dataset):
         name, reason = dataset.rejected[0]
         if reason == _NO_CAPTION:
-            remedy = "Give every clip a caption, or name the column that holds them with caption_column."
+            remedy = "Give every clip a caption, name their column with caption_column, or set keep_uncaptioned."
         elif reason.startswith(UNREAD_CAPTION):
             remedy = "Write the captions in English, or train a family whose text encoder is multilingual."
         else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -131,16 +132,20 @@ class Items:
                 yield clip, count, part.config
 
     def _with_windows(self, drawn: Drawn, config: DataConfig) -> Drawn:
-        pairs = np.stack([self.dataset.sizes[drawn.clips, 0], drawn.buckets], 1)
-        distinct, places = np.unique(pairs, axis=0, return_inverse=True)
+        totals = self.dataset.sizes[drawn.clips, 0]
+        # One number for each pair of a length and a bucket, since rows sort many times more slowly.
+        pairs = (totals.astype(np.int64) << 32) + drawn.buckets
+        _, firsts, kinds = np.unique(pairs, return_index=True, return_inverse=True)
         starts = [
             window_starts(total, self.all[bucket].shape[0], config) if bucket >= 0 else [ANY_START]
-            for total, bucket in distinct.tolist()
+            for total, bucket in zip(totals[firsts].tolist(), drawn.buckets[firsts].tolist(), strict=True)
         ]
-        counts = np.array([len(each) for each in starts], np.int64)[places.ravel()]
+        lengths = np.array([len(each) for each in starts], np.int64)
+        counts = lengths[kinds]
         _require_few_enough(counts.sum())
-        listed = np.fromiter((start for place in places.ravel() for start in starts[place]), np.int32)
-        return drawn.repeated(counts)._replace(starts=listed)
+        offsets = np.cumsum(lengths)[kinds] - np.cumsum(counts)
+        places = np.repeat(offsets, counts) + np.arange(counts.sum())
+        return drawn.repeated(counts)._replace(starts=np.fromiter(chain.from_iterable(starts), np.int32)[places])
 
     def _once_each(self, number: int, seed: int, epoch: int) -> Drawn:
         drawn = []
@@ -182,4 +187,6 @@ class Items:
 
 
 def _joined(drawn: list[Drawn]) -> Drawn:
+    if not drawn:
+        return Drawn(*np.zeros((3, 0), np.int32))
     return drawn[0] if len(drawn) == 1 else Drawn(*map(np.concatenate, zip(*drawn, strict=True)))

@@ -51,7 +51,9 @@ def require_most_of_each_table(items: Items) -> None:
         config, refusals = part.config, items.refusals[part.clips.start : part.clips.stop]
         if _spare_clips(part, items) < 0:
             raise _too_many_lost(part, _dropped_unasked(part, items))
-        if len(refusals) and (refusals < 0).all():
+        if not len(refusals):
+            raise UserError(f"{config.csv_path} has no clip that can be used.", "Check its path and its `media`.")
+        if (refusals < 0).all():
             raise UserError(
                 f"No clip of {config.csv_path} gets a bucket: they are {DROP_REASONS[int(refusals[0])]}.",
                 "Change that dataset's lengths or sizes, or leave it out.",

@@ -182,23 +182,34 @@ def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
     found, tables = find_clips(folder, wanted)
     own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
-    number, listed = 0, set()
+    number, listed, details = 0, set(), {}
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
         logger.info("Taking the captions from %s", printable(str(table)))
         overruled: dict[str, None] = {}
         asked = wanted._replace(captions=wanted.captions and not own)
         for number, row in _rows(table, asked, encoding):
-            name = row.path and os.path.normpath(table.parent.relative_to(folder) / row.path.replace("\\", "/"))
+            name, extras = _within(folder, table, row.path), dict(row.extras)
+            if mask := parse_details({"loss_mask": extras.get("loss_mask", "")}, ()).mask:
+                extras["loss_mask"] = _within(folder, table, mask)
+            if "/" in name and not wanted.subfolders:
+                continue
             if not own.get(name):
                 listed.add(name)
-                yield number, row._replace(path=name)
-            elif row.caption and row.caption != own[name]:
+                yield number, row._replace(path=name, extras=extras)
+                continue
+            details[name] = {label: extras[label] for label, _ in DETAILS if label in extras}
+            if row.caption and row.caption != own[name]:
                 overruled[printable(name)] = None
         if overruled:
             names = listing(list(overruled))
             logger.warning("%s has other captions for %s; their .txt files are used.", printable(str(table)), names)
     for later, name in enumerate(sorted(found.keys() - listed), number + 1):
-        yield later, Row(name, own.get(name))
+        yield later, Row(name, own.get(name), extras=details.get(name, {}))
+
+
+def _within(folder: Path, table: Path, name: str) -> str:
+    """Turn a path that starts from a table into one that starts from the folder."""
+    return name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
 
 
 def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
@@ -248,7 +259,7 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
         captions=need_captions and not config.keep_uncaptioned,
         video_column=config.video_column,
         caption_column=config.caption_column,
-        extras=(*(RANGES if config.use_ranges else ()), *(DETAILS if with_details and config.data_rules > 1 else ())),
+        extras=(*(RANGES if config.use_ranges else ()), *(DETAILS if with_details and config.data_rules > 2 else ())),
         data_rules=config.data_rules,
         caption_extension=config.caption_extension,
         media=config.media,

@@ -9,10 +9,12 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.datasets import MAX_CAPTIONS
 from mindone_opensora.data.trigger import with_trigger
 
+_COMMA = r"，|,(?!\d)|(?<!\d),"  # but not that of 1,000
+
 
 def _shuffles(text: str, config: DataConfig) -> list[str]:
-    mark = config.tag_separator.strip() or config.tag_separator
-    tags = [tag.strip() for tag in re.split("[,，]" if mark == "," else re.escape(mark), text) if tag.strip()]
+    separator = _COMMA if config.tag_separator.strip() == "," else re.escape(config.tag_separator)
+    tags = [tag.strip() for tag in re.split(separator, text) if tag.strip()]
     kept, others = tags[: config.keep_tags], tags[config.keep_tags :]
     rng = generator(0, "tags", zlib.crc32(text.encode(errors="replace")))
     orders = (rng.permutation(len(others)) for _ in range(config.tag_shuffles))

@@ -12,7 +12,6 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
-from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
 from mindone_opensora.data.cache_filling import FillSummary, fill_cache
@@ -133,7 +132,7 @@ def fill_before_training(model: DiffusionModel, dataset: Dataset, config: Diffus
     data = config.data
     if not data.cache_folder:
         return
-    if not (config.fills_cache or data.data_rules < DATA_RULES or predates_claims(Path(data.cache_folder))):
+    if not (config.fills_cache or data.data_rules == 1 or predates_claims(Path(data.cache_folder))):
         return
     try:
         found = open_cache(model, dataset, config)

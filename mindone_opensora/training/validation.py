@@ -30,7 +30,10 @@ _CUTTING = (
     *("target_frames", "max_frames", "frame_extraction", "window_step", "window_count"),
     *("aspect_ratios", "frame_buckets", "enlarge_clips"),
 )
-_OF_TRAINING_ALONE = ("num_repeats", "loss_weight", "preservation_weight", "tag_shuffles", "loss_mask_folder", "media")
+_OF_CAPTIONS = ("trigger_word", "caption_prefix", "caption_extension", "caption_separator", "keep_uncaptioned")
+_OF_TRAINING_ALONE = (
+    *("num_repeats", "loss_weight", "preservation_weight", "tag_shuffles", "keep_tags", "loss_mask_folder", "media"),
+)
 
 
 def held_out_data(held_out: ValidationConfig, data: DataConfig) -> DataConfig:
@@ -39,6 +42,10 @@ def held_out_data(held_out: ValidationConfig, data: DataConfig) -> DataConfig:
     own |= {"video_folder": held_out.val_video_folder, "drop_remainder": False, "random_stride": False}
     own |= dict.fromkeys(data.list_options) | {"max_lost_share": 1.0}  # which is a share of the training set
     own |= {name: type(data).model_fields[name].default for name in _OF_TRAINING_ALONE}
+    subjects = [each for each in data.each_dataset() if not each.is_regularisation]
+    for name in _OF_CAPTIONS:
+        if len(values := {getattr(each, name) for each in subjects}) == 1:
+            own[name] = values.pop()
     ways: list[dict[str, Any]] = []
     for entry in (entry for entry in data.datasets if not entry.get("is_regularisation")):
         way = {

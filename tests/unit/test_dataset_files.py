@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import yaml
 
 from mindone_opensora import UserError
+from mindone_opensora.config.load import Layer, resolve_training
 from mindone_opensora.data.listed_buckets import ListedBuckets
 from tests.unit.test_datasets import config_of, fill_folder, names_in
 
@@ -85,7 +87,9 @@ def test_our_file_may_lie_beside_its_folders_and_have_options_for_all(data_of, t
 
 def test_what_our_file_says_of_all_datasets_yields_to_each_ones_kind_and_sizes(data_of):
     text = "trigger_word: sks\nimage_size: [16, 16]\ndatasets:\n  - {path: a, is_reg: no}\n"
-    subject, other = data_of(text + "  - {path: b, is_reg: yes, bucket_config: {64: {1: [1, 1]}}}").each_dataset()
+    subject, other = data_of(
+        text + "  - {path: b, is_reg: yes, bucket_config: {64: {1: [1, 1]}}}", "d.yaml"
+    ).each_dataset()
     assert (subject.trigger_word, subject.image_size, other.trigger_word, other.image_size) == (
         "sks",
         (16, 16),
@@ -144,3 +148,37 @@ def test_a_table_and_a_file_of_datasets_are_not_mixed_up(script, tmp_path):
     shared = f"-c wan/tiny-t2v --output_path {tmp_path / 'run'} --csv_path"
     assert "both dataset_config and csv_path" in script("train", f"{shared} a --dataset_config", path, status=2).err
     assert "give it as --dataset_config" in script("train", shared, path, status=2).err
+
+
+def datasets_under_flags(script, path, text, flags):
+    path.write_text(text)
+    printed = script("train", f"--print_config -c wan/tiny-t2v {flags} --dataset_config", path)
+    return resolve_training([Layer("Printed", yaml.safe_load(printed.out))]).data.each_dataset(), printed.err
+
+
+def test_a_flag_overrides_what_a_file_does_not_say_of_one_dataset(script, tmp_path):
+    text = "num_repeats: 2\nbucket_area: 4096\ndatasets: [a, {path: b, num_repeats: 5}]"
+    found, _ = datasets_under_flags(script, tmp_path / "d.yaml", text, "--num_repeats 3 --image_size 32 32")
+    assert [(each.num_repeats, each.image_size) for each in found] == [(3, (32, 32)), (5, (32, 32))]
+
+    text = f"{MUSUBI}video_directory = 'a'\nnum_repeats = 2"
+    (found,), said = datasets_under_flags(script, tmp_path / "d.toml", text, "--target_fps 8 --num_repeats 3")
+    assert (found.target_fps, found.num_repeats) == (8, 2)
+    assert "--num_repeats has no effect" in said and "--target_fps" not in said
+
+
+def test_a_path_that_leads_to_two_folders_is_refused(data_of, tmp_path):
+    for name in ("clips", "project/clips"):
+        fill_folder(tmp_path / name, [1])
+    with pytest.raises(UserError, match=r"'clips' may mean .* or project/clips"):
+        data_of("datasets: [clips]", "project/d.yaml")
+
+
+def test_diffusion_pipe_keeps_the_files_that_its_captions_lack_if_asked(data_of, tmp_path):
+    fill_folder(tmp_path / "a", [1, 1])
+    (tmp_path / "a/captions.json").write_text('{"0.png": ["a"]}')
+    for path in (tmp_path / "a").glob("*.txt"):
+        path.unlink()
+    for skips, expected in (("true", {"0.png"}), ("false", {"0.png", "1.png"})):
+        data = data_of(f"resolutions = [32]\nskip_empty_caption = {skips}\n[[directory]]\npath = 'a'")
+        assert set(names_in(data)) == expected

@@ -292,12 +292,81 @@ def test_a_bad_number_in_a_row_is_refused(tmp_path, cell, cause):
         load_dataset(config_of(csv_path=str(tmp_path / "t.csv")).data)
 
 
-def test_a_run_of_the_first_rules_reads_no_weights(tmp_path):
+@pytest.mark.parametrize("rules", [1, 2])
+def test_a_run_of_earlier_rules_reads_no_weights(tmp_path, rules):
     (tmp_path / "t.csv").write_text("path,text,weight\nstills/0.png,a,70 kg\n")
-    assert not load_dataset(config_of(csv_path=str(tmp_path / "t.csv"), video_folder=".", data_rules=1).data).details
+    data = config_of(csv_path=str(tmp_path / "t.csv"), video_folder=".", data_rules=rules).data
+    assert not load_dataset(data).details
 
 
 def test_too_large_an_epoch_is_refused_before_it_is_made(tmp_path):
     (tmp_path / "t.csv").write_text("path,text,num_repeats\nstills/0.png,a,1000000\n")
     with pytest.raises(UserError, match="1,000,000,000,000 samples"):
         epoch_of(config_of(csv_path=str(tmp_path / "t.csv"), video_folder=".", num_repeats=1e6).data)
+
+
+def test_held_out_captions_take_what_the_subjects_datasets_agree_on():
+    subject = [{"path": name, "trigger_word": "sks", "caption_prefix": name} for name in ("stills", "long")]
+    data = config_of(datasets=[*subject, {"path": "others", "is_reg": True}]).data
+    validation = Validation(ValidationConfig(val_csv_path="clips"), data, 0, needs_captions=True)
+    assert validation.dataset.captions == ["sks clip 0", "sks clip 1", "sks clip 2"]
+
+
+def test_a_dataset_with_its_own_area_keeps_the_shared_lengths():
+    data = config_of(datasets=[{"path": "clips", "bucket_area": 4096}], frame_buckets=[1, 9], aspect_ratios=[1]).data
+    assert {micro.bucket for micro in epoch_of(data)[1]} == {(9, 64, 64)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"window_step": 4}, "window_step needs frame_extraction slide"),
+        ({"keep_tags": 1}, "keep_tags needs tag_shuffles"),
+        ({"frame_buckets": [9]}, "frame_buckets needs bucket_area"),
+        ({"image_size": [32, 32], "bucket_area": 4096}, "unset one"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(settings, cause):
+    for given in (settings | {"csv_path": "clips"}, {"datasets": [settings | {"path": "clips"}, {"path": "long"}]}):
+        with pytest.raises(UserError, match=cause):
+            config_of(**given)
+
+
+def test_a_shared_option_need_serve_only_one_dataset():
+    entries = [{"path": "stills"}, {"path": "long", "frame_extraction": "slide", "target_frames": 9}]
+    assert names_in(config_of(datasets=entries, window_step=10).data)["long/0.mp4"] == 4
+
+
+def test_a_folders_table_gives_its_details_beside_caption_files_too(tmp_path):
+    fill_folder(tmp_path / "a/b", [1, 1])
+    (tmp_path / "a/b/1.txt").unlink()
+    (tmp_path / "a/b/metadata.csv").write_text("file_name,text,repeats,loss_mask\n0.png,,5,m.png\n1.png,b,3,N/A")
+    dataset = load_dataset(config_of(csv_path=str(tmp_path / "a")).data)
+    found = {dataset.name(clip): (each.repeats, each.mask) for clip, each in dataset.details.items()}
+    assert found == {"b/0.png": (5, "b/m.png"), "b/1.png": (3, "")}
+
+
+def test_without_subfolders_a_folders_table_adds_none_of_their_clips(tmp_path):
+    fill_folder(tmp_path / "a", [1])
+    fill_folder(tmp_path / "a/old", [1])
+    (tmp_path / "a/metadata.csv").write_text("file_name,text\nold/0.png,b")
+    assert load_dataset(config_of(csv_path=str(tmp_path / "a"), subfolders=False).data).names == ["0.png"]
+
+
+@pytest.mark.parametrize(("separator", "first"), [(", ", "a 1,000 year old tree"), (". ", "A 3.5 m wall")])
+def test_a_number_is_not_split_into_tags(tmp_path, separator, first):
+    fill_folder(tmp_path / "a", [1], f"{first}{separator}night")
+    dataset = load_dataset(config_of(csv_path=str(tmp_path / "a"), tag_shuffles=8, tag_separator=separator).data)
+    assert set(dataset.captions_of(0)) == {f"{first}{separator}night", f"night{separator}{first}"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("{path: stills, media: videos, frame_extraction: full, max_frames: 9}", "stills has no clip that can be used"),
+        ("{path: clips, frame_extraction: full, max_frames: 999, bucket_config: {32: {81: [1, 1]}}}", "997 frames"),
+    ],
+)
+def test_scan_foresees_the_refusal_of_a_dataset(script, entry, cause):
+    report = json.loads(script("scan", "--json -c wan/tiny-t2v --datasets", f"[{{path: long}}, {entry}]").out)
+    assert cause in report["plan"]["refusal"]

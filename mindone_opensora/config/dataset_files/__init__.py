@@ -1,7 +1,9 @@
 """Reads a file of datasets, ours or another trainer's, into the options of a run."""
 
+import logging
 import os
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+log = logging.getLogger(__name__)
+
 SUFFIXES = (".toml", ".yaml", ".yml")
 _PLACES = ("path", "csv_path", "video_folder", "loss_mask_folder", "loss_mask_path")
+_IMPLIED = {"target_fps", "frame_stride", "short_clips", "subfolders"}  # by another trainer, and not by its file
 Settings = dict[str, Any]
 
 
@@ -31,7 +36,15 @@ def read_toml(path: Path) -> Settings:
         raise UserError(f"{path} is not valid TOML ({error}).", remedy) from None
 
 
-def _ours(settings: Settings, path: Path) -> list[Settings]:
+def _without(settings: Settings, names: Container[str]) -> Settings:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _places(entry: Settings) -> dict[str, str]:
+    return {name: os.path.expanduser(entry[name]) for name in _PLACES if isinstance(entry.get(name), str)}
+
+
+def _ours(settings: Settings, path: Path, flags: Settings) -> list[Settings]:
     entries = settings.pop("datasets", None)
     if not isinstance(entries, list) or not entries:
         raise UserError(f"{path} lists no datasets.", "Write `datasets:`, and below it a `- path: FOLDER` for each.")
@@ -42,26 +55,35 @@ def _ours(settings: Settings, path: Path) -> list[Settings]:
         shared, *entries = map(under_our_names, (settings, *entries))
     except ValueError as error:
         raise UserError(f"In {path}, {error}.", "Keep one.") from None
-    return [{name: value for name, value in shared.items() if name not in not_inherited(own)} | own for own in entries]
+    shared = _without(shared, {*flags, *not_inherited(flags)})
+    entries = [_without(shared, not_inherited(own)) | own for own in entries]
+    for place in (place for own in entries for place in _places(own).values()):
+        here, beside = Path(place).absolute(), path.parent / place
+        if os.path.exists(here) and os.path.exists(beside) and not here.samefile(beside):
+            raise UserError(f"In {path}, {place!r} may mean {here} or {beside}.", "Write the whole path.")
+    return entries
 
 
 def _located(entry: Settings, folder: Path) -> Settings:
     """A path starts from the working folder, as on the command line, or else from the file's."""
-    places = {name: os.path.expanduser(entry[name]) for name in _PLACES if isinstance(entry.get(name), str)}
-    beside = {name: folder / place for name, place in places.items() if not os.path.exists(place)}
+    beside = {name: folder / place for name, place in _places(entry).items() if not os.path.exists(place)}
     return entry | {name: str(place) for name, place in beside.items() if os.path.exists(place)}
 
 
-def read_datasets(path: Path) -> list[Settings]:
-    """Return the value of the option `datasets`."""
+def _overrules(entry: Settings, name: str, value: Any) -> bool:
+    return str(entry[name]) != str(value) if name in entry else name in not_inherited(entry)
+
+
+def read_datasets(path: Path, flags: Settings) -> list[Settings]:
+    """Return the value of the option `datasets`. A flag overrides what the file does not say of a single dataset."""
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{path} is no .yaml or .toml file of datasets.", "Give a table or a folder as csv_path.")
     if path.suffix.lower() != ".toml":
-        entries = _ours(read_yaml(path), path)
+        entries = _ours(read_yaml(path), path, flags)
     elif "directory" in (settings := read_toml(path)):
-        entries = diffusion_pipe.datasets(settings, path)
+        entries = [_without(each, _IMPLIED & flags.keys()) for each in diffusion_pipe.datasets(settings, path)]
     elif "datasets" in settings:
-        entries = musubi.datasets(settings, path)
+        entries = [_without(each, _IMPLIED & flags.keys()) for each in musubi.datasets(settings, path)]
     elif named := settings.get("dataset") or settings.get("dataset_config"):
         raise UserError(f"{path} is the config of a whole run.", f"Give the file that it names, {named!r:.200}.")
     else:
@@ -69,4 +91,7 @@ def read_datasets(path: Path) -> list[Settings]:
             f"{path} lists no datasets.",
             "Give each a [[datasets]] as in musubi-tuner, or a [[directory]] as in diffusion-pipe.",
         )
+    for name, value in flags.items():
+        if all(_overrules(entry, name, value) for entry in entries):
+            log.warning("--%s has no effect, since %s settles it for every dataset.", name, path)
     return [_located(entry, path.parent) for entry in entries]

@@ -67,7 +67,8 @@ def _sizes(directory: _Directory, where: str) -> list[dict[str, Any]]:
 
 def _translated(directory: _Directory, where: str) -> list[dict[str, Any]]:
     captions = Path(directory.path, "captions.json")  # which takes the place of all .txt files
-    settings: dict[str, Any] = {"path": str(captions) if captions.expanduser().is_file() else directory.path}
+    lists_all_clips = directory.skip_empty_caption and captions.expanduser().is_file()
+    settings: dict[str, Any] = {"path": str(captions) if lists_all_clips else directory.path}
     settings |= {"subfolders": False, "short_clips": "drop", "frame_stride": 1}
     settings["frame_extraction"] = "middle" if directory.video_clip_mode == "single_middle" else "head"
     if shuffles := directory.cache_shuffle_num or int(directory.shuffle_tags):
