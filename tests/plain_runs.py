@@ -29,6 +29,9 @@ class Step:
         start = SimpleNamespace(shapes={"w": (2,)})
         self.trained = Trained(loss=None, inputs=(), network=None, start=start, config=described)
 
+    def take_seat(self):
+        pass
+
     def accumulate(self, batch):
         self.sum += float(batch["latents"].mean())
 

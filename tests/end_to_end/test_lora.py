@@ -49,7 +49,7 @@ def test_adapters_compute_what_their_merged_weights_do():
     architecture = stdit3.STDiT3Config(hidden_size=16, depth=2, num_heads=2, caption_channels=8, model_max_length=4)
     plain, adapted = (loading.build_network(architecture, PORTABLE) for _ in range(2))
     base = drawn(loading.network_shapes(plain))
-    adapters = attach(adapted, ["attn.qkv", "fc1", "kv_linear"], 2, 8.0, PORTABLE)
+    adapters = attach(adapted, dict.fromkeys(["attn.qkv", "fc1", "kv_linear"], 2), 8.0, PORTABLE)
     adapter = drawn(loading.network_shapes(adapters), lora_alpha=8.0)
     trained = {id(value) for value in adapted.get_parameters() if value.requires_grad}
     assert trained == {id(value) for _, value in adapters.parameters_and_names()} and len(trained) == 2 * 3 * 4
@@ -100,4 +100,4 @@ def test_a_mistake_gives_status_2(change, message, tmp_path, capsys):
 def test_a_target_must_name_a_layer_of_every_block():
     network = loading.build_network(stdit3.PRESETS["tiny"], PORTABLE)
     with pytest.raises(UserError, match=r"Choose among attn\.qkv"):
-        attach(network, ["0.attn.qkv"], 2, 2, PORTABLE)
+        attach(network, {"0.attn.qkv": 2}, 2, PORTABLE)

@@ -12,7 +12,7 @@ from mindone_opensora import Pipeline, read_clip
 from mindone_opensora.config.diffusion import PreviewConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.generation import Generation
-from mindone_opensora.training.previews import Previews
+from mindone_opensora.training.previews import Asked, Previews
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-model")]
 SMALL = {"num_frames": 1, "height": 16, "width": 24, "sampling_steps": 4, "progress_bar": False}
@@ -30,10 +30,10 @@ def test_a_preview_that_is_given_twice_makes_two_videos(pipe, denoised):
     pipe(["a cat", "a cat"], seed=3, **SMALL)
     generator = pipe._generator
     config = PreviewConfig(preview_size=(1, 16, 24), preview_steps=4)
-    previews = Previews(generator.model, [("a cat", {})] * 2, config, {}, {"seed": 3})
+    previews = Previews(generator.model, [Asked("a cat", {})] * 2, config, {}, {"seed": 3})
     previews.generator._sampler = generator._sampler  # whose graph is compiled
     previews.embed()
-    first, second = previews.latents(generator._sampler.network)
+    first, second = (each.latents for each in previews.made(generator._sampler.network))
     assert np.array_equal([first, second], [each[0] for each in denoised[:2]]) and not np.allclose(first, second)
 
 

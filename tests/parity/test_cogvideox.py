@@ -289,7 +289,9 @@ def test_merged_adapter(case):
 @cases("cogvideox_lora_loss")
 def test_adapter_loss_and_gradients(case):
     settings, model = case["config"]["lora"], unloaded_transformer(case)
-    adapters = attach(model, settings["target_modules"], settings["rank"], settings["lora_alpha"], KERNELS)
+    adapters = attach(
+        model, dict.fromkeys(settings["target_modules"], settings["rank"]), settings["lora_alpha"], KERNELS
+    )
     loading.load_into(adapters.base, formula_weights(part(case, "transformer")))
     loading.load_into(adapters, adapter_of(case, settings["lora_alpha"]))
     check_loss_and_gradients(case, model, "grad.transformer.", adapters)

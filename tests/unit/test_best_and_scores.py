@@ -53,9 +53,13 @@ def test_motion_tells_a_frozen_video_from_a_steady_one():
 
 
 def test_the_evaluation_ranks_within_groups_and_keeps_text_as_text(tmp_path, capsys):
-    sample = [{"file": "a/000.mp4", "motion": 1.0, "flicker": 2.0}]
+    def sample(group, step):
+        return [{"file": f"{group}-{step}/000.mp4", "motion": 1.0, "flicker": 2.0}]
+
     losses = [(MARKUP, 0, 0, 4.0), (MARKUP, 9, 0, 1.0), (MARKUP, 5, 0, float("nan")), ("b", 0, 1, 0.5)]
-    results = [Result(name, step, False, group, [loss, loss], sample) for name, step, group, loss in losses]
+    results = [
+        Result(name, step, False, group, [loss, loss], sample(group, step)) for name, step, group, loss in losses
+    ]
     write_evaluation(tmp_path, results, {"prompts": [MARKUP], "val_csv_path": MARKUP, "held_out_clips": 2})
     rows = json.loads((tmp_path / "evaluation.json").read_text())["results"]
     assert [(row["rank"], row["step"]) for row in rows] == [(1, 9), (2, 0), (3, 5), (1, 0)] and rows[0][

@@ -9,27 +9,33 @@ import pytest
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.commands import evaluate as evaluation
 from mindone_opensora.commands.evaluated_weights import open_subject
+from mindone_opensora.commands.scorer import Scorer
 from mindone_opensora.config.tools import EvaluateConfig
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.weights import run
 from tests.saved_runs import PIPELINE, UNADAPTED, WEIGHTS, as_the_release_stored, train
 
+NO_INPUTS = {None: []}
 FIRST_SUM = pytest.approx(sum(values.sum(dtype=float) for values in WEIGHTS.values()))
 
 
 @pytest.fixture
 def evaluate(monkeypatch):
-    def losses(scorer, _):
+    def losses(scorer, *_):
         own = (value for name, value in scorer.objective.network.parameters_and_names() if "lora_" not in name)
         return [sum(to_array(value).sum(dtype=float) for value in own)]
 
     monkeypatch.setattr(Previews, "embed", lambda _: None)
-    monkeypatch.setattr(evaluation._Scorer, "losses", losses)
-    monkeypatch.setattr(evaluation._Scorer, "samples", lambda *_: [{"file": "a.png", "motion": 0.0, "flicker": 0.0}])
+    monkeypatch.setattr(Scorer, "losses", losses)
+    monkeypatch.setattr(Scorer, "samples", lambda *_: [{"file": "a.png", "motion": 0.0, "flicker": 0.0}])
 
     def call(output, meanwhile=lambda: None):
-        monkeypatch.setattr(evaluation._Scorer, "inputs", lambda _: meanwhile())
+        def inputs(_):
+            meanwhile()
+            return NO_INPUTS
+
+        monkeypatch.setattr(Scorer, "inputs", inputs)
         config = EvaluateConfig(evaluation={"val_csv_path": str(output.with_name("table.csv"))})
         return {result.step: result.loss for result in evaluation.evaluate([output], config)}
 
@@ -99,9 +105,11 @@ def evaluated_together(tmp_path, first, second):
 
 
 def test_all_runs_are_sampled_with_the_first_ones_settings(tmp_path, evaluate, monkeypatch):
-    used, samples = set(), evaluation._Scorer.samples
-    monkeypatch.setattr(evaluation._Scorer, "inputs", lambda _: None)
-    monkeypatch.setattr(evaluation._Scorer, "samples", lambda own, *_: used.add(own.previews.settings) or samples())
+    used, samples = set(), Scorer.samples
+    monkeypatch.setattr(Scorer, "inputs", lambda _: NO_INPUTS)
+    monkeypatch.setattr(
+        Scorer, "samples", lambda own, *_: used.add(own.previews.job.generations[0].settings) or samples()
+    )
     first = {"preview_size": (5, 32, 32), "preview_steps": 3, "preview_guidance_scale": 2}
     evaluated_together(tmp_path, first, {"preview_size": (9, 32, 64), "preview_steps": 7})
     assert [(each.shape, each.steps, each.guidance) for each in used] == [((5, 32, 32), 3, 2)]
@@ -111,6 +119,6 @@ def test_all_runs_are_sampled_with_the_first_ones_settings(tmp_path, evaluate, m
 def test_runs_share_noised_clips_only_if_their_networks_are_told_the_same(
     tmp_path, evaluate, monkeypatch, changes, groups
 ):
-    monkeypatch.setattr(evaluation._Scorer, "inputs", lambda _: None)
+    monkeypatch.setattr(Scorer, "inputs", lambda _: NO_INPUTS)
     monkeypatch.setattr(Folder, "index", {"expand_timesteps": True})
     assert {result.group for result in evaluated_together(tmp_path, changes, {})} == groups

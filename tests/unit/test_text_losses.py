@@ -66,7 +66,7 @@ def test_the_encoder_says_once_what_it_cuts_off_or_cannot_read(caplog):
 def test_no_preview_is_made_of_a_prompt_of_which_nothing_is_read(name, is_read):
     def begin(prompt, **changes):
         config = config_of(name, csv_path=str(TABLE), preview_prompts=[prompt], **changes)
-        return [prompt for prompt, _ in asked_for(config.preview, config.data, Denoising(config).model)]
+        return [each.prompt for each in asked_for(config.preview, config.data, Denoising(config).model)]
 
     assert begin("A cat 猫") == ["A cat 猫"] and begin(CAT, data_rules=1) == [CAT]
     with nullcontext() if is_read else pytest.raises(UserError, match=r"Preview prompt 1.*no Chinese"):

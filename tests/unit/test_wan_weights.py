@@ -98,7 +98,9 @@ def test_the_full_size_networks_have_the_released_counts(architecture, values, t
 
 def test_a_lora_covers_ten_layers_of_each_block():
     architecture = loading.parse_architecture(WanConfig, releases.RELEASES["2.1-t2v-1.3b"].transformer, "It")
-    adapters = attach(loading.build_network(architecture, kernels.PORTABLE), Wan.lora_targets, 32, 32, kernels.PORTABLE)
+    adapters = attach(
+        loading.build_network(architecture, kernels.PORTABLE), dict.fromkeys(Wan.lora_targets, 32), 32, kernels.PORTABLE
+    )
     assert sum(map(math.prod, loading.network_shapes(adapters).values())) == 43_745_280
 
 
