@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -168,10 +169,11 @@ def _numbers(label: str, cell: str, meaning: tuple[str, ...]) -> list[int]:
 
 
 def _factor(label: str, cell: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+    plain = unicodedata.normalize("NFKC", cell)  # as typed with a Chinese keyboard
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", plain):
         raise ValueError(f"{label} is {cell!r}, in which the comma may mark decimals or thousands")
     with suppress(ValueError):
-        if 0 <= (value := float(cell.replace(",", "."))) <= MAX_REPEATS:
+        if 0 <= (value := float(plain.replace(",", "."))) <= MAX_REPEATS:
             return value
     raise ValueError(f"{label} is {cell[:40]!r}, and not a number from 0 to {MAX_REPEATS:,}")
 

@@ -370,3 +370,9 @@ def test_a_number_is_not_split_into_tags(tmp_path, separator, first):
 def test_scan_foresees_the_refusal_of_a_dataset(script, entry, cause):
     report = json.loads(script("scan", "--json -c wan/tiny-t2v --datasets", f"[{{path: long}}, {entry}]").out)
     assert cause in report["plan"]["refusal"]
+
+
+@pytest.mark.parametrize("cell", ["0.5", "0,5", "０．５"])
+def test_a_weight_is_read_as_people_type_it(tmp_path, cell):
+    (tmp_path / "t.csv").write_text(f'path,text,weight\nstills/0.png,a,"{cell}"\n')
+    assert load_dataset(config_of(csv_path=str(tmp_path / "t.csv"), video_folder=".").data).details[0].weight == 0.5
