@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -166,6 +167,8 @@ def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bo
         raise UserError(f"{where} has both an image and a reference.", "Keep one.")
     names = [name for name in (*_OF_SAMPLING, *(() if is_clip else _OF_VIDEO)) if name in cells]
     settings: dict[str, Any] = {name: re.sub(r"^(\d+)\.0$", r"\1", cells[name]) for name in names}
+    for name in settings.keys() & {"guidance_scale", "flow_shift", "aes", "flow"}:  # which never reach a thousand
+        settings[name] = unicodedata.normalize("NFKC", settings[name]).replace(",", ".")
     if any(size := (settings.pop("height", None), settings.pop("width", None))):
         if not all(size):
             raise UserError(f"{where} has only one of height and width.", "Give both.")

@@ -80,6 +80,7 @@ def test_musubis_cfg_scale_goes_before_its_embedded_guidance(script, tmp_path):
     for name, text in (
         ("p.txt", "a --g 1.0 --l 4"),
         ("p.txt", "a --g 4"),
+        ("p.csv", "prompt;cfg\na;4,0"),
         ("p.json", '[{"prompt": "a", "guidance_scale": 1, "cfg_scale": 4}]'),
     ):
         assert options(script, "--prompt_path", written(tmp_path / name, text))["guidance_scale"] == 4
