@@ -31,8 +31,9 @@ from mindone_opensora.training import best, checkpoint, recovery, resume
 from mindone_opensora.training.agreement import SkippedClips, failing_together, load_in_agreement
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.objectives.objective import Objective
+from mindone_opensora.training.outcomes import averaged, results_of, suspect_clips
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
-from mindone_opensora.training.step import TrainStep, averaged, results_of, suspect_clips
+from mindone_opensora.training.step import TrainStep
 from mindone_opensora.training.trackers import tracking
 from mindone_opensora.training.trial import naming_the_bucket
 from mindone_opensora.training.validating import Validating
