@@ -99,7 +99,7 @@ class Case:
     @cached_property
     def continued(self):
         """The LoRA's saved file goes on, on stills and clips. Under a black mask it has nothing to learn."""
-        job, saved = self.job("continued"), max((self.alone / "lora/loras").iterdir())
+        job, saved = self.job("continued"), max((self.alone / "lora" / "loras").iterdir())
         for name, lengths in (("stills", [1, 1]), ("clips", [20])):
             fill_folder(job.folder / name, lengths, "a, b, c {}")
         datasets = [

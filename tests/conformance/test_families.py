@@ -180,7 +180,7 @@ def test_a_saved_lora_goes_on_with_datasets_masks_and_preservation(case):
     assert_identical(job / "resumed", job / "whole", first=MIDWAY + 1)
     assert min(logged(job / "whole", "preservation")) > 0 and min(logged(job / "whole", "grad_norm")) > 0
     assert logged(job / "black", "grad_norm") == [0] * STEPS
-    saved, again = open_model(model, max((case.alone / "lora/loras").iterdir())), open_model(job / "black")
+    saved, again = open_model(model, max((case.alone / "lora" / "loras").iterdir())), open_model(job / "black")
     assert all(np.allclose(saved.read(name), again.read(name), rtol=0, atol=1e-7) for name in saved.shapes)
     assert not all(np.allclose(open_weights(model).read(name), saved.read(name), 0, 1e-6) for name in saved.shapes)
 
