@@ -23,7 +23,6 @@ def test_a_lora_of_the_1_3b_keeps_a_half_precision_input_and_attentions_outputs_
 
 
 @pytest.mark.long
-@pytest.mark.xdist_group("everyday-ranks")
 def test_both_experts_take_no_more_of_the_card_than_one():
     """The clip is small, so that a second model or a second optimizer on the card would show."""
     shape, name = BatchShape(1, 5, 128, 128), "wan/2.2-t2v-a14b-lora"
