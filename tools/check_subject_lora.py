@@ -21,7 +21,9 @@ from mindone_opensora.media.transforms import normalise
 from mindone_opensora.media.write import write_clip
 
 LAYERS, MODEL_STEPS, LORA_STEPS, SAMPLES = 3, 3000, 1000, 8
+WEAKER = 0.7
 SUBJECT = {prompt.replace("white", "sks"): truth for prompt, truth in check_wan.WHITE.items()}
+UNASKED = {prompt.replace("white ", ""): truth for prompt, truth in check_wan.WHITE.items()}
 MARK, MASKED = np.s_[:, 1:7, 1:7], np.s_[:, :16, :16]
 Made = list[tuple[np.ndarray, tuple[str, str]]]
 
@@ -89,9 +91,10 @@ def variants() -> dict[str, list[dict]]:
     }
 
 
-def scores(pipeline: Pipeline, lora: Path | None, seed: int) -> str:
+def scores(pipeline: Pipeline, lora: Path | None, seed: int, strength: float = 1) -> str:
     def videos(prompts: clips.Prompts) -> Made:
         options = {"num_samples": SAMPLES, "batch_size": 32, "seed": seed, "lora_path": lora, "progress_bar": False}
+        options |= {"lora_strength": strength} if lora else {}
         made = pipeline(list(prompts), **options, **check_wan.SAMPLING)
         return list(zip(made, (truth for truth in prompts.values() for _ in range(SAMPLES)), strict=True))
 
@@ -101,7 +104,8 @@ def scores(pipeline: Pipeline, lora: Path | None, seed: int) -> str:
     subject, old = videos(SUBJECT), videos(clips.PROMPTS)
     # A ball only passes the corner, whereas the mark is lit in most frames.
     marked = sum(np.median(video[MARK].max(-1).mean((1, 2))) > 110 for video, _ in subject)
-    return f"subject {right(subject)}   old prompts {right(old)}   with the mark {marked:2}/{len(subject)}"
+    unasked = sum(clips.judge(video) == truth for video, truth in videos(UNASKED))
+    return f"subject {right(subject)}   old prompts {right(old)}   unasked {unasked:2}   with the mark {marked:2}"
 
 
 def main() -> None:
@@ -125,6 +129,8 @@ def main() -> None:
                 f"seed {seed}  {name:12} {scores(pipeline, train(folder, f'{name}-{seed}', datasets, own), seed)}",
                 flush=True,
             )
+        # A LoRA also does less harm if it merely does less.
+        print(f"seed {seed}  {'weakened':12} {scores(pipeline, folder / f'plain-{seed}', seed, WEAKER)}", flush=True)
 
 
 if __name__ == "__main__":
