@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, choice, needless, only, renamed, rule
+from mindone_opensora.families.wan.releases import image_to_video_options
 
 BASE_CONFIG = "wan/base"
 _PRESETS = {
@@ -175,14 +176,12 @@ def lora_base_model(value: str, old: Context) -> Settings:
     return old.say("is not needed: lora_rank asks for a LoRA") if old.current.get("lora_rank") else {"lora_rank": 32}
 
 
-@rule(str, "input_image is `first_frame_probability: 1` for the 5B, and otherwise not needed; others are refused")
+@rule(str, "input_image makes all of the 5B's clips learn image to video, and is otherwise not needed")
 def extra_inputs(value: str, old: Context) -> Settings:
     if value != "input_image":
         raise old.refusal("the model decides on its inputs", "Leave it out.")
     names = [*map(old.values.get, NAME_THE_MODEL), *map(old.current.get, ("model_path", "preset"))]
-    if re.search("ti2v", str(names), re.I):
-        return {"first_frame_probability": 1}
-    return old.say("is not needed for an image-to-video model; the 5B needs --first_frame_probability 1")
+    return image_to_video_options(names) or old.say("has no effect, as no name of the model says TI2V")
 
 
 @rule(bool, "`trackers`")
