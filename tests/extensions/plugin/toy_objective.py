@@ -22,11 +22,11 @@ class TutoringOptions(Section):
 class Tutoring(Denoising):
     def build_network(self, kernel_set, sequence=ALONE):
         network = loading.build_network(self.model.architecture, kernel_set, sequence)
-        self.adapters = {name: self.adapt(network, kernel_set, switched=True) for name in ("student", "critic")}
-        return network, self.adapters["student"]
+        self.learners = {name: self.adapt(network, kernel_set, switched=True) for name in ("student", "critic")}
+        return network, self.learners["student"]
 
     def switch_to(self, chosen):
-        for name, adapters in self.adapters.items():
+        for name, adapters in self.learners.items():
             adapters.switch(name == chosen)
 
     def inputs(self, learner, tutor, share, update, prepared):
@@ -43,8 +43,8 @@ class Tutoring(Denoising):
         student = plain._replace(inputs_for=partial(self.inputs, "student", "teacher", options.teacher_share))
         critic = plain._replace(
             loss=DenoisingLoss(denoiser()),
-            network=self.adapters["critic"],
-            start=loading.random_weights(self.adapters["critic"], self.seed + 1),
+            network=self.learners["critic"],
+            start=loading.random_weights(self.learners["critic"], self.seed + 1),
             is_due=lambda update: update % 2 == 0,
             inputs_for=partial(self.inputs, "critic", "student", 1),
             optimizer={"start_learning_rate": options.critic_rate},
