@@ -142,7 +142,10 @@ def placed(**settings):
 def test_the_loras_that_it_began_with_are_found_from_another_folder_and_from_a_file(done, tmp_path):
     kept = [sorted(path.name for path in (done / run / "start_loras").iterdir()) for run in ("whole", "resumed")]
     assert kept[0] == kept[1] and len(kept[0]) == 3
-    exact, rounded = open_model(done / "resumed" / "low"), open_model(max((done / "whole/loras").glob("*_low_noise.*")))
+    exact, rounded = (
+        open_model(done / "resumed" / "low"),
+        open_model(max((done / "whole" / "loras").glob("*_low_noise.*"))),
+    )
     assert all(np.allclose(exact.read(name), rounded.read(name), atol=5e-3) for name in exact.shapes)
 
 
