@@ -23,6 +23,7 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.topology import ALONE, ONE_PROCESS
 from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.objective import produced
 from mindone_opensora.training.previews import Previews
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
@@ -59,8 +60,7 @@ class Scorer:
         objective.check_inputs(held_out.dataset)
         dynamic = len(set(shapes[1:])) > 1
         trained, self.frozen = objective.build(shapes, dynamic, ALONE)
-        # What the run produces: its two experts, or else its first network.
-        self.trained = {name: each for place, (name, each) in enumerate(trained.items()) if not place or each.base}
+        self.trained = {name: trained[name] for name in produced(trained)}
         self.first = next(iter(self.trained.values()))
         self.loss = Graph(self.first.loss, self.first.inputs, dynamic, "the loss")
         self._values: dict[str, Weights] = {}

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.parallel.exchange import Exchange
+from mindone_opensora.training.objectives.objective import produced
 from mindone_opensora.training.step import Outcome, TrainStep
 
 
 def results_of(steps: Mapping[str, TrainStep]) -> dict[str, TrainStep]:
-    """Return the networks that the run produces: its experts, or else the first."""
-    return {name: step for place, (name, step) in enumerate(steps.items()) if not place or step.trained.base}
+    return {name: steps[name] for name in produced({name: step.trained for name, step in steps.items()})}
 
 
 def averaged(

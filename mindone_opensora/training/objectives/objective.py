@@ -75,6 +75,11 @@ class Trained(NamedTuple):
     held_out_inputs: Callable[[Batch], Batch] = _same
 
 
+def produced(trained: Mapping[str, Trained]) -> list[str]:
+    """Name the networks that a run produces: its experts, or else the first."""
+    return [name for place, (name, each) in enumerate(trained.items()) if not place or each.base]
+
+
 class Frozen(NamedTuple):
     """A network that is loaded and sharded, and never updated or saved."""
 
