@@ -311,8 +311,7 @@ class DataConfig(DatasetOptions, TableConfig):
             raise ValueError("image_size gives the sizes, and so does bucket_area or size_buckets; unset one")
         datasets = [] if info.context == _ONE_OF_SEVERAL else self.each_dataset()
         for name, need in {name: need for own in datasets for name, need in own.idle_options().items()}.items():
-            default = DatasetOptions.model_fields[name].default
-            if all(getattr(own, name) == default or name in own.idle_options() for own in datasets):
+            if all(name not in own.changed_options() or name in own.idle_options() for own in datasets):
                 raise ValueError(f"{name} needs {need}")
         return self
 
@@ -323,7 +322,7 @@ class DataConfig(DatasetOptions, TableConfig):
         if self.frame_extraction != "random" and self.transform_name == "stretch":
             raise ValueError("stretch takes the whole clip, so it has no frame_extraction; use area_crop")
         if self.text_embed_folder or self.vae_latent_folder:
-            own = [name for name, field in DatasetOptions.model_fields.items() if getattr(self, name) != field.default]
+            own = self.changed_options()
             if others := [name for name in own if name not in ("num_repeats", "loss_weight")] + self.datasets[:1]:
                 name = "datasets" if self.datasets else others[0]
                 raise ValueError(f"{name} cannot be used with the old port's .npz files; set cache_folder instead")

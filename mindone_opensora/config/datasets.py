@@ -15,6 +15,7 @@ MAX_CAPTIONS = 1000  # of one clip
 _MAX_LISTED = 1000
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
 SIZES = ("bucket_config", "image_size", "bucket_area", "size_buckets")
+PLACES = ("csv_path", "video_folder", "loss_mask_folder", "loss_mask_path")
 _OF_AN_AREA = ("aspect_ratios", "frame_buckets", "enlarge_clips")
 _EXTRACTION_OF = {"window_step": "slide", "window_count": "uniform", "max_frames": "full"}
 _OTHER_NAMES = {
@@ -136,14 +137,18 @@ class DatasetOptions(Section):
     def _one_is_a_list(cls, lengths: Any) -> Any:
         return [lengths] if type(lengths) is int else lengths
 
+    def changed_options(self) -> list[str]:
+        """Name those of this class that differ from their defaults."""
+        return [name for name, field in DatasetOptions.model_fields.items() if getattr(self, name) != field.default]
+
     def idle_options(self) -> dict[str, str]:
         """Return the options that are set and have no effect here, each with what it needs."""
         way = self.frame_extraction
         needs = {name: f"frame_extraction {own}" for name, own in _EXTRACTION_OF.items() if own != way}
         needs |= {} if self.tag_shuffles else {"keep_tags": "tag_shuffles"}
         needs |= {} if self.bucket_area else dict.fromkeys(_OF_AN_AREA, "bucket_area")
-        fields = DatasetOptions.model_fields
-        return {name: need for name, need in needs.items() if getattr(self, name) != fields[name].default}
+        changed = self.changed_options()
+        return {name: need for name, need in needs.items() if name in changed}
 
     def check_windows(self) -> None:
         """Raise a ValueError. The run's own values may be incomplete, if each dataset supplies the rest."""

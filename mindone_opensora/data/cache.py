@@ -14,7 +14,6 @@ from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import file_digest, read_json, stamp, value_digest, write_json
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.config.datasets import DatasetOptions
 from mindone_opensora.data.cache_store import (
     CACHE_VERSION,
     CacheKey,
@@ -197,7 +196,7 @@ def distinct_captions(items: Items) -> dict[str, int]:
 
 
 def _claiming_options(config: DataConfig) -> dict[str, Any]:
-    own = {name for name, field in DatasetOptions.model_fields.items() if getattr(config, name) != field.default}
+    own = set(config.changed_options())
     return config.model_dump(mode="json", include=_CLAIMED_BY | own - set(_UNCLAIMED_OPTIONS))
 
 

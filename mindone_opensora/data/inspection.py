@@ -16,6 +16,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp, user_cache_folder, value_digest
 from mindone_opensora.base.waiting import SLOW_BAR, doing
 from mindone_opensora.config.data import DataConfig
+from mindone_opensora.config.datasets import PLACES
 from mindone_opensora.data.columns import MissingColumn
 from mindone_opensora.data.dataset import Companion, Dataset, Part
 from mindone_opensora.data.memo import FileMemo
@@ -33,7 +34,6 @@ logger = logging.getLogger(__name__)
 _NO_CAPTION = "it has no caption"
 _PLACEHOLDER = "its caption has [trigger], and trigger_word is not set"
 PROBE_VERSION = 3
-_PLACES = {"csv_path", "video_folder", "loss_mask_folder", "loss_mask_path"}
 UNREAD_CAPTION = "its caption is not read"
 
 CaptionFault = Callable[[str], str | None]
@@ -165,7 +165,7 @@ def joined(datasets: Sequence[Dataset], config: DataConfig) -> Dataset:
         )
         rejected = [(rename(name), reason) for name, reason in own.rejected]
         whole.rejected.extend(rejected)
-        settings = value_digest(options.model_dump(mode="json", include=entry.keys() - _PLACES))
+        settings = value_digest(options.model_dump(mode="json", include=entry.keys() - PLACES))
         parts.append(Part(options, range(first, len(whole)), rejected, settings))
     return replace(whole, rows=np.concatenate([each.rows for each in datasets]), parts=tuple(parts))
 

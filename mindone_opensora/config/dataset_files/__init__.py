@@ -10,7 +10,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import read_config_bytes
 from mindone_opensora.config.dataset_files import diffusion_pipe, musubi
-from mindone_opensora.config.datasets import not_inherited, under_our_names
+from mindone_opensora.config.datasets import PLACES, not_inherited, under_our_names
 from mindone_opensora.config.yaml_file import MAX_BYTES, read_yaml
 
 if sys.version_info >= (3, 11):
@@ -21,7 +21,7 @@ else:
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".toml", ".yaml", ".yml")
-_PLACES = ("path", "csv_path", "video_folder", "loss_mask_folder", "loss_mask_path")
+_PLACES = ("path", *PLACES)
 _IMPLIED = {"target_fps", "frame_stride", "short_clips", "subfolders"}  # by another trainer, and not by its file
 Settings = dict[str, Any]
 

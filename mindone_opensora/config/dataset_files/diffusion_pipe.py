@@ -9,10 +9,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Frames, Side
-from mindone_opensora.config.dataset_files.foreign import ForeignTable, checked, tables_in
+from mindone_opensora.config.dataset_files.foreign import NO_CONTROL, ForeignTable, checked, tables_in
 
 _REFUSED = {
-    "control_path": "no model here takes control images or videos",
+    "control_path": NO_CONTROL,
     "online_captions": "captions are read once, so that a run can be resumed exactly",
 }
 _RATIO_DIGITS = 3

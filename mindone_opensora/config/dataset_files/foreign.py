@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mindone_opensora.base.errors import UserError, suggest
 
+NO_CONTROL = "no model here takes control images or videos"
+
 
 class ForeignTable(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)

@@ -10,15 +10,14 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.buckets import Frames, Side
-from mindone_opensora.config.dataset_files.foreign import ForeignTable, checked, tables_in
+from mindone_opensora.config.dataset_files.foreign import NO_CONTROL, ForeignTable, checked, tables_in
 
 log = logging.getLogger(__name__)
 
-_NO_CONTROL = "no model here takes control images or videos"
 _REFUSED = {
     "fp_": "it serves FramePack",
     "multiple_target": "it serves models that make layers",
-    **dict.fromkeys(("control_", "no_resize_control", "flux_kontext_", "qwen_image_edit_"), _NO_CONTROL),
+    **dict.fromkeys(("control_", "no_resize_control", "flux_kontext_", "qwen_image_edit_"), NO_CONTROL),
     "subsets": "it belongs to sd-scripts, whose files are not read",
 }
 _SOURCES = ("image_directory", "video_directory", "image_jsonl_file", "video_jsonl_file")
@@ -58,7 +57,7 @@ def _refuse_controls(table: str, where: str) -> None:
     with suppress(OSError, ValueError, TypeError), open(Path(table).expanduser(), encoding="utf-8-sig") as file:
         for name in json.loads(file.readline(1 << 20)):
             if str(name).startswith("control_path"):
-                raise UserError(f"{where}: {name} in {table} cannot be honoured, as {_NO_CONTROL}.", "Remove it.")
+                raise UserError(f"{where}: {name} in {table} cannot be honoured, as {NO_CONTROL}.", "Remove it.")
 
 
 def _source(dataset: _Dataset, where: str) -> tuple[bool, dict[str, Any]]:
