@@ -1,5 +1,6 @@
 """The config of the `wan` family."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -154,6 +155,11 @@ class WanTrainConfig(DiffusionConfig):
 
     def adapters(self) -> LoraConfig:
         return self.lora
+
+    @staticmethod
+    def image_to_video_options(names: Sequence[object]) -> dict[str, float]:
+        """Return the options with which a model of these names learns image to video. Only the 5B needs any."""
+        return {"first_frame_probability": 1} if any("ti2v" in str(name).lower() for name in names) else {}
 
     def offline_settings(self) -> dict[str, str | None]:
         model = self.model

@@ -147,8 +147,3 @@ CLIP: Fields = {
     "layer_norm_eps": 1e-5,
     "projection_dim": 1024,
 }
-
-
-def image_to_video_options(names: Sequence[object]) -> Fields:
-    """Return the options with which a model of these names learns image to video. Only the 5B needs any."""
-    return {"first_frame_probability": 1} if any("ti2v" in str(name).lower() for name in names) else {}

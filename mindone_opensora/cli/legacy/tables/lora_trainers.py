@@ -5,8 +5,8 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.cli.legacy.rules import Context, Rule, Settings, Table, choice, needless, only, renamed, rule
-from mindone_opensora.families.wan.releases import image_to_video_options
 
 BASE_CONFIG = "wan/base"
 _PRESETS = {
@@ -181,7 +181,8 @@ def extra_inputs(value: str, old: Context) -> Settings:
     if value != "input_image":
         raise old.refusal("the model decides on its inputs", "Leave it out.")
     names = [*map(old.values.get, NAME_THE_MODEL), *map(old.current.get, ("model_path", "preset"))]
-    return image_to_video_options(names) or old.say("has no effect, as no name of the model says TI2V")
+    options: Settings = FAMILIES["wan"].options.image_to_video_options(names)
+    return options or old.say("has no effect, as no name of the model says TI2V")
 
 
 @rule(bool, "`trackers`")
