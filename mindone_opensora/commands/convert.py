@@ -11,6 +11,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
+from mindone_opensora.weights.distilled import FEW_STEPS, few_steps_of
 from mindone_opensora.weights.export import (
     FOLDER_WEIGHTS,
     TOKENIZER_FILES,
@@ -152,6 +153,8 @@ def _open(
         kind, settings = identify(weights, read_overrides(config, weights) if config else None)
     if defaults := sampling_defaults(weights):
         settings["sampling_defaults"] = defaults
+    if few_steps := few_steps_of(weights, format_of_lora(weights) if kind == lora.LORA else None):
+        settings[FEW_STEPS] = few_steps.model_dump(mode="json")
     log.info(_WHICH_WEIGHTS[weights.ema], weights.origin)
     return weights, kind, settings
 

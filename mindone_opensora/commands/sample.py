@@ -103,6 +103,7 @@ def _reserve(generation: Generation, weights: Weights, request: SampleRequest, f
         "mask_strategy": request.strategy,
         **generation.settings._asdict(),
         "solver": multistep.NAME if config.sampling.fast else generation.settings.sampler,
+        "schedule": generation.few_steps and generation.few_steps.name,
         "computed_steps": generation.settings.steps_taken,
         "loops": config.conditioning.loop,
         "overlap": generation.overlap,

@@ -8,6 +8,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import DEFAULTS
 from mindone_opensora.config.buckets import Side
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
+from mindone_opensora.config.few_steps import SCHEDULES, levels_or_name
 from mindone_opensora.config.schema import CommandConfig, ParallelConfig
 from mindone_opensora.config.section import AnySection, Section, Trait, option
 
@@ -74,10 +75,15 @@ class SamplingConfig(Section):
     num_samples: int = option(1, "Videos for each prompt.", ge=1, le=MAX_SAMPLES)
     batch_size: int = option(1, "Videos that are denoised together.", Trait.MACHINE, ge=1)
     seed: int = option(42, "With the prompt, decides the noise.", ge=0)
-    sampler: Literal["rflow", "ddpm", "ddim", "dpm", "unipc", "euler"] = option(
+    sampler: Literal["rflow", "ddpm", "ddim", "dpm", "unipc", "euler", "renoise"] = option(
         "rflow", "The solver, among those that suit the model; by default the model's own.", Trait.DEFERRED
     )
     sampling_steps: int = option(30, "Denoising steps; by default the model's own.", Trait.DEFERRED, ge=1, le=1000)
+    sigmas: list[float] | str | None = option(
+        None,
+        f"The noise levels, already shifted, or {', '.join(SCHEDULES)}; by default those of a distilled model or LoRA.",
+        Trait.DEFERRED,
+    )
     fast: bool = option(False, "Take half of those steps, with a solver of its own in place of sampler.")
     guidance_scale: float = option(
         7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", Trait.DEFERRED, ge=0
@@ -126,6 +132,8 @@ class SamplingConfig(Section):
     @classmethod
     def _one_is_no_list(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+    _levels_or_name = field_validator("sigmas", mode="before")(levels_or_name)
 
     def check_complete(self) -> None:
         given = [name for name in ("captions", "prompt_path", "text_embed_folder") if getattr(self, name)]

@@ -1,7 +1,7 @@
 """The solvers that lead from noise to data. Each serves any family whose process suits it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,10 @@ class Schedule(NamedTuple):
     def through(cls, times: np.ndarray) -> "Schedule":
         return cls(times[:-1], times[1:])
 
+    @classmethod
+    def of_levels(cls, sigmas: Sequence[float], end: float = 0.0) -> "Schedule":
+        return cls.through(END_TIME * np.array([*sigmas, end]))
+
 
 class Step(NamedTuple):
     model_input: np.ndarray
@@ -41,7 +45,7 @@ def where_frames(chosen: np.ndarray, these: np.ndarray, others: np.ndarray) -> n
     return np.where(chosen[:, None, :, None, None], these, others)
 
 
-def euler(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+def _single_steps(problem: Problem, schedule: Schedule, renoises: bool) -> Iterator[Step]:
     """For a flow. The schedule may have a column for each sample. A frame at the ratio 0 comes out unchanged."""
     predict, process, latents, edit_ratios, noise = problem
     active, ones = edit_ratios == 1, np.ones(len(latents), np.float32)
@@ -52,10 +56,22 @@ def euler(problem: Problem, schedule: Schedule) -> Iterator[Step]:
             latents = where_frames(joining, process.add_noise(latents, noise(0, index), now), latents)
         active = active | due
         velocity = predict(latents, now, active)[:, : latents.shape[1]]
-        moved = latents + velocity * ((now - later) / END_TIME).reshape(-1, 1, 1, 1, 1)
+        if renoises:
+            moved = process.add_noise(process.to_clean(latents, velocity, now), noise(1, index), later)
+        else:
+            moved = latents + velocity * ((now - later) / END_TIME).reshape(-1, 1, 1, 1, 1)
         step = Step(latents, active, where_frames(active, moved, latents))
         latents = step.latents
         yield step
+
+
+def euler(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    return _single_steps(problem, schedule, renoises=False)
+
+
+def renoise(problem: Problem, schedule: Schedule) -> Iterator[Step]:
+    """Each step puts new noise on the estimate of the clean latents."""
+    return _single_steps(problem, schedule, renoises=True)
 
 
 def _kept(process: Process, time: float) -> float:
@@ -208,4 +224,4 @@ def unipc(problem: Problem, schedule: Schedule) -> Iterator[Step]:
         yield step
 
 
-SOLVERS = {"rflow": euler, "euler": euler, "unipc": unipc, "ddim": ddim, "ddpm": ddpm, "dpm": dpm}
+SOLVERS = {"rflow": euler, "euler": euler, "renoise": renoise, "unipc": unipc, "ddim": ddim, "ddpm": ddpm, "dpm": dpm}

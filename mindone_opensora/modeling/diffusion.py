@@ -135,6 +135,10 @@ class DiffusionModel(ABC):
         """
         return {}
 
+    @property
+    def is_flow(self) -> bool:
+        return isinstance(self.process, RectifiedFlow)
+
     def record(self) -> Fields:
         """Return what a checkpoint must remember for `sample`, under the names of its options."""
         return {"vae_checkpoint": self.vae.source} | self.text.record()

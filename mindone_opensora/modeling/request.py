@@ -31,6 +31,7 @@ class SampleSettings(NamedTuple):
     boundary: float | None = None  # the time below which a second expert takes over
     guidance_2: float | None = None  # from then on
     fast_steps: int | None = None  # of the shared multistep solver, in place of `steps` of `sampler`
+    sigmas: tuple[float, ...] | None = None  # a flow's noise levels, in place of the model's own spacing
     stretches_images: bool = False  # as diffusers does, if the user has named the size; otherwise they are cropped
 
     @property

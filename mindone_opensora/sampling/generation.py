@@ -14,6 +14,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.diffusion.solvers import Problem
 from mindone_opensora.modeling.diffusion import Prompts
 from mindone_opensora.modeling.request import SampleBatch, SampleRequest
+from mindone_opensora.sampling.few_steps import choose_steps
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.requests import check_requests, list_requests
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
@@ -45,6 +46,11 @@ class Generation:
         sampling, options = self.config.sampling, self.config.conditioning
         settings = settings_of(sampling, self.config.video, self.model)
         self.settings = settings._replace(stretches_images=bool(config.video.image_size))
+        self.few_steps = choose_steps(config.sampling, generator.defaults.few_steps)
+        if self.few_steps:
+            self.few_steps.announce(sampling)
+        if config.sampling.flow_shift and isinstance(config.sampling.sigmas, list):
+            log.warning("flow_shift has no effect, as sigmas are shifted already.")
         self.requests = requests or list_requests(sampling, options, self.model)
         videos = len(self.requests)
         require_room(self.model, self.settings, self.config, videos, kept=videos if keeps_videos else 0)

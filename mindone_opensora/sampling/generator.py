@@ -1,7 +1,7 @@
 """The one generator of all diffusion families: a model with its network, and the defaults of its samples."""
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,14 @@ from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.data.old_caches import read_stored_prompt
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel
+from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ONE_PROCESS, Topology
 from mindone_opensora.sampling.experts import Experts, open_experts, with_loras
+from mindone_opensora.sampling.few_steps import brought_by
 from mindone_opensora.sampling.sampler import LatentSampler
 from mindone_opensora.sampling.settings import Defaults
+from mindone_opensora.weights.distilled import few_steps_of
 from mindone_opensora.weights.identify import format_of
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights, keeping
@@ -37,6 +39,21 @@ def _model_class(weights: Weights) -> type[DiffusionModel]:
     if not issubclass(runner, DiffusionModel):
         raise UserError(f"{weights.origin} holds a {stored_as.name}, and a denoiser is needed here.", "Check the path.")
     return runner
+
+
+def architecture_of(weights: Weights) -> DenoiserArchitecture:
+    return loading.architecture_of(weights, _model_class(weights).architecture_class)
+
+
+def defaults_of(
+    adapted: Experts, merged: Sequence[Weights], architecture: DenoiserArchitecture, model_path: str | None
+) -> Defaults:
+    weights = merged[adapted.place]
+    record = sampling_defaults(weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
+    few_steps = brought_by([few_steps_of(each) for each in merged])
+    return Defaults(
+        _model_class(weights), architecture, Layer(weights.origin, record), len(merged), model_path, few_steps
+    )
 
 
 class Generator:
@@ -99,7 +116,7 @@ class LoadingGenerator(Generator):
         self.runtime, self.sequence = config.runtime, ranks.sequence
         named = experts.bases[experts.place]
         self._class = _model_class(named)
-        self._architecture = loading.architecture_of(named, self._class.architecture_class)
+        self._architecture = architecture_of(named)
         for expert in experts.bases:
             if loading.architecture_of(expert, self._class.architecture_class) != self._architecture:
                 raise UserError(
@@ -120,9 +137,7 @@ class LoadingGenerator(Generator):
         """Sample with these LoRAs from now on."""
         self.experts = adapted.merged()
         self.weights = self.experts[adapted.place]
-        record = sampling_defaults(self.weights) | ({"model_path": adapted.pipeline} if adapted.pipeline else {})
-        remembered = Layer(self.weights.origin, record)
-        self.defaults = Defaults(self._class, self._architecture, remembered, len(self.experts), settings.model_path)
+        self.defaults = defaults_of(adapted, self.experts, self._architecture, settings.model_path)
         self._adapted, self._lora_options = adapted, settings.model_dump(include=LORA_OPTIONS)
 
     def change_loras(self, settings: SamplingConfig) -> None:

@@ -11,7 +11,7 @@ from mindone_opensora.backend.graph import Batch, Field, Graph, Method, to_array
 from mindone_opensora.base.rng import generator
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.diffusion.multistep import multistep, spaced_times
-from mindone_opensora.diffusion.solvers import SOLVERS, Problem, Step
+from mindone_opensora.diffusion.solvers import SOLVERS, Problem, Schedule, Step
 from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
 from mindone_opensora.modeling.request import NoiseSource, SampleBatch, SampleSettings
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
@@ -114,4 +114,5 @@ class LatentSampler:
         if settings.fast_steps:
             times = spaced_times(problem.process, settings.fast_steps, settings.boundary)
             return multistep(problem, times, settings.boundary)
-        return SOLVERS[settings.sampler](problem, self.model.schedule(settings))
+        schedule = Schedule.of_levels(settings.sigmas) if settings.sigmas else self.model.schedule(settings)
+        return SOLVERS[settings.sampler](problem, schedule)

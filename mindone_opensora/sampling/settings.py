@@ -4,12 +4,14 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.host import GIB, host_memory, require_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
+from mindone_opensora.config.few_steps import FewSteps, Transition
 from mindone_opensora.config.load import Layer, options_of, options_with, resolve
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.config.section import Trait
@@ -19,6 +21,7 @@ from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.media.video import probe_clip
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel, Source
 from mindone_opensora.modeling.request import SampleSettings
+from mindone_opensora.sampling.few_steps import choose_steps
 from mindone_opensora.sampling.prompts import split_paths
 from mindone_opensora.weights.parts import is_all_in_one
 
@@ -55,8 +58,10 @@ class Defaults:
         remembered: Layer,
         experts: int = 1,
         model_path: str | None = None,
+        few_steps: FewSteps | None = None,
     ) -> None:
-        """`model_path` is the pipeline that the user has named, if any."""
+        """`model_path` is the pipeline that the user has named, if any. Distilled weights bring `few_steps`."""
+        self.few_steps = few_steps
         self.model, self.origin, self.record = model, remembered.origin, dict(remembered.settings)
         in_use = self.record | {"ckpt_path": self.origin} | ({"model_path": model_path} if model_path else {})
         self.source = Source(in_use, experts, is_run=bool(self.record.keys() - {"model_path"}))
@@ -89,7 +94,11 @@ class Defaults:
             Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
             for origin, settings in ((model.name, usual), (self.origin, record))
         ]
-        completed = resolve(SampleConfig, [*layers, Layer("The settings", config.model_dump(exclude_unset=True))])
+        given = config.model_dump(exclude_unset=True)
+        if chosen := choose_steps(config.sampling, self.few_steps):
+            layers.append(Layer("The schedule", chosen.defaults(self.source.experts)))
+            given["sampling"] = given.get("sampling", {}) | {"sigmas": chosen.sigmas}
+        completed = resolve(SampleConfig, [*layers, Layer("The settings", given)])
         foreign = options_with(SampleConfig, Trait.PER_MODEL) - set(model.sampling_options)
         for name, (section, field) in options_of(SampleConfig).items():
             if name in foreign and getattr(getattr(completed, str(section)), name) != field.default:
@@ -102,10 +111,13 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         raise UserError("Both image_size and resolution are set.", "Keep one, and set the other to None.")
     if video.image_size and "aspect_ratio" in video.model_fields_set:
         log.warning("aspect_ratio has no effect: it belongs to resolution, and image_size is set.")
-    if sampling.sampler not in model.samplers:
+    if sampling.sigmas and not model.is_flow:
+        raise UserError(f"sigmas are the noise levels of a flow, and {model.name} is none.", "Leave them out.")
+    samplers = dict.fromkeys((*model.samplers, *(get_args(Transition) if model.is_flow else ())))
+    if sampling.sampler not in samplers:
         raise UserError(
             f"These are weights of {model.name}, which {sampling.sampler} cannot sample.",
-            f"Set sampler to {' or '.join(model.samplers)}.",
+            f"Set sampler to {' or '.join(samplers)}.",
         )
     if (sampling.guidance_channels or 0) > (channels := model.architecture.latent_channels):
         raise UserError(f"guidance_channels is {sampling.guidance_channels}.", f"Use at most {channels}.")
@@ -125,6 +137,7 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         boundary=sampling.boundary_ratio and END_TIME * sampling.boundary_ratio,
         guidance_2=sampling.guidance_scale_2,
         fast_steps=fast_steps(sampling.sampling_steps) if sampling.fast else None,
+        sigmas=tuple(map(float, sampling.sigmas)) if sampling.sigmas else None,
     )
     model.check_settings(settings)
     if sampling.fast:

@@ -66,6 +66,17 @@ def _lora_naming(source: str) -> Naming:
     return Naming()
 
 
+def telling_name(source: str) -> str:
+    """Return a file's name, after those of its folders for as long as it says no more than its expert."""
+    names: list[str] = []
+    for name in Path(source).parts[:-5:-1]:
+        names.insert(0, name)
+        found = _naming(name)
+        if not _is_generic(re.sub(r"diffusion|transformer|distill", "", found.rest if found.sides else _words(name))):
+            break
+    return "/".join(names)
+
+
 def _is_generic(words: str) -> bool:
     return all(re.fullmatch(_TECHNICAL, word) for word in words.split())
 

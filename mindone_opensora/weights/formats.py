@@ -34,6 +34,8 @@ class Format(ABC):
     config_section: ClassVar[str] = "model"  # that describes it in a training config
     lora_layers: ClassVar[str] = ""  # for a denoiser whose LoRAs diffusers loads: a pattern of the layers' names
     image_layers: ClassVar[str] = ""  # a pattern in any name of the layers that only its forms with CLIP have
+    # For each published schedule of few steps, a pattern in the names of the LoRAs, and one in those of whole models:
+    distilled_names: ClassVar[Mapping[str, tuple[str, str]]] = {}
     expert_folders: ClassVar[tuple[str, ...]] = ()  # from noise to data, in its makers' own layout of a pipeline
 
     released: ClassVar[Fields]  # every field, with the released model's value

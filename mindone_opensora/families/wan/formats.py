@@ -38,6 +38,7 @@ def _with_all_axes(tensors: Tensors) -> Tensors:
 class TransformerFormat(Format):
     name, aliases, library = "WanTransformer3DModel", ("WanModel", "t2v", "i2v", "ti2v"), "diffusers"
     network, runner = f"{__package__}.transformer:WanTransformer", f"{__package__}.model:Wan"
+    distilled_names = releases.DISTILLED_NAMES
     lora_layers, expert_folders = r"blocks\.\d+\.(attn[12]|ffn)\.", ("high_noise_model", "low_noise_model")
     image_layers = r"[._](norm_)?[kv]_img\.|img_emb[._]|add_[kv]_proj\.|norm_added_k\.|image_embedder[._]"
     released, may_be_none = releases.TRANSFORMER_WITH_CLIP, ("image_dim", "added_kv_proj_dim")

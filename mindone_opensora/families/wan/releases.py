@@ -63,6 +63,17 @@ RELEASES = {
     "2.2-i2v-a14b": Release("Wan2.2-I2V-A14B", _I2V, steps=40, guidance=3.5, boundary=0.9),
 }
 UNRELEASED = Release("", {}, (81, 480, 832))  # the defaults of diffusers' call
+# In lower case, with a space for each separator. lightx2v also publishes models that are only quantised, and many a
+# LoRA is of lightning in the sky. Most whole models of the others need causal or sparse attention.
+_IN_FEW_STEPS = r"\b4 ?steps?\b|step ?distill"
+DISTILLED_NAMES = {
+    "fastwan": (r"\bfast ?wan", r"\bfast ?wan.*\bfull ?attn\b"),
+    "causvid": (r"\bcausvid", r"\bcausvid.*\bbidirect"),
+    "rcm": (r"wan.*\brcm\b|\brcm\b.*wan", r"wan.*\brcm\b|\brcm\b.*wan"),
+    "lightning": (r"(lightning.*|a14b )\b4 ?steps\b", r"lightning.*\b4 ?steps\b"),
+    "lightx2v": (r"\blightx2v|cfg step distill", rf"lightx2v.*({_IN_FEW_STEPS})|step ?distill ?cfg ?distill"),
+    "self-forcing": (r"\bself ?forcing", ""),
+}
 
 
 def _is_720p(sources: Sequence[str]) -> bool:
