@@ -16,11 +16,23 @@ from mindone_opensora.cli.purpose import (
     names_a_training_job,
     split_training_config,
 )
+from mindone_opensora.cli.teacher import teacher_in
 from mindone_opensora.config import dataset_files
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import COMMAND_LINE, Layer, dump, flat_settings, options_of, resolve, train_schema
+from mindone_opensora.config.distillation import DISTILLATION_CONFIG
+from mindone_opensora.config.load import (
+    COMMAND_LINE,
+    Layer,
+    dump,
+    flat_settings,
+    options_of,
+    read_layers,
+    resolve,
+    train_schema,
+)
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, EvaluateConfig, ReconstructConfig
 
@@ -33,10 +45,10 @@ def _require_folders(config: Section) -> None:
             require_folder(Path(path), name)
 
 
-def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any) -> Any:
+def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any, complete: Any = list) -> Any:
     """None once --print_config has been served."""
     parser.add_argument("--print_config", action="store_true", help="Print the resolved config as YAML, and stop.")
-    config, others = parse_config(parser, arguments, choose_schema)
+    config, others = parse_config(parser, arguments, choose_schema, complete)
     if others["print_config"]:
         print(dump(config), end="")
         return None
@@ -59,15 +71,39 @@ def demo(parser: Parser, arguments: Sequence[str]) -> None:
     demo.run_demo(Path(values["output_path"]), values["seed"], values["device_target"])
 
 
+def _train(config: TrainConfig | None) -> int | None:
+    if not config:
+        return None
+    with doing("Loading MindSpore"):
+        from mindone_opensora.commands import train
+
+    stopped_by = train.train(config)
+    return 128 + stopped_by if stopped_by else 0
+
+
 def train(parser: Parser, arguments: Sequence[str]) -> int | None:
     """Train a model on a table of clips."""
-    if config := _printable_config(parser, arguments, train_schema):
-        with doing("Loading MindSpore"):
-            from mindone_opensora.commands import train
+    return _train(_printable_config(parser, arguments, train_schema))
 
-        stopped_by = train.train(config)
-        return 128 + stopped_by if stopped_by else 0
-    return None
+
+def distill(parser: Parser, arguments: Sequence[str]) -> int | None:
+    """Teach a model, a run or a model with LoRAs to sample in a few steps, from prompts alone."""
+    teacher = teacher_in(parser, arguments)
+
+    def complete(given: list[Layer]) -> list[Layer]:
+        if teacher is None:
+            return [*read_layers(DISTILLATION_CONFIG), *given]
+        with doing("Loading MindSpore"):
+            from mindone_opensora.commands.teacher import with_teacher
+
+        return with_teacher(teacher, given)
+
+    config = _printable_config(parser, arguments, train_schema, complete)
+    if config and not config.learns_from_prompts:
+        raise UserError(f"The objective is {config.objective}, and this command distils.", "Run `train`, or unset it.")
+    if config and not (config.model.source() or config.run.resume):
+        raise UserError("There is no teacher.", "Name a model or a run in --ckpt_path.")
+    return _train(config)
 
 
 def sample(parser: Parser, arguments: Sequence[str]) -> None:
@@ -171,6 +207,8 @@ def cache(parser: Parser, arguments: Sequence[str]) -> None:
     config, others = parse_config(parser, arguments, train_schema)
     if not isinstance(config, DiffusionConfig):
         raise UserError(f"The family {config.family} trains on pixels, so there is nothing to cache.", "Run `train`.")
+    if config.learns_from_prompts:
+        raise UserError("This run learns from prompts, which it embeds by itself.", "Run `distill`.")
     config.data.require_clips()
     config.data.require("cache_folder")
     require_folder(Path(str(config.data.cache_folder)), "cache_folder")
@@ -280,6 +318,7 @@ _LISTED = (
     plan,
     download,
     train,
+    distill,
     evaluate,
     report,
     sample,

@@ -159,9 +159,15 @@ def add_options(parser: Parser, schema: type[Section]) -> None:
 
 
 def parse_config(
-    parser: Parser, arguments: Sequence[str], choose_schema: Callable[[list[Layer]], type[Config]]
+    parser: Parser,
+    arguments: Sequence[str],
+    choose_schema: Callable[[list[Layer]], type[Config]],
+    complete: Callable[[list[Layer]], list[Layer]] = list,
 ) -> tuple[Config, dict[str, Any]]:
-    """The config from -c, a file of prompts and the flags, and the values of the parser's other arguments."""
+    """The config from -c, a file of prompts and the flags, and the values of the parser's other arguments.
+
+    `complete` may add layers to those of -c.
+    """
     first = Parser("", add_help=False)
     for each in (first, parser):
         each.add_argument("-c", "--config", metavar="CONFIG", help=_CONFIG_HELP)
@@ -176,7 +182,7 @@ def parse_config(
         and {word[2:].partition("=")[0] for word in arguments if word[:2] == "--"} & {*NAME_THE_MODEL}
     ):
         path = BASE_CONFIG
-    layers = read_any_layers(path, TrainConfig if is_training else usual)
+    layers = complete(read_any_layers(path, TrainConfig if is_training else usual))
     schema = choose_schema([*layers, Layer(COMMAND_LINE, early)])
     parser.usage = parser.format_usage().removeprefix("usage: ").rstrip() + " [--OPTION VALUE ...]"
     add_options(parser, schema)

@@ -42,6 +42,11 @@ USUAL = {
         "trigger_word preview_prompt_path ckpt_save_steps val_steps resume zero_stage "
         "sequence_parallel_shards trackers",
     ),
+    "distill": Usual(
+        "--ckpt_path outputs/run --prompt_path prompts.txt --steps 4 --output_path outputs/student",
+        f"prompt_path csv_path dataset_config output_path steps guidance_scale negative_prompt {_SIZE} train_steps "
+        "start_learning_rate lora_rank preview_prompt_path resume zero_stage sequence_parallel_shards",
+    ),
     "evaluate": Usual(
         "outputs/run outputs/other --val_csv_path data/val.csv",
         "val_csv_path captions output_path max_checkpoints sampling_steps guidance_scale fast val_batches",
@@ -49,7 +54,7 @@ USUAL = {
     "report": Usual("outputs/run outputs/other"),
     "sample": Usual(
         '--ckpt_path outputs/run --prompt "A corgi runs." --fast',
-        f"{_VIDEO} fast negative_prompt reference_path lora_path lora_strength num_samples batch_size seed fps",
+        f"{_VIDEO} fast sigmas negative_prompt reference_path lora_path lora_strength num_samples batch_size seed fps",
     ),
     "decode": Usual(
         "--latent_folder samples --vae_tile_size 512", "latent_folder output_path vae_checkpoint vae_tile_size"

@@ -212,7 +212,7 @@ def plan(
     if times := objective.times(memory, card, has_dynamic_shapes(config, shapes)):
         _add_times(report, config, times, worst, setup)
     try:
-        if config.data.csv_path or config.data.datasets:
+        if config.data.csv_path or config.data.datasets or flat_settings(config).get("prompt_path"):
             report["job"] = job_report(config, setup, (memory.parameters, memory.trained), times)
     except UserError as error:  # the rest needs no table, and is often planned before there is one
         log.warning("The job's length, cache and hours are left out. %s", error)

@@ -12,11 +12,11 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, describe_shares
 from mindone_opensora.data.cache import distinct_captions
 from mindone_opensora.data.items import Items
-from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.training.objectives.objective import open_training_set
 
 _CHARACTERS_IN_A_TOKEN = 4
 
@@ -30,10 +30,10 @@ def _views(items: Items) -> Counter[Shape]:
     return views
 
 
-def _cache_bytes(model: DiffusionModel, items: Items) -> int:
+def _cache_bytes(model: DiffusionModel, items: Items, has_latents: bool) -> int:
     space, most = model.vae.space, model.architecture.model_max_length
     values = 0
-    for shape, count in _views(items).items():
+    for shape, count in _views(items).items() if has_latents else ():
         sizes: list[tuple[int, ...]] = [(2, space.channels, *space.latent_size(*shape))]  # the mean and the deviation
         sizes += [size for each in model.conditions for size in each.encoded_shapes(BatchShape(1, *shape)).values()]
         values += count * sum(map(math.prod, sizes))
@@ -62,7 +62,7 @@ def job_report(
 ) -> dict[str, Any]:
     """`parameters` are those that a checkpoint holds, and the trained ones among them."""
     data, run = config.data, config.run
-    dataset = load_training_set(config)
+    dataset = open_training_set(config)
     replicas = setup.cards // config.parallel.sequence_parallel_shards
     group = replicas * config.optimizer.gradient_accumulation_steps
     batcher = Batcher(dataset, data, run.seed, group, FAMILIES[config.family].cost)
@@ -83,14 +83,14 @@ def job_report(
         "steps": steps,
         "checkpoint_bytes": checkpoint,
         "checkpoints_kept": kept,
-        **({"datasets": summary["datasets"]} if data.datasets else {}),
+        **({"datasets": summary["datasets"]} if data.datasets and not config.learns_from_prompts else {}),
     }
     if isinstance(config, DiffusionConfig) and config.trains_lora:
         report["older_lora_bytes"] = checkpoint - 8 * trained
-        report["lora_file_bytes"] = 2 * stored
+        report["lora_file_bytes"] = 2 * stored // (times.passes.adapter_sets if times else 1)
     if times:
         hours = steps / summary["updates"] * _epoch_seconds(summary, times, setup, replicas) / 3600
-        report["estimated_cache_bytes"] = _cache_bytes(times.model, batcher.items)
+        report["estimated_cache_bytes"] = _cache_bytes(times.model, batcher.items, not config.learns_from_prompts)
         report |= {"estimated_hours": hours, "estimated_card_hours": hours * setup.cards}
     return report
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator, model_validator
 
 from mindone_opensora.config.buckets import Frames, Side
+from mindone_opensora.config.distillation import DistillationOptions
 from mindone_opensora.config.encoders import TextConfig, VaeConfig, text_stand_in
 from mindone_opensora.config.schema import Fraction, TrainConfig
 from mindone_opensora.config.section import Section, Trait, option
@@ -22,7 +23,10 @@ class StartConfig(Section):
     base_lora_strength: list[float] = option([], "Factor on all of those, or on each; by default 1.")
 
     @field_validator(
-        "initial_lora_path", "initial_lora_strength", "base_lora_path", "base_lora_strength", mode="before"
+        *("initial_lora_path", "initial_lora_strength", "base_lora_path", "base_lora_strength"),
+        *("base_lora_path_2", "base_lora_strength_2"),  # of a family that has two experts
+        mode="before",
+        check_fields=False,
     )
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
@@ -42,6 +46,10 @@ class StartConfig(Section):
     def of_expert(self, side: str) -> "StartConfig":
         """Return the options with which a run trains one of the two alone."""
         return self
+
+    def places_base_loras(self) -> bool:
+        """Whether the options say which expert takes which, so that their names need not."""
+        return False
 
     def turn_length(self) -> int:
         """Return the most updates in a row that each of two experts has in a round."""
@@ -122,6 +130,10 @@ class DiffusionConfig(TrainConfig):
     @property
     def preserves(self) -> bool:
         return any(each.preservation_weight for each in self.data.each_dataset())
+
+    def distillation_options(self) -> DistillationOptions:
+        """Return that section, which only a config with that objective has."""
+        return next(part for _, part in self if isinstance(part, DistillationOptions))
 
     def caption_dropout(self) -> float:
         section = next((part for _, part in self if isinstance(part, DropoutConfig)), DropoutConfig())

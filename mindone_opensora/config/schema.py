@@ -172,12 +172,17 @@ class TrainConfig(CommandConfig):
         return self
 
     def check_complete(self) -> None:
-        self.data.require_clips()
+        if not self.learns_from_prompts:
+            self.data.require_clips()
         self.run.require("output_path")
         if self.run.train_steps is None and self.run.epochs is None:
             raise UserError("The run has no length.", "Pass --train_steps or --epochs.")
         if self.run.train_steps is None and (self.run.epochs or 0) > MAX_EPOCHS:
             raise UserError(f"epochs is {self.run.epochs:,}, and the limit is {MAX_EPOCHS:,}.", "Use train_steps.")
+
+    @property
+    def learns_from_prompts(self) -> bool:
+        return bool(OBJECTIVES[self.objective].training_set)
 
     @property
     def preserves(self) -> bool:

@@ -1,8 +1,10 @@
 """Writes the entries that a cache lacks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,14 +55,17 @@ def _finite(values: Any, name: str, dtype_option: str = "vae_dtype") -> np.ndarr
     return values
 
 
-def _fill_texts(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
-    keys = list(filter(mine, contents.text_keys()))
-    due = [key for key in keys if read_entry(contents.folder, key) is None]
+def is_share_of(rank: int, ranks: int, key: CacheKey) -> bool:
+    return int(key.digest[:8], 16) % ranks == rank
+
+
+def fill_texts(folder: Path, keys: Sequence[CacheKey], encoder: Encoder, summary: FillSummary) -> None:
+    due = [key for key in keys if read_entry(folder, key) is None]
     summary.texts_kept, summary.texts_written = len(keys) - len(due), len(due)
     for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
         batch = due[start : start + _CAPTIONS_PER_CALL]
         for key, values in zip(batch, encoder.encode([key.source for key in batch]), strict=True):
-            write_entry(contents.folder, key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
+            write_entry(folder, key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
 
 
 def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
@@ -115,10 +120,7 @@ def fill_cache(
     """Write this rank's share of the entries that are missing or damaged. An encoder with none to do is not called."""
     if not (text or video):
         raise UserError("There is nothing to cache.", "Ask for embeddings, latents or both.")
-
-    def mine(key: CacheKey) -> bool:
-        return int(key.digest[:8], 16) % ranks == rank
-
+    mine = partial(is_share_of, rank, ranks)
     contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
     summary = FillSummary()
     contents.claim()
@@ -127,7 +129,7 @@ def fill_cache(
         if encoder:
             cache.record_encoder(kind, encoder)
     if text:
-        _fill_texts(contents, text, mine, summary)
+        fill_texts(contents.folder, list(filter(mine, contents.text_keys())), text, summary)
     if video:
         _fill_latents(contents, video, mine, summary)
     for name, reason in summary.failures.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Preserved(NamedTuple):
 
 @dataclass(frozen=True)
 class LoadedBatch:
-    """Exactly one of `pixels` and `moments` is set. Moments are the mean, then the deviation."""
+    """Clips have exactly one of `pixels` and `moments`. Moments are the mean, then the deviation."""
 
     micro: MicroBatch  # as planned, unless no clip of its bucket could be read
     clips: tuple[int, ...]  # those really used
@@ -55,6 +55,14 @@ class LoadedBatch:
     failures: Failures = field(default_factory=list)
     weights: np.ndarray | float = 1.0  # of each sample's loss
     preserved: Preserved | None = None
+
+
+class BatchSource(Protocol):
+    """What the training loop needs of a loader."""
+
+    def load(self, micro_batches: Iterable[MicroBatch]) -> Iterator[LoadedBatch]: ...
+
+    def load_without(self, micro: MicroBatch, failed: dict[str, str]) -> LoadedBatch: ...
 
 
 class _Sample(NamedTuple):

@@ -1,13 +1,14 @@
 """Scores of clips of uint8 [T, H, W, 3]. Each is a mean over the frames."""
 
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import combinations, pairwise
 
 import numpy as np
 from skimage import metrics
 
 from mindone_opensora.media.transforms import cv2
 
-_FLOW_SIDE = 128
+_FLOW_SIDE, _THUMBNAIL_SIDE = 128, 16
 _PEAK = 255
 SSIM_WINDOW = 7
 
@@ -39,3 +40,19 @@ def motion(clip: np.ndarray) -> float:
     flows = (cv2.calcOpticalFlowFarneback(*pair, None, 0.5, 3, 15, 3, 5, 1.2, 0) for pair in pairwise(grey))
     speeds = [np.linalg.norm(flow, axis=-1).mean() for flow in flows]
     return float(100 * np.mean(speeds) / _FLOW_SIDE) if speeds else 0.0
+
+
+def saturation(clip: np.ndarray) -> float:
+    """Return the mean gap between a pixel's strongest and weakest colour, in percent of the whole range."""
+    return float(100 * np.mean([np.ptp(frame, axis=-1).mean() for frame in clip]) / _PEAK)
+
+
+def thumbnail(clip: np.ndarray) -> np.ndarray:
+    """Return what is where in each frame, without grain or detail."""
+    side = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+    return np.stack([cv2.resize(frame, side, interpolation=cv2.INTER_AREA) for frame in clip]).astype(np.float32)
+
+
+def variety(thumbnails: Sequence[np.ndarray]) -> float:
+    """Return the mean difference between two of these clips, in grey levels."""
+    return float(np.mean([np.abs(first - second).mean() for first, second in combinations(thumbnails, 2)]))

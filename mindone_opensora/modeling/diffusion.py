@@ -135,9 +135,19 @@ class DiffusionModel(ABC):
         """
         return {}
 
-    @property
-    def is_flow(self) -> bool:
-        return isinstance(self.process, RectifiedFlow)
+    @classmethod
+    def as_a_teacher(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
+        """Return the options of a run on these weights that their record does not give. `base` names a config."""
+        return {}
+
+    @classmethod
+    def is_flow(cls) -> bool:
+        return not {"rflow", "euler"}.isdisjoint(cls.samplers)
+
+    @classmethod
+    def require_flow(cls) -> None:
+        if not cls.is_flow():
+            raise UserError(f"Only a flow has sigmas or a student, and {cls.name} is none.", "Use `sample --fast`.")
 
     def record(self) -> Fields:
         """Return what a checkpoint must remember for `sample`, under the names of its options."""

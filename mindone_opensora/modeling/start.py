@@ -26,6 +26,8 @@ class Start:
         if resumed and adapts != (named_class(resumed) == lora.LORA):
             raise UserError("A run cannot change between LoRA and full training.", "Start a new run from its weights.")
         self.is_paired = config.side() == "both"
+        if self.is_paired and resumed and "expert" not in resumed:
+            raise UserError("A run cannot change from one expert to both.", "Continue its LoRA with initial_lora_path.")
         self.config = config.of_expert(side) if self.is_paired else config
         self.adapts, self.resumed, self.side = adapts, resumed, self.config.side()
         self._one_of_two = side if self.is_paired else None

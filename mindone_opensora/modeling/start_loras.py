@@ -37,7 +37,7 @@ def _given(start: Start, shapes: Weights, kind: str) -> list[Lora]:
     """Open those of the option `kind`_lora_path that are for this model."""
     paths, strengths = (getattr(start.config, f"{kind}_lora_{name}") for name in ("path", "strength"))
     loras = open_loras(shapes, None, paths, strengths or None, True, f"{kind}_lora_strength")
-    if start.is_paired:
+    if start.is_paired and not (kind == "base" and start.config.places_base_loras()):
         sides = sides_of_loras([adapter for adapter, _ in loras], "high")
         loras = [each for each, side in zip(loras, sides, strict=True) if side == start.side]
     for adapter, strength in loras:

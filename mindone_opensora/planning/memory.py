@@ -117,12 +117,13 @@ class DenoiserMemory:
         holds_vae: bool,
         holds_text_encoder: bool,
         is_fast: bool,
+        adapter_sets: int = 1,
     ) -> None:
         self.model, self.lora = model, lora
         self._excess = 1.0 if is_fast else _WITHOUT_FAST_KERNELS
         parameters = named_parameters(held).values()
-        self.parameters = sum(parameter.size for parameter in parameters)
-        self.trained = sum(parameter.size for parameter in parameters if parameter.requires_grad)
+        self.parameters = adapter_sets * sum(parameter.size for parameter in parameters)
+        self.trained = adapter_sets * sum(parameter.size for parameter in parameters if parameter.requires_grad)
         self.denoiser = Size.of(named_parameters(held.base).values() if isinstance(held, Adapters) else parameters)
         self._base_weights = self.denoiser.bytes if lora.lora_rank else 0
         vae = size_of(model.vae.architecture, model.vae.precision).bytes if holds_vae else 0

@@ -6,7 +6,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.modeling.diffusion import Activations, DiffusionModel
 from mindone_opensora.planning.card_model import BACKWARD_ATTENTION, CardModel
-from mindone_opensora.planning.setup import EVERYTHING, Setup
+from mindone_opensora.planning.setup import EVERYTHING, Passes, Setup
 
 DYNAMIC_TRAFFIC = (16, 39)  # more activations moved by a block, forward and backward, since less is fused
 UPDATE_BYTES = 52  # moved for each trained value, from packing its gradient to assigning its weight
@@ -38,7 +38,7 @@ class DenoiserTime:
     dynamic: bool
     encodes_clips: bool
     encodes_texts: bool
-    preserves: bool = False  # with a further pass in each direction, and a forward one without the LoRA
+    passes: Passes = Passes()  # noqa: RUF009
 
     def _forward(self, shape: BatchShape, shards: int, dynamic: bool) -> tuple[float, float, float]:
         """Return the seconds of the blocks' products, of their attention, and of all else."""
@@ -67,7 +67,7 @@ class DenoiserTime:
         sharding += (2 - kept.whole) * self.card.collective(2 * self.weights, setup.parts_from(3))
         both_ways = products + attention + rest + backward + (1 - kept.whole) * again + sharding
         plain = products + attention + rest + self.card.collective(2 * self.weights, setup.parts_from(3))
-        return both_ways + self.preserves * (both_ways + plain) + self._encoders(shape, shards)
+        return self.passes.with_gradient * both_ways + self.passes.forward * plain + self._encoders(shape, shards)
 
     def update_seconds(self, setup: Setup) -> float:
         """The host's own work, with offload_optimizer, is not counted."""

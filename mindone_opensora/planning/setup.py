@@ -48,3 +48,11 @@ class Setup(NamedTuple):
     def parts_from(self, stage: int) -> int:
         """Count the cards that share what ZeRO splits from this stage on."""
         return self.cards if self.zero_stage >= stage else 1
+
+
+class Passes(NamedTuple):
+    """What an average batch takes of the denoiser."""
+
+    with_gradient: float = 1
+    forward: float = 0  # besides those
+    adapter_sets: int = 1  # that it carries, each with an optimizer

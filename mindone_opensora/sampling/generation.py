@@ -18,7 +18,7 @@ from mindone_opensora.sampling.few_steps import choose_steps
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.requests import check_requests, list_requests
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
-from mindone_opensora.sampling.settings import require_room, settings_of
+from mindone_opensora.sampling.settings import negative_prompt_of, require_room, settings_of
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Generation:
         self.requests = requests or list_requests(sampling, options, self.model)
         videos = len(self.requests)
         require_room(self.model, self.settings, self.config, videos, kept=videos if keeps_videos else 0)
-        self.negative = sampling.negative_prompt or (None if self.model.has_null_caption else "")
+        self.negative = negative_prompt_of(sampling, self.model)
         self._check_guidance(has_own_negative=bool(config.sampling.negative_prompt))
         self.overlap = max((each.overlap(self.settings, options) for each in self.model.conditions), default=0)
         check_requests(self.requests, self.settings, options, self.model)

@@ -22,6 +22,21 @@ def noise_source(seed: int, prompt: str, repeat: int = 0, loop: int = 0) -> Nois
     return partial(generator, seed, "sampling", zlib.crc32(prompt.encode(errors="replace")), repeat, loop)
 
 
+def guided(prompted: np.ndarray, negative: np.ndarray, weight: float, channels: int | None) -> np.ndarray:
+    """Guide the first channels of the prompt's prediction, in place."""
+    away = negative[:, :channels]
+    prompted[:, :channels] = away + np.float32(weight) * (prompted[:, :channels] - away)
+    return prompted
+
+
+def starting_point(model: DiffusionModel, batch: SampleBatch, noise: np.ndarray) -> Batch:
+    """Return the first `latents`, their `edit_ratios`, and the denoiser's inputs that the conditions supply."""
+    given = {"latents": noise, "edit_ratios": np.ones((len(noise), noise.shape[2]))}
+    for condition in model.conditions:
+        given |= condition.for_sampling(batch, given)
+    return given
+
+
 class SamplingGraphs:
     """Each is compiled when it is first called. They hold no state of a video."""
 
@@ -70,9 +85,7 @@ class Guided:
         if not self.is_guided:
             return own
         prompted, negative = self.pair.arrays(own) if self._is_split else np.split(own, 2)
-        weight, away = np.float32(self.weight_at(float(timestep[0]))), negative[:, : self.channels]
-        prompted[:, : self.channels] = away + weight * (prompted[:, : self.channels] - away)
-        return prompted
+        return guided(prompted, negative, self.weight_at(float(timestep[0])), self.channels)
 
 
 class LatentSampler:
@@ -89,10 +102,7 @@ class LatentSampler:
     ) -> Problem:
         """Encode the conditions, which both halves of guidance see. The network need not hold its weights yet."""
         model, settings = self.model, batch.settings
-        noise = self._noise(batch, *model.start_noise) if noise is None else noise
-        given = {"latents": noise, "edit_ratios": np.ones((len(noise), noise.shape[2]))}
-        for condition in model.conditions:
-            given |= condition.for_sampling(batch, given)
+        given = starting_point(model, batch, self._noise(batch, *model.start_noise) if noise is None else noise)
         latents, edit_ratios = given.pop("latents"), given.pop("edit_ratios")
         text_length = None if self.dynamic else model.architecture.model_max_length
         inputs, negative = model.sampling_inputs(settings, prompts._replace(text_length=text_length))
@@ -100,7 +110,7 @@ class LatentSampler:
         denoiser = model.denoiser(self.network, settings.shape, sampling=True)
         if denoiser.inputs not in self._graphs:
             self._graphs[denoiser.inputs] = SamplingGraphs(denoiser, self.dynamic)
-        guided = Guided(
+        predict = Guided(
             self._graphs[denoiser.inputs],
             inputs | given,
             negative if settings.is_guided else None,
@@ -108,7 +118,7 @@ class LatentSampler:
             settings.guided_channels,
             pair,
         )
-        return Problem(guided, model.sampling_process(settings), latents, edit_ratios, partial(self._noise, batch))
+        return Problem(predict, model.sampling_process(settings), latents, edit_ratios, partial(self._noise, batch))
 
     def steps(self, problem: Problem, settings: SampleSettings) -> Iterator[Step]:
         if settings.fast_steps:

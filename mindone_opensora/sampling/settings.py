@@ -16,6 +16,7 @@ from mindone_opensora.config.load import Layer, options_of, options_with, resolv
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.data import aspect
+from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.multistep import fast_steps
 from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.media.video import probe_clip
@@ -106,14 +107,19 @@ class Defaults:
         return completed
 
 
+def size_of(video: VideoConfig) -> Shape:
+    height, width = video.image_size or aspect.image_size(video.resolution or "240p", video.aspect_ratio)
+    return aspect.frame_count(video.num_frames or 51), height, width
+
+
 def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionModel) -> SampleSettings:
     if video.image_size and video.resolution:
         raise UserError("Both image_size and resolution are set.", "Keep one, and set the other to None.")
     if video.image_size and "aspect_ratio" in video.model_fields_set:
         log.warning("aspect_ratio has no effect: it belongs to resolution, and image_size is set.")
-    if sampling.sigmas and not model.is_flow:
-        raise UserError(f"sigmas are the noise levels of a flow, and {model.name} is none.", "Leave them out.")
-    samplers = dict.fromkeys((*model.samplers, *(get_args(Transition) if model.is_flow else ())))
+    if sampling.sigmas:
+        model.require_flow()
+    samplers = dict.fromkeys((*model.samplers, *(get_args(Transition) if model.is_flow() else ())))
     if sampling.sampler not in samplers:
         raise UserError(
             f"These are weights of {model.name}, which {sampling.sampler} cannot sample.",
@@ -121,11 +127,8 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         )
     if (sampling.guidance_channels or 0) > (channels := model.architecture.latent_channels):
         raise UserError(f"guidance_channels is {sampling.guidance_channels}.", f"Use at most {channels}.")
-    height, width = video.image_size or aspect.image_size(video.resolution or "240p", video.aspect_ratio)
     settings = SampleSettings(
-        frames=aspect.frame_count(video.num_frames or 51),
-        height=height,
-        width=width,
+        *size_of(video),
         fps=video.fps,
         steps=sampling.sampling_steps,
         guidance=max(sampling.guidance_scale, model.least_guidance),
@@ -143,6 +146,11 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
     if sampling.fast:
         log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
     return settings
+
+
+def negative_prompt_of(sampling: SamplingConfig, model: DiffusionModel) -> str | None:
+    """None stands for the model's null caption."""
+    return sampling.negative_prompt or (None if model.has_null_caption else "")
 
 
 def require_room(model: DiffusionModel, settings: SampleSettings, config: SampleConfig, videos: int, kept: int) -> None:

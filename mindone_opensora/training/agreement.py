@@ -10,7 +10,7 @@ from pathlib import Path
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.data.batching import MicroBatch
-from mindone_opensora.data.loader import LoadedBatch, Loader
+from mindone_opensora.data.loader import BatchSource, LoadedBatch
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.training.metrics import SKIPPED_FILE, json_line, read_metrics, writing
 
@@ -33,7 +33,7 @@ def failing_together(exchange: Exchange) -> Iterator[None]:
             raise UserError(f"{error!r:.500}.", "That rank's log has the traceback.") from error
 
 
-def load_in_agreement(loader: Loader, planned: Iterable[MicroBatch], sequence: Exchange) -> Iterator[LoadedBatch]:
+def load_in_agreement(loader: BatchSource, planned: Iterable[MicroBatch], sequence: Exchange) -> Iterator[LoadedBatch]:
     """Each rank reads the clips by itself, and a read can fail on one alone. Then all of the group replace that clip.
 
     Replacements follow from the plan and from which clips failed, so ranks with the same failures hold the same batch.

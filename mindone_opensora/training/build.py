@@ -21,7 +21,6 @@ from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import (
     caption_fault,
-    load_training_set,
     require_most_of_each_table,
     warn_of_caption_losses,
 )
@@ -34,7 +33,7 @@ from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 from mindone_opensora.training import checkpoint, resume
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.metrics import writing
-from mindone_opensora.training.objectives.objective import Objective, open_objective
+from mindone_opensora.training.objectives.objective import Objective, open_objective, open_training_set
 from mindone_opensora.training.schedule import Progress
 from mindone_opensora.training.step import Seat, TrainStep, whole_reader
 from mindone_opensora.training.validation import Validation
@@ -118,7 +117,7 @@ def build_steps(
         log.info(
             "Training %s parameters of the %s, with %s shapes",
             f"{count:,}",
-            f"{name}-noise expert" if seat else name,
+            f"{name}-noise expert" if step.trained.is_expert else name,
             "dynamic" if dynamic else "static",
         )
     return steps
@@ -192,7 +191,7 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
 
     Return None if the run is complete.
     """
-    dataset = load_training_set(config)
+    dataset = open_training_set(config)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
     if topology.is_rank_zero:
         warn_of_caption_losses(dataset, config)
@@ -226,7 +225,7 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
     if found:
         resume.explain_extent(found, config.optimizer, topology.world.size, progress.last_step)
 
-    if not (config.data.cache_folder or in_old_files(config.data, "latent")):
+    if not (config.learns_from_prompts or config.data.cache_folder or in_old_files(config.data, "latent")):
         _require_room_for_batches(batcher)
     shapes = _batch_shapes(batcher)
     require_one_graph(config, shapes, topology.replicas)

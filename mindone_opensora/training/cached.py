@@ -1,7 +1,7 @@
 """Fills a cache with a model's encoders and conditions, and ties it to them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
-from mindone_opensora.data.cache_filling import FillSummary, fill_cache
-from mindone_opensora.data.cache_store import predates_claims
+from mindone_opensora.data.cache_filling import FillSummary, fill_cache, fill_texts, is_share_of
+from mindone_opensora.data.cache_store import predates_claims, read_entry
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import in_old_files
@@ -143,3 +143,26 @@ def fill_before_training(model: DiffusionModel, dataset: Dataset, config: Diffus
     log.info("%s", fill(model, dataset, config, world))
     for encoder in (model.text, *model.video_encoders()):
         encoder.release()
+
+
+class StoredTexts:
+    """Embeddings alone, for a run without clips. The text encoder would not fit the card beside its networks."""
+
+    def __init__(self, model: DiffusionModel, folder: Path, config: DiffusionConfig) -> None:
+        self._model, self._cache = model, Cache(folder, TextNeeds(config.keeps_words()))
+        self._encoder = _Maker.of(model, "text").for_cache(self._cache, model.text.embed)
+
+    def fill(self, texts: Iterable[str], world: Group) -> None:
+        """Write this rank's share of what is missing, and leave no encoder on the card."""
+        keys = (self._cache.text_key(text, self._encoder.digest) for text in dict.fromkeys(texts))
+        own = [key for key in keys if is_share_of(world.rank, world.size, key)]
+        fill_texts(self._cache.folder, own, self._encoder, FillSummary())
+        self._model.text.release()
+
+    def read(self, text: str) -> np.ndarray:
+        if entry := read_entry(self._cache.folder, self._cache.text_key(text, self._encoder.digest)):
+            return entry.values
+        raise UserError(
+            f"In {self._cache.folder}, the embedding of {text[:60]!r} is missing or damaged.",
+            "Continue with --resume auto, which writes it again. All nodes must share that folder.",
+        )

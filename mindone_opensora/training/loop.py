@@ -23,7 +23,7 @@ from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.loader import LoadedBatch, Loader
+from mindone_opensora.data.loader import BatchSource, LoadedBatch
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
@@ -78,7 +78,8 @@ class Trainer:
     def agreeing_ranks(self, backward: bool) -> Exchange:
         """The ranks that can learn of a pass that failed on one. If it holds collectives, the others wait in them."""
         is_shared = self.topology.sequence.size > 1 or self.config.parallel.zero_stage >= (2 if backward else 3)
-        changes_experts = not backward and len(results_of(self.steps)) > 1
+        has_helpers = any(step.trained.serves for step in self.steps.values())  # whose inputs need both experts
+        changes_experts = has_helpers or (not backward and len(results_of(self.steps)) > 1)
         return ONE_RANK if is_shared or changes_experts else self.exchange
 
     def run(self) -> int:
@@ -88,8 +89,8 @@ class Trainer:
         with ExitStack() as stack:
             metrics, skipped = None, SkippedClips(self.output, self.exchange)
             with self.exchange.fail_together():
-                loader = Loader(self.dataset, self.config.data, self.config.run.seed, self.objective.cache)
-                stack.enter_context(loader)
+                opened = self.objective.open_loader(self.dataset, self.config.data, self.config.run.seed)
+                loader = stack.enter_context(opened)
                 skipped.start(progress.step, self.dataset.rejected)
                 if topology.is_rank_zero:
                     metrics = Metrics(self.output, progress.step, progress.last_step, validates_first)
@@ -108,7 +109,7 @@ class Trainer:
                     self.save_before_ending(metrics)
                 raise
 
-    def train(self, loader: Loader, metrics: Metrics | None, skipped: SkippedClips, stop_requests: list[int]) -> int:
+    def train(self, loader: BatchSource, metrics: Metrics | None, skipped: SkippedClips, stops: list[int]) -> int:
         settings, topology, progress = self.config.run, self.topology, self.progress
         updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
         own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
@@ -119,7 +120,7 @@ class Trainer:
             entry = self.train_once(batches, skipped, goes_on=progress.step + 1 < progress.last_step)
             progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
             overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
-            news = [max(stop_requests, default=0), overdue, len(skipped.pending)]
+            news = [max(stops, default=0), overdue, len(skipped.pending)]
             stop, overdue, failures = self.exchange.numbers(news).max(0)
             if failures:
                 skipped.gather(progress.step)
@@ -196,7 +197,7 @@ class Trainer:
             outcomes = {name: step.finish_update() for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
-        logged = next((name for name, step in due.items() if step.trained.base), next(iter(rates)))
+        logged = next((s.trained.serves or name for name, s in due.items() if s.trained.base), next(iter(rates)))
         entry.update(lr=rates[logged], epoch=batch.micro.epoch, bucket="x".join(map(str, batch.micro.bucket)))
         entry.update(step_s=seconds, data_wait_s=waited, samples_per_s=entry["samples"] / seconds)
         if not all(math.isfinite(outcome.grad_norm) for outcome in outcomes.values()):

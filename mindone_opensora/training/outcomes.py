@@ -21,10 +21,10 @@ def averaged(
     local, norms = {}, {}
     for name, outcome in outcomes.items():
         trained = steps[name].trained
-        prefix = "" if name == next(iter(steps)) or trained.base else f"{name}_"
+        prefix = "" if name == next(iter(steps)) or trained.is_expert else f"{name}_"
         local[f"{prefix}loss"] = float(np.mean(outcome.losses))
         local.update(zip((prefix + key for key in (*trained.details, *trained.terms)), outcome.details, strict=True))
-        if trained.base:  # the two experts' losses have other sizes, so each gets a curve
+        if trained.is_expert:  # the two experts' losses have other sizes, so each gets a curve
             local[f"{name}_loss"] = local["loss"]
         norms[f"{prefix}grad_norm"] = outcome.grad_norm
     *means, mean_samples = exchange.numbers([*local.values(), samples]).mean(0, dtype=np.float64).tolist()

@@ -12,6 +12,7 @@ from mindone_opensora.conditioning.images import listed_images
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import PreviewConfig
+from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig, check_prompt_length
 from mindone_opensora.data.text_files import filled_lines
@@ -90,16 +91,23 @@ def asked_for(config: PreviewConfig, data: DataConfig, model: DiffusionModel) ->
 
 class Previews:
     def __init__(
-        self, model: DiffusionModel, asked: Sequence[Asked], config: PreviewConfig, record: Fields, options: Fields
+        self,
+        model: DiffusionModel,
+        asked: Sequence[Asked],
+        config: PreviewConfig,
+        record: Fields,
+        options: Fields,
+        few_steps: FewSteps | None = None,
     ) -> None:
         """`record` is what the run remembers, and `options` are further ones of `sample`. A prompt's own go first."""
-        chosen: Fields = {"sampling_steps": config.preview_steps}
-        if config.preview_guidance_scale is not None:
+        chosen: Fields = {} if few_steps else {"sampling_steps": config.preview_steps}
+        if config.preview_guidance_scale is not None and not few_steps:
             chosen["guidance_scale"] = config.preview_guidance_scale
         if size := config.preview_size:  # as if it were the run's own, so that images are cropped and not stretched
             record = record | {"num_frames": size[0], "image_size": size[1:]}
         experts = 2 if record.get("expert") == "both" else 1
-        self.generator = Generator(model, Defaults(type(model), model.architecture, Layer("The run", record), experts))
+        defaults = Defaults(type(model), model.architecture, Layer("The run", record), experts, few_steps=few_steps)
+        self.generator = Generator(model, defaults)
 
         def make(own: Layer, places: list[int]) -> Generation:
             given = resolve(SampleConfig, [Layer("The previews", chosen | options), own])

@@ -101,7 +101,7 @@ def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batc
             log.info("%s has moved, and holds the same files.", key)
             free.add(key)
     changes = [text for key, text in differences.items() if key not in free]
-    for key in differences.keys() & {"base_lora_path", "initial_lora_path"}:
+    for key in differences.keys() & {"base_lora_path", "base_lora_path_2", "initial_lora_path"}:
         log.warning("%s, but a run keeps the LoRAs that it began with.", differences[key])
     for place, digest in sources.encoder_fingerprints(now).items():
         if found.record.get("encoders", {}).get(place, digest) != digest:

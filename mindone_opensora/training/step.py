@@ -21,6 +21,7 @@ from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_a
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
 from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.layers.parameter import Trainable
 from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import FlatBuffer, Piece, Reader
@@ -69,23 +70,26 @@ def whole_reader(weights: Weights) -> Reader:
 
 
 class Seat:
-    """The frozen network in which experts take turns. They also share its adapters and its graphs."""
+    """The frozen network in which experts take turns. Those of one set of adapters also share their graphs."""
 
     def __init__(self, frozen: Sharding) -> None:
         self.frozen = frozen
         self.steps: list[TrainStep] = []
-        self.holder: TrainStep | None = None
+        self.holders: dict[Trainable, TrainStep] = {}  # whose values each set of adapters has
+        self._base: Weights | None = None
 
-    def give(self, step: "TrainStep", base: Weights) -> None:
-        for other in self.steps:
-            if other is not step:
-                other.optimizer.leave_the_card()
-        if self.holder:
+    def load(self, base: Weights) -> None:
+        if base is self._base:
+            return
+        for step in self.steps:
+            if step.trained.base is not base:
+                step.optimizer.leave_the_card()
+        if self._base:
             device.discard(self.frozen.parameters.values())  # or the graphs would hold them beside the new ones
-        self.holder = None
+        self._base = None
         with doing(f"Loading {base.origin}"):
             self.frozen.load(whole_reader(base))
-        self.holder = step
+        self._base = base
 
 
 class TrainStep:
@@ -102,8 +106,7 @@ class TrainStep:
     ) -> None:
         config = config.model_copy(update=trained.optimizer)
         self.trained, self.config, self.world, self.kept, self.seat = trained, config, world, kept, seat
-        if seat and seat.steps:
-            first = seat.steps[0]
+        if first := next((s for s in (seat.steps if seat else ()) if s.trained.network is trained.network), None):
             self.sharding: Sharding = first.sharding
             self._gradients: Graph = first._gradients
             self._loss_only: Graph = first._loss_only
@@ -157,9 +160,14 @@ class TrainStep:
 
     def take_seat(self) -> None:
         """If it is one of two experts, put its model and its adapters into the network. Every rank must call this."""
-        if self.seat and self.trained.base and self.seat.holder is not self:
-            self._publish(self._slot_in_use)
-            self.seat.give(self, self.trained.base)
+        if self.seat and self.trained.base:
+            if not self._is_in_the_network():
+                self._publish(self._slot_in_use)
+                self.seat.holders[self.trained.network] = self
+            self.seat.load(self.trained.base)
+
+    def _is_in_the_network(self) -> bool:
+        return not self.seat or self.seat.holders.get(self.trained.network) is self
 
     def _add_gradients(self, batch: Batch) -> tuple[Tensor, Tensor]:
         loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
@@ -242,7 +250,7 @@ class TrainStep:
 
     def _use(self, slot: str) -> None:
         self._slot_in_use = slot
-        if not self.seat or self.seat.holder is self:
+        if self._is_in_the_network():
             self._publish(slot)
 
     def _publish(self, slot: str) -> None:

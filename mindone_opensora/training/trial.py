@@ -9,6 +9,7 @@ import numpy as np
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError, is_out_of_memory
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.distillation import MAX_CRITIC_UPDATES
 from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.step import TrainStep
@@ -39,10 +40,11 @@ def try_shape(
     batch = objective.costliest_batch(shape)
     with naming_the_bucket(batch):
         inputs = objective.prepare(batch, np.random.default_rng(0))
-        for step in steps.values():
-            # Networks may take turns, and some start late.
-            if due := [number for number in (last_step, max(last_step - 1, 1)) if step.trained.is_due(number)]:
+        # Networks may take turns, and some start late. Of those that share one, the first stands for all.
+        numbers = [*range(last_step, 0, -1)[:MAX_CRITIC_UPDATES], *range(1, last_step + 1)[:MAX_CRITIC_UPDATES]]
+        for step in {id(step.trained.network): step for step in reversed(steps.values())}.values():
+            if due := next(filter(step.trained.is_due, numbers), None):
                 for _ in range(min(batches, 2)):
-                    step.accumulate(step.trained.inputs_for(due[0], inputs))
+                    step.accumulate(step.trained.inputs_for(due, inputs))
                 step.forget_gradients()
     log.info("It took %.1f GiB of the card", device.peak_memory() / 2**30)

@@ -189,7 +189,7 @@ class Checkpoint:
 
     @property
     def experts(self) -> tuple[str, ...]:
-        return SIDES if tuple(self.record["objectives"]) == SIDES else ()
+        return SIDES if tuple(self.record["objectives"])[:2] == SIDES else ()
 
     @property
     def is_lora(self) -> bool:

@@ -193,6 +193,14 @@ class Wan(DiffusionModel):
             usual |= {"boundary_ratio": _boundary(architecture, folder), "guidance_scale_2": release.guidance_2}
         return usual | solver
 
+    @classmethod
+    def as_a_teacher(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
+        release = _release(architecture, source.experts == 2, source.record)
+        if preset := next((name for name, each in releases.RELEASES.items() if each is release), None):
+            return {"base": f"wan/{preset}-distill"}
+        needs_telling = source.record.get("expand_timesteps") and not source.record.get("model_path")
+        return {"preset": "2.2-ti2v-5b"} if needs_telling else {}
+
     def record(self) -> Fields:
         side = self.parts.model_dump(include={"expert", "boundary_ratio"}, exclude_none=True)
         return self.parts.recorded() | side | {"expand_timesteps": self.expands_timesteps}

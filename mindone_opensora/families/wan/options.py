@@ -66,6 +66,10 @@ class PartsConfig(pipeline.PipelineConfig):
     pretrained_model_path_2: str | None = option(
         None, "With both: the low-noise expert's weights, in place of the pipeline's.", Trait.FREE
     )
+    base_lora_path_2: list[str] = option(
+        [], "With both: LoRAs for the low-noise expert; base_lora_path is then for the other alone.", Trait.FREE
+    )
+    base_lora_strength_2: list[float] = option([], "Factor on all of those, or on each; by default 1.")
     expert_turn: int = option(
         _USUAL_TURN, "With both: each one's updates in a round. Every round loads a model.", ge=1, le=1_000_000
     )
@@ -81,10 +85,17 @@ class PartsConfig(pipeline.PipelineConfig):
             raise ValueError("boundary_ratio needs expert, which is high, low or both")
         if self.expert != "both" and (self.pretrained_model_path_2 or self.expert_turn != _USUAL_TURN):
             raise ValueError("pretrained_model_path_2 and expert_turn need expert both")
+        if self.base_lora_path_2 and self.expert != "both":
+            raise ValueError("base_lora_path_2 needs expert both")
+        if self.base_lora_strength_2 and not self.base_lora_path_2:
+            raise ValueError("base_lora_strength_2 needs base_lora_path_2")
         return self
 
     def side(self) -> str | None:
         return self.expert
+
+    def places_base_loras(self) -> bool:
+        return bool(self.base_lora_path_2)
 
     def turn_length(self) -> int:
         return self.expert_turn
@@ -102,7 +113,10 @@ class PartsConfig(pipeline.PipelineConfig):
                 "Name a pipeline of two experts in model_path, or the low-noise one in pretrained_model_path_2.",
             )
         weights = self.pretrained_model_path_2 if side == "low" else self.pretrained_model_path
-        return self.model_copy(update={"expert": side, "pretrained_model_path": weights})
+        own: dict[str, object] = {"expert": side, "pretrained_model_path": weights}
+        if side == "low" and self.base_lora_path_2:
+            own |= {"base_lora_path": self.base_lora_path_2, "base_lora_strength": self.base_lora_strength_2}
+        return self.model_copy(update=own)
 
     def source(self) -> str | None:
         if self.expert == "both":

@@ -18,6 +18,7 @@ from mindone_opensora.conditioning.loss_mask import LossMask
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
+from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Preserved
@@ -36,6 +37,7 @@ from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, as_on_a_card, require_half_precision
 from mindone_opensora.planning.seconds import DenoiserTime
+from mindone_opensora.planning.setup import Passes
 from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
 from mindone_opensora.training.objectives.adapting import Layout, adapted, layout_of
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
@@ -66,6 +68,7 @@ class Denoising(Objective):
         self.model.conditions = [*self.model.conditions, self.loss_mask]
         self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
+        self.few_steps: FewSteps | None = None  # in which the run's result is sampled, if it is a student
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
         self._held_out_texts: dict[tuple[str, ...], list[np.ndarray]] = {}
@@ -104,14 +107,18 @@ class Denoising(Objective):
             raise UserError("base_lora_path needs a model to go into.", "Set pretrained_model_path.")
         self.model.check_shapes(shapes)
         if not self.previews and (asked := asked_for(config.preview, config.data, self.model)):
-            self.previews = Previews(self.model, asked, config.preview, self.record_at(shapes[0]), {"seed": self.seed})
+            record = self.record_at(shapes[0])
+            self.previews = Previews(self.model, asked, config.preview, record, {"seed": self.seed}, self.few_steps)
         self.build_network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
 
-    def store(self, dataset: Dataset, world: Group) -> None:
+    def keep_starts(self, world: Group) -> None:
         output = Path(str(self.config.run.output_path))
         for name, start in self.starts.items() if world.rank == 0 and self.start.adapts else ():
-            start.keep_base(output)  # before a cache takes hours to fill
+            start.keep_base(output)
             self.start_loras[name].keep(output)
+
+    def store(self, dataset: Dataset, world: Group) -> None:
+        self.keep_starts(world)  # before a cache takes hours to fill
         fill_before_training(self.model, dataset, self.config, world)
 
     def use_stored(self) -> None:
@@ -121,14 +128,21 @@ class Denoising(Objective):
     def check_inputs(self, dataset: Dataset) -> None:
         model, config = self.model, self.config
         self.cache = open_cache(model, dataset, config) if config.data.cache_folder else None
-        encodes = self.validates or self.previews
-        if encodes or not self.is_stored("text"):
-            model.text.check()
-        elif in_old_files(config.data, "text") and (model.text.is_random or not self.start.weights):
+        encodes = bool(self.validates or self.previews)
+        if not encodes and in_old_files(config.data, "text") and (model.text.is_random or not self.start.weights):
             model.text.channels = OldTexts(dataset.names, config.data).text(0).shape[1]
-        if encodes or self._runs_the_vae or not self.is_stored("latent"):
-            for encoder in model.video_encoders():
-                encoder.check()
+        self.check_encoders(
+            text=encodes or not self.is_stored("text"),
+            video=encodes or self._runs_the_vae or not self.is_stored("latent"),
+        )
+
+    def check_encoders(self, text: bool, video: bool) -> None:
+        """Check the weights of those that will run, and that all fit the denoiser."""
+        model = self.model
+        if text:
+            model.text.check()
+        for encoder in model.video_encoders() if video else ():
+            encoder.check()
         model.fit_to_encoders()
         model.text.check_channels(model.text.channels, model.architecture.caption_channels)
         model.vae.check_channels(model.vae.space.channels, model.architecture.latent_channels)
@@ -151,8 +165,8 @@ class Denoising(Objective):
         for shape in shapes:
             self.model.check_size(*shape[1:])
 
-    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
-        model, runtime, pretrained = self.model, self.config.runtime, self.start.weights
+    def set_up_network(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> None:
+        model, runtime = self.model, self.config.runtime
         self._fit_to_shapes(shapes)
         self._dynamic, self._exchange, self._typical = dynamic, Exchange(sequence), shapes[0]
         if self.previews:
@@ -162,8 +176,12 @@ class Denoising(Objective):
         bounds = model.bounds([*shapes, *self.previews.shapes] if self.previews else shapes, sequence.size)
         self.kernels = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
         self.network, self.adapters = self.build_network(self.kernels, sequence)
-        if pretrained:
-            loading.say_which_weights(pretrained)
+        if self.start.weights:
+            loading.say_which_weights(self.start.weights)
+
+    def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
+        self.set_up_network(shapes, dynamic, sequence)
+        model, pretrained = self.model, self.start.weights
         (name, loras), *_ = self.start_loras.items()
         denoiser = partial(model.denoiser, self.network, shapes[0][1:], sampling=False)
         loss = DenoisingLoss(denoiser(), model.variance_term(), self.loss_mask.is_used)
@@ -297,6 +315,10 @@ class Denoising(Objective):
         is_planned = bool(self.config.data.cache_folder or self.config.data.is_cached_by_default)
         return self.is_stored(kind) or (is_planned and not self.cache)
 
+    @property
+    def passes(self) -> Passes:
+        return Passes(with_gradient=2, forward=1) if self._preserves else Passes()
+
     def memory(self, shapes: Sequence[BatchShape]) -> DenoiserMemory:
         runtime, preview = self.config.runtime, self.config.preview
         require_half_precision(runtime)
@@ -310,13 +332,14 @@ class Denoising(Objective):
             holds_vae=decodes or self._runs_the_vae or not self._expects("latent"),
             holds_text_encoder=self.validates or not self._expects("text"),
             is_fast=runtime.fast_kernels and runtime.jit_level == "O1" and not fast_kernels.are_ruled_out(),
+            adapter_sets=self.passes.adapter_sets,
         )
 
     def times(self, memory: MemoryModel, card: CardModel, dynamic: bool) -> DenoiserTime:
         assert isinstance(memory, DenoiserMemory)
         encodes = (not self._expects("latent"), not self._expects("text"))
         counts = (memory.denoiser.values, memory.text.values, memory.trained)
-        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes, self._preserves)
+        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes, self.passes)
 
     def blank_batch(
         self,

@@ -36,6 +36,11 @@ def _inputs_of(side: str, prepared: Batch) -> Batch:
     return under(_LOW, prepared) if side == "low" else prepared
 
 
+def starts_of_experts(config: DiffusionConfig, high: Start) -> dict[str, Start]:
+    low = high.resumed and Checkpoint(Path(high.resumed["checkpoint"]), "low").resumed_config
+    return {"high": high, "low": Start(config.model, True, low, "low")}
+
+
 class ExpertPair(Denoising):
     """As a `Denoising` it is the high-noise expert. Every batch is prepared for both, since that runs ahead."""
 
@@ -44,11 +49,8 @@ class ExpertPair(Denoising):
             raise UserError(
                 "expert both trains a LoRA for each expert.", "Set lora_rank, or train one at a time in full."
             )
-        if resumed and "expert" not in resumed:
-            raise UserError("A run cannot change from one expert to both.", "Continue its LoRA with initial_lora_path.")
         super().__init__(config, resumed)
-        low = resumed and Checkpoint(Path(resumed["checkpoint"]), "low").resumed_config
-        self.starts = {"high": self.start, "low": Start(config.model, True, low, "low")}
+        self.starts = starts_of_experts(config, self.start)
         self.turns = Turns(config.model.turn_length())
 
     def _low_times(self, shape: Shape) -> ExpertTimes:

@@ -3,6 +3,7 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +18,8 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.data.loader import BatchSource, LoadedBatch, Loader
+from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.layers.parameter import ParameterSet, Trainable
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.card_model import CardModel
@@ -73,11 +75,16 @@ class Trained(NamedTuple):
     base: Weights | None = None  # what the frozen network holds during its turns
     own_updates: Callable[[int], int] = _same  # how many of the run's first updates count for its learning rate
     held_out_inputs: Callable[[Batch], Batch] = _same
+    serves: str | None = None  # the expert whose turns it shares, if it only helps to train that one
+
+    @property
+    def is_expert(self) -> bool:
+        return bool(self.base) and not self.serves
 
 
 def produced(trained: Mapping[str, Trained]) -> list[str]:
     """Name the networks that a run produces: its experts, or else the first."""
-    return [name for place, (name, each) in enumerate(trained.items()) if not place or each.base]
+    return [name for place, (name, each) in enumerate(trained.items()) if not place or each.is_expert]
 
 
 class Frozen(NamedTuple):
@@ -97,7 +104,7 @@ def blank_pixels(shape: BatchShape) -> np.ndarray:
 
 
 class Objective(ABC):
-    """A run calls the first six methods in their order, cheap checks first."""
+    """A run calls the first five methods in their order, and then `build`: the cheap checks come first."""
 
     cache: Cache | None = None
     # Brings an expert into the network, by its name. Whoever holds the experts' weights sets it.
@@ -120,6 +127,9 @@ class Objective(ABC):
     @abstractmethod
     def check_inputs(self, dataset: Dataset) -> None:
         """Refuse a missing encoder or a stale cache before anything is allocated."""
+
+    def open_loader(self, dataset: Dataset, data: DataConfig, seed: int) -> AbstractContextManager[BatchSource]:
+        return Loader(dataset, data, seed, self.cache)
 
     @abstractmethod
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
@@ -168,3 +178,9 @@ def open_objective(config: TrainConfig, resumed: Fields | None = None) -> Object
     """`resumed` is the config.json of a checkpoint that will supply the weights."""
     opened: Objective = pkgutil.resolve_name(OBJECTIVES[config.objective].opener)(config, resumed)
     return opened
+
+
+def open_training_set(config: TrainConfig) -> Dataset:
+    own = OBJECTIVES[config.objective].training_set
+    dataset: Dataset = pkgutil.resolve_name(own)(config) if own else load_training_set(config)
+    return dataset

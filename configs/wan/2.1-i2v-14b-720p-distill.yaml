@@ -1,0 +1,10 @@
+base: base-distill.yaml
+
+model:
+  model_path: Wan-AI/Wan2.1-I2V-14B-720P-Diffusers
+data:
+  image_size: [720, 1280]
+  num_frames: 81
+parallel:
+  zero_stage: 3
+  sequence_parallel_shards: 8

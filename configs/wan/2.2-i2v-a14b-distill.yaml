@@ -1,0 +1,12 @@
+base: base-distill.yaml
+
+model:
+  model_path: Wan-AI/Wan2.2-I2V-A14B-Diffusers
+  expert: both
+  expert_turn: 100
+data:
+  image_size: [720, 1280]
+  num_frames: 81
+parallel:
+  zero_stage: 3
+  sequence_parallel_shards: 8

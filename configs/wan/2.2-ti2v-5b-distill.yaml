@@ -1,0 +1,8 @@
+base: base-distill.yaml
+
+model:
+  model_path: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+data:
+  image_size: [704, 1280]
+  num_frames: 121
+  target_fps: 24
