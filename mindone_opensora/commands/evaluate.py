@@ -8,6 +8,7 @@ from mindone_opensora.backend import card, device
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
+from mindone_opensora.commands.evaluate_students import evaluate_students
 from mindone_opensora.commands.evaluated_weights import Subject, open_subject
 from mindone_opensora.commands.scorer import Inputs, PreviewsFor, Scorer
 from mindone_opensora.config.buckets import BatchShape
@@ -15,6 +16,7 @@ from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.data.losses import caption_fault
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
+from mindone_opensora.reports.students import Column
 from mindone_opensora.training.previews import Asked, Previews, asked_for
 from mindone_opensora.training.validation import Validation
 from mindone_opensora.weights import run
@@ -38,12 +40,8 @@ def _asked(first: Subject, held_out: Validation, settings: EvaluationConfig, fol
     """Choose the prompts, and the files that the model's conditions need with them."""
     objective, preview = first.objective(), first.config.preview
     if settings.prompt_path:
-        if settings.captions or settings.reference_path:
-            raise UserError("prompt_path gives the prompts and their images.", "Leave out captions and reference_path.")
         preview = PreviewConfig(preview_prompt_path=settings.prompt_path)
-    elif settings.captions or settings.reference_path:
-        if settings.reference_path and len(settings.reference_path) != len(settings.captions):
-            raise UserError("reference_path must name one image for each of captions.", "Give both, or neither.")
+    elif settings.captions:
         preview = PreviewConfig(preview_prompts=settings.captions, preview_images=settings.reference_path)
     if asked := asked_for(preview, held_out.data, objective.model):
         return asked
@@ -69,13 +67,24 @@ def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, 
     return lambda model, record: Previews(model, asked, config, record, options)
 
 
-def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> list[Result]:
-    settings = config.evaluation
+def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> Sequence[Result | Column]:
+    config.evaluation.check_complete()
     subjects = [open_subject(path, config) for path in dict.fromkeys(paths)]
-    first, record = subjects[0].config, subjects[0].checkpoints[-1].record["recipe"]
     home = paths[0].resolve().parents[1] if (paths[0] / run.RECORD).is_file() else paths[0]
-    folder = Path(settings.output_path or home / "evaluation")
+    folder = Path(config.evaluation.output_path or home / "evaluation")
     claim_folder(folder)
+    by_kind = {each.config.learns_from_prompts: each.name for each in subjects}
+    if len(by_kind) > 1:
+        raise UserError(f"{by_kind[True]} is distilled, and {by_kind[False]} is not.", "Evaluate them apart.")
+    if subjects[0].config.learns_from_prompts:
+        return evaluate_students(subjects, home, folder, config)
+    return _evaluate_losses(subjects, folder, config)
+
+
+def _evaluate_losses(subjects: Sequence[Subject], folder: Path, config: EvaluateConfig) -> Sequence[Result | Column]:
+    settings, first, record = config.evaluation, subjects[0].config, subjects[0].checkpoints[-1].record["recipe"]
+    if "num_samples" in settings.model_fields_set:
+        raise UserError("num_samples is for distilled runs.", "Leave it out, or repeat a prompt.")
     held_out = _held_out(first, settings)
     device.start(config.runtime)
     verdicts = [kernel_trial.for_training(each.config, each.checkpoints[-1]) for each in subjects]

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
+from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.autoencoders import LpipsConfig, TilingConfig
 from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES, Frames, Side
 from mindone_opensora.config.data import TableConfig
@@ -113,10 +114,19 @@ class EvaluationConfig(Section):
     prompt_path: str | None = option(None, "Those prompts from a file, each with its own images and settings.")
     reference_path: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default the run's.")
-    sampling_steps: int | None = option(None, "Denoising steps; by default those of the run's previews.", ge=2, le=1000)
+    sampling_steps: int | None = option(
+        None, "Denoising steps; by default those of the run's previews, or a teacher's own.", ge=2, le=1000
+    )
     guidance_scale: float | None = option(None, "Weight of the prompt; by default that of the run's previews.", ge=0)
+    num_samples: int = option(3, "For a distilled run: videos of each prompt, whose variety is measured.", ge=2, le=100)
     fast: bool = option(False, "Sample as `sample --fast` does.")
     seed: int = option(42, "With the prompt, decides a sample's noise.", ge=0)
+
+    def check_complete(self) -> None:
+        if self.prompt_path and (self.captions or self.reference_path):
+            raise UserError("prompt_path gives the prompts and their images.", "Leave out captions and reference_path.")
+        if self.reference_path and len(self.reference_path) != len(self.captions):
+            raise UserError("reference_path must name one image for each of captions.", "Give both, or neither.")
 
 
 class EvaluateConfig(CommandConfig):

@@ -17,7 +17,7 @@ from mindone_opensora.weights.places import for_display, told_apart
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_KIND = "evaluation"
+KIND = "evaluation"
 INCOMPARABLE = (
     "These weights differ in their network, expert, encoders or noising, so losses compare only within a group."
 )
@@ -49,7 +49,7 @@ class Result(NamedTuple):
 
 
 def claim_folder(folder: Path) -> None:
-    if not is_ours_or_free(folder / "index.html", _KIND):
+    if not is_ours_or_free(folder / "index.html", KIND):
         raise UserError(
             f"{folder / 'index.html'} exists, and is no evaluation.", "Name another folder in --output_path."
         )
@@ -88,7 +88,7 @@ def write_evaluation(folder: Path, results: Sequence[Result], facts: dict[str, A
     by_samples = {row["samples"][0]["file"]: row for row in reversed(in_order)}  # two experts make them together
     columns = [row | {"title": named[row["number"] - 1].title} for row in reversed(by_samples.values())]
     shown = {"rows": ranked, "columns": columns, "levels": levels, "chart": picture, "caveat": caveat}
-    write_page(folder / "index.html", _KIND, title="Evaluation", facts=for_display(facts), **shown)
+    write_page(folder / "index.html", KIND, title="Evaluation", facts=for_display(facts), **shown)
     print(f"{'rank':>4}  {'loss':>9}  {'change':>7}  {'motion':>6}  {'flicker':>7}  weights")
     for row in rows:
         change = "" if row["change"] is None else f"{row['change']:+.1%}"

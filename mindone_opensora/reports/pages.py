@@ -23,4 +23,5 @@ def is_ours_or_free(page: Path, kind: str) -> bool:
 
 
 def write_page(page: Path, kind: str, **values: object) -> None:
-    write_text(page, _mark(kind) + _TEMPLATES.get_template(f"{kind}.html").render(values))
+    """The template is called after the kind, unless `template` is among the values."""
+    write_text(page, _mark(kind) + _TEMPLATES.get_template(f"{values.get('template', kind)}.html").render(values))

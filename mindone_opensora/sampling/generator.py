@@ -152,6 +152,17 @@ class LoadingGenerator(Generator):
         self._take(adapted._replace(bases=bases), settings)
         self._plain = self._plain._replace(bases=bases)
 
+    def change_weights(self, experts: Experts, settings: SamplingConfig) -> None:
+        """Take others of the same form, with the same encoders. The graphs stay as they were compiled."""
+        self._plain = experts
+        self._take(with_loras(experts, settings), settings)
+        self._unload()
+
+    def release(self) -> None:
+        self._unload()
+        for encoder in self.model.video_encoders():
+            encoder.release()
+
     def sampler(self, shape: BatchShape) -> LatentSampler:
         """A graph with dynamic shapes holds for batches up to a size, so a larger one gets a new network."""
         runtime, sequence = self.runtime, self.sequence

@@ -25,7 +25,7 @@ BASE_LORAS, INITIAL_LORA = "base_loras", "initial_lora"  # the keys of those ent
 Lora = tuple[Weights, float]  # with its strength
 
 
-def open_lora(source: str | Path, base: Weights, ema: bool) -> Weights:
+def open_lora(source: str | Path, base: Weights | None, ema: bool) -> Weights:
     """Open a run, or a file in any trainer's form."""
     return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
 
@@ -51,7 +51,7 @@ def keep(adapter: Weights, entry: Fields, output: Path) -> None:
         write_file(adapter, config, path, "safetensors")
 
 
-def reopen(entry: Fields, config: Fields, base: Weights) -> Lora:
+def reopen(entry: Fields, config: Fields, base: Weights | None) -> Lora:
     """`config` is that of the LoRA which has this entry."""
     source = str(entry["lora_path"])
     copy = Path(config.get("kept_loras", os.devnull), f"{entry['digest']}.safetensors")
@@ -67,7 +67,7 @@ def reopen(entry: Fields, config: Fields, base: Weights) -> Lora:
     return dataclasses.replace(adapter, origin=source), float(entry["strength"])
 
 
-def base_loras(config: Fields, base: Weights) -> list[Lora]:
+def base_loras(config: Fields, base: Weights | None) -> list[Lora]:
     return [reopen(entry, config, base) for entry in config.get(BASE_LORAS, ())]
 
 

@@ -1,21 +1,33 @@
 """A run's LoRA as a file to pass on, with the notes on its training that model sites and LoRA managers show."""
 
+import dataclasses
 import json
 from pathlib import Path
 
 from mindone_opensora.weights import lora, run
+from mindone_opensora.weights.distilled import FEW_STEPS, few_steps_of
 from mindone_opensora.weights.export import in_type
 from mindone_opensora.weights.lora.continuing import without_padding
 from mindone_opensora.weights.lora.files import format_of_lora, write_comfy_lora, write_own_lora
-from mindone_opensora.weights.lora.kept import INITIAL_LORA
+from mindone_opensora.weights.lora.joining import joined
+from mindone_opensora.weights.lora.kept import BASE_LORAS, INITIAL_LORA, base_loras
 from mindone_opensora.weights.places import for_display
 from mindone_opensora.weights.run import Checkpoint
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Weights, with_tensors
 
 FOLDER = "loras"
 
 
+def _with_its_teachers(student: Weights) -> Weights:
+    """A student is of no use without the LoRAs that its teacher had."""
+    tensors, rank = joined([*base_loras(student.config, None), (student, 1.0)])
+    config = {name: value for name, value in student.config.items() if name not in (BASE_LORAS, "kept_loras")}
+    return dataclasses.replace(with_tensors(student, tensors), config=config | {"r": rank, "lora_alpha": rank})
+
+
 def as_published(adapter: Weights) -> Weights:
+    if FEW_STEPS in adapter.config and BASE_LORAS in adapter.config:
+        return _with_its_teachers(adapter)
     return without_padding(adapter) if INITIAL_LORA in adapter.config and _checkpoint_of(adapter) else adapter
 
 
@@ -39,6 +51,7 @@ def training_notes(adapter: Weights) -> dict[str, str]:
     subjects = [data | entry for entry in data.get("datasets") or [{}] if not entry.get("is_regularisation")]
     triggers = list(dict.fromkeys(filter(None, (each.get("trigger_word") for each in subjects))))
     size = record["recipe"].get("image_size", ())
+    few_steps = few_steps_of(adapter)
     notes = {
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": f"{config['family']}/lora",
@@ -46,6 +59,7 @@ def training_notes(adapter: Weights) -> dict[str, str]:
         "modelspec.title": _name(found),
         "modelspec.resolution": "x".join(map(str, size[::-1])),
         "modelspec.trigger_phrase": ", ".join(triggers),
+        "modelspec.usage_hint": few_steps and f"Sample with {few_steps.describe()}, and with a guidance of 1.",
         "ss_tag_frequency": triggers and json.dumps({"trigger": dict.fromkeys(triggers, 1)}),
         "ss_output_name": _name(found),
         "ss_base_model_version": config["family"],
