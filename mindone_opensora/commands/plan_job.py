@@ -83,7 +83,7 @@ def job_report(
         "steps": steps,
         "checkpoint_bytes": checkpoint,
         "checkpoints_kept": kept,
-        **({"datasets": summary["datasets"]} if data.datasets and not config.learns_from_prompts else {}),
+        **({"datasets": summary["datasets"]} if data.datasets else {}),
     }
     if isinstance(config, DiffusionConfig) and config.trains_lora:
         report["older_lora_bytes"] = checkpoint - 8 * trained

@@ -182,7 +182,7 @@ class Batcher:
             "updates": self.updates_in_epoch(epoch),
             "dropped": self._dropped(plan.drawn.buckets, len(plan.order)),
             "unusable": len(self.dataset.rejected),
-            **({"datasets": self._shares(plan)} if self.dataset.parts else {}),
+            **({"datasets": self._shares(plan)} if self.config.datasets else {}),
         }
 
     def _shares(self, plan: _Epoch) -> list[dict]:

@@ -26,8 +26,8 @@ Lora = tuple[Weights, float]  # with its strength
 
 
 def open_lora(source: str | Path, base: Weights | None, ema: bool) -> Weights:
-    """Open a run, or a file in any trainer's form."""
-    return read_lora(source, base) if is_lora_file(source) else open_weights(source, ema=ema)
+    """Open a run, or a file in any trainer's form. A copy that `keep` has made needs no `base`."""
+    return read_lora(source, base) if base and is_lora_file(source) else open_weights(source, ema=ema)
 
 
 def _digest(adapter: Weights) -> str:
