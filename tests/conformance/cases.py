@@ -9,7 +9,7 @@ import yaml
 from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, dump, read_layers, resolve, shipped_configs
+from mindone_opensora.config.load import Layer, dump, read_layers, resolve_training, shipped_configs
 from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs
@@ -52,7 +52,7 @@ class Case:
         smaller = {k: str(ROOT / v) if k.endswith("_path") else v for k, v in SMALLER.get(self.name, {}).items()}
         buckets = {"bucket_config": BUCKETS, "views_per_clip": 1}  # the windows that a cache holds
         settings = [TRAINING, buckets if self.is_diffusion else {}, smaller, changes]
-        return resolve(self.schema, [*layers, *(Layer("The suite", each) for each in settings)])
+        return resolve_training([*layers, *(Layer("The suite", each) for each in settings)])
 
     def file(self, path, **changes):
         path.write_text(dump(self.config(**changes)))
@@ -113,6 +113,21 @@ class Case:
         own |= {"loss_mask_path": str(job.folder / "corner.png"), "preservation_weight": 1}
         self.train(job, "whole", **own)
         self.train(job, "resumed", **own, resume=str(checkpoint_path(job.folder / "whole", MIDWAY)))
+        return job.run(jobs.alone)
+
+    def student(self):
+        """The settings that distil the whole run, at a size that two ranks cannot share evenly."""
+        own = {"objective": "distillation", "critic_updates": 2, "steps": 3, "critic_learning_rate": 1e-3}
+        own |= {"image_size": SIZE[1:], "num_frames": SIZE[0], "cache_folder": None, "use_ema": True}
+        return self.lora() | own
+
+    @cached_property
+    def distilled(self):
+        job = self.job("distilled")
+        assert self.alone
+        self.train(job, "whole", **self.student())
+        self.train(job, "resumed", **self.student(), resume=str(checkpoint_path(job.folder / "whole", MIDWAY)))
+        self.sample(job, "sample", job.folder / "whole", **LATENTS, sampling_steps=3)
         return job.run(jobs.alone)
 
     def watched(self):

@@ -37,7 +37,7 @@ from tests.distributed.jobs import (
     state_of,
 )
 from tests.no_zeros import no_zeros
-from tests.virtual_card.cards import assert_follows, latents_in, needs_the_card, relative_error
+from tests.virtual_card.cards import assert_follows, cards, latents_in, needs_the_card, relative_error
 
 slow = pytest.mark.slow
 
@@ -197,6 +197,47 @@ def test_evaluate_finds_the_losses_that_the_run_validated(case, script, tmp_path
     during = {entry["step"]: entry["val_loss"] for entry in read_metrics(case.alone / "resumed" / VALIDATION_FILE)}
     assert {each["step"]: each["loss"] for each in others} == pytest.approx(during, rel=1e-4)
     assert start["loss"] != others[-1]["loss"] and read_clip(tmp_path / start["samples"][0]["file"]).shape == (*SIZE, 3)
+
+
+def require_a_flow(case):
+    if not open_objective(case.config()).model.is_flow():
+        pytest.skip("it is no flow")
+
+
+@slow
+@pytest.mark.long
+@every_diffusion_family
+def test_a_flow_is_distilled_resumes_in_a_cycle_and_knows_its_steps(case):
+    require_a_flow(case)
+    job = case.distilled
+    assert_identical(job / "resumed", job / "whole", first=MIDWAY + 1)
+    assert [bool(norm) for norm in logged(job / "whole", "grad_norm")] == [False, True, False, True, False]
+    record = json.loads((job / "sample" / "000-a.json").read_text())
+    assert (record["sigmas"], record["guidance"]) == (pytest.approx([1, 10 / 11, 5 / 7]), 1)
+
+
+@slow
+@pytest.mark.long
+@every_diffusion_family
+def test_two_ranks_distil_the_same_student(case):
+    require_a_flow(case)
+    expected, job = case.distilled / "whole", case.job("distilled-by-two")
+    case.train(job, "zero", **case.student() | {"gradient_accumulation_steps": 1}, zero_stage=2)
+    case.train(job, "sequence", **case.student(), zero_stage=3, use_recompute=True, sequence_parallel_shards=2)
+    job.run(mpirun(2))
+    for name in ("zero", "sequence"):
+        assert_equivalent(job / name, expected)
+
+
+@slow
+@pytest.mark.long
+@needs_the_card
+@every_diffusion_family
+def test_on_the_virtual_card_the_students_and_the_critics_gradients_follow_the_cpu(case):
+    require_a_flow(case)
+    expected, job = case.distilled / "whole", case.job("distilled-on-a-card")
+    case.train(job, "whole", **case.student(), device_target="Ascend", use_recompute=True)
+    assert_follows(job.run(cards(1)) / "whole", expected)
 
 
 @slow

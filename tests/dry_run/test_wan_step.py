@@ -30,3 +30,12 @@ def test_both_experts_take_no_more_of_the_card_than_one():
     one, both = (dry_run(sizes_only(name, expert=side, **own), [shape] * 2) for side in ("high", "both"))
     assert both.peak_gib < 1.05 * one.peak_gib
     assert both.kernels["FlashAttentionScoreGrad"] == 2 * one.kernels["FlashAttentionScoreGrad"]
+
+
+@pytest.mark.long
+def test_distillation_holds_no_more_in_its_second_cycle_and_plan_knows_its_memory():
+    config = sizes_only("wan/2.1-t2v-1.3b-distill", transformer={"num_layers": 4})
+    shape = BatchShape(1, 81, 480, 832)
+    report, setup = dry_run(config, [shape] * 2), Setup.of(config, 1).keeping(Kept(attention=1))
+    assert report.peaks_gib[1] < 1.02 * report.peaks_gib[0]
+    assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.1)

@@ -30,6 +30,7 @@ torch = pytest.importorskip("torch")
 from tests import wan_pipelines as tiny  # noqa: E402
 from tests.parity.half_precision import expected_results  # noqa: E402
 
+FOUR_LEVELS = [1, 0.9375, 5 / 6, 0.625]
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("graph_mode")]
 in_fp32_only = pytest.mark.skipif(IN_BF16, reason="Whole videos are compared to within a few grey levels.")
 KINDS = ("t2v", "i2v", "ti2v", "experts")
@@ -94,6 +95,22 @@ def test_each_solver_with_a_shift(both, sampler):
     scheduler = tiny.scheduler_of(7.0) if sampler == "unipc" else diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0)
     theirs = diffusers.WanPipeline(**both("t2v").theirs.components | {"scheduler": scheduler})
     assert_same_frames(both("t2v"), theirs, ours={"flow_shift": 7.0, "sampler": sampler})
+
+
+def on_levels(pipeline, sigmas):
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
+    usual = scheduler.set_timesteps
+    scheduler.set_timesteps = lambda *_, **__: usual(sigmas=sigmas)
+    pipeline.scheduler = scheduler
+    return pipeline
+
+
+@in_fp32_only
+@pytest.mark.parametrize(("sigmas", "given"), [(FOUR_LEVELS, "lightx2v"), ([0.98, 0.757, 0.522], None)])
+def test_euler_on_given_levels(both, sigmas, given):
+    theirs = on_levels(diffusers.WanPipeline(**both("t2v").theirs.components), sigmas)
+    options = {"num_inference_steps": len(sigmas), "guidance_scale": 1.0 if given else 3.0}
+    assert_same_frames(both("t2v"), theirs, ours={"sigmas": given or sigmas, "sampler": "euler"}, **options)
 
 
 @in_fp32_only
@@ -275,3 +292,27 @@ def test_a_lora_that_was_trained_here_gives_the_same_frames_in_diffusers(both, t
         scale = {"attention_kwargs": {"scale": 0.8}}
         frames = assert_same_frames(SimpleNamespace(**vars(pair) | {"ours": ours}), theirs, only_theirs=scale)
     assert np.abs(assert_same_frames(pair).astype(int) - frames).max() > 5 * GREY_LEVELS
+
+
+@in_fp32_only
+@pytest.mark.long
+def test_a_students_export_gives_the_frames_of_its_run_in_diffusers(both, tmp_path, script):
+    """Its teacher is a LoRA of another rank and alpha, on fewer layers."""
+    pair, teacher, student = both("t2v"), tmp_path / "teacher", tmp_path / "student"
+    options = "--train_steps 3 --lora_rank 4 --lora_alpha 2 --lora_targets to_q to_v --start_learning_rate 0.05"
+    options += " --image_size 32 64 --num_frames 1 --vae_checkpoint None --t5_model_name_or_path None"
+    paths = ("--model_path", pair.folder, "--csv_path", FOOTAGE / "all.csv")
+    script("train", f"-c wan/tiny-t2v {options}", *paths, "--output_path", teacher)
+    options = "--train_steps 4 --critic_updates 2 --lora_rank 3 --start_learning_rate 0.05 --max_lost_share 0.4"
+    script("distill", f"{options} --use_recompute False --ckpt_path", teacher, *paths[2:], "--output_path", student)
+    frames = {}
+    for run, sigmas in ((teacher, {"sigmas": "lightx2v"}), (student, {})):
+        ours = Pipeline.from_pretrained(run, device_target="CPU", keep_text_encoder=True)
+        ours._generator.model = pair.model
+        convert(str(run), tmp_path / "export")
+        theirs = on_levels(tiny.build("t2v"), FOUR_LEVELS)
+        theirs.load_lora_weights(tmp_path / "export", weight_name="pytorch_lora_weights.safetensors")
+        unset = {"num_inference_steps": None, "guidance_scale": None, "only_theirs": {"guidance_scale": 1.0}}
+        unset["only_theirs"]["num_inference_steps"] = 4
+        frames[run] = assert_same_frames(SimpleNamespace(**vars(pair) | {"ours": ours}), theirs, ours=sigmas, **unset)
+    assert np.abs(frames[student].astype(int) - frames[teacher]).max() > 5 * GREY_LEVELS
