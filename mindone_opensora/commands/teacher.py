@@ -75,6 +75,6 @@ def with_teacher(teacher: SamplingConfig, given: list[Layer]) -> list[Layer]:
     record = {name: value for name, value in defaults.record.items() if name not in _NO_PLACE_OR_SETTING}
     if "model_path" not in stated or "vae_checkpoint" in record:  # or a config's pipeline would be fetched for nothing
         record = {"model_path": None} | record
-    size = {name: value for name, value in _size(defaults).items() if name not in stated}
-    decided = {name: value for name, value in (record | own | _weights(experts) | size).items() if name in options}
+    unstated = {name: value for name, value in (own | _size(defaults)).items() if name not in stated}
+    decided = {name: value for name, value in (record | _weights(experts) | unstated).items() if name in options}
     return [*usual, *given, family, Layer(named.origin, decided)]

@@ -38,6 +38,10 @@ class OpenSoraV12(OpenSora):
     def sampling_defaults(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
         return {} if source.is_run else {"aes": _RELEASED_AESTHETIC_SCORE}
 
+    @classmethod
+    def as_a_teacher(cls, architecture: DenoiserArchitecture, source: Source) -> Fields:
+        return {"lora_targets": [*cls.lora_targets, "fc1", "fc2"]}  # the recipe adapts the feed-forward layers too
+
     def record(self) -> Fields:
         return super().record() | {"use_timestep_transform": self.denoising.use_timestep_transform}
 
