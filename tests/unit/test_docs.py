@@ -20,7 +20,9 @@ def test_the_options_page_is_current():
 
 
 @pytest.mark.parametrize(
-    "page", [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.name
+    "page",
+    [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")), REPOSITORY / "tests/README.md"],
+    ids=lambda p: p.name,
 )
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
