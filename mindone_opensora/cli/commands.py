@@ -9,14 +9,14 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import require_folder
 from mindone_opensora.base.host import without_collection
 from mindone_opensora.base.waiting import doing
-from mindone_opensora.cli.flags import Parser, parse_config
+from mindone_opensora.cli.flags import Complete, Parser, parse_config
 from mindone_opensora.cli.purpose import (
     is_for_reconstruction,
     is_for_sampling,
     names_a_training_job,
     split_training_config,
 )
-from mindone_opensora.cli.teacher import teacher_in
+from mindone_opensora.cli.teacher import with_any_teacher
 from mindone_opensora.config import dataset_files
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.distillation import DISTILLATION_CONFIG
@@ -45,7 +45,7 @@ def _require_folders(config: Section) -> None:
             require_folder(Path(path), name)
 
 
-def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any, complete: Any = list) -> Any:
+def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any, complete: Complete = list) -> Any:
     """None once --print_config has been served."""
     parser.add_argument("--print_config", action="store_true", help="Print the resolved config as YAML, and stop.")
     config, others = parse_config(parser, arguments, choose_schema, complete)
@@ -88,21 +88,18 @@ def train(parser: Parser, arguments: Sequence[str]) -> int | None:
 
 def distill(parser: Parser, arguments: Sequence[str]) -> int | None:
     """Teach a model, a run or a model with LoRAs to sample in a few steps, from prompts alone."""
-    teacher = teacher_in(parser, arguments)
+    missing = UserError("There is no teacher.", "Name it in --ckpt_path, or resume with -c RUN/config.yaml.")
 
-    def complete(given: list[Layer]) -> list[Layer]:
-        if teacher is None:
-            return [*read_layers(DISTILLATION_CONFIG), *given]
-        with doing("Loading MindSpore"):
-            from mindone_opensora.commands.teacher import with_teacher
+    def on_the_recipe(given: list[Layer]) -> list[Layer]:
+        if not given and not any(word.startswith(("-h", "--help", "--family")) for word in arguments):
+            raise missing
+        return [*read_layers(DISTILLATION_CONFIG), *given]
 
-        return with_teacher(teacher, given)
-
-    config = _printable_config(parser, arguments, train_schema, complete)
+    config = _printable_config(parser, arguments, train_schema, with_any_teacher(parser, arguments, on_the_recipe))
     if config and not config.learns_from_prompts:
         raise UserError(f"The objective is {config.objective}, and this command distils.", "Run `train`, or unset it.")
     if config and not (config.model.source() or config.run.resume):
-        raise UserError("There is no teacher.", "Name a model or a run in --ckpt_path.")
+        raise missing
     return _train(config)
 
 
@@ -267,7 +264,8 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--card_constants", type=Path, metavar="FILE", help="What `bench --json` printed on your card.")
     parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
-    config, others = parse_config(parser, arguments, train_schema)
+    parser.epilog = f"With --ckpt_path, it plans what `distill` would do with these flags.\n\n{parser.epilog}"
+    config, others = parse_config(parser, arguments, train_schema, with_any_teacher(parser, arguments))
     with doing("Loading MindSpore"):
         from mindone_opensora.commands import plan
 

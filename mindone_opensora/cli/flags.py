@@ -25,6 +25,7 @@ from mindone_opensora.config.yaml_file import parse_yaml
 
 log = logging.getLogger(__name__)
 
+Complete = Callable[[list[Layer]], list[Layer]]
 _CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULTS['family']}/tiny; flags override it."
 _REMEDIES = {
     "csv_path": "List the tables in a --dataset_config, or name a folder that holds all the clips.",
@@ -162,7 +163,7 @@ def parse_config(
     parser: Parser,
     arguments: Sequence[str],
     choose_schema: Callable[[list[Layer]], type[Config]],
-    complete: Callable[[list[Layer]], list[Layer]] = list,
+    complete: Complete = list,
 ) -> tuple[Config, dict[str, Any]]:
     """The config from -c, a file of prompts and the flags, and the values of the parser's other arguments.
 

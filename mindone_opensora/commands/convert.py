@@ -11,7 +11,7 @@ from typing import Any
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.containers import STANDARD_NAMES, read_file
-from mindone_opensora.weights.distilled import FEW_STEPS, few_steps_of
+from mindone_opensora.weights.distilled import few_steps_of, recorded
 from mindone_opensora.weights.export import (
     FOLDER_WEIGHTS,
     TOKENIZER_FILES,
@@ -30,6 +30,7 @@ from mindone_opensora.weights.lora.files import (
     write_comfy_lora,
     write_lora,
 )
+from mindone_opensora.weights.lora.kept import JOINED_LORAS
 from mindone_opensora.weights.lora.of_runs import as_published, training_notes, with_side
 from mindone_opensora.weights.model import Paths, Strengths, is_local_lora_file, open_model
 from mindone_opensora.weights.pipeline import denoiser_sources
@@ -153,8 +154,9 @@ def _open(
         kind, settings = identify(weights, read_overrides(config, weights) if config else None)
     if defaults := sampling_defaults(weights):
         settings["sampling_defaults"] = defaults
-    if few_steps := few_steps_of(weights, format_of_lora(weights) if kind == lora.LORA else None):
-        settings[FEW_STEPS] = few_steps.model_dump(mode="json")
+    settings |= recorded(few_steps_of(weights, format_of_lora(weights) if kind == lora.LORA else None))
+    if JOINED_LORAS in settings:
+        log.info("The result holds the teacher's LoRAs too, so use it without them.")
     log.info(_WHICH_WEIGHTS[weights.ema], weights.origin)
     return weights, kind, settings
 

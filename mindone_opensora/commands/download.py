@@ -112,7 +112,7 @@ def download(config: TrainConfig | SampleConfig | ReconstructConfig) -> None:
             job = "`reconstruct`"
             _open_for_reconstruction(config)
         else:
-            job = "`cache` and `train`"
+            job = "`distill`" if config.learns_from_prompts else "`cache` and `train`"
             _open_for_training(config)
     for folder in sorted({file.parent for file in files}):
         print(f"{sum(file.stat().st_size for file in files if file.parent == folder) / 1e9:8.2f} GB  {folder}")

@@ -48,7 +48,7 @@ def _asked(first: Subject, held_out: Validation, settings: EvaluationConfig, fol
     dataset = objective.with_companions(held_out.dataset, held_out.data)
     distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
     for number, clip in enumerate(distinct[:: -(-len(distinct) // _PROMPTS)]):
-        examples = [condition.example(dataset, clip, folder, number) for condition in objective.model.conditions]
+        examples = [each.example(dataset, clip, folder, number) for each in objective.model.conditions if each.required]
         asked.append(Asked(dataset.caption(clip), {key: files[key] for files in examples for key in files}))
     return asked
 
@@ -64,7 +64,7 @@ def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, 
     for place, each in enumerate(asked):  # as in `sample`, a flag goes before a row
         kept = {name: value for name, value in each.settings.settings.items() if name not in decided}
         asked[place] = each._replace(settings=each.settings._replace(settings=kept))
-    return lambda model, record: Previews(model, asked, config, record, options)
+    return lambda model, record, few_steps: Previews(model, asked, config, record, options, few_steps)
 
 
 def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> Sequence[Result | Column]:

@@ -53,12 +53,17 @@ def _prompts(first: Subject, home: Path, settings: EvaluationConfig) -> Fields:
 
 
 def _shared_options(first: Subject, home: Path, config: EvaluateConfig) -> Fields:
-    settings, record = config.evaluation, first.checkpoints[-1].record["recipe"]
+    settings = config.evaluation
     if given := [name for name in _OF_THE_LOSS if getattr(settings, name)]:
         raise UserError(f"{given[0]} is set, and no loss tells how good a student is.", "Give prompts instead.")
-    frames, *sides = settings.preview_size or (record["num_frames"], *record["image_size"])
     options = settings.model_dump(include={"seed", "use_ema", "num_samples"}) | config.runtime.model_dump()
-    return options | {"num_frames": frames, "image_size": sides} | _prompts(first, home, settings)
+    return options | _prompts(first, home, settings)
+
+
+def _size(first: Subject, settings: EvaluationConfig) -> Fields:
+    record = first.checkpoints[-1].record["recipe"]
+    frames, *sides = settings.preview_size or (record["num_frames"], *record["image_size"])
+    return {"num_frames": frames, "image_size": sides}
 
 
 def _teacher_options(subject: Subject, settings: EvaluationConfig) -> Fields:
@@ -78,15 +83,15 @@ def _teacher_digest(found: Checkpoint, options: Fields) -> str:
 
 def _trained_prompts(subject: Subject) -> set[str]:
     with suppress(UserError), logging_only_errors():  # they may be on another machine
-        return set(open_prompt_set(subject.config).captions)
+        return {request.prompt for request in open_prompt_set(subject.config).requests}
     return set()
 
 
 class _Sampler:
     """Holds the network of one teacher, into which it and its students are read in turn."""
 
-    def __init__(self, shared: Fields, folder: Path) -> None:
-        self.shared, self.folder = shared, folder
+    def __init__(self, shared: Fields, size: Fields, folder: Path) -> None:
+        self.shared, self.size, self.folder = shared, size, folder
         self.generator: LoadingGenerator | None = None
 
     def config(self, found: Checkpoint, options: Fields) -> SampleConfig:
@@ -104,6 +109,7 @@ class _Sampler:
             self.generator.change_weights(open_experts(config.sampling), config.sampling)
         else:
             self.generator = LoadingGenerator(open_experts(config.sampling), config)
+        self.generator.defaults.record |= self.size  # as if it were the run's, so images are cropped, not stretched
         job, count = job_of(self.generator, config), config.sampling.num_samples
         if len(job.requests) > MAX_PREVIEWS:
             raise UserError(f"Each of the weights would make {len(job.requests):,} videos.", "Give fewer prompts.")
@@ -127,7 +133,8 @@ class _Sampler:
 
 
 def evaluate_students(subjects: Sequence[Subject], home: Path, folder: Path, config: EvaluateConfig) -> list[Column]:
-    sampler, settings = _Sampler(_shared_options(subjects[0], home, config), folder), config.evaluation
+    settings = config.evaluation
+    sampler = _Sampler(_shared_options(subjects[0], home, config), _size(subjects[0], settings), folder)
     by_teacher: dict[str, list[tuple[int, Subject]]] = defaultdict(list)
     for number, subject in enumerate(subjects, 1):
         by_teacher[_teacher_digest(subject.checkpoints[-1], _teacher_options(subject, settings))].append(

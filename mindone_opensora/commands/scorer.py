@@ -15,6 +15,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.evaluated_weights import Subject
 from mindone_opensora.config.buckets import BatchShape
+from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.media import scores
@@ -34,7 +35,7 @@ from mindone_opensora.weights.store import Weights
 log = logging.getLogger(__name__)
 
 Inputs = list[tuple[int, list[Batch]]]  # each batch's number of clips, and its inputs at each noise level
-PreviewsFor = Callable[[DiffusionModel, Fields], Previews]  # of a model and of what its run remembers
+PreviewsFor = Callable[[DiffusionModel, Fields, FewSteps | None], Previews]  # of a model and of its run's record
 
 
 def _objective_of(subject: Subject) -> tuple[Denoising, bool]:
@@ -54,7 +55,9 @@ class Scorer:
         objective, self.has_start = _objective_of(subject)
         self.subject, self.held_out, self.objective = subject, held_out, objective
         shapes = [shape, *(BatchShape(len(each.clips), *each.bucket) for each in held_out.batches)]
-        objective.previews = self.previews = previews_for(objective.model, objective.record_at(shape))
+        objective.previews = self.previews = previews_for(
+            objective.model, objective.record_at(shape), objective.few_steps
+        )
         held_out.dataset = objective.with_companions(held_out.dataset, held_out.data)
         objective.check_settings(held_out.dataset, shapes)
         objective.check_inputs(held_out.dataset)

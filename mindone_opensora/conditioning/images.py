@@ -67,8 +67,6 @@ class _StartImage(Condition):
         self.vae = vae
 
     def example(self, dataset: Dataset, clip: int, folder: Path, number: int) -> Files:
-        if not self.required:
-            return {}
         path = folder / "first-frames" / f"{number:03d}.png"
         write_clip(path, _fitted(dataset.file(clip), tuple(dataset.sizes[clip, 1:]), "stretch"), 1)
         return {REFERENCES: (path,)}
@@ -186,11 +184,15 @@ class ImageChannels(_StartImage):
 class CleanFirstFrame(_StartImage):
     """The first latent frame is left without noise: in this share of the training clips, and if a request has one."""
 
-    required = ()
+    required, example_options = (), ("first_frame_probability",)
 
     def __init__(self, vae: Autoencoder, probability: float) -> None:
         super().__init__(vae)
         self.probability = probability
+
+    @property
+    def example_share(self) -> float:
+        return self.probability
 
     def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
         is_noisy = drawn["x_mask"].copy()

@@ -87,7 +87,9 @@ class PreviewConfig(Section):
     preview_images: list[str] = option([], "For a model that starts from an image: one for each of those prompts.")
     preview_prompt_path: str | None = option(None, "Those prompts from a file, each with its own images and settings.")
     preview_size: tuple[Frames, Side, Side] | None = option(None, "Frames, height and width; by default a bucket's.")
-    preview_steps: int = option(30, "Denoising steps of a preview.", ge=2, le=1000)
+    preview_steps: int = option(
+        30, "Denoising steps of a preview; by default distilled weights take their own.", ge=2, le=1000
+    )
     preview_guidance_scale: float | None = option(None, "Guidance of a preview; by default the model's own.", ge=0)
 
     @model_validator(mode="after")

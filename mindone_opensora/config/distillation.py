@@ -22,6 +22,7 @@ class DistillationOptions(Section):
     sampler: Transition = option("euler", "How the student goes from one level to the next.")
     guidance_scale: float = option(3.0, "The teacher's guidance, which the student takes in.", ge=1)
     negative_prompt: str | None = option(None, "What that steers away from; by default the model's own.")
+    aes: float | None = option(None, "Aesthetic score to append to the prompts; by default the teacher's own, or none.")
     critic_updates: int = option(
         5, "Every update trains the critic, and one in so many the student too.", ge=1, le=MAX_CRITIC_UPDATES
     )

@@ -24,6 +24,12 @@ class Condition:
     required: tuple[str, ...] = ()  # those that every request must have
     encoders: tuple[FrozenEncoder, ...] = ()  # that it runs besides the VAE; their files are part of a cache's key
     runs_the_vae = False  # in `for_training`, so that the VAE stays on the card even with a cache
+    example_options: tuple[str, ...] = ()  # of training, which decide `example_share`
+
+    @property
+    def example_share(self) -> float:
+        """The share of a table's rows that a student practises with their `example`."""
+        return float(bool(self.required))
 
     def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
         """Return the files that the loader reads with each clip. The contents of cached ones are part of the key."""

@@ -7,16 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.start import Start
 from mindone_opensora.weights import lora
+from mindone_opensora.weights.distilled import few_steps_of
 from mindone_opensora.weights.expert_names import sides_of_loras, sure_side
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import kept
 from mindone_opensora.weights.lora.continuing import at_strength
+from mindone_opensora.weights.lora.files import format_of_lora
 from mindone_opensora.weights.lora.kept import BASE_LORAS, INITIAL_LORA, Lora
 from mindone_opensora.weights.model import open_loras
-from mindone_opensora.weights.store import Weights
+from mindone_opensora.weights.store import Weights, as_weights
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +82,7 @@ def open_start_loras(start: Start, architecture: loading.Architecture) -> StartL
         return StartLoras()
     shapes = _shapes_of(start, architecture)
     merged, initial = _given(start, shapes, "base"), _given(start, shapes, "initial")
-    kept.warn_of_missing_bases([*merged, *initial])
+    kept.check_bases([*merged, *initial])
     if len(initial) > 1:
         raise UserError(
             f"{initial[0][0].origin} and {initial[1][0].origin} would both be continued in one network.",
@@ -98,3 +101,12 @@ def as_it_began(loras: StartLoras, start: Start, architecture: loading.Architect
         return loras
     initial = kept.reopen(loras.record[INITIAL_LORA], start.resumed, _shapes_of(start, architecture))
     return dataclasses.replace(loras, continued=at_strength(*initial))
+
+
+def few_steps_at(start: Start, loras: StartLoras) -> FewSteps | None:
+    """Return the schedule of the weights that a run starts from, if they or their LoRAs are distilled."""
+    if start.resumes_whole_model:
+        return few_steps_of(as_weights("the checkpoint", {}, config=start.resumed))
+    adapters = [*filter(None, [loras.continued]), *(adapter for adapter, strength in loras.merged if strength > 0)]
+    found = [few_steps_of(adapter, format_of_lora(adapter)) for adapter in adapters]
+    return next(filter(None, found), few_steps_of(start.weights) if start.weights else None)

@@ -15,7 +15,7 @@ from mindone_opensora.weights.expert_names import (
     sure_side,
 )
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.lora.kept import Lora, warn_of_missing_bases
+from mindone_opensora.weights.lora.kept import Lora, check_bases
 from mindone_opensora.weights.model import (
     Strengths,
     listed,
@@ -129,7 +129,7 @@ def _with_own_pair(experts: Experts, settings: SamplingConfig) -> Experts:
 def with_loras(experts: Experts, settings: SamplingConfig) -> Experts:
     experts = _with_own_pair(experts, settings) if experts.own_pair else _placed(experts, settings)
     for loras in experts.loras:
-        warn_of_missing_bases(loras, [experts.own_lora] if experts.own_lora else experts.own_pair)
+        check_bases(loras, [experts.own_lora] if experts.own_lora else experts.own_pair)
     if len(experts.bases) == 2 and any(experts.loras):
         for side, own in zip(SIDES, experts.loras, strict=True):
             names = ", ".join(f"{adapter.origin} at strength {strength:g}" for adapter, strength in own)

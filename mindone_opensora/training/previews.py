@@ -100,8 +100,9 @@ class Previews:
         few_steps: FewSteps | None = None,
     ) -> None:
         """`record` is what the run remembers, and `options` are further ones of `sample`. A prompt's own go first."""
-        chosen: Fields = {} if few_steps else {"sampling_steps": config.preview_steps}
-        if config.preview_guidance_scale is not None and not few_steps:
+        has_own_steps = few_steps and config.preview_steps == PreviewConfig().preview_steps
+        chosen: Fields = {} if has_own_steps else {"sampling_steps": config.preview_steps}
+        if config.preview_guidance_scale is not None:
             chosen["guidance_scale"] = config.preview_guidance_scale
         if size := config.preview_size:  # as if it were the run's own, so that images are cropped and not stretched
             record = record | {"num_frames": size[0], "image_size": size[1:]}

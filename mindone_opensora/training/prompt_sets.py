@@ -1,30 +1,27 @@
-"""Prompts as a run's data: read from a file or taken from tables of clips, embedded once, and served in batches."""
+"""Prompts as a run's data: read from a file, or taken from tables of clips."""
 
 import dataclasses
 import json
 import logging
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import write_text
+from mindone_opensora.base.files import atomic_path, write_text
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.dataset import Dataset, Part
-from mindone_opensora.data.loader import LoadedBatch
 from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.data.trigger import has_placeholder, with_trigger
+from mindone_opensora.media.source import BadClip
 from mindone_opensora.modeling.diffusion import DiffusionModel
-from mindone_opensora.modeling.request import REFERENCES, Files, SampleRequest
+from mindone_opensora.modeling.request import REFERENCES, SampleRequest
 from mindone_opensora.sampling.prompt_files import prompt_rows
-from mindone_opensora.sampling.prompts import references_of, split_json, split_paths
+from mindone_opensora.sampling.prompts import add_suffixes, references_of, split_json, split_paths
 from mindone_opensora.sampling.requests import numbered
-from mindone_opensora.training.cached import StoredTexts
 
 log = logging.getLogger(__name__)
 
@@ -39,22 +36,34 @@ class PromptSet(Dataset):
     requests: Sequence[SampleRequest] = ()
     held_out: Sequence[SampleRequest] = ()
     footage: Dataset | None = None
+    seed: int = 0
 
     def with_files(self, request: SampleRequest, model: DiffusionModel, folder: Path) -> SampleRequest:
-        """Add what the model's conditions need of the request's clip, which they may write into the folder."""
+        """Add what the model's conditions take from the request's clip, which they may write into the folder."""
         if self.footage is None:
             return request
-        examples = [each.example(self.footage, request.number, folder, request.number) for each in model.conditions]
-        files: Files = {key: own[key] for own in examples for key in own}
+        draw, files = generator(self.seed, "examples", request.number).random(), dict[str, tuple[Path, ...]]()
+        for condition in (each for each in model.conditions if draw < each.example_share):
+            files |= condition.example(self.footage, request.number, folder, request.number)
         return numbered([request._replace(files=files)])[0]
 
     def write_held_out(self, model: DiffusionModel, output: Path) -> None:
-        """As a file of prompts, which `evaluate` and `sample` read."""
+        """As a file of prompts, which `evaluate` and `sample` read. Its images are copies, so the run may move."""
         lines = []
-        for request in (self.with_files(each, model, output) for each in self.held_out):
-            files = {key: ";".join(str(path.absolute()) for path in paths) for key, paths in request.files.items()}
-            strategy = {"mask_strategy": request.strategy} if request.strategy else {}
-            lines.append(json.dumps({"prompt": request.prompt, **files, **strategy}) + "\n")
+        for number, request in enumerate(self.held_out):
+            try:
+                request = self.with_files(request, model, output)
+            except BadClip as error:
+                log.warning("A held-out prompt is left out: %s", error.message)
+                continue
+            row = {"prompt": request.prompt} | ({"mask_strategy": request.strategy} if request.strategy else {})
+            for key, paths in request.files.items():
+                names = [f"held_out/{number}-{key}-{place}{path.suffix}" for place, path in enumerate(paths)]
+                for path, name in zip(paths, names, strict=True):
+                    with atomic_path(output / name) as temporary:
+                        shutil.copyfile(path, temporary)
+                row[key] = ";".join(names)
+            lines.append(json.dumps(row) + "\n")
         if lines:
             write_text(output / HELD_OUT_FILE, "".join(lines))
 
@@ -89,8 +98,14 @@ def open_prompt_set(config: DiffusionConfig) -> PromptSet:
         raise UserError("A student learns at one size, and image_size is not set.", "Set image_size and num_frames.")
     if options.prompt_path:
         requests = _in_file(Path(options.prompt_path), data.trigger_word)
+        if data.trigger_word:
+            log.info("Every prompt gets the trigger word %s, unless you pass --trigger_word None.", data.trigger_word)
     elif data.csv_path or data.datasets:
         footage = load_training_set(config)
+        if any(each.repeats != 1 or each.weight != 1 for each in footage.details.values()) or any(
+            each.num_repeats or each.loss_weight != 1 for each in data.each_dataset()
+        ):
+            log.warning("Repeats and weights have no effect: a student learns from each caption alike.")
         captions = ((clip, text) for clip in range(len(footage)) for text in footage.captions_of(clip))
         requests = [SampleRequest(text, (text,), {}, number=clip) for clip, text in captions]
     else:
@@ -108,42 +123,18 @@ def open_prompt_set(config: DiffusionConfig) -> PromptSet:
         names = [footage.name(each.number) for each in requests]
     # None of the options that cut clips into windows applies.
     source = options.prompt_path or data.csv_path or "the datasets"
-    plain = type(data)(csv_path=source, **data.model_dump(include={"image_size", "num_frames", "batch_size"}))
+    plain = type(data)(
+        csv_path=source, **data.model_dump(include={"image_size", "num_frames", "batch_size", "max_lost_share"})
+    )
     return PromptSet(
         root=Path(),
         names=names,
-        captions=[request.prompt for request in requests],
+        captions=[add_suffixes(request.prompt, options.aes) for request in requests],
         sizes=np.tile(np.array([data.num_frames, *data.image_size], np.int32), (len(requests), 1)),
         rejected=footage.rejected if footage else [],
         parts=(Part(plain, range(len(requests)), footage.rejected if footage else []),),
         requests=requests,
         held_out=held_out,
         footage=footage,
+        seed=config.run.seed,
     )
-
-
-class PromptLoader:
-    """It stands in for the loader of clips, and can tell which batches come next."""
-
-    def __init__(self, prompts: PromptSet, texts: StoredTexts, ahead: int) -> None:
-        self.prompts, self.texts, self.ahead = prompts, texts, ahead
-        self._waiting: deque[MicroBatch] = deque()
-
-    def _batch(self, micro: MicroBatch) -> LoadedBatch:
-        names, captions = ([each[row] for row in micro.clips] for each in (self.prompts.names, self.prompts.captions))
-        text = list(map(self.texts.read, captions))
-        return LoadedBatch(micro, micro.clips, names, captions, np.zeros(len(names), np.float32), text=text)
-
-    def load(self, micro_batches: Iterable[MicroBatch]) -> Iterator[LoadedBatch]:
-        planned = iter(micro_batches)
-        self._waiting = deque(islice(planned, self.ahead + 1))
-        while self._waiting:
-            yield self._batch(self._waiting.popleft())
-            self._waiting.extend(islice(planned, 1))
-
-    def load_without(self, micro: MicroBatch, failed: dict[str, str]) -> LoadedBatch:
-        """It reads no clips, so none has failed."""
-        return self._batch(micro)
-
-    def upcoming(self) -> Iterator[LoadedBatch]:
-        return map(self._batch, list(self._waiting))

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.few_steps import SCHEDULES, FewSteps
 from mindone_opensora.weights.expert_names import telling_name
-from mindone_opensora.weights.formats import Format
+from mindone_opensora.weights.formats import Fields, Format
 from mindone_opensora.weights.identify import recognise
 from mindone_opensora.weights.run import sampling_defaults
 from mindone_opensora.weights.store import Weights
@@ -31,3 +31,8 @@ def few_steps_of(weights: Weights, adapts: Format | None = None) -> FewSteps | N
         if (pattern := of_loras if adapts else of_models) and re.search(pattern, name):
             return SCHEDULES[schedule]
     return None
+
+
+def recorded(few_steps: FewSteps | None) -> Fields:
+    """Return what a config says of it."""
+    return {FEW_STEPS: few_steps.model_dump(mode="json")} if few_steps else {}

@@ -15,9 +15,9 @@ from mindone_opensora.weights.lora.kept import (
     BASE_LORAS,
     Lora,
     base_loras,
+    check_bases,
     merged_into,
     open_lora,
-    warn_of_missing_bases,
 )
 from mindone_opensora.weights.run import expert_sources, sampling_defaults
 from mindone_opensora.weights.sources import open_weights
@@ -106,6 +106,6 @@ def open_model(source: str | Path, lora: Paths = None, strength: Strengths | Non
     loras = open_loras(weights, own, lora, strength, ema)
     if not loras and strength is not None and strengths_for(1, strength) != [1]:
         raise UserError("lora_strength is set, and there is no LoRA.", "Name one in lora_path.")
-    warn_of_missing_bases(loras, [own] if own else [])
+    check_bases(loras, [own] if own else [])
     refuse_both_sides(weights, [adapter for adapter, _ in loras], "Merge each LoRA into its own expert.")
     return merge_all(weights, loras)

@@ -10,13 +10,14 @@ import pytest
 import yaml
 from safetensors import safe_open
 
-from mindone_opensora import Pipeline, read_clip
+from mindone_opensora import Pipeline, UserError, read_clip, save_video
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.cli.main import main
 from mindone_opensora.config.load import Layer, dump, resolve_training
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import Checkpoint, checkpoint_path
+from tests import wan_pipelines
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, STEPS, Job, assert_equivalent, assert_identical, logged, tensors_of
 from tests.everyday import odd_lora, pair_of_experts
@@ -123,6 +124,8 @@ def test_the_run_and_its_files_are_sampled_as_its_preview_without_a_flag(done, p
         assert "noise levels 1, 0.9375" in safe_open(file, "numpy").metadata()["modelspec.usage_hint"]
     exact = pipeline("a kite", lora_path=sorted(tmp_path.glob("file_*")))
     rounded = pipeline("a kite", lora_path=sorted(done.glob(f"loras/*{STEPS}_*")))
+    with pytest.raises(UserError, match="would count twice"):
+        pipeline("a kite", lora_path=[given / "kite.safetensors", *sorted(tmp_path.glob("file_*"))])
     assert np.abs(exact.astype(int) - rounded).mean() < 1 < np.abs(exact.astype(int) - pipeline("a kite")).mean()
 
 
@@ -153,6 +156,34 @@ def test_a_teacher_without_guidance_gives_a_new_student_nothing_to_learn(done, t
     job.run(jobs.alone)
     assert logged(job / "unguided", "grad_norm") == logged(job / "unguided", "loss") == [0, 0]
     assert min(logged(job / "guided", "grad_norm")) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["i2v", "ti2v"])
+def test_image_to_video_learns_from_its_images_and_is_evaluated_after_a_move(kind, script, tmp_path, graph_mode):
+    """The images are wider than the videos."""
+    wan_pipelines.saved(kind, tmp_path / "teacher")
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        for number in range(20):
+            pixels = np.random.default_rng([ord(name), number]).integers(256, size=(1, 4, 12, 3), dtype=np.uint8)
+            save_video(pixels.repeat(8, 1).repeat(8, 2), tmp_path / name / f"{number}.png")
+        rows = [f"a {'c' * number},{number}.png" for number in range(20)]
+        (tmp_path / name / "prompts.csv").write_text("\n".join(["prompt,image_path", *rows]))
+        flags = (
+            "--train_steps 1 --critic_updates 1 --lora_rank 2 --image_size 32 32 --num_frames 5 --use_recompute False"
+        )
+        paths = ("--prompt_path", tmp_path / name / "prompts.csv", "--output_path", tmp_path / f"run-{name}")
+        script("distill", flags, "--ckpt_path", tmp_path / "teacher", *paths)
+    assert logged(tmp_path / "run-a", "loss") != logged(tmp_path / "run-b", "loss")
+    shutil.rmtree(tmp_path / "a")
+    run = (tmp_path / "run-a").rename(tmp_path / "moved")
+    script("evaluate", "--sampling_steps 2 --num_samples 2", run)
+    script(
+        "sample", "--prompt_path", run / "held_out_prompts.jsonl", "--ckpt_path", run, "--output_path", tmp_path / "out"
+    )
+    evaluated, sampled = read_clip(run / "evaluation/run-1-step-00000001/000.mp4"), next(tmp_path.glob("out/*.mp4"))
+    assert np.abs(evaluated.astype(int) - read_clip(sampled)).max() <= 1
 
 
 @pytest.mark.long

@@ -1,19 +1,29 @@
 """`distill` makes a run's config of its teacher, reads its prompts, and refuses what it cannot do."""
 
 import json
+import logging
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from mindone_opensora import UserError
+from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, flat_settings, read_layers, resolve_training
+from mindone_opensora.data.batching import MicroBatch
+from mindone_opensora.data.items import Items
+from mindone_opensora.data.losses import require_most_of_each_table
 from mindone_opensora.families.opensora import stdit2, stdit3
 from mindone_opensora.training.objectives.objective import open_objective, open_training_set
+from mindone_opensora.training.prompt_loader import PromptLoader
 from tests import saved_runs
 from tests.distributed.jobs import TABLE
 from tests.everyday import PIPELINE, odd_lora, pair_of_experts
 from tests.small_models import ENCODERS, write_model
+from tests.unit.test_datasets import fill_folder
+from tests.unit.test_few_steps import settings_of
 
 
 @pytest.fixture
@@ -74,11 +84,68 @@ def test_a_lora_for_the_second_expert_stays_with_it(settings, tmp_path):
     }
 
 
+def test_a_lora_run_as_the_second_expert_brings_its_lora(settings, tmp_path):
+    pair = pair_of_experts(tmp_path / "pair")
+    saved_runs.train(run := tmp_path / "run", model_path=str(pair), expert="low", trigger_word="sks")
+    found = settings("--ckpt_path", pair / "transformer", "--ckpt_path_2", run, "--model_path", pair)
+    assert (found["base_lora_path"], found["base_lora_path_2"]) == ([], [str(run / "checkpoints/step-00000001")])
+    assert found["pretrained_model_path_2"] == str(pair / "transformer_2")
+
+
+def test_the_student_practises_its_teachers_trigger_word_and_score(settings, tmp_path):
+    saved_runs.train(run := tmp_path / "run", trigger_word="sks")
+    assert settings("--ckpt_path", run)["trigger_word"] == "sks"
+    assert settings("--trigger_word None --ckpt_path", run)["trigger_word"] is None
+    (tmp_path / "prompts.txt").write_text("a kite")
+    found = settings(
+        "--prompt_path", tmp_path / "prompts.txt", "--ckpt_path", write_model(stdit3.PRESETS, tmp_path / "m")
+    )
+    config = resolve_training([Layer("The test", found | ENCODERS)])
+    assert open_training_set(config).captions == ["a kite aesthetic score: 6.5."]
+    assert open_objective(config).record_at(BatchShape(1, 1, 16, 16))["aes"] == 6.5
+
+
+@pytest.mark.parametrize("how", ["base_lora_path", "initial_lora_path", "in full"])
+def test_a_run_on_distilled_weights_keeps_their_steps_and_warns(how, tmp_path, caplog):
+    speed_up = str(odd_lora(tmp_path / "lightx2v.safetensors"))
+    own = {"base_lora_path": speed_up, "lora_rank": None} if how == "in full" else {how: speed_up}
+    with caplog.at_level(logging.WARNING, "mindone_opensora"):
+        for steps in (1, 2):
+            saved_runs.train(tmp_path / "run", steps=steps, **own)
+    assert "undoes a distillation" in caplog.text and settings_of(tmp_path / "run").steps == 4
+
+
+def test_a_table_may_lose_as_many_rows_as_the_run_allows():
+    config = config_of(csv_path=TABLE, max_lost_share=0.4)
+    prompts = open_training_set(config)
+    require_most_of_each_table(Items(prompts, config.data))
+    assert len(prompts.rejected) > len(prompts) / 9
+
+
+def test_the_5b_starts_from_its_share_of_a_tables_clips_and_a_bad_one_is_replaced(tmp_path):
+    fill_folder(tmp_path / "clips", [1] * 19, "a {}")
+    own = {"family": "wan", "csv_path": str(tmp_path / "clips"), "first_frame_probability": 0.5, "num_frames": 5}
+    layers = [*read_layers("wan/tiny-ti2v"), *read_layers("distillation/base")]
+    config = resolve_training([*layers, Layer("The test", own | {"image_size": [32, 32]})])
+    prompts, model = open_training_set(config), open_objective(config).model
+    with_files = partial(prompts.with_files, model=model, folder=tmp_path / "run")
+    started = [row for row, request in enumerate(prompts.requests) if with_files(request).references]
+    assert 4 < len(started) < 15
+    prompts.footage.path(bad := started[0]).write_bytes(b"cut short")
+    loader = PromptLoader(prompts, SimpleNamespace(read=len), with_files, ahead=0)
+    (batch,) = loader.load([MicroBatch(0, 0, (5, 32, 32), (bad,))])
+    assert (batch.clips, list(dict(batch.failures))) == ((bad + 1,), [prompts.names[bad]])
+
+
 def test_a_teacher_that_cannot_teach_is_refused(script, tmp_path):
     def error(*words):
-        return script("distill", "--prompt_path x --output_path", tmp_path / "out", *words, status=2).err
+        return script("distill", "--output_path", tmp_path / "out", "--prompt_path", prompts, *words, status=2).err
 
-    assert "There is no teacher" in error()
+    (prompts := tmp_path / "prompts.txt").write_text("a kite")
+    (tmp_path / "mine.yaml").write_text("base_lora_path: style.safetensors")
+    assert "There is no teacher" in error() and "There is no teacher" in error("--model_path", PIPELINE)
+    assert "would replace a part of the teacher" in error("--ckpt_path", PIPELINE, "--base_lora_path", "x")
+    assert "Give its LoRAs as lora_path" in error("--ckpt_path", PIPELINE, "-c", tmp_path / "mine.yaml")
     assert "there is no ckpt_path" in error("--lora_path", "x")
     assert "Only a flow" in error("--ckpt_path", write_model(stdit2.PRESETS, tmp_path / "model"))
     assert "distilled already" in error(
@@ -86,7 +153,7 @@ def test_a_teacher_that_cannot_teach_is_refused(script, tmp_path):
     )
     assert "another family" in error("--ckpt_path", PIPELINE, "-c", "opensora-v1-2/tiny")
     assert "less than or equal to 16" in error("--ckpt_path", PIPELINE, "--steps", "1000")
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.glob("out/[!.]*"))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +162,7 @@ def test_a_teacher_that_cannot_teach_is_refused(script, tmp_path):
         ({"expert": "high"}, "without the other"),
         ({"val_csv_path": "x"}, "no loss tells"),
         ({"initial_lora_path": "x"}, "begins as its teacher"),
+        ({"high_noise_steps": 10}, "has no experts"),
         ({"lora_rank": None}, "have no rank"),
         ({"expert": "both", "sampler": "renoise"}, "without new noise"),
         ({"expert": "both", "steps": 1}, "a step each"),
@@ -128,3 +196,8 @@ def test_plan_gives_hours_and_memory_without_weights(script, tmp_path):
     assert lora["peak_gib"] + 1 < student["peak_gib"] < 24 and own["encoders"] == []
     assert 8 < 5 * student["estimated_seconds"] / lora["estimated_seconds"] < 12  # a cycle, in ordinary steps
     assert own["job"]["estimated_hours"] == pytest.approx(5000 * student["estimated_seconds"] / 3600, rel=0.01)
+    assert json.loads(script("plan", "--json --steps 2 --ckpt_path", PIPELINE).out)["buckets"][0]["shape"] == [
+        81,
+        480,
+        832,
+    ]

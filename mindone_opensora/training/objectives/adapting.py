@@ -12,8 +12,10 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.start_loras import StartLoras
 from mindone_opensora.weights import lora
+from mindone_opensora.weights.distilled import few_steps_of, recorded
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import continuing, kept
+from mindone_opensora.weights.lora.files import format_of_lora
 from mindone_opensora.weights.store import Weights
 
 log = logging.getLogger(__name__)
@@ -55,4 +57,6 @@ def adapted(adapters: Adapters, base: Weights, loras: StartLoras, seed: int) -> 
             log.info("The LoRA's changes to %s stay in it as they are, untrained.", names)
             merged.append((carried, 1.0))
     config = lora.adapter_config(base, list(adapters.layers), adapters.rank, adapters.alpha) | loras.record
+    if loras.continued:
+        config |= recorded(few_steps_of(loras.continued, format_of_lora(loras.continued)))
     return Adapted(start, loading.completed(kept.merged_into(base, merged), adapters.base), config)

@@ -1,6 +1,7 @@
 """The objective of all diffusion families: predict the process's target from noised latents."""
 
 import dataclasses
+import logging
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -31,21 +32,25 @@ from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.autoencoder import sample_latents
 from mindone_opensora.modeling.diffusion import Clips, DiffusionModel
 from mindone_opensora.modeling.start import Start
-from mindone_opensora.modeling.start_loras import StartLoras, open_start_loras
+from mindone_opensora.modeling.start_loras import StartLoras, few_steps_at, open_start_loras
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.card_model import CardModel
 from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, as_on_a_card, require_half_precision
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Passes
+from mindone_opensora.sampling.few_steps import brought_by
 from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
 from mindone_opensora.training.objectives.adapting import Layout, adapted, layout_of
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
 from mindone_opensora.training.objectives.preservation import Preservation, check_preservation, preserved_inputs
 from mindone_opensora.training.previews import Previews, asked_for
+from mindone_opensora.weights.distilled import recorded
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.lora import kept
+
+log = logging.getLogger(__name__)
 
 SHORT_TEXT = 64  # tokens
 
@@ -68,7 +73,6 @@ class Denoising(Objective):
         self.model.conditions = [*self.model.conditions, self.loss_mask]
         self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
-        self.few_steps: FewSteps | None = None  # in which the run's result is sampled, if it is a student
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
         self._held_out_texts: dict[tuple[str, ...], list[np.ndarray]] = {}
@@ -77,6 +81,17 @@ class Denoising(Objective):
     @cached_property
     def start_loras(self) -> dict[str, StartLoras]:
         return {name: open_start_loras(start, self.model.architecture) for name, start in self.starts.items()}
+
+    @cached_property
+    def few_steps(self) -> FewSteps | None:
+        """The schedule on which the run's result is sampled, if it is distilled."""
+        found = brought_by([few_steps_at(start, self.start_loras[name]) for name, start in self.starts.items()])
+        if found:
+            log.warning(
+                "The run starts from distilled weights, and keeps their few steps. Training slowly undoes a "
+                "distillation, so it is safer to train the plain model, and to add the speed-up in sampling."
+            )
+        return found
 
     @cached_property
     def layout(self) -> Layout:
@@ -106,9 +121,10 @@ class Denoising(Objective):
         if config.model.base_lora_path and not (self.start.resumed or self.start.config.source()):
             raise UserError("base_lora_path needs a model to go into.", "Set pretrained_model_path.")
         self.model.check_shapes(shapes)
+        few_steps = self.few_steps
         if not self.previews and (asked := asked_for(config.preview, config.data, self.model)):
             record = self.record_at(shapes[0])
-            self.previews = Previews(self.model, asked, config.preview, record, {"seed": self.seed}, self.few_steps)
+            self.previews = Previews(self.model, asked, config.preview, record, {"seed": self.seed}, few_steps)
         self.build_network(kernels.PORTABLE)  # finds a misspelt LoRA target, and allocates nothing
 
     def keep_starts(self, world: Group) -> None:
@@ -196,7 +212,7 @@ class Denoising(Objective):
             merged = kept.merged_into(pretrained, list(loras.merged))
             fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(merged, start.shapes)
             start = loading.completed(fitted, self.network, tuple(fresh), self.seed)
-        config = loading.describe_architecture(model.architecture)
+        config = loading.describe_architecture(model.architecture) | recorded(self.few_steps)
         return Networks({name: Trained(loss, loss.inputs, self.network, start, config, loss.details)})
 
     def _moments(self, batch: LoadedBatch, rng: np.random.Generator) -> np.ndarray:

@@ -29,8 +29,9 @@ from mindone_opensora.diffusion.solvers import Predict, where_frames
 from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import Prompts
+from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
 from mindone_opensora.modeling.request import Files, SampleBatch, SampleRequest, SampleSettings
+from mindone_opensora.modeling.start_loras import few_steps_at
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.planning.setup import Passes
 from mindone_opensora.sampling.requests import check_requests, numbered
@@ -40,8 +41,9 @@ from mindone_opensora.training.cached import StoredTexts
 from mindone_opensora.training.objectives.adapting import adapted
 from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Trained, under, with_prefix
-from mindone_opensora.training.prompt_sets import PromptLoader, PromptSet
-from mindone_opensora.weights.distilled import FEW_STEPS
+from mindone_opensora.training.prompt_loader import PromptBatch, PromptLoader
+from mindone_opensora.training.prompt_sets import PromptSet
+from mindone_opensora.weights.distilled import recorded
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
 
@@ -62,13 +64,16 @@ def _refuse_what_cannot_apply(config: DiffusionConfig) -> None:
         )
     if config.preserves:
         raise UserError("preservation_weight is set, and a student learns from its teacher alone.", "Unset it.")
+    if config.distillation_options().high_noise_steps and not config.model.side():
+        raise UserError("high_noise_steps is set, and the model has no experts.", "Unset it.")
     if config.model.side() in ("high", "low"):
         raise UserError("One expert cannot be distilled without the other.", "Pass --expert both.")
 
 
-def _mention_options_of_denoising(config: DiffusionConfig, remembered: Fields) -> None:
+def _mention_options_of_denoising(config: DiffusionConfig, model: DiffusionModel) -> None:
+    used = {*model.record(), *(name for condition in model.conditions for name in condition.example_options)}
     for section in (part for _, part in config if isinstance(part, DropoutConfig)):
-        for name in section.model_dump(exclude_defaults=True, exclude=set(remembered)):
+        for name in section.model_dump(exclude_defaults=True, exclude=used):
             log.warning("%s has no effect in distillation.", name)
 
 
@@ -83,8 +88,9 @@ class Distillation(Denoising):
         self.options = self.config.distillation_options()
         self.few_steps = self.schedule = self.options.schedule()
         self.phases = {"denoiser": Phase.whole(self.schedule)}  # by the students' names
-        self.prompts: PromptSet | None = None
-        self._runs_the_vae = any(condition.required for condition in self.model.conditions)
+        self.loader: PromptLoader | None = None
+        self.batches_ahead = 0  # of which the loader can tell
+        self._runs_the_vae = any(condition.example_share for condition in self.model.conditions)
         self._output = Path(str(self.config.run.output_path))
 
     def _sampling(self, shape: BatchShape) -> SampleConfig:
@@ -101,19 +107,23 @@ class Distillation(Denoising):
         self._settings: SampleSettings = settings_of(config.sampling, config.video, self.model)
         self._conditioning, self._negative = config.conditioning, negative_prompt_of(config.sampling, self.model)
 
+    def record_at(self, typical: BatchShape) -> Fields:
+        return super().record_at(typical) | self.options.model_dump(include={"aes"}, exclude_none=True)
+
     def is_stored(self, kind: str) -> bool:
         return kind == "text" or not self._runs_the_vae
 
     def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
         assert isinstance(dataset, PromptSet)
         footage = super().with_companions(dataset.footage, data) if dataset.footage else None
-        self.prompts = dataclasses.replace(dataset, footage=footage)
-        return self.prompts
+        return dataclasses.replace(dataset, footage=footage)
 
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         assert isinstance(dataset, PromptSet)
         super().check_settings(dataset, shapes)
-        _mention_options_of_denoising(self.config, self.model.record())
+        if any(few_steps_at(start, self.start_loras[name]) for name, start in self.starts.items()):
+            raise UserError("The teacher is distilled already, or has a speed-up LoRA.", "Name the plain model.")
+        _mention_options_of_denoising(self.config, self.model)
         self._set_size(shapes[0])
         if not dataset.footage:
             requests = [*dataset.requests, *dataset.held_out]
@@ -139,7 +149,9 @@ class Distillation(Denoising):
 
     def open_loader(self, dataset: Dataset, data: DataConfig, seed: int) -> AbstractContextManager[BatchSource]:
         assert isinstance(dataset, PromptSet)
-        return nullcontext(PromptLoader(dataset, self.texts, ahead=0))
+        with_files = partial(dataset.with_files, model=self.model, folder=self._output)
+        self.loader = PromptLoader(dataset, self.texts, with_files, self.batches_ahead)
+        return nullcontext(self.loader)
 
     def build_network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters]:
         network = loading.build_network(self.model.architecture, kernel_set, sequence)
@@ -174,7 +186,7 @@ class Distillation(Denoising):
             matching.inputs,
             self.learners[STUDENT],
             start,
-            config | {FEW_STEPS: self.schedule.model_dump(mode="json")},
+            config | recorded(self.schedule),
             is_due=lambda update: update % every == 0,
             own_updates=lambda updates: updates // every,
             inputs_for=partial(self._inputs, name, STUDENT),
@@ -240,17 +252,14 @@ class Distillation(Denoising):
         self.switch_to(role)
         return prepared | inputs
 
-    @cached_property
-    def _negative_text(self) -> np.ndarray | None:
+    def _negative_text(self, batch: LoadedBatch) -> np.ndarray | None:
         if self._negative is None:
             return None
-        return self.texts.read(self._negative) if self.prompts else made_up_captions(self.model, 1)[0]
+        return self.texts.read(self._negative) if isinstance(batch, PromptBatch) else made_up_captions(self.model, 1)[0]
 
-    def _requests(self, batch: LoadedBatch) -> list[SampleRequest]:
-        if self.prompts and any(batch.names):
-            return [
-                self.prompts.with_files(self.prompts.requests[row], self.model, self._output) for row in batch.clips
-            ]
+    def _requests(self, batch: LoadedBatch) -> Sequence[SampleRequest]:
+        if isinstance(batch, PromptBatch):
+            return batch.requests
         return numbered([SampleRequest("", ("",), self._blank_files)] * len(batch.clips))
 
     @cached_property
@@ -276,7 +285,7 @@ class Distillation(Denoising):
             raise UserError("A mask_strategy has an edit ratio, which a student cannot learn.", "Leave the ratio out.")
         assert batch.text is not None
         length = None if self._dynamic else model.architecture.model_max_length
-        inputs, negative = model.sampling_inputs(settings, Prompts(batch.text, self._negative_text, length))
+        inputs, negative = model.sampling_inputs(settings, Prompts(batch.text, self._negative_text(batch), length))
         return (
             inputs | with_prefix(_NEGATIVE, negative) | given | {"x_mask": edit_ratios == 1, "place": np.array(place)}
         )

@@ -4,24 +4,19 @@ The low-noise student begins where the high-noise one ends. So in its phase the 
 its steps for the next batches. Those follow from its weights and the batches, so no checkpoint holds them.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.few_steps import shifted
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.loader import BatchSource
 from mindone_opensora.diffusion.matching import HIGHEST_LEVEL, Origin, Phase
 from mindone_opensora.training.objectives.distillation import CRITIC, STUDENT, Distillation
 from mindone_opensora.training.objectives.expert_pair import starts_of_experts
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Trained
-from mindone_opensora.training.prompt_sets import PromptLoader, PromptSet
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.run import SIDES
 from mindone_opensora.weights.store import Weights
@@ -45,7 +40,7 @@ class PhasedDistillation(Distillation):
                 "Lower level_shift or the sigmas.",
             )
         self.high_steps = self._first_phase(resumed or {})
-        self._loader: PromptLoader | None = None
+        self.batches_ahead = config.model.turn_length() * config.optimizer.gradient_accumulation_steps - 1
         self._handed_over: dict[tuple[int, ...], np.ndarray] = {}  # by the batches' places
 
     def _first_phase(self, resumed: Fields) -> int:
@@ -83,12 +78,6 @@ class PhasedDistillation(Distillation):
             trained[f"{side}_{CRITIC}"] = self._in_its_phase(side, critics[side], base)._replace(serves=side)
         return Networks(trained, [Frozen(self.learners[STUDENT].base, bases[0])])
 
-    def open_loader(self, dataset: Dataset, data: DataConfig, seed: int) -> AbstractContextManager[BatchSource]:
-        assert isinstance(dataset, PromptSet)
-        batches = self.config.model.turn_length() * self.config.optimizer.gradient_accumulation_steps
-        self._loader, self._handed_over = PromptLoader(dataset, self.texts, ahead=batches - 1), {}
-        return nullcontext(self._loader)
-
     def _bring_in(self, side: str) -> None:
         assert self.bring_in
         self.bring_in(side)
@@ -100,10 +89,11 @@ class PhasedDistillation(Distillation):
         return high.rollout(self.predictor(STUDENT, prepared), origin, len(high.sigmas) - 1, rng)[1]
 
     def _handover(self, prepared: Batch) -> np.ndarray:
-        if (place := tuple(prepared["place"].tolist())) not in self._handed_over:
+        place = tuple(prepared["place"].tolist())
+        if place not in self._handed_over or not self.loader:  # blank batches all have one place
             self._bring_in("high")
             self._handed_over = {place: self._high_steps_of(prepared)}
-            for batch in self._loader.upcoming() if self._loader else ():
+            for batch in self.loader.upcoming() if self.loader else ():
                 self._handed_over[batch.micro.epoch, batch.micro.index] = self._high_steps_of(self.conditions_of(batch))
         return self._handed_over[place]
 

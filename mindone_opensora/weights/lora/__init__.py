@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.weights.distilled import FEW_STEPS, few_steps_of
+from mindone_opensora.weights.distilled import few_steps_of, recorded
 from mindone_opensora.weights.hubs import absolute_source
 from mindone_opensora.weights.identify import named_class, recognise
 from mindone_opensora.weights.places import is_unknown
@@ -177,6 +177,6 @@ def merge(base: Weights, adapter: Weights, strength: float = 1.0, original: Weig
     kind = {True: "EMA ", False: "plain ", None: ""}[adapter.ema]
     log.info("Merging the %sLoRA of %s into %d layers, at strength %g", kind, adapter.origin, len(layers), strength)
     config = {**base.config, "sampling_defaults": _remembered(adapter, base)}
-    if few_steps := (strength > 0 and few_steps_of(adapter, recognise(base.shapes))) or few_steps_of(base):
-        config[FEW_STEPS] = few_steps.model_dump(mode="json")
+    brought = few_steps_of(adapter, recognise(base.shapes)) if strength > 0 else None
+    config |= recorded(brought or few_steps_of(base))
     return dataclasses.replace(with_tensors(base, tensors), config=config, files=(*base.files, *adapter.files))

@@ -11,10 +11,11 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.weights import lora, run
+from mindone_opensora.weights.distilled import few_steps_of, recorded
 from mindone_opensora.weights.export import write_file
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hubs import absolute_source
-from mindone_opensora.weights.lora.files import is_lora_file, read_lora
+from mindone_opensora.weights.lora.files import format_of_lora, is_lora_file, read_lora
 from mindone_opensora.weights.places import is_unknown
 from mindone_opensora.weights.sources import open_weights
 from mindone_opensora.weights.store import Weights
@@ -22,6 +23,7 @@ from mindone_opensora.weights.store import Weights
 log = logging.getLogger(__name__)
 
 BASE_LORAS, INITIAL_LORA = "base_loras", "initial_lora"  # the keys of those entries
+JOINED_LORAS = "joined_loras"  # the digests of those that an exported student holds
 Lora = tuple[Weights, float]  # with its strength
 
 
@@ -48,6 +50,7 @@ def keep(adapter: Weights, entry: Fields, output: Path) -> None:
     path = output / run.START_LORAS / f"{entry['digest']}.safetensors"
     if not path.exists():
         config = {"architectures": [lora.LORA], "lora_alpha": adapter.config["lora_alpha"]}
+        config |= recorded(few_steps_of(adapter, format_of_lora(adapter)))
         write_file(adapter, config, path, "safetensors")
 
 
@@ -71,8 +74,20 @@ def base_loras(config: Fields, base: Weights | None) -> list[Lora]:
     return [reopen(entry, config, base) for entry in config.get(BASE_LORAS, ())]
 
 
-def warn_of_missing_bases(loras: Sequence[Lora], as_model: Sequence[Weights] = ()) -> None:
-    """A LoRA that is named as the model has brought those that it was trained on."""
+def _refuse_doubles(loras: Sequence[Lora], as_model: Sequence[Weights]) -> None:
+    held = {digest: adapter for adapter, _ in loras for digest in adapter.config.get(JOINED_LORAS, ())}
+    given = {_digest(adapter): adapter for adapter, strength in loras if strength} if held else {}
+    given |= {entry["digest"]: adapter for adapter in as_model for entry in adapter.config.get(BASE_LORAS, ())}
+    for digest in held.keys() & given.keys():
+        raise UserError(
+            f"{held[digest].origin} holds the LoRA of {given[digest].origin} already, which would count twice.",
+            "Give the student with the plain model alone.",
+        )
+
+
+def check_bases(loras: Sequence[Lora], as_model: Sequence[Weights] = ()) -> None:
+    """Each LoRA that another was trained on should be there once. One named as the model has brought its own."""
+    _refuse_doubles(loras, as_model)
     needed = [(adapter, entry) for adapter, _ in loras for entry in adapter.config.get(BASE_LORAS, ())]
     present = {entry["digest"] for adapter in as_model for entry in adapter.config.get(BASE_LORAS, ())}
     if any(entry["digest"] not in present for _, entry in needed):
@@ -84,8 +99,8 @@ def warn_of_missing_bases(loras: Sequence[Lora], as_model: Sequence[Weights] = (
 
 
 def merged_into(base: Weights, loras: list[Lora]) -> Weights:
-    """They count as a part of the model, so their own runs' settings do not."""
+    """They count as a part of the model, so their own runs' settings do not. A schedule does."""
     merged = base
     for adapter, strength in loras:
         merged = lora.merge(merged, adapter, strength, base)
-    return dataclasses.replace(merged, config=base.config)
+    return dataclasses.replace(merged, config=base.config | recorded(few_steps_of(merged)))

@@ -10,7 +10,7 @@ from mindone_opensora.weights.export import in_type
 from mindone_opensora.weights.lora.continuing import without_padding
 from mindone_opensora.weights.lora.files import format_of_lora, write_comfy_lora, write_own_lora
 from mindone_opensora.weights.lora.joining import joined
-from mindone_opensora.weights.lora.kept import BASE_LORAS, INITIAL_LORA, base_loras
+from mindone_opensora.weights.lora.kept import BASE_LORAS, INITIAL_LORA, JOINED_LORAS, base_loras
 from mindone_opensora.weights.places import for_display
 from mindone_opensora.weights.run import Checkpoint
 from mindone_opensora.weights.store import Weights, with_tensors
@@ -22,11 +22,12 @@ def _with_its_teachers(student: Weights) -> Weights:
     """A student is of no use without the LoRAs that its teacher had."""
     tensors, rank = joined([*base_loras(student.config, None), (student, 1.0)])
     config = {name: value for name, value in student.config.items() if name not in (BASE_LORAS, "kept_loras")}
+    config[JOINED_LORAS] = [entry["digest"] for entry in student.config[BASE_LORAS]]
     return dataclasses.replace(with_tensors(student, tensors), config=config | {"r": rank, "lora_alpha": rank})
 
 
 def as_published(adapter: Weights) -> Weights:
-    if FEW_STEPS in adapter.config and BASE_LORAS in adapter.config:
+    if {FEW_STEPS, BASE_LORAS} <= adapter.config.keys() and INITIAL_LORA not in adapter.config:
         return _with_its_teachers(adapter)
     return without_padding(adapter) if INITIAL_LORA in adapter.config and _checkpoint_of(adapter) else adapter
 
@@ -42,16 +43,27 @@ def _name(found: Checkpoint) -> str:
     )
 
 
+def trigger_words(weights: Weights) -> list[str]:
+    """Return those of the run, if these are the weights of one."""
+    data = found.record["config"].get("data", {}) if (found := _checkpoint_of(weights)) else {}
+    subjects = [data | entry for entry in data.get("datasets") or [{}] if not entry.get("is_regularisation")]
+    return list(dict.fromkeys(filter(None, (each.get("trigger_word") for each in subjects))))
+
+
+def _usage_hint(adapter: Weights) -> str | None:
+    if not (few_steps := few_steps_of(adapter)):
+        return None
+    joined_in = " It holds its teacher's LoRAs, so do not add those." if JOINED_LORAS in adapter.config else ""
+    return f"Sample with {few_steps.describe()}, and with a guidance of 1.{joined_in}"
+
+
 def training_notes(adapter: Weights) -> dict[str, str]:
     """Under the keys of kohya's trainers and of the model specification. They hold no caption and no folder."""
     if not (found := _checkpoint_of(adapter)):
         return {}
     record, config = found.record, found.record["config"]
-    data, optimizer = config["data"], config["optimizer"]
-    subjects = [data | entry for entry in data.get("datasets") or [{}] if not entry.get("is_regularisation")]
-    triggers = list(dict.fromkeys(filter(None, (each.get("trigger_word") for each in subjects))))
+    optimizer, triggers = config["optimizer"], trigger_words(adapter)
     size = record["recipe"].get("image_size", ())
-    few_steps = few_steps_of(adapter)
     notes = {
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": f"{config['family']}/lora",
@@ -59,7 +71,7 @@ def training_notes(adapter: Weights) -> dict[str, str]:
         "modelspec.title": _name(found),
         "modelspec.resolution": "x".join(map(str, size[::-1])),
         "modelspec.trigger_phrase": ", ".join(triggers),
-        "modelspec.usage_hint": few_steps and f"Sample with {few_steps.describe()}, and with a guidance of 1.",
+        "modelspec.usage_hint": _usage_hint(adapter),
         "ss_tag_frequency": triggers and json.dumps({"trigger": dict.fromkeys(triggers, 1)}),
         "ss_output_name": _name(found),
         "ss_base_model_version": config["family"],
