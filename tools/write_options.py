@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mindone_opensora.base.files import write_text
 from mindone_opensora.base.registry import FAMILIES
-from mindone_opensora.config.load import options_of
+from mindone_opensora.config.load import Layer, options_of, train_schema
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.section import Section
@@ -38,6 +38,7 @@ def page() -> str:
     """An option that an earlier heading has shown is not repeated."""
     shown: set[tuple[str | None, str, str]] = set()
     parts = {f"`train` with `family: {name}`": FAMILIES[name].options for name in FAMILIES.built_in}
+    parts |= {"`distill`": train_schema([Layer("The page", {"objective": "distillation"})])}
     parts |= {"`sample`": SampleConfig, "`decode`": DecodeConfig}
     parts |= {"`reconstruct`": ReconstructConfig, "`prepare`": PrepareConfig, "`evaluate`": EvaluateConfig}
     return HEAD + "".join(f"\n## {title}\n{_tables(schema, shown)}" for title, schema in parts.items())

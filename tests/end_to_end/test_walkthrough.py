@@ -59,6 +59,8 @@ def test_the_commands_for_a_cpu_run(script, tmp_path, monkeypatch):
     assert (run / "best").resolve().name == f"step-{min(list(during)[1:], key=during.get):08d}"
     assert np.ptp(read_clip(next(tmp_path.glob("outputs/samples/*.mp4")))) > 0
     assert (run / "loras/lora-step00000020.safetensors").is_file()
+    (record,) = (json.loads(path.read_text()) for path in tmp_path.glob("outputs/quick/*.json"))
+    assert (record["computed_steps"], record["guidance"], record["schedule"]) == (4, 1, "student")
     assert {"1x32x64", "9x32x64"} == {entry["bucket"] for entry in read_metrics(run / "metrics.jsonl")}
 
 

@@ -27,6 +27,7 @@ SMALLER = {
     "cache": SIZES,
     "train": [*SIZES, "--train_steps", 4, "--val_steps", 2, "--warmup_steps", 0, "--start_learning_rate", 0.01],
     "evaluate": ["--sampling_steps", 2],
+    "distill": ["--train_steps", 5],
 }
 
 
@@ -85,6 +86,7 @@ def test_the_walkthrough_for_a_card_runs_on_a_pipeline_from_a_hub(user, tmp_path
     )
     video = read_clip(next(tmp_path.glob("outputs/samples/*.mp4")))
     assert video.shape == (9, 32, 64, 3) and video.std() > 1
+    assert read_clip(next(tmp_path.glob("outputs/quick/*.mp4"))).shape == video.shape
     for exported in ("adapter/pytorch_lora_weights.safetensors", "lora/loras/lora-step00000004.safetensors"):
         adapters = TensorFile(tmp_path / "outputs" / exported)
         assert len(adapters.shapes) == 40 and all(
