@@ -71,7 +71,7 @@ def test_height_and_width_are_image_size(capsys, command, section):
 @pytest.mark.parametrize(
     ("command", "flag", "meant"),
     [
-        ("sample", "sigmas", None),
+        ("sample", "omegas", None),
         ("train", "num_vectors", None),
         ("train", "weight", None),
         ("train", "vae_steps", None),
