@@ -98,7 +98,7 @@ def stand_ins(is_lora):
     parts = {"open_objective": Objective, "build_steps": build_steps, "Validation": Validation}
     with (
         patch.multiple("mindone_opensora.training.build", **parts),
-        patch("mindone_opensora.training.loop.Loader", Loader),
+        patch("mindone_opensora.training.objectives.objective.Loader", Loader),
     ):
         yield
 

@@ -16,7 +16,7 @@ from mindone_opensora.cli.purpose import (
     names_a_training_job,
     split_training_config,
 )
-from mindone_opensora.cli.teacher import with_any_teacher
+from mindone_opensora.cli.teacher import asks_for_help, with_any_teacher
 from mindone_opensora.config import dataset_files
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.distillation import DISTILLATION_CONFIG
@@ -91,7 +91,7 @@ def distill(parser: Parser, arguments: Sequence[str]) -> int | None:
     missing = UserError("There is no teacher.", "Name it in --ckpt_path, or resume with -c RUN/config.yaml.")
 
     def on_the_recipe(given: list[Layer]) -> list[Layer]:
-        if not given and not any(word.startswith(("-h", "--help", "--family")) for word in arguments):
+        if not (given or asks_for_help(arguments) or any(word.startswith("--family") for word in arguments)):
             raise missing
         return [*read_layers(DISTILLATION_CONFIG), *given]
 

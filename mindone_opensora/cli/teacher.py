@@ -12,6 +12,10 @@ _NAMES = ("ckpt_path", "ckpt_path_2", "lora_path", "lora_strength", "lora_path_2
 _OF_TRAINING = ("--pretrained_model_path", "--base_lora_", "--base_weights", "--dit")
 
 
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    return any(word == "-h" or word.startswith("--help") for word in arguments)
+
+
 def _teacher_in(parser: Parser, arguments: Sequence[str]) -> SamplingConfig | None:
     """Add those flags to the parser, and read them ahead of the others, since the teacher decides which there are."""
     early, fields = Parser("distill", add_help=False), SamplingConfig.model_fields
@@ -20,6 +24,8 @@ def _teacher_in(parser: Parser, arguments: Sequence[str]) -> SamplingConfig | No
             add_option(each, name, fields[name].annotation, str(fields[name].description))
     add_option(early, "model_path", str, "")  # which may supply the other expert
     values = vars(early.parse_known_args(arguments)[0])
+    if asks_for_help(arguments):
+        return None
     if "ckpt_path" not in values:
         if named := values.keys() & set(_NAMES):
             raise UserError(f"{min(named)} is set, and there is no ckpt_path.", "Name the model in --ckpt_path.")
