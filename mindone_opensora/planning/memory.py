@@ -27,6 +27,7 @@ from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 
 _WITHOUT_FAST_KERNELS = 1.3  # times the activations of a block
 _BEYOND_A_WHOLE_BLOCK = 5  # activations by which the working set grows if the last block is not recomputed
+_OF_A_FURTHER_LORA = 10  # activations in the working set; fitted to the dry run of a student and its critic
 MARGIN = 0.15  # of the cap, for what the dry run does not count
 
 
@@ -120,6 +121,7 @@ class DenoiserMemory:
         adapter_sets: int = 1,
     ) -> None:
         self.model, self.lora = model, lora
+        self._further_loras = adapter_sets - 1
         self._excess = 1.0 if is_fast else _WITHOUT_FAST_KERNELS
         parameters = named_parameters(held).values()
         self.parameters = adapter_sets * sum(parameter.size for parameter in parameters)
@@ -185,6 +187,7 @@ class DenoiserMemory:
         # Without recomputation, stage 3 keeps the whole weights for the backward pass.
         gathered = 2 * self.parameters + self._base_weights if setup.parts_from(3) > 1 else 0
         working, by_whole_block = one * held.working_set * self._excess, one * held.kept_by_a_block * self._excess
+        working += one * _OF_A_FURTHER_LORA * self._further_loras
         whole = by_whole_block * held.blocks + held.kept_text + gathered
         if kept.whole:  # the last block's activations are the working set
             working += one * _BEYOND_A_WHOLE_BLOCK - by_whole_block

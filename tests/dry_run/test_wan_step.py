@@ -34,7 +34,7 @@ def test_both_experts_take_no_more_of_the_card_than_one():
 
 @pytest.mark.long
 def test_distillation_holds_no_more_in_its_second_cycle_and_plan_knows_its_memory():
-    config = sizes_only("wan/2.1-t2v-1.3b-distill", transformer={"num_layers": 4})
+    config = sizes_only("wan/2.1-t2v-1.3b-distill", transformer={"num_layers": 4}, dynamic_shapes=False)
     shape = BatchShape(1, 81, 480, 832)
     report, setup = dry_run(config, [shape] * 2), Setup.of(config, 1).keeping(Kept(attention=1))
     assert report.peaks_gib[1] < 1.02 * report.peaks_gib[0]
