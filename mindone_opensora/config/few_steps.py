@@ -4,18 +4,22 @@ import math
 import re
 import unicodedata
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from mindone_opensora.config.section import spelt_as
 
+if TYPE_CHECKING:
+    import numpy as np
+
 USUAL_SHIFT = 5.0
 MAX_LEVELS = 1000
+_Level = TypeVar("_Level", float, "np.ndarray")
 Transition = Literal["euler", "renoise"]
 
 
-def shifted(level: float, shift: float) -> float:
+def shifted(level: _Level, shift: float) -> _Level:
     return shift * level / (1 + (shift - 1) * level)
 
 

@@ -13,7 +13,7 @@ from mindspore import Tensor, nn, ops
 from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.config.few_steps import FewSteps, shifted
 from mindone_opensora.diffusion.loss import Denoiser, by_sample, frame_weights, latent_field
-from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow
+from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow, on_latents
 from mindone_opensora.diffusion.solvers import SOLVERS, Predict, Problem, Schedule, where_frames
 
 LOWEST_LEVEL, HIGHEST_LEVEL = 0.02, 0.98  # at which samples are scored
@@ -33,10 +33,6 @@ class Noised(NamedTuple):
     latents: np.ndarray
     times: np.ndarray
     target: np.ndarray  # whose mean, given those two, is the flow of the student's samples
-
-
-def _on_samples(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32).reshape(-1, 1, 1, 1, 1)
 
 
 class Phase(NamedTuple):
@@ -90,8 +86,8 @@ class Phase(NamedTuple):
         kept = (1 - levels) / (1 - self.end)
         added = np.sqrt(levels**2 - (kept * self.end) ** 2)
         noise = rng.standard_normal(sample.shape, np.float32)
-        latents = where_frames(is_noisy, _on_samples(kept) * sample + _on_samples(added) * noise, sample)
-        target = sample / np.float32(1 - self.end) + _on_samples((added - levels / added) / (1 - levels)) * noise
+        latents = where_frames(is_noisy, on_latents(kept) * sample + on_latents(added) * noise, sample)
+        target = sample / np.float32(1 - self.end) + on_latents((added - levels / added) / (1 - levels)) * noise
         return Noised(latents, (END_TIME * levels).astype(np.float32), target)
 
     def critic_inputs(self, student: Predict, origin: Origin, turn: int, rng: np.random.Generator) -> Batch:
@@ -112,8 +108,8 @@ class Phase(NamedTuple):
         )
         gaps = (np.abs(sample - of_teacher) * weights).mean((1, 2, 3, 4))
         return {
-            "excess": (of_critic - of_teacher) / _on_samples(np.maximum(gaps, _LEAST_GAP)),
-            "jump": _on_samples(np.full(len(sample), self.sigmas[turn] - self.end)),
+            "excess": (of_critic - of_teacher) / on_latents(np.maximum(gaps, _LEAST_GAP)),
+            "jump": on_latents(np.full(len(sample), self.sigmas[turn] - self.end)),
             "weights": weights,
             "noisy": before,
             "timestep": self._times(turn, sample),

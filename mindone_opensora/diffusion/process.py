@@ -15,13 +15,13 @@ def shift_times(times: np.ndarray, ratio: float | np.ndarray) -> np.ndarray:
     return np.minimum(END_TIME * ratio * share / (1 + (ratio - 1) * share), END_TIME).astype(np.float32)
 
 
-def _on_latents(factor: Times) -> np.ndarray:
+def on_latents(factor: Times) -> np.ndarray:
     values = np.asarray(factor, np.float32)
     return values.reshape(len(values), 1, -1, 1, 1) if values.ndim else values
 
 
 def _blend(first_factor: Times, first: np.ndarray, second_factor: Times, second: np.ndarray) -> np.ndarray:
-    return _on_latents(first_factor) * first + _on_latents(second_factor) * second
+    return on_latents(first_factor) * first + on_latents(second_factor) * second
 
 
 class Process(ABC):

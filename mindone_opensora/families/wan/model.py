@@ -14,6 +14,7 @@ from mindone_opensora.conditioning.images import CleanFirstFrame, ImageChannels
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
+from mindone_opensora.config.few_steps import shifted
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow
@@ -77,18 +78,13 @@ def _boundary(architecture: WanConfig, folder: Folder) -> float | None:
     return folder.index.get("boundary_ratio") or usual
 
 
-def _shifted(levels: np.ndarray, shift: float) -> np.ndarray:
-    """In float64, since UniPC's times are rounded down."""
-    return shift * levels / (1 + (shift - 1) * levels)
-
-
 def sampling_schedule(sampler: str, steps: int, shift: float) -> Schedule:
     """Space the steps as diffusers' scheduler of that name does. Its Euler shifts the last level twice."""
-    if sampler == "unipc":
+    if sampler == "unipc":  # in float64, since its times are rounded down
         levels = (1 - np.linspace(1, 1 / END_TIME, steps + 1))[:0:-1]
     else:
-        levels = np.linspace(1, _shifted(np.array(1 / END_TIME), shift), steps)
-    return Schedule.through(np.append(END_TIME * _shifted(levels, shift), 0))._replace(rounds_down=True)
+        levels = np.linspace(1, shifted(np.array(1 / END_TIME), shift), steps)
+    return Schedule.through(np.append(END_TIME * shifted(levels, shift), 0))._replace(rounds_down=True)
 
 
 class Wan(DiffusionModel):
