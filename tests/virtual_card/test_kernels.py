@@ -15,11 +15,11 @@ def drawn(*shape, dtype=BF16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
-def attend(query, key, value=None, mask=None, heads=None, layout="BSND"):
+def attend(query, key, value=None, mask=None, heads=None, layout="BSND", band=None):
     heads = heads or query.shape[layout.index("N")]
     shape = (query.shape[layout.index("B")], heads, query.shape[layout.index("S")], 8)
     largest, total, out = torch.empty(shape), torch.empty(shape), torch.empty_like(query)
-    settings = (0.25, 1.0, UNLIMITED, UNLIMITED, heads, layout, 0, 0)
+    settings = (0.25, 1.0, *(band or (UNLIMITED, UNLIMITED)), heads, layout, 0, 4 if band else 0)
     tensors = (query, key, key if value is None else value)
     KERNELS["aclnnFlashAttentionScore"](*tensors, None, None, None, mask, None, *settings, largest, total, None, out)
     return out, largest, total, settings
@@ -51,6 +51,14 @@ def test_attention_and_its_gradients_are_pytorchs_with_a_mask_and_shared_keys(la
 
 
 FINE = drawn(2, 5, 4, 16)
+
+
+def test_a_band_without_its_triangle_is_dense_attention_and_no_error():
+    triangle, outside = torch.ones(2048, 2048).triu(1).bool(), ~torch.ones(5, 5).triu(-2).tril(1).bool()
+    assert torch.equal(attend(FINE, FINE, mask=triangle, band=(2, 1))[0], attend(FINE, FINE, mask=outside)[0])
+    assert torch.equal(attend(FINE, FINE, band=(2, 1))[0], attend(FINE, FINE)[0])
+    with pytest.raises(Refusal, match="upper triangle"):
+        attend(FINE, FINE, mask=outside, band=(2, 1))
 
 
 @pytest.mark.parametrize(

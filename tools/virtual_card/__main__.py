@@ -28,6 +28,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--narrow_attention", action="store_true", help="hold attention to MindSpore's own limits")
     parser.add_argument("--fault", choices=FAULTS, help="what attention does beyond those limits, on long sequences")
     parser.add_argument("--faulty_card", type=int, default=0, help="the card that has this fault (default: 0)")
+    timed = "compute nothing, and let each kernel take the time of its bytes at so many GB a second"
+    parser.add_argument("--timed", type=float, default=0, metavar="RATE", help=timed)
     parser.add_argument("--trace", action="store_true", help="print every kernel with its arguments")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args(arguments)
@@ -38,6 +40,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("--cards must be from 1 to 8")
     if not 0 <= options.faulty_card < options.cards:
         parser.error("--faulty_card must be one of the cards, which are counted from 0")
+    if options.timed and (options.cards > 1 or not options.timed > 0):
+        parser.error("--timed takes a positive rate, and one card")
     if not 0.1 <= options.gib <= 128:
         parser.error("--gib must be from 0.1 to 128")
     return options
@@ -49,7 +53,7 @@ def _prepended(name: str, value: object, separator: str = os.pathsep) -> str:
 
 def environment(options: argparse.Namespace, home: Path) -> dict[str, str]:
     settings = {"COUNT": options.cards, "GIB": options.gib, "CHIP": options.chip, "TRACE": "1" * options.trace}
-    settings |= {"PYTHON": sys.executable, "WORKER": HERE / "worker.py"}
+    settings |= {"PYTHON": sys.executable, "WORKER": HERE / "worker.py", "TIMED": options.timed}
     settings |= {"NARROW_ATTENTION": "1" * options.narrow_attention}
     settings |= {"FAULT": options.fault or "", "FAULTY_CARD": options.faulty_card}
     return {
@@ -89,9 +93,10 @@ def run(options: argparse.Namespace) -> None:
     variables, command = environment(options, build()), command_line(options)
     if not shutil.which(command[0], path=variables["PATH"]):
         raise UserError(f"{command[0]} was not found.", "Activate its environment, or install it.")
+    work = "whose kernels only take time" if options.timed else "computed by PyTorch on the CPU"
     print(
-        f"virtual card: {options.cards} x {options.chip} of {options.gib:g} GiB, computed by PyTorch on the CPU. "
-        "Graphs at O1 run unfused, and times mean nothing.",
+        f"virtual card: {options.cards} x {options.chip} of {options.gib:g} GiB, {work}. "
+        f"Graphs at O1 run unfused, and {'values' if options.timed else 'times'} mean nothing.",
         file=sys.stderr,
         flush=True,
     )

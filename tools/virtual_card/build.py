@@ -14,11 +14,11 @@ CANN_VERSION = "8.5.0"
 PYTHON_FOLDER = "opp/built-in/op_impl/ai_core/tbe"  # MindSpore expects this on PYTHONPATH
 _NATIVE = Path(__file__).with_name("native")
 
-# These configure, order streams or clean up, and a card that finishes all work at once has nothing to do for them.
+# These configure or clean up, and a card that finishes all work at once has nothing to do for them.
 # Any other function that the native code does not define fails, and names itself.
 _NOTHING_TO_DO = re.compile(
     r"""aclInit|aclFinalize|aclnnInit|aclnnFinalize|aclSetCompileopt|aclopSetCompileFlag|aclSetTensor(DescName|Shape)
-    |aclrt(Destroy\w+|Reset(Device|Event)|RecordEvent|StreamWaitEvent|SubscribeReport|Allocator\w+)
+    |aclrt(Destroy\w+|Reset(Device|Event)|SubscribeReport|Allocator\w+)
     |aclrt(SetCurrentContext|SetOp\w+|SetStreamFailureMode|SetExceptionInfoCallback|GetLastError)
     |acltdt(Destroy|Stop|Clean)Channel|acltdtDestroyDataset
     |Hccl(CommDestroy|GetCommConfigCapability)|MsprofRegisterCallback|aclsysGetCANNVersion|_Z\w+""",
@@ -54,6 +54,7 @@ def _compile(folder: Path) -> None:
     subprocess.run(["gcc", "-w", "-fPIC", "-c", "defaults.c"], cwd=folder, check=True)
     sources = [*sorted(map(str, _NATIVE.glob("*.cc"))), "classes.cc", "defaults.o"]
     options = ["-std=c++17", "-Wall", "-D_GLIBCXX_USE_CXX11_ABI=0", "-fPIC", "-shared", "-Wl,-z,nodelete", "-I."]
+    options.append("-DHAS_HOST_MEMORY")
     subprocess.run(["g++", *options, *sources, "-o", standins.LIBRARY], cwd=folder, check=True)
     standins.link_other_names(folder)
 

@@ -13,5 +13,6 @@ from virtual_card.kernels import (  # noqa: F401
     norms,
     optimizers,
     products,
+    quantised,
     reductions,
 )

@@ -26,12 +26,21 @@ from virtual_card.contract import (
 MAX_HEADS, MAX_LENGTH, MAX_HEAD_SIZE = 256, 512 * 1024, 512
 MAX_BATCH, HEAD_SIZE_STEP = (2048, 16) if os.environ.get("VIRTUAL_CARD_NARROW_ATTENTION") else (2 * 1024 * 1024, 1)
 STATISTIC_COPIES = 8  # each row's largest score and sum are stored so many times
+_BAND, _TRIANGLE_SIDE = 4, 2048  # the sparse mode, and the mask that it needs
 _DISCARDED = torch.finfo(torch.float32).min
 _TO_BNSD = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
 
 Halves = Annotated[Tensor, takes(*HALVES)]
 OptionalHalves = Annotated[Tensor | None, takes(*HALVES)]
 OptionalMask = Annotated[Tensor | None, takes(torch.bool, torch.uint8)]
+
+
+def _outside_band(mask: Tensor, sides: list[int], window: tuple[int, int]) -> Tensor:
+    """The band is counted from the diagonal that ends in the last query and the last key."""
+    triangle = torch.ones(_TRIANGLE_SIDE, _TRIANGLE_SIDE, dtype=torch.bool).triu(1)
+    require(torch.equal(mask.bool(), triangle), f"a band needs the upper triangle of {_TRIANGLE_SIDE} squared as mask")
+    ahead = torch.arange(sides[1]) - torch.arange(sides[0])[:, None] - (sides[1] - sides[0])
+    return (ahead < -window[0]) | (ahead > window[1])
 
 
 class _Problem:
@@ -67,11 +76,13 @@ class _Problem:
         """What the vector unit hands to the cube unit has the inputs' type."""
         return x.to(self.dtype).float()
 
-    def scores(self, scale: float, mask: Tensor | None, window: tuple[int, int]) -> Tensor:
+    def scores(self, scale: float, mask: Tensor | None, window: tuple[int, int], sparse_mode: int) -> Tensor:
         scores = self.query @ self.key.mT * scale
-        if mask is None:
+        if mask is None:  # then CANN ignores the mode and the window, and says nothing
             return scores
         batch, heads, *sides = scores.shape
+        if sparse_mode == _BAND:
+            return scores.masked_fill(_outside_band(mask, sides, window), _DISCARDED)
         shapes = [[batch, heads, *sides], [batch, 1, *sides], sides]
         require(list(mask.shape) in shapes, f"the mask has the shape {list(mask.shape)}, and may have {shapes}")
         require(window[0] >= sides[0] and window[1] >= sides[1], "sliding windows are not implemented")
@@ -81,7 +92,7 @@ class _Problem:
 def _refuse_extras(extras: tuple[Tensor | Ints | None, ...], keep_probability: float, sparse_mode: int) -> None:
     require(all(extra is None or not len(extra) for extra in extras), "pse, dropout and prefixes are not implemented")
     require(keep_probability == 1, "dropout is not implemented")
-    require(sparse_mode in (0, 1), "the sparse modes are not implemented")
+    require(sparse_mode in (0, 1, _BAND), "of the sparse modes, only the band is implemented")
 
 
 @kernel("aclnnFlashAttentionScore")
@@ -111,7 +122,7 @@ def attention(
     problem = _Problem(query, key, value, heads, layout)
     same_type(query, out)
     require_shape("the output", out, query.shape)
-    scores = problem.scores(scale, mask, (tokens_before, tokens_after))
+    scores = problem.scores(scale, mask, (tokens_before, tokens_after), sparse_mode)
     largest = scores.amax(3, True)
     weights = (scores - largest).exp()
     total = weights.sum(3, True)
@@ -156,7 +167,9 @@ def attention_backward(
     require_shape("the forward result", result, query.shape)
     for statistic in (largest, total):
         require_shape("a statistic", statistic, (*problem.query.shape[:3], STATISTIC_COPIES))
-    weights = (problem.scores(scale, mask, (tokens_before, tokens_after)) - largest[..., :1]).exp() / total[..., :1]
+    weights = (
+        problem.scores(scale, mask, (tokens_before, tokens_after), sparse_mode) - largest[..., :1]
+    ).exp() / total[..., :1]
     slope = problem.by_heads(gradient).float()
     expected = (slope * problem.by_heads(result).float()).sum(3, True)
     of_scores = problem.rounded(weights * (slope @ problem.value.mT - expected))

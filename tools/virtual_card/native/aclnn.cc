@@ -20,6 +20,12 @@ struct Value {
   void *address = nullptr;
   std::vector<std::shared_ptr<Value>> items{};
 
+  size_t all_bytes() const {
+    size_t sum = bytes;
+    for (auto &item : items) sum += item ? item->all_bytes() : 0;
+    return sum;
+  }
+
   string to_json() const {
     if (kind == kConstant) return text;
     if (kind == kTensor) return "{" + text + ",\"at\":" + json(memory_offset(address, bytes)) + "}";
@@ -113,8 +119,9 @@ int record(const char *name, std::vector<int64_t> words, const double *reals, co
   return 0;
 }
 
-int launch(Executor *executor) {
-  int status = ask("aclnn", {json(executor->name.c_str()), executor->arguments.to_json()});
+int launch(Executor *executor, void *stream) {
+  int status = is_timed() ? take_kernel_time(stream, executor->arguments.all_bytes())
+                          : ask("aclnn", {json(executor->name.c_str()), executor->arguments.to_json()});
   if (!executor->repeatable) delete executor;
   return status;
 }
@@ -189,7 +196,7 @@ __attribute__((noinline)) static int enter(int64_t a, int64_t b, int64_t c, int6
     const double reals[] = {r0, r1, r2, r3, r4, r5, r6, r7};                                                       \
     return enter(a, b, c, d, e, f, reals, stack, #name);                                                           \
   }                                                                                                                \
-  API int name(void *, uint64_t, Executor *executor) { return launch(executor); }
+  API int name(void *, uint64_t, Executor *executor, void *stream) { return launch(executor, stream); }
 
 #include "operators.inc"
 }  // namespace card

@@ -26,6 +26,12 @@ size_t bytes_of(const Description &description) {
   return bytes;
 }
 
+size_t bytes_of(int count, Description **descriptions) {
+  size_t bytes = 0;
+  for (int i = 0; i < count; i++) bytes += bytes_of(*descriptions[i]);
+  return bytes;
+}
+
 string operand(const Description &description, const Buffer &buffer) {
   if (description.type < 0) return "null";  // the place of an optional input
   size_t bytes = bytes_of(description);
@@ -102,7 +108,9 @@ ATTRIBUTE(DataType, int)
 ATTRIBUTE(String, const char *)
 
 API int aclopCompileAndExecute(const char *name, int input_count, Description **inputs, Buffer **input_data,
-                               int output_count, Description **outputs, Buffer **output_data, Attributes *attributes) {
+                               int output_count, Description **outputs, Buffer **output_data, Attributes *attributes,
+                               int, int, const char *, void *stream) {
+  if (is_timed()) return take_kernel_time(stream, bytes_of(input_count, inputs) + bytes_of(output_count, outputs));
   std::vector<string> pairs;
   if (attributes)
     for (auto &[key, value] : *attributes) pairs.push_back(json_list({json(key.c_str()), value}));

@@ -25,6 +25,14 @@ string setting(const char *name);
 int fail(const string &message);  // prints it, keeps it for aclGetRecentErrMsg, and returns an error code
 int current_device();
 
+// clock.cc. A handle is a stream or an event.
+bool is_timed();
+int take_kernel_time(const void *stream, size_t bytes);
+void take_link_time(const void *stream, size_t bytes);
+bool is_done(const void *handle);
+void wait_for(const void *handle);
+void wait_for_all();
+
 // memory.cc
 int memory_file();
 int64_t memory_offset(const void *address, size_t size);  // -1 unless all of it is allocated on the card

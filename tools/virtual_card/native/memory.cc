@@ -22,6 +22,7 @@ struct Memory {
   char *addresses, *contents;
   size_t capacity = std::stod(setting("GIB")) * (1 << 30), used = 0;
   std::map<size_t, size_t> reserved, backed;  // from offset to size
+  std::map<const char *, size_t> page_locked;  // blocks of the host
 
   Memory() {
     bool sized = ftruncate(file, kAddressSpace) == 0;
@@ -82,7 +83,7 @@ int back(void *address, size_t size) {
   Lock lock(memory().lock);
   if (!memory().contains(address) || !memory().backed.emplace(memory().offset(address), size).second)
     return fail("Memory cannot be mapped at this address.");
-  memset(memory().contents + memory().offset(address), kNotANumber, size);
+  if (!is_timed()) memset(memory().contents + memory().offset(address), kNotANumber, size);
   return 0;
 }
 
@@ -101,6 +102,26 @@ void *reach(const void *address, size_t size, bool on_card) {
   if (!on_card) return memory().contains(address) ? nullptr : const_cast<void *>(address);
   int64_t offset = memory_offset(address, size);
   return offset < 0 ? nullptr : memory().contents + offset;
+}
+
+bool is_page_locked(const void *address) {
+  Lock lock(memory().lock);
+  auto *byte = static_cast<const char *>(address);
+  auto block = memory().page_locked.upper_bound(byte);
+  return block != memory().page_locked.begin() && byte < std::prev(block)->first + std::prev(block)->second;
+}
+
+int copy(void *to, size_t room, const void *from, size_t size, CopyKind kind, const void *stream) {
+  if (size == 0) return 0;
+  void *target = reach(to, size, kind == kHostToDevice || kind == kDeviceToDevice);
+  void *source = reach(from, size, kind == kDeviceToHost || kind == kDeviceToDevice);
+  if (size > room || !target || !source)
+    return fail("aclrtMemcpy of " + json(size) + " bytes leaves its block, or goes in another direction than stated.");
+  if (!is_timed() || size <= kPage) memmove(target, source, size);
+  else if (kind == kDeviceToHost && !is_page_locked(to)) memset(target, 0, size);  // so that results are finite
+  if (is_timed() && kind == kDeviceToDevice) take_kernel_time(stream, 2 * size);
+  if (is_timed() && kind != kDeviceToDevice) take_link_time(stream, size);
+  return 0;
 }
 }  // namespace
 
@@ -169,21 +190,35 @@ API int aclrtMemset(void *address, size_t room, int byte, size_t size) {
   return 0;
 }
 
-API int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, CopyKind kind) {
-  if (size == 0) return 0;
-  void *target = reach(to, size, kind == kHostToDevice || kind == kDeviceToDevice);
-  void *source = reach(from, size, kind == kDeviceToHost || kind == kDeviceToDevice);
-  if (size > room || !target || !source)
-    return fail("aclrtMemcpy of " + json(size) + " bytes leaves its block, or goes in another direction than stated.");
-  memmove(target, source, size);
+API int aclrtMallocHost(void **block, size_t size) {
+  if (!(*block = malloc(size))) return kOutOfMemory;
+  Lock lock(memory().lock);
+  memory().page_locked[static_cast<char *>(*block)] = size;
   return 0;
+}
+
+API int aclrtFreeHost(void *block) {
+  Lock lock(memory().lock);
+  memory().page_locked.erase(static_cast<char *>(block));
+  free(block);
+  return 0;
+}
+
+API int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, CopyKind kind) {
+  thread_local char own_stream;
+  int status = copy(to, room, from, size, kind, &own_stream);
+  wait_for(&own_stream);
+  return status;
 }
 
 API int aclrtMemsetAsync(void *address, size_t room, int byte, size_t size) {
   return aclrtMemset(address, room, byte, size);
 }
 
-API int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, CopyKind kind) {
-  return aclrtMemcpy(to, room, from, size, kind);
+// As in CANN, the caller waits for a copy whose memory on the host is not page-locked.
+API int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, CopyKind kind, void *stream) {
+  int status = copy(to, room, from, size, kind, stream);
+  if (kind != kDeviceToDevice && !is_page_locked(kind == kHostToDevice ? from : to)) wait_for(stream);
+  return status;
 }
 }  // namespace card

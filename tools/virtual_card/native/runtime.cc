@@ -1,4 +1,4 @@
-// Devices, streams, events and callbacks. All work is done before a call returns, so there is never any to wait for.
+// Devices, streams, events and callbacks. Values are there before a call returns, and only a timed card makes waits last.
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
@@ -11,7 +11,7 @@ namespace card {
 namespace {
 constexpr int kInternalError = 500000;
 constexpr int kReportTimeout = 107012, kQueueEmpty = 207013;
-constexpr int kRunsOnHost = 1, kEventRecorded = 1, kStreamComplete = 0, kDeterministic = 0;
+constexpr int kRunsOnHost = 1, kEventPending = 0, kEventRecorded = 1, kStreamComplete = 0, kStreamBusy = 1, kDeterministic = 0;
 
 std::mutex error_lock, callback_lock;
 string &last_error = immortal<string>();
@@ -90,15 +90,22 @@ API int aclrtCreateStream(void **stream) { return new_handle(stream); }
 API int aclrtCreateStreamWithConfig(void **stream) { return new_handle(stream); }
 // Waits show in the trace, so that a test can see where the host would hold up a card.
 API int aclrtSynchronizeStream(void *stream) {
+  wait_for(stream);
   return trace(("wait for stream " + json(reinterpret_cast<uintptr_t>(stream) / 16)).c_str());
 }
 API int aclrtSynchronizeStreamWithTimeout(void *stream) { return aclrtSynchronizeStream(stream); }
-API int aclrtSynchronizeDeviceWithTimeout() { return trace("wait for the card"); }
-API int aclrtSynchronizeEvent() { return trace("wait for an event"); }
-API int aclrtStreamQuery(void *, int *status) { return give(status, kStreamComplete); }
+API int aclrtSynchronizeDeviceWithTimeout() {
+  wait_for_all();
+  return trace("wait for the card");
+}
+API int aclrtSynchronizeEvent(void *event) {
+  wait_for(event);
+  return trace("wait for an event");
+}
+API int aclrtStreamQuery(void *stream, int *status) { return give(status, is_done(stream) ? kStreamComplete : kStreamBusy); }
 API int aclrtCreateEventWithFlag(void **event) { return new_handle(event); }
 API int aclrtCreateEventExWithFlag(void **event) { return new_handle(event); }
-API int aclrtQueryEventStatus(void *, int *status) { return give(status, kEventRecorded); }
+API int aclrtQueryEventStatus(void *event, int *status) { return give(status, is_done(event) ? kEventRecorded : kEventPending); }
 API void *aclrtAllocatorCreateDesc() { return &device; }
 
 // Every kernel and collective here is deterministic, so these switches only show in the trace.
