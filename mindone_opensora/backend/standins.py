@@ -49,11 +49,13 @@ SUPPORT_CODE = """
 #include <string>
 
 // The fusion pass writes its longer programs, such as a sum over all blocks, into this memory.
+#ifndef HAS_HOST_MEMORY
 extern "C" int aclrtMallocHost(void **block, size_t size) { return (*block = malloc(size)) == nullptr; }
 extern "C" int aclrtFreeHost(void *block) {
   free(block);
   return 0;
 }
+#endif
 
 namespace ge {
 class AscendString {

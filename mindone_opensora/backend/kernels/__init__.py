@@ -9,7 +9,15 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from mindone_opensora.backend import card, device, fast_kernels
-from mindone_opensora.backend.kernels import ascend, composed, flash_attention, fusable, plain_attention, reference
+from mindone_opensora.backend.kernels import (
+    ascend,
+    composed,
+    flash_attention,
+    fusable,
+    int8,
+    plain_attention,
+    reference,
+)
 from mindone_opensora.backend.kernels.flash_attention import MAX_LENGTH, FlashAttention
 from mindone_opensora.base.errors import UserError
 
@@ -61,6 +69,11 @@ class Kernels:
         if self.fused_attention:
             return FlashAttention(head_size, largest, self.lenient_attention)
         return plain_attention.Attention(head_size, on_cpu=self.product is reference.Product)
+
+    def int8_product(self) -> nn.Cell:
+        """Its kernels need what fused attention needs: half precision, and a 910B or later."""
+        is_fused = self.product is not reference.Product and self.precision != "fp32" and card.is_910b_or_later()
+        return (int8.FusedProduct if is_fused else int8.PlainProduct)(self.dtype)
 
     def key_mask(self) -> Callable[[Tensor, int], Tensor]:
         """Return what turns a mask [batch, keys] and the number of queries into the mask that blocks share."""

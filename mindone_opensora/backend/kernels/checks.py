@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindone_opensora.backend import transfers
 from mindone_opensora.backend.graph import device_parameter, from_array, to_array
 from mindone_opensora.backend.kernels import Kernels
 
@@ -73,6 +74,30 @@ class _ModulatedNorm(nn.Cell):
         return self.normalise(x, shift.astype(ms.float32), scale.astype(ms.float32))
 
 
+class _Band(nn.Cell):
+    """The sums of the softmax count too, since sparse attention merges by them."""
+
+    def __init__(self, length: int, reach: int, kernels: Kernels) -> None:
+        super().__init__()
+        self.attend = kernels.attention(128, 0).part(length, reach)
+
+    def construct(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        mixed, log_total = self.attend(query * 8, key, value, None)
+        return mixed.astype(ms.float32) + 0.2 * ops.stop_gradient(log_total)
+
+
+class _Int8Product(nn.Cell):
+    def __init__(self, outputs: int, inputs: int, kernels: Kernels) -> None:
+        super().__init__()
+        rng, self.product = np.random.default_rng(0), kernels.int8_product()
+        self.weight = Tensor(rng.integers(-127, 128, (outputs, inputs), np.int8))
+        self.scale = Tensor(rng.uniform(0.5, 2, outputs).astype(np.float32) / (127 * inputs**0.5))
+        self.bias = from_array(rng.integers(-4, 5, outputs) / 8, kernels.dtype)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.product(x, self.weight, self.bias, self.scale)
+
+
 class _Both(nn.Cell):
     def __init__(self, cell: nn.Cell) -> None:
         super().__init__()
@@ -125,6 +150,8 @@ CASES: dict[str, Case] = {
         lambda k: _SharpAttention(k.attention(72, 0), Tensor(_KEEP_OF_300.astype(np.float32))),
         [(2, 3600, 2, 72), (2, 300, 2, 72), (2, 300, 2, 72)],
     ),
+    "attention within a band": (partial(_Band, 2926, 585), [(1, 2926, 1, 128)] * 3),
+    "int8 product": (partial(_Int8Product, 384, 256), [(2, 150, 256)]),
 }
 
 
@@ -166,3 +193,13 @@ def compiled_operators_gap() -> float:
     direction = (1 - beta1) * gradient / (np.sqrt((1 - beta2) * gradient**2) + eps)
     found = to_array(_CompiledOperators(weights)(Tensor(coefficients), Tensor(gradient)))
     return relative_gap(found, weights - rate * (direction + decay * weights))
+
+
+def transfers_gap() -> float:
+    """To the card and back, in the way that offloading and the moving average copy."""
+    values = np.random.default_rng(0).standard_normal(2**22, np.float32)
+    on_host = transfers.page_locked(Tensor(values))
+    on_card = transfers.to_card([on_host])
+    (returned,) = transfers.to_host(on_card)
+    transfers.wait()
+    return relative_gap(to_array(returned), values)

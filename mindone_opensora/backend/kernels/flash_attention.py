@@ -11,6 +11,7 @@ from mindspore import Tensor, mint, nn, ops
 from mindspore.ops.operations.nn_ops import FlashAttentionScore
 
 from mindone_opensora.backend.kernels.ascend import pad
+from mindone_opensora.backend.kernels.partial_attention import FusedPart
 
 MAX_BATCH, MAX_LENIENT_BATCH = 2048, 2 * 1024 * 1024
 MAX_HEADS = 256
@@ -98,6 +99,10 @@ class FlashAttention(nn.Cell):
         """Inside a recomputed block, the backward pass then reads the output and statistics of the forward pass."""
         self.kept = True
 
+    def part(self, length: int = 0, reach: int | None = None) -> nn.Cell:
+        """Return the same attention for a part of the keys: with a reach, for a band among so many tokens."""
+        return FusedPart(self.head_size, self.extra, reach)
+
     def construct(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None) -> Tensor:
         check_contract(query, key, value, keep, self.head_size)
         extra = self.extra
@@ -151,3 +156,44 @@ class FlashAttention(nn.Cell):
         spare = (calls * MAX_HEADS - batch * heads % (calls * MAX_HEADS)) % (calls * MAX_HEADS)
         rows = pad(problems, (0, 0, 0, 0, 0, spare)).reshape(-1, MAX_HEADS, length, size)
         return (rows,) if calls == 1 else ops.Split(0, calls)(rows)
+
+
+@ops.constexpr(check=False)
+def _gradient_primitive(heads: int, scale: float) -> ops.Primitive:
+    return ops.auto_generate.FlashAttentionScoreGrad(heads, scale_value=scale, input_layout="BSND")
+
+
+class Replayed(nn.Cell):
+    """Attention whose output was kept by one graph, for a backward pass in another. It widens no heads."""
+
+    def __init__(self, attention: FlashAttention) -> None:
+        super().__init__()
+        self.scale = attention.scale
+
+    def record(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output and its two statistics."""
+        largest, total, _, mixed = _primitive(query.shape[2], self.scale, "BSND", False)(
+            query, key, value, None, None, None, None
+        )
+        return mixed, largest, total
+
+    def construct(
+        self, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, largest: Tensor, total: Tensor
+    ) -> Tensor:
+        return mixed
+
+    def bprop(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mixed: Tensor,
+        largest: Tensor,
+        total: Tensor,
+        out: Tensor,
+        dout: Tensor,
+    ) -> tuple[Tensor, ...]:
+        found = _gradient_primitive(query.shape[2], self.scale)(
+            query, key, value, dout, None, None, None, None, largest, total, None, mixed
+        )
+        return found[0], found[1], found[2], mixed, largest, total

@@ -25,8 +25,10 @@ class _ProductGradients(Backward):
         return self.product(dout, weight), of_weight, of_bias
 
 
-class _StaticProduct(Differentiated):
-    """The automatic gradient of a batched product would be a whole weight's for every frame."""
+class _Product(Differentiated):
+    """The automatic gradient of a batched product would be a whole weight's for every frame. Under dynamic shapes,
+    that of Dense would copy the weight.
+    """
 
     def __init__(self, fuses: bool) -> None:
         super().__init__()
@@ -43,15 +45,16 @@ class _StaticProduct(Differentiated):
 class Product(ascend.Product):
     def __init__(self, fuses: bool) -> None:
         super().__init__(fuses)
-        self.static = _StaticProduct(fuses)
+        self.static, self.dynamic = _Product(fuses), _Product(False)
 
     def keep_output(self) -> None:
         super().keep_output()
-        self.static.product.recompute(False)
+        for each in (self.static, self.dynamic):
+            each.product.recompute(False)
 
     def construct(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None and x.ndim in (3, 4) and ops.isconstant(x.shape):
-            return self.static(x, weight, bias)
+        if bias is not None and x.ndim in (3, 4):
+            return self.static(x, weight, bias) if ops.isconstant(x.shape) else self.dynamic(x, weight, bias)
         return self.plain(x, weight, bias)
 
 
@@ -115,7 +118,7 @@ class _GateGradients(Backward):
         self.is_last = is_last
 
     def construct(self, rounded: Tensor, x: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
-        of_x = self.mul(dout if ops.isconstant(x.shape) else self.after(dout, x), rounded)
+        of_x = self.mul(dout if ops.isconstant(x.shape) else self.after(dout, rounded), rounded)
         if self.is_last and ops.isconstant(x.shape):  # so the kernel that recomputes x can multiply it too
             terms = self.cast(self.after(self.mul(self.after(dout, of_x), x), dout), ms.float32)
         else:

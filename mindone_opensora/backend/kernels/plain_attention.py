@@ -4,6 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.kernels.handwritten import Backward, Differentiated
+from mindone_opensora.backend.kernels.partial_attention import PlainPart
 
 _batch_matmul = ops.BatchMatMul()
 _batch_matmul_transposed = ops.BatchMatMul(transpose_b=True)
@@ -77,7 +78,11 @@ class Attention(nn.Cell):
 
     def __init__(self, head_size: int, on_cpu: bool) -> None:
         super().__init__()
-        self.scale, self.mix = head_size**-0.5, _Mixing() if on_cpu else None
+        self.head_size, self.scale, self.mix = head_size, head_size**-0.5, _Mixing() if on_cpu else None
+
+    def part(self, length: int = 0, reach: int | None = None) -> nn.Cell:
+        """Return the same attention for a part of the keys: with a reach, for a band among so many tokens."""
+        return PlainPart(self.head_size, length, reach)
 
     def construct(self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None) -> Tensor:
         query, bias = query * self.scale, None if keep is None else key_bias(keep)
