@@ -13,6 +13,7 @@ from mindspore._c_expression import MSContext
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, value_digest
+from mindone_opensora.config.schema import RuntimeConfig
 
 CANN_MODULES = {"tbe", "te", "te_fusion"}  # its compiler, which set_env.sh puts on PYTHONPATH
 # What that compiler imports and CANN does not bring, by module. MindSpore itself brings NumPy and protobuf.
@@ -20,7 +21,8 @@ _COMPILER_NEEDS = {name: name for name in ("decorator", "sympy", "cffi", "psutil
 _COMPILER_NEEDS |= {"attr": "attrs", "absl": "absl-py", "yaml": "pyyaml"}
 # MindSpore reads the first. CANN 9 describes each of its components under share/info.
 _VERSION_FILES = ("compiler/version.info", "share/info/runtime/version.info")
-SHIPPED_CAP_GIB = 55  # max_device_memory in the full-size configs
+USUAL_GIB = 55  # of the pool on a card of 64 GB, for estimates that see no card
+MARGIN = 0.15  # of the cap, for what the dry run does not count
 _POOL_SHARE = 0.92  # HCCL and the driver allocate outside MindSpore's pool
 _CHIPS_WITHOUT_BF16 = ("ascend910", "ascend310b", "ascend310p")  # as MindSpore groups them
 
@@ -92,8 +94,19 @@ def memory_gib() -> float:
 
 
 def usable_gib() -> int:
-    """What MindSpore's pool can have without a cap. The dry run has no card, and takes the usual cap."""
-    return SHIPPED_CAP_GIB if device.is_simulated() else int(memory_gib() * _POOL_SHARE)
+    """What MindSpore's pool can have without a cap. The dry run has no card, and takes the usual one's."""
+    return USUAL_GIB if device.is_simulated() else int(memory_gib() * _POOL_SHARE)
+
+
+def cap_gib(runtime: RuntimeConfig, otherwise: float = USUAL_GIB) -> float:
+    return float(runtime.max_device_memory[:-2]) if runtime.max_device_memory else float(otherwise)
+
+
+def has_room(needed: float, runtime: RuntimeConfig) -> bool:
+    """Whether so many bytes fit beside what the device holds now."""
+    if device.current() == "CPU":
+        return True
+    return device.held_memory() + needed <= (1 - MARGIN) * cap_gib(runtime, usable_gib()) * 2**30
 
 
 def settings_for(gib: float) -> str:

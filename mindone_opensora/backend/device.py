@@ -6,10 +6,9 @@ import logging
 import mmap
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import mindspore as ms
 from mindspore import communication
@@ -218,16 +217,6 @@ def free_spent() -> None:
     if _spent:
         discard(_spent)
         _spent.clear()
-
-
-@cache
-def _side_stream() -> "ms.runtime.Stream":
-    return ms.runtime.Stream()
-
-
-def side_stream() -> AbstractContextManager[Any]:
-    """In this block, copies do not queue behind the card's work. That work must not touch what they copy."""
-    return ms.runtime.StreamCtx(_side_stream()) if current() == "Ascend" else nullcontext()
 
 
 def version() -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -9,12 +9,12 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 from mindspore.common.initializer import initializer
 
-from mindone_opensora.backend import device, interrupts
+from mindone_opensora.backend import device, interrupts, transfers
 from mindone_opensora.backend.compile_cache import CompileCache, cached_compilation
 from mindone_opensora.base.waiting import note_compilation
 
 Batch = dict[str, np.ndarray]
-_HOST_TYPES = {ms.float32: np.float32, ms.float16: np.float16, ms.bfloat16: ml_dtypes.bfloat16}
+_HOST_TYPES = {ms.float32: np.float32, ms.float16: np.float16, ms.bfloat16: ml_dtypes.bfloat16, ms.int8: np.int8}
 
 
 class Field(NamedTuple):
@@ -47,6 +47,11 @@ def uploaded(array: np.ndarray, dtype: Any) -> Tensor:
     return to_device(Tensor.from_numpy(np.ascontiguousarray(array, _HOST_TYPES[dtype])))
 
 
+def page_locked(array: np.ndarray, dtype: Any) -> Tensor:
+    """A copy on the host, from which it can travel beside the card's work."""
+    return transfers.page_locked(from_array(array, dtype))
+
+
 def device_parameter(values: np.ndarray, name: str) -> Parameter:
     """An fp32 parameter that no gradient reaches. The constructor alone would copy its values back to the host."""
     with nn.no_init_parameters():
@@ -66,6 +71,22 @@ def host_type(dtype: Any) -> np.dtype:
 def dtype_name(dtype: Any) -> str:
     """MindSpore's floating-point type as a Field names it."""
     return host_type(dtype).name
+
+
+def without_waiting(cell: nn.Cell) -> Callable[..., Any]:
+    """A Cell's call ends by waiting for the card. This one does not, so the next graph is launched meanwhile."""
+    if device.current() == "CPU" or ms.get_context("mode") != ms.GRAPH_MODE or device.version() < (2, 10):
+        return cell
+    compiled: Callable[..., Any] = ms.jit(cell.construct, jit_level=ms.context.get_jit_config()["jit_level"])
+    return compiled
+
+
+class Outermost(nn.Cell):
+    """For a large graph. At every call, MindSpore would tell each of its thousands of cells the same phase again."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "compile_phase" or getattr(self, name, None) != value:
+            super().__setattr__(name, value)
 
 
 class Method(nn.Cell):
@@ -102,6 +123,10 @@ class Graph:
             else:
                 signature.append(Tensor(np.zeros(shape, field.dtype)))
         return signature
+
+    def uploaded(self, batch: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:
+        """Return its inputs on the device. A call that uploads them by itself first waits for the whole card."""
+        return {field.name: to_device(_as_tensor(batch[field.name], field.dtype)) for field in self.fields}
 
     def __call__(self, batch: Mapping[str, np.ndarray | Tensor]) -> Any:
         """Check the shapes and run. A Tensor, such as another graph's result, stays on the device."""

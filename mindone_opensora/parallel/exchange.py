@@ -62,6 +62,12 @@ class Exchange:
         """Every rank's array of this shape, as fp32 [ranks, ...]."""
         return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape)
 
+    def side_by_side(self, own: np.ndarray, widths: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Join every rank's strip of uint8 [T, H, width, 3]. A pixel travels as one whole number, which fp32 holds."""
+        padded = np.pad(own, ((0, 0), (0, 0), (0, max(widths) - own.shape[2]), (0, 1)))
+        strips = self.arrays(padded.view("<u4").astype(np.float32)).astype("<u4").view(np.uint8)
+        return np.concatenate([strip[:, :, :width, :3] for strip, width in zip(strips, widths, strict=True)], 2)
+
     def map(self, compute: Callable[[np.ndarray], np.ndarray], items: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         """As `share`, one item for each rank at a time, for items and results whose shapes may differ."""
         if self.group.size == 1:

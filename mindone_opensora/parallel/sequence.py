@@ -73,8 +73,7 @@ class HeadSplit(nn.Cell):
         self.pad = kernels.pad
         self.own_tokens = OwnPart(group, 1)
         self.gather = all_gather(group)
-        self.swap_to_heads = all_to_all(group, split_axis=2, join_axis=1)
-        self.swap_to_tokens = all_to_all(group, split_axis=1, join_axis=2)
+        self.swap = all_to_all(group, 0, 0)  # along any other axis, the card would copy twice before it and twice after
 
     def split(self, x: Tensor) -> Tensor:
         """[B, text + video, D] to [B, text + this rank's part, D]."""
@@ -93,10 +92,10 @@ class HeadSplit(nn.Cell):
             return x
         batch, rows, _, size = x.shape
         width = self.own_heads * size
-        swapped = self.swap_to_heads(self.pad(x, (0, 0, 0, self.spare_heads)))
+        for_ranks = self.pad(x, (0, 0, 0, self.spare_heads)).reshape(batch, rows, self.ranks, width)
+        by_rank = self.swap(for_ranks.transpose(2, 0, 1, 3)).transpose(1, 0, 2, 3)
         if not self.text_rows:
-            return swapped[:, :video_length]
-        by_rank = swapped.reshape(batch, self.ranks, rows, width)
+            return by_rank.reshape(batch, -1, self.own_heads, size)[:, :video_length]
         text = by_rank[:, :1, : self.text_rows].reshape(batch, self.text_rows, width)
         video = by_rank[:, :, self.text_rows :].reshape(batch, -1, width)[:, :video_length]
         return ops.cat((text, video), 1).reshape(batch, -1, self.own_heads, size)
@@ -112,7 +111,8 @@ class HeadSplit(nn.Cell):
         if self.text_rows:
             text = ops.cat((rows[:, : self.text_rows].expand_dims(1),) * self.ranks, 1)
             by_rank = ops.cat((text, by_rank), 2)
-        all_heads = self.swap_to_tokens(by_rank.reshape(batch, -1, self.own_heads, size))
+        swapped = self.swap(by_rank.transpose(1, 0, 2, 3)).transpose(1, 2, 0, 3)
+        all_heads = swapped.reshape(batch, -1, self.ranks * self.own_heads, size)
         return all_heads[:, :, : self.heads] if self.spare_heads else all_heads
 
     def join(self, video: Tensor, video_length: int) -> Tensor:

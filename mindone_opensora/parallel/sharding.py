@@ -7,6 +7,7 @@
 | 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
 """
 
+from collections.abc import Container
 from itertools import accumulate
 
 import mindspore as ms
@@ -14,8 +15,8 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import from_array, to_array, to_device
+from mindone_opensora.backend import device, transfers
+from mindone_opensora.backend.graph import from_array, to_array, to_device, without_waiting
 from mindone_opensora.parallel.collectives import all_gather, all_reduce, reduce_scatter
 from mindone_opensora.parallel.layout import ROW, FlatBuffer, Member, Reader, make_buffers
 from mindone_opensora.parallel.topology import ALONE, Group
@@ -43,12 +44,14 @@ class _GatherWeight(nn.Cell):
 
     def __init__(self, group: Group, whole: Parameter) -> None:
         super().__init__()
-        self.gather = all_gather(group) if whole.dtype == ms.float32 or group.size == 1 else _GatherHalves(group)
+        is_half = whole.dtype in (ms.float16, ms.bfloat16)
+        self.gather = _GatherHalves(group) if is_half and group.size > 1 else all_gather(group)
+        self.widens = whole.dtype == ms.int8 and not device.has_native_collectives()  # the CPU sums no integers
         self.whole_shape, self.whole_size = tuple(whole.shape), whole.size
         self.is_padded = whole.size % group.size != 0
 
     def construct(self, share: Tensor) -> Tensor:
-        flat = self.gather(share)
+        flat = self.gather(share.astype(ms.float32) if self.widens else share)
         if self.is_padded:
             flat = flat[: self.whole_size]
         return flat.reshape(self.whole_shape)
@@ -147,7 +150,11 @@ class _Publish(nn.Cell):
 class Sharding:
     """Applies a ZeRO stage to a network, or to a part of one, whose parameters are not loaded yet."""
 
-    def __init__(self, network: nn.Cell, stage: int, world: Group, offload: bool = False) -> None:
+    def __init__(
+        self, network: nn.Cell, stage: int, world: Group, offload: bool = False, streamed: Container[str] = ()
+    ) -> None:
+        """The parameters that `streamed` names are loaded into the host, for a `BlockStream`."""
+        self._streamed = streamed
         self.world = world
         self.owners = ALONE if stage == 0 else world  # the group among which the optimizer is split
         whole_shapes = {name: tuple(value.shape) for name, value in network.parameters_and_names()}
@@ -163,18 +170,15 @@ class Sharding:
         self.frozen_buffers = make_buffers(frozen, world.size)
         self.trainable = [self.parameters[member.name] for buffer in self.buffers for member in buffer.members]
         self.pack = _Pack(self.buffers, world if stage >= 2 else ALONE)
-        self.reduce = _Reduce(stage, world)
+        self.reduce = without_waiting(_Reduce(stage, world))
         self._offloaded = [self.parameters[name] for name in sorted(scattered)] if offload else []
         self._publishers = [
-            None if offload and buffer.scattered else _Publish(buffer, self.parameters, self.owners)
+            None if offload and buffer.scattered else without_waiting(_Publish(buffer, self.parameters, self.owners))
             for buffer in self.buffers
         ]
 
     def release(self) -> None:
-        """Call after the network has run. Offloaded shares leave the card until it next does.
-
-        They cannot come and go layer by layer: in the dry run, Parameter(device="CPU") and host kernels raise the peak.
-        """
+        """Call after the network has run. Offloaded shares leave the card until it next does."""
         if self._offloaded:
             device.move_to_host(self._offloaded)
 
@@ -224,4 +228,7 @@ class Sharding:
         if len(values) < parameter.size:
             values = np.pad(values, (0, parameter.size - len(values)))
         on_host = from_array(values.reshape(parameter.shape), parameter.dtype)
-        parameter.set_data(on_host if self._offloaded and self.members[name].scattered else to_device(on_host))
+        if name in self._streamed:
+            parameter.set_data(transfers.page_locked(on_host))
+        else:
+            parameter.set_data(on_host if self._offloaded and self.members[name].scattered else to_device(on_host))
