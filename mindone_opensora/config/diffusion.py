@@ -21,6 +21,7 @@ class StartConfig(Section):
     initial_lora_strength: list[Annotated[float, Field(gt=0)]] = option([], "Factor on it; by default 1.", Trait.FREE)
     base_lora_path: list[str] = option([], "LoRAs to merge into the starting weights as they load.", Trait.FREE)
     base_lora_strength: list[float] = option([], "Factor on all of those, or on each; by default 1.")
+    int8: bool = option(False, "Hold a LoRA's frozen model in int8, which changes its values a little.", Trait.NOTED)
 
     @field_validator(
         *("initial_lora_path", "initial_lora_strength", "base_lora_path", "base_lora_strength"),
@@ -117,10 +118,17 @@ class DiffusionConfig(TrainConfig):
     )
     needs_captions = splits_samples = True
     has_null_caption: ClassVar[bool] = False  # or else a dropped caption is the empty text
+    is_staged: ClassVar[bool] = False  # whether its denoiser is a `StagedDenoiser`
 
     objective: str = option("denoising", "What the run minimises.")
     model: StartConfig = StartConfig()
     preview: PreviewConfig = PreviewConfig()
+
+    @model_validator(mode="after")
+    def _int8_is_frozen(self) -> "DiffusionConfig":
+        if self.model.int8 and not self.trains_lora:
+            raise ValueError("int8 weights cannot learn, so int8 needs lora_rank")
+        return self
 
     @abstractmethod
     def adapters(self) -> LoraConfig: ...
@@ -128,6 +136,10 @@ class DiffusionConfig(TrainConfig):
     @property
     def trains_lora(self) -> bool:
         return bool(self.adapters().lora_rank or self.model.initial_lora_path)
+
+    @property
+    def can_stream(self) -> bool:
+        return self.is_staged and self.trains_lora
 
     @property
     def preserves(self) -> bool:

@@ -85,6 +85,17 @@ class SamplingConfig(Section):
         Trait.DEFERRED,
     )
     fast: bool = option(False, "Take half of those steps, with a solver of its own in place of sampler.")
+    int8: bool = option(False, "Multiply in int8, which is faster and smaller, and changes the video.", Trait.LOADING)
+    sparsity: float = option(
+        0.0,
+        "Share of the scores that attention leaves out, as in 0.64. It changes the video.",
+        Trait.PER_MODEL,
+        ge=0,
+        lt=1,
+    )
+    dense_share: float = option(
+        0.3, "With sparsity: the share of steps, from the first, that stay dense.", Trait.PER_MODEL, ge=0, le=1
+    )
     guidance_scale: float = option(
         7.0, "Weight of the prompt; 1 is no guidance. By default the model's own.", Trait.DEFERRED, ge=0
     )

@@ -59,14 +59,9 @@ class ShardingConfig(ParallelConfig):
         False, "Keep master weights and moments in host memory, and update them there.", Trait.NOTED
     )
     offload_parameters: bool = option(
-        False, "At stage 3, hold the weights on the host between passes. It does not lower a pass's own peak."
+        False, "Keep a LoRA's frozen blocks on the host until each runs; or at stage 3, trained weights between passes."
     )
-
-    @model_validator(mode="after")
-    def _parameters_need_stage_3(self) -> "ShardingConfig":
-        if self.offload_parameters and self.zero_stage != 3:
-            raise ValueError("offload_parameters needs zero_stage 3")
-        return self
+    offload_activations: bool = option(False, "For a LoRA: keep what the backward pass will need on the host.")
 
 
 class OptimizerConfig(Section):
@@ -170,6 +165,24 @@ class TrainConfig(CommandConfig):
         if self.parallel.sequence_parallel_shards > 1 and not self.splits_samples:
             raise ValueError(f"{self.family} has no sequence parallelism, so sequence_parallel_shards must be 1")
         return self
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> "TrainConfig":
+        parallel, what = self.parallel, "a LoRA of a model that attends among all tokens"
+        if parallel.offload_activations and not self.can_stream:
+            raise ValueError(f"offload_activations is for {what}")
+        if parallel.offload_parameters and not self.can_stream and parallel.zero_stage != 3:
+            raise ValueError(f"offload_parameters needs zero_stage 3, or {what}")
+        return self
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the network's blocks can run one at a time."""
+        return False
+
+    @property
+    def streams(self) -> bool:
+        return self.can_stream and (self.parallel.offload_parameters or self.parallel.offload_activations)
 
     def check_complete(self) -> None:
         if not self.learns_from_prompts:

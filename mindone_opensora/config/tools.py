@@ -101,7 +101,9 @@ class ConvertConfig(Section):
 
 
 class EvaluationConfig(Section):
-    output_path: str | None = option(None, "Folder for the page and the samples; by default RUN/evaluation.")
+    output_path: str | None = option(
+        None, "Folder for the page and the samples; by default RUN/evaluation, or shortcuts."
+    )
     max_checkpoints: int = option(5, "The most to take from each run, besides its starting weights.", ge=1, le=100)
     use_ema: bool = option(True, "Take a checkpoint's averaged weights, as `sample` does.")
     val_csv_path: str | None = option(None, "Table of held-out clips; by default the first run's.")
@@ -120,9 +122,14 @@ class EvaluationConfig(Section):
     guidance_scale: float | None = option(None, "Weight of the prompt; by default that of the run's previews.", ge=0)
     num_samples: int = option(3, "For a distilled run: videos of each prompt, whose variety is measured.", ge=2, le=100)
     fast: bool = option(False, "Sample as `sample --fast` does.")
+    int8: bool = option(False, "Instead, set one model's videos in int8 beside its exact ones.")
+    sparsity: float = option(0.0, "Likewise, those with this sparsity of attention.", ge=0, lt=1)
+    dense_share: float = option(0.3, "With sparsity: the share of steps that stay dense.", ge=0, le=1)
     seed: int = option(42, "With the prompt, decides a sample's noise.", ge=0)
 
     def check_complete(self) -> None:
+        if "dense_share" in self.model_fields_set and not self.sparsity:
+            raise UserError("dense_share is set, and there is no sparsity.", "Pass --sparsity 0.64, or leave it out.")
         if self.prompt_path and (self.captions or self.reference_path):
             raise UserError("prompt_path gives the prompts and their images.", "Leave out captions and reference_path.")
         if self.reference_path and len(self.reference_path) != len(self.captions):

@@ -62,6 +62,13 @@ def test_diffsynths_line(script, side, most, least):
         ("--task t2v-1.3B --timestep_sampling shift", {"flow_shift": 1}),
         ("--task t2v-1.3B --base_weights a b --base_weights_multiplier 0.5", {"base_lora_strength": [0.5, 1]}),
         ("--task t2v-A14B --min_timestep 875", {"expert": "high"}),
+        ("--task t2v-14B --network_module networks.lora_wan --blocks_to_swap 20", {"offload_parameters": True}),
+        ("--task t2v-14B --network_module networks.lora_wan --blocks_to_swap 0", {"offload_parameters": False}),
+        (
+            "--model_id_with_origin_paths a/Wan2.1-T2V-14B:* --lora_base_model dit "
+            "--use_gradient_checkpointing_offload",
+            {"offload_activations": True},
+        ),
         ("--model_id_with_origin_paths a/Wan2.2-TI2V-5B:* --extra_inputs input_image", {"first_frame_probability": 1}),
         ("--model_id_with_origin_paths a/Wan2.1-I2V-14B:* --extra_inputs input_image", {"first_frame_probability": 0}),
     ],

@@ -17,7 +17,7 @@ _LAYERS = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "ffn.0": "ffn
 _ENCODERS = {"t5": "t5_model_name_or_path", "vae": "vae_checkpoint", "clip": "image_encoder_path"}
 _DIFFSYNTH_SHIFT = 5
 _ATTENTION = "the device's fused attention is always used"
-_NO_ROOM = "Leave it out. `plan` names the settings with which the job fits."
+_NO_ROOM = "Try --int8 True, or let `plan` name the settings with which the job fits."
 
 
 def _refused(kind: Any, reason: str, remedy: str = "Leave it out.") -> Rule:
@@ -239,7 +239,9 @@ MUSUBI: Table = {
     "log_tracker_name": renamed("tracker_project", str),
     **{name: needless(bool, _ATTENTION) for name in ("sdpa", "xformers", "flash_attn", "flash3", "split_attn")},
     **{name: _refused(bool, "no weights are held in fp8", _NO_ROOM) for name in ("fp8_base", "fp8_scaled", "fp8_t5")},
-    "blocks_to_swap": _refused(int, "blocks stay on the card", _NO_ROOM),
+    "blocks_to_swap": Rule(
+        int, "`offload_parameters`, for all blocks", lambda count, old: {"offload_parameters": count > 0}
+    ),
 }
 DIFFSYNTH: Table = {
     "dataset_base_path": dataset_base_path,
@@ -260,7 +262,7 @@ DIFFSYNTH: Table = {
     "preset_lora_model": only(str, ("dit",), "only the transformer takes LoRAs", "Use dit."),
     "remove_prefix_in_ckpt": needless(str, "the files in loras/ have ComfyUI's names"),
     "use_gradient_checkpointing": renamed("use_recompute", bool),
-    "use_gradient_checkpointing_offload": _refused(bool, "activations stay on the card", _NO_ROOM),
+    "use_gradient_checkpointing_offload": renamed("offload_activations", bool),
     "find_unused_parameters": needless(bool, "the graph is known before it runs"),
     "enable_tensorboard_log": needless(bool, "TensorBoard's files are always written"),
     "enable_swanlab_log": tracker,
