@@ -52,7 +52,18 @@ def by_sample(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).reshape(values.shape[0], -1).mean(1)
 
 
-class DenoisingLoss(nn.Cell):
+class PredictionLoss(nn.Cell):
+    """Runs its denoiser once. `inputs` hold the denoiser's fields, in one piece."""
+
+    denoiser: Denoiser
+    inputs: tuple[Field, ...]
+
+    @abstractmethod
+    def score(self, prediction: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `construct` does, from the denoiser's prediction."""
+
+
+class DenoisingLoss(PredictionLoss):
     """Gives the batch's loss, and a vector that begins with the values in `details` and ends with each sample's.
 
     `variance_term` takes both halves of the prediction, the clean and the noisy latents, the times and the weights.
@@ -70,10 +81,11 @@ class DenoisingLoss(nn.Cell):
         self.count, self.channels = len(denoiser.inputs), denoiser.channels
         self.has_further_channels, self.halves = denoiser.predicts_variance, ops.Split(1, 2)
 
-    def construct(
-        self, target: Tensor, weights: Tensor, noisy: Tensor, timestep: Tensor, *others: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        prediction = self.denoiser(noisy, timestep, *others[: self.count])
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.score(self.denoiser(*inputs[2 : 4 + self.count]), *inputs)
+
+    def score(self, prediction: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        (target, weights, noisy, timestep), others = inputs[:4], inputs[4:]
         if self.variance_term is None:
             error = (prediction[:, : self.channels] if self.has_further_channels else prediction) - target
             mse = by_sample(error * error, weights)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from mindone_opensora.backend.graph import Batch, Field
 from mindone_opensora.config.few_steps import FewSteps, shifted
-from mindone_opensora.diffusion.loss import Denoiser, by_sample, frame_weights, latent_field
+from mindone_opensora.diffusion.loss import Denoiser, PredictionLoss, by_sample, frame_weights, latent_field
 from mindone_opensora.diffusion.process import END_TIME, RectifiedFlow, on_latents
 from mindone_opensora.diffusion.solvers import SOLVERS, Predict, Problem, Schedule, where_frames
 
@@ -116,7 +116,7 @@ class Phase(NamedTuple):
         }
 
 
-class MatchingLoss(nn.Cell):
+class MatchingLoss(PredictionLoss):
     """Its gradient at the student's sample is the excess. It returns what `DenoisingLoss` does.
 
     The prediction is subtracted from itself, and not from an earlier graph's, whose rounding would add to the excess.
@@ -136,8 +136,11 @@ class MatchingLoss(nn.Cell):
             *denoiser.fields,
         )
 
-    def construct(self, excess: Tensor, jump: Tensor, weights: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        prediction = self.denoiser(*inputs)
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.score(self.denoiser(*inputs[3:]), *inputs)
+
+    def score(self, prediction: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        excess, jump, weights = inputs[:3]
         if self.has_further_channels:
             prediction = prediction[:, : self.channels]
         error = excess + jump * (prediction - ops.stop_gradient(prediction))

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.layers.parameter import ZEROS, Draw, normal, parameter, xavier
+
+_add = ops.AddN()  # under dynamic shapes, the gradient of `+` would copy both ways in case it broadcast
 
 
 class Whole(nn.Cell):
@@ -23,6 +25,8 @@ class SiLU(nn.Cell):
 class Linear(nn.Cell):
     """`fuses` says that element-wise work follows, which a card can then do in the same kernel."""
 
+    is_sensitive = False  # so that it is never held in int8
+
     def __init__(
         self, inputs: int, outputs: int, kernels: Kernels, bias: bool = True, draw: Draw = xavier, fuses: bool = False
     ) -> None:
@@ -32,12 +36,14 @@ class Linear(nn.Cell):
         self.fetch = Whole()
         self.product = kernels.product(fuses)
         self.adapters: nn.CellList | None = None  # `lora.attach` adds them
+        self.int8_scale: Parameter | None = None  # `int8.quantise` adds it
 
     def construct(self, x: Tensor) -> Tensor:
-        result = self.product(x, self.fetch(self.weight), self.bias)
+        scale = () if self.int8_scale is None else (self.int8_scale,)
+        result = self.product(x, self.fetch(self.weight), self.bias, *scale)
         if self.adapters is not None:
             for adapter in self.adapters:
-                result = result + adapter.lora_B(adapter(x))
+                result = _add((result, adapter.lora_B(adapter(x))))
         return result
 
 
@@ -51,12 +57,16 @@ class StackedLinear(Linear):
     def construct(self, x: Tensor) -> tuple[Tensor, ...]:
         x = x.reshape(-1, x.shape[-1])
         weights, biases = self.split(self.fetch(self.weight)), self.split_bias(self.bias)
-        results = [self.product(x, weights[index], biases[index]) for index in range(self.parts)]
+        if self.int8_scale is None:
+            results = [self.product(x, weights[i], biases[i]) for i in range(self.parts)]
+        else:
+            scales = self.split_bias(self.int8_scale)
+            results = [self.product(x, weights[i], biases[i], scales[i]) for i in range(self.parts)]
         if self.adapters is not None:
             for adapter in self.adapters:
                 narrow, up = adapter(x), adapter.lora_B
                 widening = self.split(up.fetch(up.weight))
-                results = [results[i] + up.product(narrow, widening[i], None) for i in range(self.parts)]
+                results = [_add((results[i], up.product(narrow, widening[i], None))) for i in range(self.parts)]
         return tuple(results)
 
 
@@ -76,7 +86,7 @@ class FeedForward(nn.Cell):
         super().__init__()
         self.fc1 = Linear(inputs, hidden, kernels, draw=draw, fuses=True)
         self.fc2 = Linear(hidden, outputs, kernels, draw=output_draw, fuses=True)
-        self.gelu = kernels.gelu
+        self.gelu, self.fc2.is_sensitive = kernels.gelu, True  # the activation gives it outliers
 
     def output_layer(self) -> Linear:
         return self.fc2
@@ -105,6 +115,7 @@ class DiffusersFeedForward(nn.Cell):
         super().__init__()
         widen = _Widen(inputs, hidden, kernels, exact_gelu if exact else kernels.gelu)
         self.net = nn.SequentialCell([widen, Whole(), Linear(hidden, outputs, kernels, fuses=True)])
+        self.output_layer().is_sensitive = True
 
     def output_layer(self) -> Linear:
         return self.net[-1]

@@ -1,5 +1,7 @@
 """Norms under PyTorch's parameter names. Their statistics are fp32 whatever the compute type."""
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
@@ -27,12 +29,17 @@ class LayerNorm(nn.Cell):
         self.bias = parameter((width,), kernels.dtype, ZEROS)
         self.normalise, self.cast = kernels.modulated_norm(eps, 0.0), ops.Cast()
 
+    def rows(self) -> tuple[Tensor, Tensor]:
+        return self.cast(self.bias, ms.float32).reshape(1, 1, -1), self.cast(self.weight, ms.float32).reshape(1, 1, -1)
+
+    def into(self, x: Tensor, dtype: Any) -> Tensor:
+        """Give the result in another type. The cast comes before the reshape, so that it joins the norm's kernel."""
+        return self.normalise(x.reshape(1, -1, x.shape[-1]), *self.rows()).astype(dtype).reshape(x.shape)
+
     def construct(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
-        gain = self.cast(self.weight, ms.float32).reshape(1, 1, -1)
-        offset = self.cast(self.bias, ms.float32).reshape(1, 1, -1)
         if shift is None or scale is None:
-            return self.normalise(x.reshape(1, -1, x.shape[-1]), offset, gain).reshape(x.shape)
-        factor = self.cast(scale, ms.float32) + 1
+            return self.into(x, x.dtype)
+        (offset, gain), factor = self.rows(), self.cast(scale, ms.float32) + 1
         return self.normalise(x, offset * factor + self.cast(shift, ms.float32), gain * factor)
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import mindspore as ms
@@ -14,7 +15,7 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora import Pipeline, UserError
-from mindone_opensora.backend import device, fast_kernels, kernels
+from mindone_opensora.backend import card, device, fast_kernels, kernels
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array, to_device
 from mindone_opensora.backend.kernels import flash_attention
 from mindone_opensora.cli.main import main
@@ -25,14 +26,17 @@ from mindone_opensora.config.load import read_layers, resolve_training
 from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
 from mindone_opensora.encoders.t5 import PRESETS
 from mindone_opensora.encoders.text import TextEncoder
+from mindone_opensora.families.opensora import stdit3
 from mindone_opensora.layers.linear import Linear
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel import layout, sharding
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
+from mindone_opensora.sampling import generator
 from mindone_opensora.training.objectives.denoising import Denoising
 from tests.distributed.jobs import ROOT, TABLE
 from tests.no_zeros import no_zeros
+from tests.small_models import ENCODERS, SMALL, write_lora, write_model
 from tests.virtual_card.cards import relative_error
 
 TYPES = ("fp32", "bf16", "fp16")
@@ -196,6 +200,36 @@ def train_in_small_buffers(*arguments):
     """Tiny networks then get buffers of one width, as full-size ones do."""
     with patch.object(sharding, "make_buffers", partial(layout.make_buffers, limit=2**16)), no_zeros():
         return main(list(arguments))
+
+
+def shortcuts():
+    from tests import shortcuts
+
+    device.start(RuntimeConfig())
+    kernel_set = kernels.select("denoiser", "bf16")
+    return {"sparse": shortcuts.sparse_attention_gaps(kernel_set), "int8": shortcuts.int8_gaps(kernel_set)}
+
+
+def videos_with_and_without_room(folder):
+    """Three videos: with room for the VAE beside the denoiser, and then twice without."""
+    model = write_model(stdit3.PRESETS, Path(folder, "model"))
+    pipeline, found, videos = Pipeline.from_pretrained(model, **ENCODERS), {"reads": []}, []
+    with (
+        patch.object(generator.loading, "load_into", wraps=loading.load_into) as loads,
+        patch.object(generator, "to_device", wraps=to_device) as uploads,
+    ):
+
+        def reads():
+            return sum(isinstance(call.args[0], stdit3.STDiT3) for call in loads.call_args_list)
+
+        for has_room in (True, False, False):
+            with patch.object(card, "has_room", return_value=has_room):
+                videos.append(pipeline("a", **SMALL))
+            found["reads"].append(reads())
+        found["came back"] = uploads.call_count > 0
+        adapted = pipeline("a", **SMALL, lora_path=write_lora(model, Path(folder, "lora"), "proj"))
+        found["reads with a new LoRA"] = reads()
+    return found | {"equal to the first": [bool((each == videos[0]).all()) for each in (*videos, adapted)]}
 
 
 def one_slow_rank():
