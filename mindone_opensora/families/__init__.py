@@ -1,9 +1,11 @@
 """One folder for each model family. Other packages reach them through `base.registry` alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from mindone_opensora.config.benchmarks import Benchmark
     from mindone_opensora.config.schema import TrainConfig
     from mindone_opensora.data.costs import CostModel
     from mindone_opensora.weights.formats import Format
@@ -29,3 +31,4 @@ class Family(NamedTuple):
     formats: "Sequence[Format]"
     cost: "CostModel"
     opener: str  # module:function, which makes its `DiffusionModel`, or the objective of its VAE
+    benchmarks: "Mapping[str, Benchmark]" = MappingProxyType({})  # further workloads of `bench`, by name

@@ -59,6 +59,11 @@ class Vae(FrozenEncoder, ABC):
         self.fused_attention = False if fused_attention is False else None
 
     @property
+    def decoding_precision(self) -> str:
+        """It may be coarser than the encoder's, whose errors a denoiser would learn."""
+        return self.precision
+
+    @property
     @abstractmethod
     def downscale(self) -> int: ...
 
@@ -130,6 +135,10 @@ class Autoencoder(Vae):
 
     def working_bytes(self, shape: BatchShape, shards: int) -> float:
         """Estimate the peak of encoding a batch, or give 0 if tiles keep it far below a training step's."""
+        return 0
+
+    def decoding_bytes(self, height: int, width: int, ranks: int, tile_size: int | None) -> float:
+        """Estimate the peak of decoding a clip on a card, or give 0 if it always fits beside the denoiser."""
         return 0
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -87,9 +88,13 @@ class FrozenEncoder:
                 f"Set --{self.option} to the one that belongs to it.",
             )
 
-    def load(self, kernel_set: kernels.Kernels) -> nn.Cell:
-        self._network = loading.load_into(loading.build_network(self.architecture, kernel_set), self.weights)
+    def load(self, *kernel_sets: kernels.Kernels) -> nn.Cell:
+        self._network = loading.load_into(loading.build_network(self.architecture, *kernel_sets), self.weights)
         return self._network
+
+    def weight_bytes(self) -> int:
+        values = sum(map(math.prod, self.weights.shapes.values()))
+        return values * (4 if kernels.resolve_precision(self.precision) == "fp32" else 2)
 
     def loaded_parameters(self) -> list[Parameter]:
         return [] if self._network is None else list(self._network.get_parameters())

@@ -6,7 +6,7 @@ import logging
 import pkgutil
 import zlib
 from collections.abc import Container, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -15,10 +15,11 @@ from mindspore import nn
 from pydantic import TypeAdapter, ValidationError
 
 from mindone_opensora.backend import device, interrupts, kernels
-from mindone_opensora.backend.graph import host_type, uploaded
+from mindone_opensora.backend.graph import host_type, page_locked, uploaded
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
+from mindone_opensora.layers import int8
 from mindone_opensora.layers.parameter import ParameterSet, named_parameters
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.formats import Fields
@@ -72,9 +73,11 @@ def architecture_of(
     return parse_architecture(config_class, fields, weights.origin)
 
 
-def build_network(architecture: Architecture, kernel_set: kernels.Kernels, *sequence: Group) -> nn.Cell:
-    """Build the Cell, and allocate nothing. Only a denoiser takes a sequence group."""
-    network = network_class(architecture.kind)(architecture, kernel_set, *sequence)
+def build_network(
+    architecture: Architecture, kernel_set: kernels.Kernels, *further: Group | kernels.Kernels
+) -> nn.Cell:
+    """Build the Cell, and allocate nothing. A denoiser also takes its sequence group."""
+    network = network_class(architecture.kind)(architecture, kernel_set, *further)
     for name, parameter in named_parameters(network).items():
         parameter.name = name
     return network.set_train(False)
@@ -103,25 +106,44 @@ def new_weights(architecture: Architecture, seed: int) -> Weights:
     return random_weights(build_network(architecture, kernels.PORTABLE), seed)
 
 
+def _in_int8(weights: Weights, layers: set[str]) -> Weights:
+    """Round these layers' weights as they are read. A layer's scales are read next, so the last result is kept."""
+    rounded = lru_cache(1)(lambda layer: int8.rounded(weights.read(f"{layer}.weight")))
+
+    def read(name: str) -> np.ndarray:
+        layer, _, own = name.rpartition(".")
+        is_rounded = layer in layers and own in ("weight", int8.SCALE)
+        return rounded(layer)[own == int8.SCALE] if is_rounded else weights.read(name)
+
+    return dataclasses.replace(weights, read=read)
+
+
 def completed(weights: Weights, network: ParameterSet, fresh: tuple[str, ...] = (), seed: int = 0) -> Weights:
     """Check `weights` against the network, and add the derived tensors and those named as `fresh`."""
     drawn = random_weights(network, seed)
-    check_tensors(weights, drawn.shapes, optional=(*COMPUTED, *fresh))
-    return dataclasses.replace(
+    scales = [name for name in drawn.shapes if name.endswith(int8.SCALE) and name not in weights.shapes]
+    check_tensors(weights, drawn.shapes, optional=(*COMPUTED, *fresh, *scales))
+    whole = dataclasses.replace(
         weights,
         shapes=drawn.shapes,
         read=lambda name: (weights if name in weights.shapes else drawn).read(name),
     )
+    return _in_int8(whole, {name.rpartition(".")[0] for name in scales}) if scales else whole
 
 
-def load_into(network: _Network, weights: Weights, only: Container[str] | None = None) -> _Network:
+def load_into(
+    network: _Network, weights: Weights, only: Container[str] | None = None, streamed: Container[str] = ()
+) -> _Network:
+    """The parameters that `streamed` names stay on the host."""
     source = completed(weights, network)
     with doing(f"Loading {weights.origin}"):
         for name, parameter in named_parameters(network).items():
-            if only is None or name in only:
+            if only is None or name.replace(int8.SCALE, "weight") in only:
                 interrupts.raise_if_interrupted()
-                held, dtype = weights if name in weights.shapes else source, parameter.dtype
-                parameter.set_data(uploaded(read_as(held, name, host_type(dtype)), dtype))
+                dtype = host_type(parameter.dtype)
+                held = weights if name in weights.shapes and dtype != np.int8 else source
+                place = page_locked if name in streamed else uploaded
+                parameter.set_data(place(read_as(held, name, dtype), parameter.dtype))
     return network
 
 

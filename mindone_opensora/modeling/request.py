@@ -32,6 +32,8 @@ class SampleSettings(NamedTuple):
     guidance_2: float | None = None  # from then on
     fast_steps: int | None = None  # of the shared multistep solver, in place of `steps` of `sampler`
     sigmas: tuple[float, ...] | None = None  # a flow's noise levels, in place of the model's own spacing
+    sparsity: float = 0.0  # of attention, after the first `dense_share` of the steps
+    dense_share: float = 0.3
     stretches_images: bool = False  # as diffusers does, if the user has named the size; otherwise they are cropped
 
     @property
@@ -45,6 +47,11 @@ class SampleSettings(NamedTuple):
     @property
     def steps_taken(self) -> int:
         return self.fast_steps or self.steps
+
+    @property
+    def dense_steps(self) -> int:
+        """Unless the share is 0, the first step is among them."""
+        return max(round(self.dense_share * self.steps_taken), self.dense_share > 0)
 
     @property
     def is_guided(self) -> bool:

@@ -99,7 +99,7 @@ class CogVideoX(DiffusionModel):
     vae: ClipAutoencoder
     name, architecture_class = "CogVideoX", CogVideoXConfig
     lora_targets, samplers = ATTENTION_LAYERS, ("dpm", "ddim")
-    sampling_options = ("model_path", "dynamic_guidance", "enable_tiling")
+    sampling_options = (*("sparsity", "dense_share"), "model_path", "dynamic_guidance", "enable_tiling")
     recorded_facts = ("schedule",)
     start_noise, least_guidance = (0,), 1.0
 

@@ -197,6 +197,7 @@ class PreviewListsConfig(PreviewConfig):
 
 
 class CogVideoXTrainConfig(DiffusionConfig):
+    is_staged = True
     alternatives = (
         *DiffusionConfig.alternatives,
         ("data_root", "csv_path"),

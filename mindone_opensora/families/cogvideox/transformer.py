@@ -9,6 +9,7 @@ from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
 from mindone_opensora.families.cogvideox.architecture import CogVideoXConfig
+from mindone_opensora.layers.blocks import AttentionBlock, Tensors
 from mindone_opensora.layers.embeddings import PatchProjection, TimestepEmbedding
 from mindone_opensora.layers.linear import DiffusersFeedForward, Linear
 from mindone_opensora.layers.norm import LayerNorm
@@ -27,6 +28,7 @@ class _Modulation(nn.Cell):
     def __init__(self, config: CogVideoXConfig, count: int, kernels: Kernels) -> None:
         super().__init__()
         self.linear = Linear(config.time_embed_dim, count * config.width, kernels)
+        self.linear.is_sensitive = True
         self.norm = LayerNorm(config.width, kernels, config.norm_eps)
         self.split, self.cast = ops.Split(1, count), ops.Cast()
         self.vectors = (-1, count, config.width)
@@ -51,21 +53,23 @@ class _Attention(nn.Cell):
         self.attend = kernels.attention(self.head_size, self.heads)
         self.rotate = RotatePairs(kernels)
 
-    def construct(self, x: Tensor, rotation: tuple[Tensor, ...], video_length: int) -> Tensor:
+    def project(self, x: Tensor, rotation: Tensors, video_length: int) -> tuple[Tensor, Tensor, Tensor]:
         by_head = (x.shape[0], x.shape[1], self.heads, self.head_size)
         query = self.rotate(self.norm_q(self.to_q(x).reshape(by_head)), rotation)
         key = self.rotate(self.norm_k(self.to_k(x).reshape(by_head)), rotation)
         query = self.sequence.to_heads(query, video_length)
         key = self.sequence.to_heads(key, video_length)
-        value = self.sequence.to_heads(self.to_v(x).reshape(by_head), video_length)
-        return self.to_out(self.sequence.to_tokens(self.attend(query, key, value, None)).reshape(x.shape))
+        return query, key, self.sequence.to_heads(self.to_v(x).reshape(by_head), video_length)
+
+    def output(self, mixed: Tensor, like: Tensor) -> Tensor:
+        return self.to_out(self.sequence.to_tokens(mixed).reshape(like.shape))
 
 
-class Block(nn.Cell):
+class Block(AttentionBlock):
     """Text and video share the weights but not the modulation, so they part for the norms and the gates.
 
     The block takes and gives one tensor. With two, the compiler recomputes blocks before their turn.
-    `video_rows` has an entry for each token of the whole video, and only its length is used.
+    `others` are the condition, a vector whose length is the whole video's, and any tensors of the rotation.
     """
 
     @lazy_inline(policy="front")
@@ -76,14 +80,29 @@ class Block(nn.Cell):
         self.norm2 = _Modulation(config, 6, kernels)
         self.ff = DiffusersFeedForward(config.width, 4 * config.width, config.width, kernels)
         self.gated, self.add = kernels.gate(False), ops.AddN()
-        self.text_rows = config.max_text_seq_length
+        self.text_rows, self.compute_dtype = config.max_text_seq_length, kernels.dtype
 
-    def construct(self, tokens: Tensor, condition: Tensor, video_rows: Tensor, *rotation: Tensor) -> Tensor:
-        text, video = self.parted(tokens)
+    def attention(self) -> nn.Cell:
+        return self.attn1.attend
+
+    def before_attention(self, tokens: Tensor, others: Tensors) -> tuple[Tensor, Tensor, Tensor, Any]:
+        (condition, video_rows), (text, video) = others[:2], self.parted(tokens)
         joined, gates = self.enter(self.norm1, text, video, condition)
-        text, video = self.leave(self.attn1(joined, rotation, video_rows.shape[0]), text, video, gates)
+        query, key, value = self.attn1.project(joined, others[2:], video_rows.shape[0])
+        return query, key, value, (tokens, text, video, gates)
+
+    def results(self, mixed: Tensor, carried: Any, condition: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, text, video, gates = carried
+        text, video = self.leave(self.attn1.output(mixed, tokens), text, video, gates)
         joined, gates = self.enter(self.norm2, text, video, condition)
-        return ops.cat(self.leave(self.ff(joined), text, video, gates), 1)
+        return self.leave(self.ff(joined), text, video, gates)
+
+    def after_attention(self, mixed: Tensor, carried: Any, others: Tensors) -> Tensor:
+        return ops.cat(self.results(mixed, carried, others[0]), 1)
+
+    def construct(self, tokens: Tensor, *others: Tensor) -> Tensor:
+        query, key, value, carried = self.before_attention(tokens, others)
+        return ops.cat(self.results(self.attn1.attend(query, key, value, None), carried, others[0]), 1)
 
     def parted(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """`mint.split` would move fewer bytes, but the compiler keeps what it views instead of recomputing it."""
@@ -179,6 +198,20 @@ class CogVideoXTransformer(nn.Cell):
 
         `text` is [B, max_text_seq_length, C]. `rotation` and `positions` come from `config.tables`.
         """
+        tokens, for_blocks, for_head = self.embed(latents, text, timestep, rotation, positions, ofs)
+        for block in self.transformer_blocks:
+            tokens = block(tokens, *for_blocks)
+        return self.head(tokens, for_head)
+
+    def embed(
+        self,
+        latents: Tensor,
+        text: Tensor,
+        timestep: Tensor,
+        rotation: Tensor | None,
+        positions: Tensor | None,
+        ofs: Tensor | None,
+    ) -> tuple[Tensor, Tensors, Any]:
         if (rotation is None) == self.is_rotary or (rotation is None and positions is None):
             raise TypeError("CogVideoX needs the tables that `config.tables` gives.")
         if ops.isconstant(text.shape[1]) and text.shape[1] != self.text_rows:
@@ -186,10 +219,10 @@ class CogVideoXTransformer(nn.Cell):
         tokens = self.patch_embed(latents, text, positions)
         video_rows = ops.zeros((tokens.shape[1] - self.text_rows,), ms.float32)
         condition, turns = ops.silu(self.condition(timestep, ofs)), self.turns(rotation, text)
-        tokens = self.sequence.split(tokens)
-        for block in self.transformer_blocks:
-            tokens = block(tokens, condition, video_rows, *turns)
+        return self.sequence.split(tokens), (condition, video_rows) + turns, (latents, condition, video_rows)
 
+    def head(self, tokens: Tensor, for_head: Any) -> Tensor:
+        latents, condition, video_rows = for_head
         video = tokens[:, self.text_rows :]
         shift, scale = self.norm_out(condition, video)
         patches = self.proj_out(self.norm_out.norm(self.norm_final(video), shift, scale)).astype(ms.float32)

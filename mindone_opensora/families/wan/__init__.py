@@ -2,8 +2,9 @@
 
 from mindone_opensora.data.costs import FULL_ATTENTION
 from mindone_opensora.families import Family
+from mindone_opensora.families.wan.benchmarks import BENCHMARKS
 from mindone_opensora.families.wan.formats import ClipFormat, TransformerFormat, Umt5Format, VaeFormat
 from mindone_opensora.families.wan.options import WanTrainConfig
 
 FORMATS = [TransformerFormat(), VaeFormat(), Umt5Format(), ClipFormat()]
-FAMILY = Family(WanTrainConfig, FORMATS, FULL_ATTENTION, f"{__name__}.model:Wan.for_training")
+FAMILY = Family(WanTrainConfig, FORMATS, FULL_ATTENTION, f"{__name__}.model:Wan.for_training", BENCHMARKS)

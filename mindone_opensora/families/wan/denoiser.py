@@ -1,12 +1,16 @@
 """Wan's transformer as a denoiser. It predicts data minus noise, as the shared flow does."""
 
+from typing import Any
+
 from mindspore import Tensor, nn, ops
 
 from mindone_opensora.backend.graph import Field
-from mindone_opensora.diffusion.loss import NOISY_FRAMES, Denoiser
+from mindone_opensora.diffusion.loss import NOISY_FRAMES
+from mindone_opensora.diffusion.staged import StagedDenoiser
+from mindone_opensora.layers.blocks import Tensors, TokenLayout
 
 
-class WanDenoiser(Denoiser):
+class WanDenoiser(StagedDenoiser):
     """With `by_frame`, some frames may be given, and have the time 0."""
 
     def __init__(self, network: nn.Cell, by_frame: bool) -> None:
@@ -21,11 +25,24 @@ class WanDenoiser(Denoiser):
         super().__init__(network, inputs)
         self.image_at, self.tokens_at, self.mask_at = map(self.place, ("image", "image_tokens", "x_mask"))
 
-    def predict(self, noisy: Tensor, timestep: Tensor, conditions: tuple[Tensor, ...]) -> Tensor:
+    def token_layout(self, frames: int, height: int, width: int) -> TokenLayout:
+        _, rows, columns = self.network.patch
+        return TokenLayout(0, frames, height // rows * (width // columns))
+
+    def network_inputs(self, noisy: Tensor, timestep: Tensor, conditions: Tensors) -> Any:
         x = noisy if self.image_at is None else ops.cat((noisy, conditions[self.image_at]), 1)
         image_tokens = None if self.tokens_at is None else conditions[self.tokens_at]
         times, choice = timestep.reshape(-1, 1), None
         if self.mask_at is not None:
             is_noisy = conditions[self.mask_at].expand_dims(2)
             times, choice = ops.cat((times, times * 0), 1), ops.cat((is_noisy, 1 - is_noisy), 2)
-        return -self.network.predict(x, times, conditions[0], image_tokens, choice)
+        return x, times, conditions[0], image_tokens, choice
+
+    def predict(self, noisy: Tensor, timestep: Tensor, conditions: Tensors) -> Tensor:
+        return -self.network.predict(*self.network_inputs(noisy, timestep, conditions))
+
+    def embed(self, noisy: Tensor, timestep: Tensor, conditions: Tensors) -> tuple[Tensor, Tensors, Any]:
+        return self.network.embed(*self.network_inputs(noisy, timestep, conditions))
+
+    def head(self, tokens: Tensor, for_head: Any) -> Tensor:
+        return -self.network.head(tokens, for_head)

@@ -94,6 +94,7 @@ class Wan(DiffusionModel):
     sampling_options = (
         *("model_path", "image_encoder_path", "flow_shift", "enable_tiling", "vae_tile_size"),
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
+        *("sparsity", "dense_share"),
     )
     recorded_facts = ("expert", "expand_timesteps")
     least_guidance, follows_references = 1.0, True
@@ -222,16 +223,16 @@ class Wan(DiffusionModel):
         if self.noise.first_frame_probability:
             working_set += 4
         working_set, kept_by_a_block = working_set + 4.6 * wide, kept_by_a_block + 2 * wide
-        keys, attentions = math.prod(self._grid(*shape[1:])) + sizes.text_len, 3 if sizes.image_dim else 2
+        length = math.prod(self._grid(*shape[1:]))
         hidden = 0 if lora.lora_rank else sizes.ffn_dim
         work = Work(
             head_size=sizes.attention_head_dim,
-            keys=keys,
-            long_keys=keys,
-            long_attentions=attentions,
+            keys=length + sizes.text_len,
+            long_keys=length,
+            long_attentions=1,
             keeps_attention=True,
             gated_hidden=hidden,
-            traffic=(33, 135),
+            traffic=(58, 135),
         )
         return Activations(
             tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide, work=work

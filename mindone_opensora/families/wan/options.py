@@ -152,7 +152,7 @@ class WanLoraConfig(LoraConfig):
 
 
 class WanTrainConfig(DiffusionConfig):
-    is_multilingual = True
+    is_multilingual = is_staged = True
     alternatives = (
         *DiffusionConfig.alternatives,
         ("model_path", "preset"),

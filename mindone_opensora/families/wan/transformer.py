@@ -5,13 +5,14 @@ As in the original, the time's layers, the modulation, the norms, the residual s
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, lazy_inline, nn, ops
 
 from mindone_opensora.backend.kernels import Kernels
+from mindone_opensora.layers.blocks import AttentionBlock, Tensors
 from mindone_opensora.layers.embeddings import PatchProjection, TimestepEmbedding, frequencies, unpatchify
 from mindone_opensora.layers.linear import DiffusersFeedForward, Linear
 from mindone_opensora.layers.norm import LayerNorm, RMSNorm
@@ -20,9 +21,8 @@ from mindone_opensora.layers.rotary import RotatePairs, RotationTables
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE, Group
 
-Tensors = tuple[Tensor, ...]
 _IMAGE_NORM_EPS = 1e-5
-_batch_matmul = ops.BatchMatMul()
+_batch_matmul, _add = ops.BatchMatMul(), ops.AddN()
 # For the stream. An `astype` with the same types and shapes as one in a block would keep that from being recomputed.
 _cast = ops.Cast()
 
@@ -97,15 +97,23 @@ class _Modulated(nn.Cell):
     def __init__(self, config: WanConfig, count: int, kernels: Kernels) -> None:
         super().__init__()
         self.scale_shift_table = parameter((1, count, config.width), ms.float32, normal(config.width**-0.5))
-        self.normalise, self.spread, self.eps, self.width = kernels.layer_norm, kernels.spread, config.eps, config.width
+        self.normalise, self.eps, self.width = kernels.layer_norm, config.eps, config.width
+        self.modulate, self.gate = kernels.modulated_norm(config.eps, 1.0), kernels.gate(False)
 
-    def for_tokens(self, rows: Tensor, like: Tensor, choice: Tensors) -> Tensor:
-        if choice:
-            return _batch_matmul(choice[0], rows)
-        return self.spread(rows, like) if ops.isconstant(rows.shape[1]) and rows.shape[1] == 1 else rows
+    def is_shared(self, rows: Tensor) -> bool:
+        return ops.isconstant(rows.shape[1]) and rows.shape[1] == 1
+
+    def for_tokens(self, rows: Tensor, choice: Tensors) -> Tensor:
+        return _batch_matmul(choice[0], rows) if choice else rows
 
     def modulated_norm(self, x: Tensor, shift: Tensor, scale: Tensor, choice: Tensors) -> Tensor:
-        return self.normalise(x, self.eps) * self.for_tokens(scale + 1, x, choice) + self.for_tokens(shift, x, choice)
+        if self.is_shared(scale):
+            return self.modulate(x, shift, scale)
+        return self.normalise(x, self.eps) * self.for_tokens(scale + 1, choice) + self.for_tokens(shift, choice)
+
+    def gated(self, x: Tensor, rows: Tensor, choice: Tensors) -> Tensor:
+        wide = x.astype(ms.float32)
+        return self.gate(rows, wide) if self.is_shared(rows) else wide * self.for_tokens(rows, choice)
 
 
 class _Attention(nn.Cell):
@@ -132,16 +140,19 @@ class _SelfAttention(_Attention):
         super().__init__(config, kernels)
         self.sequence, self.rotate = HeadSplit(group, kernels, self.heads, 0), RotatePairs(kernels)
 
-    def construct(self, x: Tensor, rotation: Tensors, length: int) -> Tensor:
+    def project(self, x: Tensor, rotation: Tensors, length: int) -> tuple[Tensor, Tensor, Tensor]:
         query = self.sequence.to_heads(self.rotate(self.by_head(self.norm_q(self.to_q(x))), rotation), length)
         key = self.sequence.to_heads(self.rotate(self.by_head(self.norm_k(self.to_k(x))), rotation), length)
-        value = self.sequence.to_heads(self.by_head(self.to_v(x)), length)
-        return self.to_out(self.sequence.to_tokens(self.attend(query, key, value, None)).reshape(x.shape))
+        return query, key, self.sequence.to_heads(self.by_head(self.to_v(x)), length)
+
+    def output(self, mixed: Tensor, like: Tensor) -> Tensor:
+        return self.to_out(self.sequence.to_tokens(mixed).reshape(like.shape))
 
 
 class _CrossAttention(_Attention):
     def __init__(self, config: WanConfig, kernels: Kernels) -> None:
         super().__init__(config, kernels)
+        self.attend.is_long = False
         if config.image_dim:
             self.add_k_proj = Linear(config.width, config.width, kernels)
             self.add_v_proj = Linear(config.width, config.width, kernels)
@@ -154,16 +165,19 @@ class _CrossAttention(_Attention):
         if image:
             tokens = ops.depend(image[0], x)
             key, value = self.norm_added_k(self.add_k_proj(tokens)), self.add_v_proj(tokens)
-            mixed = mixed + self.attend(query, self.by_head(key), self.by_head(value), None)
+            mixed = _add((mixed, self.attend(query, self.by_head(key), self.by_head(value), None)))
         return self.to_out(mixed.reshape(x.shape))
 
 
-class Block(_Modulated):
+class Block(_Modulated, AttentionBlock):
     """Reads the stream in the compute type, and gives what to add to it, in fp32.
 
     So the stream itself is never rounded, while recomputation keeps only half as many bytes for each block.
-    `rows` has an entry for each token of the whole video, and only its length is used.
+    `others` are the modulation, a vector whose length is the whole video's, the text, the three tensors of the
+    rotation, any image tokens, and any choice among the times.
     """
+
+    gives_change = True
 
     @lazy_inline(policy="front")
     def __init__(self, config: WanConfig, kernels: Kernels, group: Group) -> None:
@@ -175,17 +189,33 @@ class Block(_Modulated):
         self.compute_dtype, self.images = kernels.dtype, int(bool(config.image_dim))
         self.split = ops.Split(2, 6)
 
-    def construct(self, tokens: Tensor, modulation: Tensor, rows: Tensor, text: Tensor, *others: Tensor) -> Tensor:
-        """`others` are the three tensors of the rotation, any image tokens, and any choice among the times."""
-        rotation, image, choice = others[:3], others[3 : 3 + self.images], others[3 + self.images :]
+    def attention(self) -> nn.Cell:
+        return self.attn1.attend
+
+    def before_attention(self, tokens: Tensor, others: Tensors) -> tuple[Tensor, Tensor, Tensor, Any]:
+        (modulation, rows), rotation, choice = others[:2], others[3:6], others[6 + self.images :]
         parts = self.split(modulation + self.scale_shift_table.reshape(1, 1, -1))
         x = tokens.astype(ms.float32)
         inner = self.modulated_norm(x, parts[0], parts[1], choice).astype(self.compute_dtype)
-        change = self.attn1(inner, rotation, rows.shape[0]).astype(ms.float32) * self.for_tokens(parts[2], x, choice)
-        inner = x + change if self.norm2 is None else self.norm2(x + change)
-        change = change + self.attn2(inner.astype(self.compute_dtype), text, image).astype(ms.float32)
-        inner = self.modulated_norm(x + change, parts[3], parts[4], choice).astype(self.compute_dtype)
-        return change + self.ffn(inner).astype(ms.float32) * self.for_tokens(parts[5], x, choice)
+        query, key, value = self.attn1.project(inner, rotation, rows.shape[0])
+        return query, key, value, (x, parts)
+
+    def changes(self, mixed: Tensor, carried: Any, others: Tensors) -> tuple[Tensor, Tensor]:
+        """Return what the attentions add to the stream, and what the feed-forward adds."""
+        (x, parts), text, image, choice = carried, others[2], others[6 : 6 + self.images], others[6 + self.images :]
+        change = self.gated(self.attn1.output(mixed, x), parts[2], choice)
+        inner = _add((x, change))
+        inner = inner.astype(self.compute_dtype) if self.norm2 is None else self.norm2.into(inner, self.compute_dtype)
+        change = _add((change, self.attn2(inner, text, image).astype(ms.float32)))
+        inner = self.modulated_norm(_add((x, change)), parts[3], parts[4], choice).astype(self.compute_dtype)
+        return change, self.gated(self.ffn(inner), parts[5], choice)
+
+    def after_attention(self, mixed: Tensor, carried: Any, others: Tensors) -> Tensor:
+        return _add(self.changes(mixed, carried, others))
+
+    def construct(self, tokens: Tensor, *others: Tensor) -> Tensor:
+        query, key, value, carried = self.before_attention(tokens, others)
+        return _add(self.changes(self.attn1.attend(query, key, value, None), carried, others))
 
 
 class _TextEmbedder(nn.Cell):
@@ -285,6 +315,14 @@ class WanTransformer(_Modulated):
         self, latents: Tensor, times: Tensor, text: Tensor, image: Tensor | None, choice: Tensor | None
     ) -> Tensor:
         """`times` is [B, K], and `choice` [B, T, K] marks the one of each frame."""
+        tokens, for_blocks, for_head = self.embed(latents, times, text, image, choice)
+        for block in self.blocks:
+            tokens = _add((tokens, block(_cast(tokens, self.compute_dtype), *for_blocks)))
+        return self.head(tokens, for_head)
+
+    def embed(
+        self, latents: Tensor, times: Tensor, text: Tensor, image: Tensor | None, choice: Tensor | None
+    ) -> tuple[Tensor, Tensors, Any]:
         batch, _, frames, height, width = latents.shape
         rows, columns = height // self.patch[1], width // self.patch[2]
         x = latents.astype(self.compute_dtype).transpose(0, 2, 1, 3, 4)
@@ -304,9 +342,10 @@ class WanTransformer(_Modulated):
             choices = (self.sequence.split(by_site.reshape(batch, -1, times.shape[1])),)
 
         tokens = _cast(self.patch_embedding(self.sequence.split(patches)), ms.float32)
-        for block in self.blocks:
-            tokens = tokens + block(_cast(tokens, self.compute_dtype), *(for_blocks + choices))
+        return tokens, for_blocks + choices, (latents, time, every_token, choices)
 
+    def head(self, tokens: Tensor, for_head: Any) -> Tensor:
+        latents, time, every_token, choices = for_head
         shift, scale = self.rows_of_table(self.scale_shift_table)
         patches = self.proj_out(self.modulated_norm(tokens, time + shift, time + scale, choices))
         return unpatchify(self.sequence.join(patches, every_token.shape[0]), self.patch, self.out_channels, latents)

@@ -1,5 +1,6 @@
 """Wan's two VAEs, 2.1 and 2.2, under diffusers' names. Each half works on a chunk, as `InChunks` calls it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -25,6 +26,8 @@ from mindone_opensora.families.wan.vae_layers import (
 from mindone_opensora.layers.conv import Conv
 from mindone_opensora.modeling.autoencoder import LatentSpace
 from mindone_opensora.modeling.loading import parse_architecture
+
+Crops = tuple[tuple[int, int], ...]  # columns to drop on the left and the right, before each level and at the end
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,23 @@ class WanVAEConfig(LatentSpace):
 
     def latent_frames(self, frames: int) -> int:
         return (frames - 1) // releases.FRAME_STEP + 1
+
+    def crops_for(self, start: int, stop: int, width: int) -> Crops:
+        """Return what the decoder may drop if only these columns of the latents are wanted, and no value may change.
+
+        Each convolution spoils one column at a cut, so a level keeps as many more as there are convolutions after it.
+        """
+        in_a_level = 2 * (self.num_res_blocks + 1)
+        margins = [in_a_level + 1]
+        for _ in self.halves_time:
+            margins.insert(0, in_a_level + math.ceil((margins[0] + 1) / 2))
+        scales = [2**level for level in range(len(margins))]
+        crops, held, before = [], (0, width), 1
+        for margin, scale in zip((*margins, 0), (*scales, scales[-1]), strict=True):
+            kept = max(start * scale - margin, 0), min(stop * scale + margin, width * scale)
+            crops.append((kept[0] - held[0] * scale // before, held[1] * scale // before - kept[1]))
+            held, before = kept, scale
+        return tuple(crops)
 
     def _statistics(self) -> np.ndarray:
         return np.array([self.latents_mean, self.latents_std], np.float32).reshape(2, -1, 1, 1, 1)
@@ -168,6 +188,11 @@ class _Encoder(nn.Cell):
         return x, first + down + middle + last
 
 
+def _cropped(x: Tensor, crop: tuple[int, int]) -> Tensor:
+    left, right = crop
+    return x[:, :, :, :, left:-right] if right else x[:, :, :, :, left:]
+
+
 class _Decoder(nn.Cell):
     def __init__(self, config: WanVAEConfig, kernels: Kernels) -> None:
         super().__init__()
@@ -187,35 +212,39 @@ class _Decoder(nn.Cell):
         self.norm_out = ChannelNorm(widths[-1])
         self.conv_out = CausalConv(widths[-1], config.out_channels, kernels, slots)
 
-    def construct(self, x: Tensor, caches: Caches) -> tuple[Tensor, Caches]:
-        x, first = self.conv_in(x, caches)
-        x, middle = self.mid_block(x, caches)
-        x, up = _in_turn(self.up_blocks, x, caches)
+    def construct(self, x: Tensor, caches: Caches, crops: Crops) -> tuple[Tensor, Caches]:
+        x, kept = self.conv_in(x, caches)
+        x, own = self.mid_block(x, caches)
+        for index in range(len(self.up_blocks)):
+            kept += own
+            x, own = self.up_blocks[index](_cropped(x, crops[index]) if crops else x, caches)
         x, last = self.conv_out(ops.silu(self.norm_out(x)), caches)
-        return x, first + middle + up + last
+        return _cropped(x, crops[-1]) if crops else x, kept + own + last
 
 
 class WanVAE(nn.Cell):
     config_class = WanVAEConfig
 
-    def __init__(self, config: WanVAEConfig, kernels: Kernels) -> None:
+    def __init__(self, config: WanVAEConfig, kernels: Kernels, decoding: Kernels | None = None) -> None:
         super().__init__()
-        self.config, self.compute_dtype = config, kernels.dtype
-        self.encoder, self.decoder = _Encoder(config, kernels), _Decoder(config, kernels)
+        decoding = decoding or kernels
+        self.config, self.compute_dtype, self.decoding_dtype = config, kernels.dtype, decoding.dtype
+        self.encoder, self.decoder = _Encoder(config, kernels), _Decoder(config, decoding)
         self.quant_conv = Conv(2 * config.z_dim, 2 * config.z_dim, (1, 1, 1), kernels)
-        self.post_quant_conv = Conv(config.z_dim, config.z_dim, (1, 1, 1), kernels)
+        self.post_quant_conv = Conv(config.z_dim, config.z_dim, (1, 1, 1), decoding)
 
 
 class Half(nn.Cell):
     """The encoder, which gives the mean and the log-variance, or the decoder. Pixels are in patches already."""
 
-    def __init__(self, vae: WanVAE, encodes: bool) -> None:
+    def __init__(self, vae: WanVAE, encodes: bool, crops: Crops = ()) -> None:
         super().__init__(auto_prefix=False)
         self.half: nn.Cell = vae.encoder if encodes else vae.decoder
         self.conv = vae.quant_conv if encodes else vae.post_quant_conv
-        self.encodes, self.compute_dtype = encodes, vae.compute_dtype
+        self.encodes, self.crops = encodes, crops
+        self.compute_dtype = vae.compute_dtype if encodes else vae.decoding_dtype
 
     def construct(self, x: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
         x = x.astype(self.compute_dtype)
-        result, kept = self.half(x if self.encodes else self.conv(x), caches)
+        result, kept = self.half(x, caches) if self.encodes else self.half(self.conv(x), caches, self.crops)
         return (self.conv(result) if self.encodes else result,) + kept
