@@ -31,6 +31,7 @@ CHANNELS, LAYERS, TEXT_LENGTH, VAE_STEPS, STEPS, LORA_STEPS, SAMPLES = 8, 6, 8, 
 WHITE = {prompt: truth for prompt, truth in clips.ALL_PROMPTS.items() if prompt not in clips.PROMPTS}
 SIZE = {"num_frames": clips.FRAMES, "height": clips.SIDE, "width": clips.SIDE}
 VAGUE = "a ball"  # the caption of one clip in nine, so that guidance has something to steer away from
+MANY_SAMPLES = 32  # of each prompt, to compare the shortcuts
 SAMPLING = SIZE | {"num_inference_steps": 20, "guidance_scale": 2.0, "negative_prompt": VAGUE}
 Draw = Callable[[np.random.Generator, int], torch.Tensor]
 
@@ -105,9 +106,9 @@ def train(folder: Path, name: str, prompts: clips.Prompts, options: str) -> None
     command("train", *f"{shared} {options}".split(), *paths, "--output_path", folder / name)
 
 
-def right(pipeline: Pipeline, prompts: clips.Prompts) -> str:
-    videos = pipeline(list(prompts), num_samples=SAMPLES, batch_size=16, progress_bar=False, **SAMPLING)
-    truths = [truth for truth in prompts.values() for _ in range(SAMPLES)]
+def right(pipeline: Pipeline, prompts: clips.Prompts, samples: int = SAMPLES, **options: float) -> str:
+    videos = pipeline(list(prompts), num_samples=samples, batch_size=16, progress_bar=False, **SAMPLING, **options)
+    truths = [truth for truth in prompts.values() for _ in range(samples)]
     return f"{sum(clips.judge(video) == truth for video, truth in zip(videos, truths, strict=True))} of {len(truths)}"
 
 
@@ -124,6 +125,10 @@ def main(folder: Path) -> None:
         Pipeline.from_pretrained(folder / name, keep_text_encoder=True) for name in ("model", "adapter")
     )
     print(f"The model gets {right(plain, clips.PROMPTS)} of its samples right, and {right(plain, WHITE)} white ones.")
+    rounded = Pipeline.from_pretrained(folder / "model", keep_text_encoder=True, int8=True)
+    exact, in_int8 = (right(each, clips.PROMPTS, MANY_SAMPLES) for each in (plain, rounded))
+    sparse = right(plain, clips.PROMPTS, MANY_SAMPLES, sparsity=0.64)
+    print(f"On more noise it gets {exact} right; in int8 {in_int8}, and with sparse attention {sparse}.")
     print(f"With the LoRA it gets {right(with_lora, WHITE)} white ones right.")
 
     transformer = diffusers.WanTransformer3DModel.from_pretrained(folder / "transformer")

@@ -107,10 +107,12 @@ class Generation:
         negative = None if self.negative is None else embeddings[self.negative]
         prompts = Prompts([embeddings[each.texts[loop]] for each in requests], negative)
         noise = None if self._noise is None or loop else self._noise[[each.number for each in requests]]
+        if any(each.files for each in requests):
+            generator.make_room(self.model.vae.working_bytes(BatchShape(1, *settings.shape), 1))
         problem = self.sampler(len(requests)).problem(batch, prompts, noise, generator.pair)
 
         def by_the_expert(latents: np.ndarray, times: np.ndarray, noisy: np.ndarray) -> np.ndarray:
-            generator.use(settings.expert_at(float(times[0])))  # so the conditions' encoders had the card alone
+            generator.use(settings.expert_at(float(times[0])))
             return problem.predict(latents, times, noisy)
 
         return problem._replace(predict=by_the_expert)
@@ -126,8 +128,8 @@ class Generation:
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
         """Return one clip, as uint8 [T, H, W, 3]."""
-        self.generator.make_room_to_decode()
-        tile_size = self.config.vae.vae_tile_size
+        tile_size, ranks = self.config.vae.vae_tile_size, self.generator.exchange.group.size
+        self.generator.make_room(self.model.vae.decoding_bytes(*self.settings.size, ranks, tile_size))
         return self.model.vae.decode(latent, self.settings.frames, self.generator.exchange, tile_size)
 
     def videos(

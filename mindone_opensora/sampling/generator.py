@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from mindspore import nn
+from mindspore import Tensor, nn
 
-from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend import card, device, kernels
+from mindone_opensora.backend.graph import to_device
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.host import host_memory
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, options_with
 from mindone_opensora.config.sampling import SampleConfig, SamplingConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.data.old_caches import read_stored_prompt
+from mindone_opensora.layers.int8 import quantise, warn_if_slow
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionModel
 from mindone_opensora.parallel.exchange import Exchange
@@ -30,7 +33,7 @@ from mindone_opensora.weights.store import Weights, keeping
 Embeddings = dict[str | Path, np.ndarray]
 LORA_OPTIONS = options_with(SampleConfig, Trait.LORA)
 _KEPT_EMBEDDING_BYTES = 2**30  # of earlier prompts, so that a repeated one needs no text encoder
-_SHARES_THE_CARD_BYTES = 16 * 2**30  # a larger denoiser makes room for the VAE
+_SHARE_OF_THE_HOST, _MOST_RANKS_ON_A_HOST = 0.5, 16  # for denoisers that have left their cards
 
 
 def _model_class(weights: Weights) -> type[DiffusionModel]:
@@ -65,6 +68,7 @@ class Generator:
         self._sampler: LatentSampler | None = None
         self._bring_in: Callable[[int], None] | None = None
         self._embeddings: dict[str, np.ndarray] = {}  # the most recently used comes last
+        self._holds_encoder = False  # of the texts
 
     def hold(self, network: nn.Cell, bring_in: Callable[[int], None] | None = None) -> None:
         """`bring_in` does the work of `use`, if two experts take turns in the network."""
@@ -81,8 +85,8 @@ class Generator:
         if self._bring_in:
             self._bring_in(expert)
 
-    def make_room_to_decode(self) -> None:
-        """Free the network's memory, if it is large and can be read again."""
+    def make_room(self, needed: float) -> None:
+        """If the card lacks so many bytes for an encoder, and the network can be loaded again, free its memory."""
 
     def embed(self, texts: Iterable[str | Path], keep_encoder: bool = False) -> Embeddings:
         """Embed one text at a time, so that no result depends on the others. A path is a stored embedding."""
@@ -90,6 +94,8 @@ class Generator:
         if any(isinstance(text, str) and text not in known for text in distinct):
             encoder.check_channels(encoder.channels, self.model.architecture.caption_channels)
             encoder.check()
+            self.make_room(0 if self._holds_encoder else encoder.weight_bytes())
+            self._holds_encoder = True
         embeddings: Embeddings = {}
         try:
             for text in distinct:
@@ -102,6 +108,7 @@ class Generator:
         finally:
             if not keep_encoder:
                 encoder.unload()
+                self._holds_encoder = False
         excess = sum(rows.nbytes for rows in known.values()) - _KEPT_EMBEDDING_BYTES
         for oldest in list(known):
             if excess > 0:
@@ -113,7 +120,7 @@ class LoadingGenerator(Generator):
     """Samples from stored weights. Each network is loaded when it is first needed, and serves many generations."""
 
     def __init__(self, experts: Experts, config: SampleConfig, ranks: Topology = ONE_PROCESS) -> None:
-        self.runtime, self.sequence = config.runtime, ranks.sequence
+        self.runtime, self.sequence, self._in_int8 = config.runtime, ranks.sequence, config.sampling.int8
         named = experts.bases[experts.place]
         self._class = _model_class(named)
         self._architecture = architecture_of(named)
@@ -125,6 +132,7 @@ class LoadingGenerator(Generator):
         self._bounds = kernels.Bounds()
         self._loaded: int | None = None  # the expert that the network holds
         self._stale: set[str] = set()  # its tensors that other LoRAs have changed since
+        self._ranks_on_the_host = min(ranks.world.size, _MOST_RANKS_ON_A_HOST)
         self._plain = self._adapted = experts
         self._take(with_loras(experts, config.sampling), config.sampling)
         model = self._class.for_sampling(self._architecture, self.defaults.under(config), self.defaults.record)
@@ -136,6 +144,7 @@ class LoadingGenerator(Generator):
     def _take(self, adapted: Experts, settings: SamplingConfig) -> None:
         """Sample with these LoRAs from now on."""
         self.experts = adapted.merged()
+        self._parked: dict[int, list[Tensor]] = {}  # on the host: the parameters of experts that have left the card
         self.weights = self.experts[adapted.place]
         self.defaults = defaults_of(adapted, self.experts, self._architecture, settings.model_path)
         self._adapted, self._lora_options = adapted, settings.model_dump(include=LORA_OPTIONS)
@@ -160,6 +169,7 @@ class LoadingGenerator(Generator):
 
     def release(self) -> None:
         self._unload()
+        self._parked = {}
         for encoder in self.model.video_encoders():
             encoder.release()
 
@@ -172,6 +182,9 @@ class LoadingGenerator(Generator):
         if self._sampler is None or (bounds != self._bounds and runtime.dynamic_shapes and kernel_set.fused_attention):
             self._sampler, self._bounds = None, bounds  # frees the old one first
             denoiser, self._loaded = loading.build_network(self._architecture, kernel_set, sequence), None
+            if self._in_int8:
+                quantise(denoiser, kernel_set)
+                warn_if_slow(kernel_set)
             for expert in self.experts[1:]:
                 loading.completed(expert, denoiser)  # so that damage shows now, and not half-way through a video
             self._sampler = LatentSampler(self.model, denoiser, bool(runtime.dynamic_shapes))
@@ -182,8 +195,14 @@ class LoadingGenerator(Generator):
         if self._sampler is None or (expert == self._loaded and not self._stale):
             return
         if expert != self._loaded:
-            self._unload()
-        loading.load_into(self._sampler.network, self.experts[expert], None if self._loaded is None else self._stale)
+            self._park()
+        if self._loaded is None and expert in self._parked:
+            for parameter, values in zip(self._sampler.network.get_parameters(), self._parked[expert], strict=True):
+                parameter.set_data(to_device(values))
+        else:
+            loading.load_into(
+                self._sampler.network, self.experts[expert], None if self._loaded is None else self._stale
+            )
         self._loaded, self._stale = expert, set()
 
     def _unload(self) -> None:
@@ -191,10 +210,24 @@ class LoadingGenerator(Generator):
             device.discard(self._sampler.network.get_parameters())
         self._loaded = None
 
-    def make_room_to_decode(self) -> None:
-        parameters = self._sampler.network.get_parameters() if self._sampler else ()
-        if sum(parameter.size * parameter.itemsize for parameter in parameters) > _SHARES_THE_CARD_BYTES:
-            self._unload()
+    def _park(self) -> None:
+        """Unload the network. If the host has room, a copy stays there, so that no file is read again."""
+        if (
+            self._sampler
+            and self._loaded not in (None, *self._parked)
+            and not self._stale
+            and device.current() == "Ascend"
+        ):
+            parameters = list(self._sampler.network.get_parameters())
+            size = sum(each.size * each.itemsize for each in parameters) * len(self.experts)
+            if size * self._ranks_on_the_host <= _SHARE_OF_THE_HOST * host_memory():
+                assert self._loaded is not None
+                self._parked[self._loaded] = [each.data.move_to("CPU") for each in parameters]
+        self._unload()
+
+    def make_room(self, needed: float) -> None:
+        if self._loaded is not None and not card.has_room(needed, self.runtime):
+            self._park()
 
 
 def open_generator(config: SampleConfig, ranks: Topology = ONE_PROCESS) -> LoadingGenerator:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from mindspore import nn
@@ -11,7 +12,9 @@ from mindone_opensora.backend.graph import Batch, Field, Graph, Method, to_array
 from mindone_opensora.base.rng import generator
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.diffusion.multistep import multistep, spaced_times
+from mindone_opensora.diffusion.passes import Prediction
 from mindone_opensora.diffusion.solvers import SOLVERS, Problem, Schedule, Step
+from mindone_opensora.diffusion.staged import SparseDenoiser, StagedDenoiser
 from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
 from mindone_opensora.modeling.request import NoiseSource, SampleBatch, SampleSettings
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
@@ -46,7 +49,19 @@ class SamplingGraphs:
         self.text = (
             Graph(Method(denoiser, "project_text"), denoiser.text_inputs, dynamic) if denoiser.text_inputs else None
         )
-        self.denoiser = Graph(denoiser, denoiser.fields, dynamic, "the denoiser")
+        self.denoiser = Prediction(denoiser, dynamic, "the denoiser")
+        self._cell, self._sparse = denoiser, dict[tuple[Any, ...], Graph]()
+
+    def sparse(self, latent_size: tuple[int, ...], sparsity: float) -> Graph | Prediction:
+        """A band's width is fixed when it compiles, so each size has a graph of its own."""
+        assert isinstance(self._cell, StagedDenoiser)
+        layout = self._cell.token_layout(*latent_size)
+        if layout.frames == 1:  # which all tokens see
+            return self.denoiser
+        if (key := (layout, sparsity)) not in self._sparse:
+            cell = SparseDenoiser(self._cell, layout, sparsity)
+            self._sparse[key] = Graph(cell, self._cell.fields, False, "the denoiser with sparse attention")
+        return self._sparse[key]
 
 
 class Guided:
@@ -55,6 +70,7 @@ class Guided:
     `negative` holds the conditions that differ in the half that guidance steers away from. Without it that half is
     not computed. Only the first `channels` are guided; the others come from the prompt's half.
     If `pair` has two ranks, the first computes the prompt's half and the second the other.
+    After `dense_calls`, attention has the `sparsity`.
     """
 
     def __init__(
@@ -65,7 +81,10 @@ class Guided:
         weight_at: Callable[[float], float],
         channels: int | None = None,
         pair: Exchange = ONE_RANK,
+        sparsity: float = 0.0,
+        dense_calls: int = 0,
     ) -> None:
+        self._sparsity, self._dense_calls = sparsity, dense_calls
         self.graphs, self.weight_at, self.pair = graphs, weight_at, pair
         self.channels, self.is_guided = channels or graphs.channels, negative is not None
         self._is_split = self.is_guided and pair.group.size == 2
@@ -81,7 +100,9 @@ class Guided:
             self._fixed["text"] = self.graphs.text(self._fixed)
         state = {"noisy": noisy, "timestep": timestep, "x_mask": x_mask}
         inputs = self._fixed | {name: np.concatenate([values] * self._copies) for name, values in state.items()}
-        own = to_array(self.graphs.denoiser(inputs))
+        is_sparse, self._dense_calls = self._sparsity and self._dense_calls <= 0, self._dense_calls - 1
+        graph = self.graphs.sparse(noisy.shape[2:], self._sparsity) if is_sparse else self.graphs.denoiser
+        own = to_array(graph(inputs))
         if not self.is_guided:
             return own
         prompted, negative = self.pair.arrays(own) if self._is_split else np.split(own, 2)
@@ -117,6 +138,8 @@ class LatentSampler:
             partial(model.guidance_weight, settings),
             settings.guided_channels,
             pair,
+            settings.sparsity,
+            settings.dense_steps,
         )
         return Problem(predict, model.sampling_process(settings), latents, edit_ratios, partial(self._noise, batch))
 

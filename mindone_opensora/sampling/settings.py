@@ -141,8 +141,14 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         guidance_2=sampling.guidance_scale_2,
         fast_steps=fast_steps(sampling.sampling_steps) if sampling.fast else None,
         sigmas=tuple(map(float, sampling.sigmas)) if sampling.sigmas else None,
+        sparsity=sampling.sparsity,
+        dense_share=sampling.dense_share,
     )
     model.check_settings(settings)
+    if settings.sparsity and (settings.frames == 1 or settings.dense_steps >= settings.steps_taken):
+        log.warning("sparsity has no effect on one frame, or where dense_share leaves no step.")
+    if "dense_share" in sampling.model_fields_set and not settings.sparsity:
+        log.warning("dense_share has no effect without sparsity.")
     if sampling.fast:
         log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
     return settings

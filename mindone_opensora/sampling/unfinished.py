@@ -29,10 +29,12 @@ def job_digest(job: Job, experts: Sequence[Weights]) -> str:
         files += [path for path in chain(*request.files.values(), request.texts) if isinstance(path, Path)]
     # A job may go on with other values of these, as after running out of memory.
     of_the_machine = options_with(SampleConfig, Trait.MACHINE) - {"dtype"}
-    decisive = [
-        {name: value for name, value in flat_settings(each.config, mode="json").items() if name not in of_the_machine}
-        for each in job.generations
-    ]
+    decisive = []
+    for each in job.generations:
+        sampling, settings = each.config.sampling, flat_settings(each.config, mode="json")
+        is_exact = not (sampling.int8 or sampling.sparsity)
+        left_out = of_the_machine | ({"int8", "sparsity", "dense_share"} if is_exact else set())
+        decisive.append({name: value for name, value in settings.items() if name not in left_out})
     places = {generation: place for place, generation in enumerate(job.generations)}
     owners = [places[job.generation_of(request)] for request in job.requests]
     return value_digest([decisive, owners, repr(job.requests), _stamps(files)])
