@@ -38,12 +38,10 @@ class Step:
     def forget_gradients(self):
         self.sum = 0.0
 
-    def start_update(self, rate):
+    def update(self, rate):
         self.was_skipped = not np.isfinite(self.sum)
         if not self.was_skipped:
             self.values, self.updates = self.values / 2 + np.float32(self.sum), self.updates + 1
-
-    def finish_update(self):
         loss, self.sum = self.sum, 0.0
         return Outcome([loss], np.zeros(0), loss)
 
@@ -81,6 +79,9 @@ class Validation:
 
     def __init__(self, *_):
         """It reads no table."""
+
+    def captions(self):
+        return []
 
     def run(self, objective, step, *_):
         return {"loss": HELD_OUT_LOSSES[step.updates]}

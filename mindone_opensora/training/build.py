@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mindone_opensora.backend import card, device, kernels
+from mindone_opensora.backend import card, device, kernels, transfers
+from mindone_opensora.backend.card import cap_gib
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
 from mindone_opensora.base.host import host_memory, require_memory
@@ -25,10 +27,11 @@ from mindone_opensora.data.losses import (
     warn_of_caption_losses,
 )
 from mindone_opensora.data.old_caches import in_old_files
+from mindone_opensora.layers.streaming import stream_blocks
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.sharding import Sharding
 from mindone_opensora.parallel.topology import Topology
-from mindone_opensora.planning.memory import cap_gib, choose_kept
+from mindone_opensora.planning.memory import DenoiserMemory, choose_kept
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 from mindone_opensora.training import checkpoint, resume
 from mindone_opensora.training.loop import Trainer
@@ -72,12 +75,16 @@ def _has_formula(runtime: RuntimeConfig) -> bool:
 
 def _kept(config: TrainConfig, objective: Objective, shapes: Sequence[BatchShape], ranks: int) -> Kept:
     mode = config.run.use_recompute
-    if not mode or (mode == "auto" and device.current() == "CPU"):  # which has no cap
+    if not config.streams and (not mode or (mode == "auto" and device.current() == "CPU")):  # which has no cap
         return EVERYTHING
     kept = NOTHING
     if device.current() == "Ascend" and _has_formula(config.runtime):
         cap = cap_gib(config.runtime, card.usable_gib())
-        kept = choose_kept(config, objective.memory(shapes), shapes, Setup.of(config, ranks), cap)
+        memory, setup = objective.memory(shapes), Setup.of(config, ranks)
+        kept = choose_kept(config, memory, shapes, setup, cap)
+        if isinstance(memory, DenoiserMemory) and not device.is_simulated():
+            needed = max(memory.host_bytes(shape, setup.keeping(kept)) for shape in shapes)
+            require_memory("Offloading", needed, host_memory(), "the host", "Try use_recompute full, or int8.")
     log.info("In the backward pass, %s.", kept.describe())
     return kept
 
@@ -88,22 +95,22 @@ def build_steps(
     shapes: Sequence[BatchShape],
     topology: Topology,
     found: Checkpoint | None,
+    kept: Kept | None = None,
 ) -> dict[str, TrainStep]:
     """Set up the network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
     dynamic = has_dynamic_shapes(config, shapes)
-    kept = _kept(config, objective, shapes, topology.world.size)
+    kept = kept or _kept(config, objective, shapes, topology.world.size)
     trained, frozen = objective.build(shapes, dynamic, topology.sequence)
     seat = None
     for network, weights in frozen:
-        sharding = Sharding(network, config.parallel.zero_stage, topology.world)
+        streamed = stream_blocks(network, config.parallel, kept.attention == 1) if config.streams else set()
+        sharding = Sharding(network, config.parallel.zero_stage, topology.world, streamed=streamed)
         if any(each.base for each in trained.values()):  # the expert that begins loads its own
             seat = Seat(sharding)
         else:
             sharding.load(whole_reader(weights))
-    steps = {
-        name: TrainStep(each, config.optimizer, config.parallel, topology.world, kept=kept, dynamic=dynamic, seat=seat)
-        for name, each in trained.items()
-    }
+    step_of = partial(TrainStep, kept=kept, dynamic=dynamic, seat=seat, streams=config.streams)
+    steps = {name: step_of(each, config.optimizer, config.parallel, topology.world) for name, each in trained.items()}
     if seat:
         objective.bring_in = lambda name: steps[name].take_seat()
     with doing("Loading the weights"):
@@ -196,11 +203,13 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
     if topology.is_rank_zero:
         warn_of_caption_losses(dataset, config)
     _mention_unused_options(config.data)
-    if config.parallel.offload_parameters:
+    if config.parallel.offload_parameters and not config.streams:
         log.warning(
-            "offload_parameters frees the card between passes only. It does not lower a pass's peak, and it makes "
-            "every step wait for the weights. It helps only where the encoders or the update need the most memory."
+            "offload_parameters frees the card of trained weights between passes only. It does not lower a pass's "
+            "peak, and it makes every step wait. It helps only where the encoders or the update need the most memory."
         )
+    if config.streams and not transfers.are_possible():
+        raise UserError("Offloading a LoRA's blocks needs MindSpore 2.10.", "Upgrade it, or use zero_stage 3 alone.")
     cost_model = FAMILIES[config.family].cost
     if found and found.record.get("cost_model") != cost_model.name:
         cost_model = DIVIDED_ATTENTION  # which ordered the epochs of every family at first
@@ -255,6 +264,8 @@ def build_trainer(
     if topology.is_rank_zero and not found:
         progress.start = objective.start_record()
     objective.check_inputs(dataset)
+    if validation and config.needs_captions:
+        objective.expect_held_out(validation.captions())
     steps = build_steps(config, objective, shapes, topology, found)
     if config.run.compile_cache:
         settings = config.model_dump(mode="json", exclude={"run"})

@@ -11,24 +11,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import Batch
 from mindone_opensora.backend.interrupts import collecting_stop_requests
 from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.rng import generator
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.batching import Batcher
+from mindone_opensora.data.batching import Batcher, Update
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.loader import BatchSource, LoadedBatch
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training import best, checkpoint, recovery, resume
 from mindone_opensora.training.agreement import SkippedClips, failing_together, load_in_agreement
+from mindone_opensora.training.lookahead import Lookahead
 from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.outcomes import averaged, results_of, suspect_clips
@@ -43,12 +41,6 @@ from mindone_opensora.weights.lora.of_runs import write_lora_files
 log = logging.getLogger(__name__)
 
 
-class Prepared(NamedTuple):
-    batch: LoadedBatch
-    inputs: Batch
-    waited: float  # seconds, for the loader
-
-
 @dataclass(kw_only=True)
 class Trainer:
     config: TrainConfig
@@ -61,7 +53,6 @@ class Trainer:
     topology: Topology
     exchange: Exchange
     progress: Progress
-    ahead: Prepared | Exception | None = None  # the first batch of the next update, or why there is none
     saved_step: int = 0
     can_save: bool = True  # False in the middle of an update or of a save
 
@@ -102,22 +93,30 @@ class Trainer:
                 self.validate(metrics)
             if progress.step >= progress.last_step:
                 return 0
+            updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
+            own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
+            loaded = load_in_agreement(loader, own, Exchange(topology.sequence))
+            batches = Lookahead(self.objective, loaded, self.config.run.seed, topology.sequence.size > 1)
             try:
-                return self.train(loader, metrics, skipped, stop_requests)
+                return self.train(updates, stack.enter_context(closing(batches)), metrics, skipped, stop_requests)
             except Exception as error:
                 if topology.world.size == 1 or isinstance(error, SharedError):
                     self.save_before_ending(metrics)
                 raise
 
-    def train(self, loader: BatchSource, metrics: Metrics | None, skipped: SkippedClips, stops: list[int]) -> int:
-        settings, topology, progress = self.config.run, self.topology, self.progress
-        updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
-        own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
-        batches, saved_at = load_in_agreement(loader, own, Exchange(topology.sequence)), time.monotonic()
+    def train(
+        self,
+        updates: Iterator[Update],
+        batches: Lookahead,
+        metrics: Metrics | None,
+        skipped: SkippedClips,
+        stops: list[int],
+    ) -> int:
+        settings, topology, progress, saved_at = self.config.run, self.topology, self.progress, time.monotonic()
         if settings.profile and topology.is_rank_zero:
             updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
         for update in updates:
-            entry = self.train_once(batches, skipped, goes_on=progress.step + 1 < progress.last_step)
+            entry = self.train_once(batches, skipped)
             progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
             overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
             news = [max(stops, default=0), overdue, len(skipped.pending)]
@@ -144,29 +143,7 @@ class Trainer:
     def is_due(self, interval: int | None, epochs: int | None = None) -> bool:
         return is_due(self.progress.step, self.progress.last_step, self.progress.cursor, interval, epochs)
 
-    def prepare(self, batches: Iterator[LoadedBatch]) -> Prepared | Exception:
-        """A failure is returned, so that an update which is under way can finish."""
-        asked, batch = time.perf_counter(), None
-        try:
-            batch = next(batches)
-            waited = time.perf_counter() - asked
-            with naming_the_bucket(batch):
-                rng = generator(self.config.run.seed, "training", batch.micro.epoch, batch.micro.index)
-                return Prepared(batch, self.objective.prepare(batch, rng), waited)
-        except Exception as error:
-            if batch and self.topology.sequence.size > 1:  # the others may wait in the VAE's collectives
-                raise
-            return error
-
-    def take_next(self, batches: Iterator[LoadedBatch]) -> Prepared | Exception:
-        prepared = self.ahead or self.prepare(batches)
-        self.ahead = None
-        return prepared
-
-    def train_once(
-        self, batches: Iterator[LoadedBatch], skipped: SkippedClips, goes_on: bool = False
-    ) -> dict[str, Any]:
-        """If the run `goes_on`, the next batch is prepared before the results are read."""
+    def train_once(self, batches: Lookahead, skipped: SkippedClips) -> dict[str, Any]:
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
         number = self.progress.step + 1
@@ -177,7 +154,7 @@ class Trainer:
         agreeing = self.agreeing_ranks(backward=True)
         with failing_together(agreeing):
             for _ in range(self.config.optimizer.gradient_accumulation_steps):
-                prepared = self.take_next(batches)
+                prepared = batches.take()
                 with failing_together(self.exchange if agreeing is ONE_RANK else ONE_RANK):
                     if isinstance(prepared, Exception):
                         raise prepared
@@ -189,12 +166,7 @@ class Trainer:
                         step.accumulate(step.trained.inputs_for(number, prepared.inputs))
         self.can_save = False
         with naming_the_bucket(batch):
-            for name, step in due.items():
-                step.start_update(rates[name])
-            self.ahead = self.prepare(batches) if goes_on else None
-            if isinstance(self.ahead, Prepared):
-                self.ahead, waited = self.ahead._replace(waited=0.0), waited + self.ahead.waited
-            outcomes = {name: step.finish_update() for name, step in due.items()}
+            outcomes = {name: step.update(rates[name]) for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
         logged = next((s.trained.serves or name for name, s in due.items() if s.trained.base), next(iter(rates)))

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend import device
-from mindone_opensora.backend.graph import device_parameter, from_array, to_array, to_device
+from mindone_opensora.backend.graph import device_parameter, from_array, to_array, without_waiting
 from mindone_opensora.config.schema import OptimizerConfig
 
 SLOTS = ("weights", "exp_avg", "exp_avg_sq")
@@ -90,7 +90,7 @@ class DeviceAdamW:
         self._state: dict[str, list[Parameter]] = {slot: [] for slot in SLOTS}
         self._dtypes: list[Any] = []
         self._decays: list[bool] = []
-        self._graph: nn.Cell | None = None
+        self._graph: Callable[..., Any] | None = None
 
     def add(self, part: Part) -> None:
         for slot, values in zip(SLOTS, part.values, strict=True):
@@ -102,20 +102,21 @@ class DeviceAdamW:
 
     def update(self, gradients: Sequence[Tensor], squares: Tensor, coefficients: Coefficients) -> Update:
         if self._graph is None:
-            self._graph = _Update(self._state, self._dtypes, self._decays)
-        with device.side_stream():
-            given = to_device(Tensor(np.array(coefficients, np.float32)))
-        norm, *weights = self._graph(given, squares, *gradients)
+            self._graph = without_waiting(_Update(self._state, self._dtypes, self._decays))
+        norm, *weights = self._graph(Tensor(np.array(coefficients, np.float32)), squares, *gradients)
         return Update(norm, weights)
 
     def leave_the_card(self) -> None:
         """The next update brings the state back."""
         device.move_to_host([parameter for parameters in self._state.values() for parameter in parameters])
 
-    def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
+    def rows(self, slot: str, buffer: int, place: slice) -> Tensor:
         values = self._state[slot][buffer]
         start, stop = (index // (values.size // len(values)) for index in place.indices(values.size)[:2])
-        return (values if stop - start == len(values) else values[start:stop]).asnumpy().reshape(-1)
+        return values if stop - start == len(values) else values[start:stop]
+
+    def state(self, slot: str, buffer: int, place: slice = slice(None)) -> np.ndarray:
+        return self.rows(slot, buffer, place).asnumpy().reshape(-1)
 
 
 class HostAdamW:

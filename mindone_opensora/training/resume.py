@@ -89,8 +89,10 @@ def identity(config: TrainConfig, dataset: Dataset) -> dict[str, Any]:
 def check_changes(found: Checkpoint, config: TrainConfig, dataset: Dataset, batches_per_update: int) -> bool:
     """Explain what differs from the run that wrote the checkpoint. Return whether its data position still holds."""
     schema, now = type(config), stored_options(config.model_dump(mode="json"))
-    # A run that names no objective had its family's default.
-    before = {"objective": schema.model_fields["objective"].default} | stored_options(found.record["config"])
+    # A run that names no objective had its family's default, and one that names no int8 had none.
+    before = {"objective": schema.model_fields["objective"].default, "int8": False} | stored_options(
+        found.record["config"]
+    )
     differences = {
         key: f"{key} was {before[key]} and is {now[key]}" for key in now if before.get(key, now[key]) != now[key]
     }

@@ -15,12 +15,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
-from mindone_opensora.backend import device, fast_kernels
+from mindone_opensora.backend import device, fast_kernels, transfers
 from mindone_opensora.backend.compile_cache import CompileCache
-from mindone_opensora.backend.graph import Batch, Field, Graph, from_array, to_array
+from mindone_opensora.backend.graph import Batch, Field, Graph, Outermost, from_array, to_array
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import OptimizerConfig, ShardingConfig
 from mindone_opensora.data.loader import LoadedBatch
+from mindone_opensora.diffusion.passes import Named, Streamed, StreamedGradients, streamed_loss
 from mindone_opensora.layers.parameter import Trainable
 from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.exchange import Exchange
@@ -35,8 +36,10 @@ from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale
 from mindone_opensora.weights.store import Weights
 
+_LOSS_SCALE = Field("loss_scale", "float32", ())
 
-class _Gradients(nn.Cell):
+
+class _Gradients(Outermost):
     def __init__(self, loss: nn.Cell, sharding: Sharding) -> None:
         super().__init__(auto_prefix=False)
         self.loss = loss
@@ -81,6 +84,7 @@ class Seat:
     def load(self, base: Weights) -> None:
         if base is self._base:
             return
+        transfers.wait()  # for an average's copy of what is about to leave
         for step in self.steps:
             if step.trained.base is not base:
                 step.optimizer.leave_the_card()
@@ -103,18 +107,24 @@ class TrainStep:
         kept: Kept,
         dynamic: bool,
         seat: Seat | None = None,
+        streams: bool = False,
     ) -> None:
+        """It `streams` if the network under its adapters has a `BlockStream`."""
         config = config.model_copy(update=trained.optimizer)
         self.trained, self.config, self.world, self.kept, self.seat = trained, config, world, kept, seat
         if first := next((s for s in (seat.steps if seat else ()) if s.trained.network is trained.network), None):
             self.sharding: Sharding = first.sharding
-            self._gradients: Graph = first._gradients
-            self._loss_only: Graph = first._loss_only
+            self._gradients: Graph | StreamedGradients = first._gradients
+            self._loss_only: Graph | Streamed = first._loss_only
+        elif streams:
+            self.sharding = sharding = Sharding(trained.network, parallel.zero_stage, world)
+            self._gradients = StreamedGradients(trained.loss, _LOSS_SCALE, sharding.trainable, sharding.pack, dynamic)
+            self._loss_only = streamed_loss(trained.loss)
         else:
             self.sharding = Sharding(trained.network, parallel.zero_stage, world, parallel.offload_parameters)
             if kept != EVERYTHING:
                 recompute_blocks(trained.network.units(), kept)
-            fields = (Field("loss_scale", "float32", ()), *trained.inputs)
+            fields = (_LOSS_SCALE, *trained.inputs)
             self._gradients = Graph(_Gradients(trained.loss, self.sharding), fields, dynamic, "the training step")
             self._loss_only = Graph(trained.loss, trained.inputs, title="the validation loss")
         if seat:
@@ -137,7 +147,9 @@ class TrainStep:
         self._slot_in_use = "weights"
 
     def keep_compiled(self, folder: Path, settings: Any, exchange: Exchange) -> None:
-        """The gradient graph takes nearly all of the compile time."""
+        """The gradient graph takes nearly all of the compile time, unless it is that of one block."""
+        if not isinstance(self._gradients, Graph):
+            return
         key = [settings, self.trained.config, self.world, self.kept, os.environ.get(fast_kernels.FLAGS)]
         own = folder / f"rank-{self.world.rank}"
         self._gradients.cache = CompileCache(own, key, lambda found: bool(exchange.numbers([found]).all()))
@@ -170,8 +182,11 @@ class TrainStep:
         return not self.seat or self.seat.holders.get(self.trained.network) is self
 
     def _add_gradients(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        loss, details, *vectors = self._gradients({**batch, "loss_scale": np.array(self.loss_scale.value)})
-        self._follow()
+        inputs: Named = {**batch, "loss_scale": np.array(self.loss_scale.value)}
+        if isinstance(self._gradients, Graph) and self._average and self._average_is_behind:
+            inputs = self._gradients.uploaded(inputs)
+        self._follow()  # the pass leaves the master weights alone
+        loss, details, *vectors = self._gradients(inputs)
         if self._sum:
             addends = (*self._sum, *vectors)
             vectors = self._add(*addends)
@@ -190,21 +205,17 @@ class TrainStep:
         device.discard(self._sum)
         self._sum, self._results = (), []
 
-    def start_update(self, rate: float) -> None:
-        """Give the device the whole update, and read nothing back. `finish_update` must come before all else."""
+    def update(self, rate: float) -> Outcome:
+        """All ranks get the same norm, so all skip the same updates."""
         squares, *reduced = self.sharding.reduce(*self._sum)
         scale = 1 / (self.world.size * len(self._results) * self.loss_scale.value)
         coefficients = Coefficients.of_update(self.config, self.updates + 1, rate, scale)
-        if self._average and not self._copies_weights:
-            self._average.wait()  # it reads the weights that are about to change
-        self._norm, weights = self.optimizer.update(reduced or self._sum, squares, coefficients)
+        if self._average:  # it reads the weights that are about to change
+            (transfers if self._copies_weights else self._average).wait()
+        on_device, weights = self.optimizer.update(reduced or self._sum, squares, coefficients)
         self.sharding.publish(*weights)
         device.discard_later((*self._sum, *reduced))
-        self._sum = ()
-
-    def finish_update(self) -> Outcome:
-        """All ranks get the same norm, so all skip the same updates."""
-        norm, results, self._results = to_array(self._norm).item(), self._results, []
+        norm, results, self._sum, self._results = to_array(on_device).item(), self._results, (), []
         self.was_skipped = not math.isfinite(norm)
         self.loss_scale.observe(not self.was_skipped)
         self.updates += not self.was_skipped
@@ -218,18 +229,18 @@ class TrainStep:
         ]
         return Outcome([float(to_array(loss)) for loss, _, _ in results], np.mean(by_batch, 0), norm)
 
-    def update(self, rate: float) -> Outcome:
-        self.start_update(rate)
-        return self.finish_update()
-
     def _follow(self) -> None:
         """Start to blend in the weights of the last update, unless that is done."""
-        if self._average and self._average_is_behind:
-            self._average_is_behind = False
-            self._average.wait()
-            with device.side_stream():
-                for index in range(len(self.sharding.buffers)):
-                    self._average.follow(index, self._own_part("weights", index), self.updates)
+        if not (self._average and self._average_is_behind):
+            return
+        self._average_is_behind, indices = False, range(len(self.sharding.buffers))
+        if self._copies_weights:
+            assert isinstance(self.optimizer, DeviceAdamW)
+            device.free_spent()  # now, since it would wait for the copy
+            weights = [self.optimizer.rows("weights", index, self._own_place(index)) for index in indices]
+            self._average.follow_card(weights, self.updates)
+        else:
+            self._average.follow([self._own_part("weights", index) for index in indices], self.updates)
 
     def evaluate(self, batch: Batch) -> float:
         loss = float(to_array(self._loss_only(self.trained.held_out_inputs(batch))[0]))
@@ -265,9 +276,12 @@ class TrainStep:
         if slot == "ema" and self._average:
             self._follow()
             return self._average.part(index)
+        return self.optimizer.state(slot, index, self._own_place(index))
+
+    def _own_place(self, index: int) -> slice:
         length = self.sharding.buffers[index].part_length
         start = self.sharding.owned_parts.index(self.world.rank) * length
-        return self.optimizer.state(slot, index, slice(start, start + length))
+        return slice(start, start + length)
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -82,6 +82,9 @@ class Validation:
         batches = repr(self.batches).replace(", starts=()", "")  # as a stored best.json has them
         return value_digest([self.dataset.portable_digest, self.seed, self.levels, batches])
 
+    def captions(self) -> list[str]:
+        return [caption for micro in self.batches for clip in micro.clips for caption in self.dataset.captions_of(clip)]
+
     def _places(self, topology: Topology) -> range:
         """Sharded weights need every rank in every forward pass, so a rank without a batch repeats one, uncounted."""
         replicas = topology.replicas

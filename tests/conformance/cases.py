@@ -31,7 +31,13 @@ BUCKETS = {"32": {1: (0.5, 2), 9: (0.5, 1)}, "16x48": {1: (1.0, 2), 17: (1.0, 1)
 TWICE, SHARED = {"gradient_accumulation_steps": 2}, {"sequence_parallel_shards": 2}
 SIZE = (17, 16, 48)
 LATENTS = {"use_vae_decode": False}
+OFFLOADED = {"offload_parameters": True, "offload_activations": True}
+INT8, SPARSE = {"int8": True}, {"sparsity": 0.64}
 FAST = LATENTS | {"fast": True, "sampling_steps": 30}
+
+
+def is_staged(name):
+    return is_diffusion(name) and FAMILIES[name].options.is_staged
 
 
 def is_diffusion(name):
@@ -113,6 +119,16 @@ class Case:
         own |= {"loss_mask_path": str(job.folder / "corner.png"), "preservation_weight": 1}
         self.train(job, "whole", **own)
         self.train(job, "resumed", **own, resume=str(checkpoint_path(job.folder / "whole", MIDWAY)))
+        return job.run(jobs.alone)
+
+    @cached_property
+    def shortcuts(self):
+        job, whole = self.job("shortcuts"), self.alone / "whole"
+        self.sample(job, "int8", whole, **LATENTS, **INT8)
+        self.train(job, "int8-lora", **self.lora(), **INT8, use_recompute=True)
+        if self.schema.is_staged:
+            self.sample(job, "sparse", whole, **SPARSE)
+            self.train(job, "offloaded", **self.lora(), **OFFLOADED, **self.watched())
         return job.run(jobs.alone)
 
     def student(self):

@@ -21,7 +21,7 @@ from mindone_opensora.weights.identify import identify
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import checkpoint_path
 from mindone_opensora.weights.sources import open_weights
-from tests.conformance.cases import FAST, SIZE, Case, is_diffusion
+from tests.conformance.cases import FAST, INT8, LATENTS, OFFLOADED, SHARED, SIZE, SPARSE, Case, is_diffusion, is_staged
 from tests.distributed.jobs import (
     MIDWAY,
     PLUGIN,
@@ -31,6 +31,7 @@ from tests.distributed.jobs import (
     alone,
     assert_equivalent,
     assert_identical,
+    assert_same_state,
     environment,
     logged,
     mpirun,
@@ -351,3 +352,85 @@ def test_two_virtual_cards_follow_one_and_the_cpu(case):
     for split in ("zero", "sequence"):
         assert_follows(case.two_cards / split, case.card / "whole", loss=0.005, norm=0.02)
         assert_follows(case.two_cards / split, on_the_cpu)
+
+
+every_staged_family = each(filter(is_staged, FAMILIES.names()))
+every_staged_family_in_time = each(filter(is_staged, FAMILIES.names()), in_ci=["wan"])
+
+
+@slow
+@every_diffusion_family_in_time
+def test_int8_changes_samples_and_a_loras_gradients_a_little(case):
+    assert (
+        10 * TOLERANCE < relative_error(latents_in(case.shortcuts / "int8"), latents_in(case.alone / "sample")) < 0.05
+    )
+    assert logged(case.shortcuts / "int8-lora", "loss") != logged(case.alone / "lora", "loss")
+    assert_follows(case.shortcuts / "int8-lora", case.alone / "lora")
+
+
+@slow
+@every_staged_family_in_time
+def test_sparse_attention_changes_samples_and_offloading_changes_nothing(case):
+    assert (
+        10 * TOLERANCE < relative_error(latents_in(case.shortcuts / "sparse"), latents_in(case.alone / "sample")) < 0.5
+    )
+    assert_equivalent(offloaded := case.shortcuts / "offloaded", case.alone / "lora")
+    assert np.isfinite(read_metrics(offloaded / VALIDATION_FILE)[-1]["val_loss"])
+    assert read_clip(offloaded / f"previews/step-{STEPS:08d}/000.mp4").shape == (*SIZE, 3)
+
+
+@slow
+@pytest.mark.long
+@every_staged_family
+def test_evaluate_offloads_as_the_run_did(case, script, tmp_path):
+    with no_zeros():
+        printed = script("evaluate", "--max_checkpoints 1 --output_path", tmp_path, case.shortcuts / "offloaded")
+    last = max(json.loads((tmp_path / "evaluation.json").read_text())["results"], key=lambda each: each["step"])
+    assert last["loss"] == pytest.approx(
+        read_metrics(case.shortcuts / "offloaded" / VALIDATION_FILE)[-1]["val_loss"], 1e-4
+    )
+    assert "Compiling a block" in printed.err
+
+
+@slow
+@pytest.mark.long
+@every_staged_family
+def test_two_ranks_that_share_a_sample_take_the_same_shortcuts(case):
+    one, job = case.shortcuts, case.job("shared-shortcuts")
+    case.sample(job, "sparse", case.export, **SPARSE, **SHARED)
+    case.train(job, "offloaded", **case.lora(), **OFFLOADED, **SHARED, zero_stage=3)
+    case.train(job, "int8", **case.lora() | {"gradient_accumulation_steps": 1}, **OFFLOADED, **INT8, zero_stage=3)
+    job.run(mpirun(2))
+    assert relative_error(latents_in(job / "sparse"), latents_in(one / "sparse")) < 10 * TOLERANCE
+    shared, whole = (read_clip(each / "sparse" / "000-a.mp4").astype(int) for each in (job, one))
+    assert np.abs(shared - whole).mean() < 0.5
+    assert_equivalent(job / "offloaded", case.alone / "lora")
+    assert_follows(job / "int8", one / "int8-lora", loss=1e-4, norm=1e-3)
+
+
+@slow
+@pytest.mark.long
+@needs_the_card
+@every_staged_family
+def test_on_the_virtual_card_offloading_changes_no_bit_and_the_shortcuts_follow_the_cpu(case):
+    cpu, job, lora = case.shortcuts, case.job("shortcuts-on-a-card"), case.lora() | {"device_target": "Ascend"}
+    case.train(job, "plain", **lora | {"use_ema": True}, use_recompute=True)
+    case.train(job, "offloaded", **lora | {"use_ema": True}, **OFFLOADED)
+    case.train(job, "int8", **lora, **INT8, use_recompute=True)
+    case.sample(job, "sparse", case.export, device_target="Ascend", **LATENTS, **SPARSE, **INT8)
+    job.run(cards(1))
+    assert "keeping attention's output in 100%" in job.said("offloaded")
+    assert_same_state(state_of(job / "offloaded", STEPS), state_of(job / "plain", STEPS))
+    assert logged(job / "offloaded", "loss") == pytest.approx(logged(job / "plain", "loss"), rel=1e-6)
+    assert_follows(job / "int8", cpu / "int8-lora")
+    assert relative_error(latents_in(job / "sparse"), latents_in(cpu / "sparse")) < 0.05
+
+
+@slow
+@pytest.mark.long
+@every_staged_family
+def test_offloading_serves_a_student_and_its_critic(case):
+    require_a_flow(case)
+    expected, job = case.distilled / "whole", case.job("distilled-and-offloaded")
+    case.train(job, "whole", **case.student(), **OFFLOADED)
+    assert_equivalent(job.run(alone) / "whole", expected)

@@ -123,7 +123,7 @@ def _reducing_wrongly(updates, takes_part):
 
         step.sharding.reduce = wrong
 
-    return before_calls(TrainStep, "start_update", updates, spoil)
+    return before_calls(TrainStep, "update", updates, spoil)
 
 
 def own_gradient(updates):

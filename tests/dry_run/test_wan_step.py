@@ -1,10 +1,10 @@
 """Wan's step through the Ascend compiler, at full width and small depth."""
 
 import pytest
-from bench_memory import sizes_only
 
 from mindone_opensora.backend import standins
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.benchmarks import sizes_only
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.planning.setup import Kept, Setup
 from mindone_opensora.training.objectives.objective import open_objective
@@ -19,7 +19,23 @@ def test_a_lora_of_the_1_3b_keeps_a_half_precision_input_and_attentions_outputs_
     report, setup = dry_run(config, [shape]), Setup.of(config, 1).keeping(Kept(attention=1))
     assert report.peak_gib < 6.5
     assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.05)
-    assert report.kernels["FlashAttentionScore"] == report.kernels["FlashAttentionScoreGrad"] == 4 * 2
+    assert report.kernels["FlashAttentionScoreGrad"] == 4 * 2
+    assert report.kernels["FlashAttentionScore"] == 4 * 3  # only that to the text is computed again
+
+
+@pytest.mark.long
+def test_with_offloading_a_further_block_adds_only_its_adapters_and_attention_is_not_computed_again():
+    shape, own = BatchShape(1, 81, 480, 832), {"offload_parameters": True, "offload_activations": True}
+    configs = [
+        sizes_only("wan/2.1-t2v-1.3b-lora", transformer={"num_layers": depth}, image_size=(480, 832), **own)
+        for depth in (3, 6)
+    ]
+    shallow, deep = (dry_run(config, [shape] * 2) for config in configs)
+    assert deep.peaks_gib[1] - shallow.peaks_gib[1] < 3 * 0.03  # a block's weights are 0.09 GiB, and it saves 0.2
+    assert deep.peaks_gib[1] < 1.02 * deep.peaks_gib[0]
+    assert deep.kernels["FlashAttentionScore"] == 2 * 6 * 3  # that to the text is computed twice
+    setup = Setup.of(configs[1], 1).keeping(Kept(attention=1))
+    assert open_objective(configs[1]).memory([shape]).peak_gib(shape, setup) == pytest.approx(deep.peak_gib, 0.1)
 
 
 @pytest.mark.long

@@ -15,6 +15,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.agreement import SkippedClips
 from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.lookahead import Lookahead
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.schedule import Progress
 from tests.parity.causal_networks import cases, lpips_weights, part, write_lpips
@@ -120,7 +121,10 @@ def test_the_loop(case, tmp_path):
     batch = trainer.objective.blank_batch(shape_of(case)._replace(samples=1), False)
     for trainer.progress.step in range(len(case["updated"])):
         trainer.objective.clips = slice(trainer.progress.step, trainer.progress.step + 1)
-        entry = trainer.train_once(iter([batch]), SkippedClips(tmp_path, Exchange(ALONE)))
+        entry = trainer.train_once(
+            Lookahead(trainer.objective, iter([batch]), trainer.config.run.seed),
+            SkippedClips(tmp_path, Exchange(ALONE)),
+        )
         assert ("loss" in entry) != ("discriminator_loss" in entry)
         updated.append("generator" if "loss" in entry else "discriminator")
         losses.append(entry.get("loss", entry.get("discriminator_loss")))

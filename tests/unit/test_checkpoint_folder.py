@@ -147,6 +147,6 @@ def test_the_background_average_has_the_bits_of_the_plain_formula():
     average = MovingAverage(0.99, warms_up=False)
     average.add(expected.copy())
     for weights in updates:
-        average.follow(0, weights, 1)
+        average.follow([weights], 1)
         expected += np.float32(1 - 0.99) * (weights - expected)
     assert average.part(0).tobytes() == expected.tobytes()

@@ -35,7 +35,7 @@ def averaged(values, decay):
     average = MovingAverage(decay, OptimizerConfig().ema_warmup)
     average.add(np.ones(1, np.float32))
     for update, value in enumerate(values, 1):
-        average.follow(0, np.full(1, value, np.float32), update)
+        average.follow([np.full(1, value, np.float32)], update)
     return average.part(0).item()
 
 

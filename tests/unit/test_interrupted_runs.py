@@ -76,7 +76,7 @@ def test_a_job_that_must_end_saves_first_and_resumes_exactly(tmp_path, method, c
 
 
 def test_an_update_that_fails_half_way_is_not_saved(tmp_path):
-    with failing(3, KeyError("a fault"), (plain_runs.Step, "finish_update")), pytest.raises(KeyError):
+    with failing(3, KeyError("a fault"), (plain_runs.Step, "update")), pytest.raises(KeyError):
         train_plainly(tmp_path / "run")
     assert saved_steps(tmp_path / "run") == []
 

@@ -15,6 +15,7 @@ from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE, Topology
 from mindone_opensora.training.agreement import SkippedClips
 from mindone_opensora.training.build import build_steps
+from mindone_opensora.training.lookahead import Lookahead
 from mindone_opensora.training.loop import Progress, Trainer
 from mindone_opensora.training.objectives.objective import Networks, Trained
 from tests.distributed.one_layer import OneLayer
@@ -65,5 +66,7 @@ def test_a_sound_network_does_not_hide_one_that_is_never_finite(tmp_path):
     skipped = SkippedClips(tmp_path, Exchange(ALONE))
     with pytest.raises(UserError, match="not finite in 3 updates"):
         for trainer.progress.step in range(9):
-            trainer.limit_skips(trainer.train_once(iter([objective.blank_batch(shape, False)]), skipped))
+            trainer.limit_skips(
+                trainer.train_once(Lookahead(objective, iter([objective.blank_batch(shape, False)]), 0), skipped)
+            )
     assert (trainer.progress.step, steps["sound"].updates, steps["failing"].updates) == (4, 2, 0)

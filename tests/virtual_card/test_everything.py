@@ -134,8 +134,8 @@ def test_published_t5_weights_in_every_type():
 @pytest.mark.xdist_group("card-t5")
 def test_the_encoders_leave_the_card_after_each_validation(tmp_path):
     found, printed = probe("memory_around_validation", tmp_path / "cache", tmp_path / "run")
-    first, second, third = found["freed"]  # only the first validation loads T5 beside the VAE
-    assert found["status"] == 0 and first - second >= found["t5_bytes"] and second == third > 0
+    first, second, third = found["freed"]  # the VAE each time, and never T5
+    assert found["status"] == 0 and first - second < found["t5_bytes"] / 2 and second == third > 0
     assert "can not be offloaded" not in printed
     assert len({entry["val_loss"] for entry in read_metrics(tmp_path / "run" / VALIDATION_FILE)}) == 3
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.distributed.jobs import logged
-from tests.virtual_card.cards import ON_THE_CARD, assert_follows, on_card, probe, run, training
+from tests.distributed.jobs import logged, state_of
+from tests.virtual_card.cards import ON_THE_CARD, assert_follows, on_card, probe, relative_error, run, training
 
 pytestmark = ON_THE_CARD
 TINY = "opensora-v1-2/tiny"
@@ -28,13 +28,20 @@ def test_it_follows_the_cpu(runs):
     assert_follows(runs[0] / "card", runs[0] / "cpu")
 
 
-def test_the_host_waits_for_the_whole_card_after_the_gradients_and_after_the_update(runs):
-    """MindSpore ends each call of a graph in that way. The section "The host" of docs/performance.md rests on it."""
-    events = re.findall(r"virtual card: (aclnnFlashAttentionScoreGrad|\w*Adam|wait for [\w ]+)", runs[1])
-    letters = {"aclnnFlashAttentionScoreGrad": "g", "Adam": "u", "wait for the card": "W"}
-    order = "".join(letters.get(event, "s") for event in events)  # s is a wait for one stream, or for an event
-    after_gradients = re.findall("g([Ws])", order)
-    assert after_gradients == re.findall("u([Ws])", order) == ["W"] * 4
+def test_the_average_takes_every_update_although_its_copy_runs_beside_the_next_pass(runs):
+    card, cpu = (state_of(runs[0] / name, 4) for name in ("card", "cpu"))
+    assert relative_error(card["weights"] - card["ema"], cpu["weights"] - cpu["ema"]) < 0.1
+
+
+def test_the_host_waits_for_the_card_after_the_gradients_and_launches_the_whole_update_without_waiting(runs):
+    """The section "The host" of docs/performance.md rests on it."""
+    events = re.findall(
+        r"virtual card: (aclnnFlashAttentionScoreGrad|\w*Adam|aclnnInplaceCopy|wait for the card)", runs[1]
+    )
+    letters = {"aclnnFlashAttentionScoreGrad": "g", "Adam": "u", "aclnnInplaceCopy": "p", "wait for the card": "W"}
+    order = "".join(letters[event] for event in events)
+    updates = re.findall("up*", order)  # a wait would cut the publishing of the weights short
+    assert len(re.findall("gp*W", order)) == len(updates) == 4 and min(map(len, updates)) > 50
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from mindspore import nn
 
-from mindone_opensora.backend import device, kernels
+from mindone_opensora.backend import card, device, kernels
 from mindone_opensora.backend.graph import Field, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES
@@ -82,7 +82,7 @@ class Reconstruction(Objective):
         runtime = self.settings.runtime
         if device.current() != "Ascend" or runtime.dtype == "fp32" or runtime.enable_flash_attention is False:
             return
-        cap = float((runtime.max_device_memory or "64GB")[:-2])
+        cap = card.cap_gib(runtime, card.usable_gib())
         memory, setup = self.memory(shapes), Setup.of(self.settings, 1)
         worst = max(shapes, key=lambda shape: memory.peak_gib(shape, setup))
         if (peak := memory.peak_gib(worst, setup)) > cap:

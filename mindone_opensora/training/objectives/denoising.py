@@ -26,6 +26,7 @@ from mindone_opensora.data.loader import LoadedBatch, Preserved
 from mindone_opensora.data.old_caches import OldTexts, in_old_files
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
+from mindone_opensora.layers.int8 import quantise, warn_if_slow
 from mindone_opensora.layers.lora import Adapters, attach
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
@@ -75,7 +76,7 @@ class Denoising(Objective):
         self.previews: Previews | None = None
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
-        self._held_out_texts: dict[tuple[str, ...], list[np.ndarray]] = {}
+        self._held_out_texts: dict[str, np.ndarray] = {}
         self._is_alone_on_cpu = device.current() == "CPU" and not communication.GlobalComm.INITED
 
     @cached_property
@@ -166,9 +167,13 @@ class Denoising(Objective):
     def adapt(self, network: nn.Cell, kernel_set: kernels.Kernels, switched: bool = False) -> Adapters:
         return attach(network, self.layout.ranks, self.layout.alpha, kernel_set, switched or self._preserves)
 
+    def base_network(self, kernel_set: kernels.Kernels, sequence: Group) -> nn.Cell:
+        network = loading.build_network(self.model.architecture, kernel_set, sequence)
+        return quantise(network, kernel_set) if self.config.model.int8 else network
+
     def build_network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters | None]:
         """Build the network and any adapters on it, without their values."""
-        network = loading.build_network(self.model.architecture, kernel_set, sequence)
+        network = self.base_network(kernel_set, sequence)
         if self.layout.ranks:
             return network, self.adapt(network, kernel_set)
         for name, parameter in named_parameters(network).items():
@@ -187,11 +192,13 @@ class Denoising(Objective):
         self._dynamic, self._exchange, self._typical = dynamic, Exchange(sequence), shapes[0]
         if self.previews:
             self.previews.embed()  # now, so that previews alone never put T5 on the card beside the denoiser
-            if self.is_stored("text"):
-                model.text.release()
+        if self.is_stored("text"):
+            model.text.release()
         bounds = model.bounds([*shapes, *self.previews.shapes] if self.previews else shapes, sequence.size)
         self.kernels = kernels.select("denoiser", runtime.dtype, runtime.enable_flash_attention).within(bounds)
         self.network, self.adapters = self.build_network(self.kernels, sequence)
+        if self.config.model.int8:
+            warn_if_slow(self.kernels)
         if self.start.weights:
             loading.say_which_weights(self.start.weights)
 
@@ -289,15 +296,30 @@ class Denoising(Objective):
         own_rng = generator(self.seed, "preservation", batch.micro.epoch, batch.micro.index)
         return inputs | preserved_inputs(inputs, self.model.training_inputs(clips, own_rng), weights)
 
+    @property
+    def prepares_on_the_host(self) -> bool:
+        return not self._runs_the_vae and all(
+            self.cache and self.cache.encoder_record(kind) for kind in ("text", "latent")
+        )
+
     def at_level(self, drawn: Batch, share: float, shape: Shape) -> Batch:
         """Return the loss's inputs at the time that lies this share of the way from data to noise."""
         times = np.full(len(drawn["latents"]), self.model.training_times(shape).at(share))
         return loss_inputs(self.model.process, drawn | {"timestep": times})
 
+    def _held_out(self, captions: Sequence[str]) -> list[np.ndarray]:
+        """Each is embedded once, and by itself."""
+        for caption in captions:
+            if caption not in self._held_out_texts:
+                self._held_out_texts[caption] = self.model.text.embed([caption])[0].copy()
+        return [self._held_out_texts[caption] for caption in captions]
+
+    def expect_held_out(self, captions: Sequence[str]) -> None:
+        if self.is_stored("text"):  # so that validation does not put T5 on the card beside the denoiser
+            self._held_out(captions)
+
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        if (captions := tuple(batch.captions)) not in self._held_out_texts:  # only the first validation needs T5
-            self._held_out_texts[captions] = [rows.copy() for rows in self._texts(batch)]
-        drawn = self.draw(dataclasses.replace(batch, text=self._held_out_texts[captions]), rng, held_out=True)
+        drawn = self.draw(dataclasses.replace(batch, text=self._held_out(batch.captions)), rng, held_out=True)
         return [self.at_level(drawn, (level + 0.5) / levels, batch.micro.bucket) for level in range(levels)]
 
     @property
@@ -346,7 +368,7 @@ class Denoising(Objective):
             adapters or network,
             self.lora,
             holds_vae=decodes or self._runs_the_vae or not self._expects("latent"),
-            holds_text_encoder=self.validates or not self._expects("text"),
+            holds_text_encoder=not self._expects("text"),
             is_fast=runtime.fast_kernels and runtime.jit_level == "O1" and not fast_kernels.are_ruled_out(),
             adapter_sets=self.passes.adapter_sets,
         )
@@ -355,7 +377,8 @@ class Denoising(Objective):
         assert isinstance(memory, DenoiserMemory)
         encodes = (not self._expects("latent"), not self._expects("text"))
         counts = (memory.denoiser.values, memory.text.values, memory.trained)
-        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes, self.passes)
+        frozen = (memory.in_blocks.bytes, memory.int8_share)
+        return DenoiserTime(self.model, self.lora, *counts, card, dynamic, *encodes, self.passes, *frozen)
 
     def blank_batch(
         self,

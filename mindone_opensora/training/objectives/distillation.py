@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend import kernels
-from mindone_opensora.backend.graph import Batch, Graph, to_array
+from mindone_opensora.backend.graph import Batch, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.buckets import BatchShape
@@ -25,6 +25,7 @@ from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import BatchSource, LoadedBatch
 from mindone_opensora.diffusion.loss import Denoiser, DenoisingLoss
 from mindone_opensora.diffusion.matching import MatchingLoss, Origin, Phase
+from mindone_opensora.diffusion.passes import Prediction
 from mindone_opensora.diffusion.solvers import Predict, where_frames
 from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.media.write import write_clip
@@ -154,7 +155,7 @@ class Distillation(Denoising):
         return nullcontext(self.loader)
 
     def build_network(self, kernel_set: kernels.Kernels, sequence: Group = ALONE) -> tuple[nn.Cell, Adapters]:
-        network = loading.build_network(self.model.architecture, kernel_set, sequence)
+        network = self.base_network(kernel_set, sequence)
         self.learners = {role: self.adapt(network, kernel_set, switched=True) for role in (STUDENT, CRITIC)}
         self._role: str | None = None
         return network, self.learners[STUDENT]
@@ -167,8 +168,7 @@ class Distillation(Denoising):
     def build(self, shapes: Sequence[BatchShape], dynamic: bool, sequence: Group) -> Networks:
         self.set_up_network(shapes, dynamic, sequence)
         self._set_size(shapes[0])
-        forward = self._denoiser(shapes[0])
-        self._forward = Graph(forward, forward.fields, dynamic, "the forward pass")
+        self._forward = Prediction(self._denoiser(shapes[0]), dynamic, "the forward pass")
         self._losses = MatchingLoss(self._denoiser(shapes[0])), DenoisingLoss(self._denoiser(shapes[0]))
         students, critics, bases = {}, {}, []
         for place, name in enumerate(self.phases):

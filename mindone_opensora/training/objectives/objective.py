@@ -139,6 +139,14 @@ class Objective(ABC):
     def prepare(self, batch: LoadedBatch, rng: np.random.Generator) -> Batch:
         """Encode a batch and make every random draw. It runs ahead of the updates, so it uses no trained network."""
 
+    @property
+    def prepares_on_the_host(self) -> bool:
+        """Whether `prepare` uses NumPy alone, and so may run in a thread beside the step before."""
+        return False
+
+    def expect_held_out(self, captions: Sequence[str]) -> None:  # noqa: B027
+        """Called before `build` with the captions of a run's held-out batches."""
+
     @abstractmethod
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
         """Return inputs of the first loss whose mean is comparable from one validation to the next."""

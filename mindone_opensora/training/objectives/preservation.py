@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mindone_opensora.backend.graph import Batch, Graph, to_array
+from mindone_opensora.backend.graph import Batch, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.diffusion.loss import BOUND_WEIGHT, Denoiser, frame_weights
+from mindone_opensora.diffusion.passes import Prediction
 from mindone_opensora.layers.lora import Adapters
 from mindone_opensora.training.objectives.objective import under, with_prefix
 
@@ -36,7 +37,7 @@ class Preservation:
     """Gives the loss's inputs for a second pass, whose target is the prediction with the adapters switched off."""
 
     def __init__(self, denoiser: Denoiser, adapters: Adapters, dynamic: bool) -> None:
-        self._predict = Graph(denoiser, denoiser.fields, dynamic, "the model without its LoRA")
+        self._predict = Prediction(denoiser, dynamic, "the model without its LoRA")
         self._adapters, self._channels = adapters, denoiser.channels
 
     def __call__(self, prepared: Batch) -> Batch:
