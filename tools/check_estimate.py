@@ -15,10 +15,9 @@ from scipy.optimize import least_squares
 
 os.environ.setdefault("GLOG_v", "3")
 
-from bench_memory import sizes_only
-
 from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.benchmarks import sizes_only
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.planning.card_model import CardModel, is_vector, seconds_by_kind
 
@@ -33,7 +32,7 @@ class Published(NamedTuple):
     config: str
     size: tuple[int, int, int]
     depth: int
-    cards: int  # 0 for sampling on one
+    cards: int  # 0 for sampling, on as many as share a sample
     settings: dict[str, object]
     is_fitted: bool = False
     with_vae: bool = False
@@ -42,6 +41,9 @@ class Published(NamedTuple):
 
 # CogVideoX was published at 77 frames, which our options refuse. 73 give the same tokens.
 _OPENSORA, _COGVIDEOX = "opensora-v1-2/720x1280x51", "cogvideox/1.5-t2v-sft"
+_WAN, _WAN_I2V = "wan/2.1-t2v-14b-lora", "wan/2.2-i2v-a14b-lora"
+_ALONE: dict[str, object] = {"sequence_parallel_shards": 1}
+_SPLIT: dict[str, object] = {"sequence_parallel_shards": 8}
 ROWS = (
     Published("STDiT3 sampling, 51 frames", 4.83, _OPENSORA, (51, 720, 1280), 28, 0, STDIT, True, vector_gib=72.65),
     Published("CogVideoX 1.5 training", 39.23, _COGVIDEOX, (73, 768, 1360), 42, 8, {"zero_stage": 3}, True),
@@ -62,8 +64,17 @@ ROWS = (
         *(5.16, _COGVIDEOX, (73, 768, 1360), 42, 8, {"zero_stage": 3, "sequence_parallel_shards": 8}),
     ),
     Published("Wan 1.3B LoRA", 8 / 0.954, "wan/2.1-t2v-1.3b-lora", (81, 480, 832), 30, 8, {}),
-    Published("Wan 14B sampling, a fiftieth of a video", 4140 / 50, "wan/2.1-t2v-14b-lora", (81, 720, 1280), 40, 0, {}),
+    Published("Wan 14B sampling, a fiftieth of a video", 4140 / 50, _WAN, (81, 720, 1280), 40, 0, _ALONE),
+    Published("Wan 14B sampling at 480p, likewise", 860 / 50, _WAN, (81, 480, 832), 40, 0, _ALONE),
+    Published("Wan 2.2 from an image on 8 cards, a fortieth", 418 / 40, _WAN_I2V, (81, 720, 1280), 40, 0, _SPLIT),
+    Published(
+        "Wan 14B LoRA", 8 / 0.179, _WAN, (81, 480, 832), 40, 8, _ALONE | {"zero_stage": 3, "use_recompute": "full"}
+    ),
 )
+
+
+def shards_of(row: Published) -> int:
+    return int(str(row.settings.get("sequence_parallel_shards", 1)))
 
 
 def kernels_of(row: Published, depth: int) -> list[Launch]:
@@ -72,11 +83,11 @@ def kernels_of(row: Published, depth: int) -> list[Launch]:
     runtime = {"fast_kernels": False, "jit_level": "O1" if row.cards else "O0", "dynamic_shapes": False}
     config = sizes_only(row.config, **depths, **size, **runtime, **row.settings)
     shapes, sampling = [BatchShape(1, *row.size)], None if row.cards else {}
-    return dry_run(config, shapes, row.cards or 1, row.with_vae, sampling, trace=True).launches
+    return dry_run(config, shapes, row.cards or shards_of(row), row.with_vae, sampling, trace=True).launches
 
 
 def estimate(row: Published, kernels: list[list[Launch]], card: CardModel) -> float:
-    group = (row.cards or 1, int(str(row.settings.get("sequence_parallel_shards", 1))))
+    group = (row.cards or shards_of(row), shards_of(row))
     one, two = (seconds_by_kind(launches, card, *group) for launches in kernels)
     steps = 1 if row.cards else SAMPLED_STEPS
     level = {kind: (seconds - one.get(kind, 0)) / steps for kind, seconds in two.items()}

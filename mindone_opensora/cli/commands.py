@@ -152,7 +152,13 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
 
 def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
     """Compare checkpoints, runs and their starting weights, by held-out loss and by samples."""
-    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="A run's output_path, or one checkpoint.")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        type=Path,
+        help="A run's output_path, or one checkpoint; with int8 or sparsity, any model.",
+    )
     config, others = parse_config(parser, arguments, lambda layers: EvaluateConfig)
     _require_folders(config)
     with doing("Loading MindSpore"):
@@ -261,6 +267,8 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
     """Estimate each bucket's memory and time on a card, and find the cheapest settings that fit."""
     parser.add_argument("--cards", type=int, default=8, metavar="N", help="Cards in the job. [%(default)s]")
     parser.add_argument("--write_buckets", type=Path, metavar="FILE", help="Write a config with batches of like cost.")
+    kinds = "a2, a3-560t, a3-752t, 950-84gb or 950-112gb"
+    parser.add_argument("--card", default="a2", metavar="KIND", help=f"The hardware: {kinds}. [%(default)s]")
     parser.add_argument("--card_constants", type=Path, metavar="FILE", help="What `bench --json` printed on your card.")
     parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
@@ -269,9 +277,8 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
     with doing("Loading MindSpore"):
         from mindone_opensora.commands import plan
 
-    plan.plan(
-        config, others["cards"], others["write_buckets"], others["dry_run"], others["json"], others["card_constants"]
-    )
+    flags = ("cards", "write_buckets", "dry_run", "json", "card_constants", "card")
+    plan.plan(config, *(others[name] for name in flags))
 
 
 def doctor(parser: Parser, arguments: Sequence[str]) -> int:

@@ -9,8 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from mindone_opensora.backend.card import MARGIN, cap_gib
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_text
+from mindone_opensora.base.host import GIB
 from mindone_opensora.commands.download import STAND_INS, downloads_of
 from mindone_opensora.commands.dry_run import dry_run
 from mindone_opensora.commands.plan_job import job_report, print_downloads, print_job
@@ -19,8 +21,8 @@ from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import changed, dump, flat_settings
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.planning.card_model import CardModel, read_card_model
-from mindone_opensora.planning.memory import MARGIN, DenoiserMemory, MemoryModel, cap_gib, choose_kept
+from mindone_opensora.planning.card_model import CARDS, read_card_model
+from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, choose_kept
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
 from mindone_opensora.sampling.settings import Defaults
@@ -65,12 +67,15 @@ def _largest_batch(memory: MemoryModel, setup: Setup, shapes: list[BatchShape], 
     return low
 
 
-def _setups_by_cost(given: Setup, splits_samples: bool) -> Iterator[Setup]:
-    """Sharding costs least time, then recomputation, then splitting samples, then the host's optimizer."""
-    shards = [count for count in range(1, given.cards + 1 if splits_samples else 2) if given.cards % count == 0]
+def _setups_by_cost(given: Setup, config: TrainConfig) -> Iterator[Setup]:
+    """Sharding costs least time, then recomputation, splitting samples, streaming blocks, and the host's optimizer."""
+    shards = [count for count in range(1, given.cards + 1 if config.splits_samples else 2) if given.cards % count == 0]
     stages = range(4 if given.cards > 1 else 1)
-    for offload, count, recompute, stage in product((False, True), shards, (False, True), stages):
-        yield Setup(given.cards, stage, recompute, count, offload, given.accumulates)
+    streams = list(product((False, True), repeat=2)) if config.can_stream else [(False, False)]
+    for offload, streamed, count, recompute, stage in product((False, True), streams, shards, (False, True), stages):
+        setup = Setup(given.cards, stage, recompute, count, offload, given.accumulates)
+        if recompute or not any(streamed):
+            yield setup._replace(offload_parameters=streamed[0], offload_activations=streamed[1])
 
 
 def _rebalanced(config: TrainConfig, memory: MemoryModel, rows: list[dict[str, Any]]) -> TrainConfig:
@@ -113,6 +118,9 @@ def _print(report: dict[str, Any]) -> None:
     print(f"\nThe config {verdict} {report['budget_gib']:g} GiB of a {report['cap_gib']:g} GiB cap.")
     print(f"Each of the {report['cards']} card(s) also holds: {', '.join(report['encoders']) or 'no encoder'}.")
     print(f"In the backward pass, {report['recomputation']}.")
+    if on_the_link := [row["estimated_link_seconds"] for row in report["buckets"] if "estimated_link_seconds" in row]:
+        print(f"A step keeps the link to the host busy for up to {max(on_the_link)} s, beside the card's work.")
+        print(f"Each rank locks {report['offloaded_gib']} GiB of the host's memory.")
     if report["cheapest"]:
         print("Cheapest settings that fit:", *(f"--{name} {value}" for name, value in report["cheapest"].items()))
     else:
@@ -138,6 +146,8 @@ def _add_times(
     for row, shape in zip(report["buckets"], worst, strict=True):
         seconds = batches * times.batch_seconds(shape, setup) + times.update_seconds(setup)
         row["estimated_seconds"] = round(seconds, 2)
+        if setup.streams:
+            row["estimated_link_seconds"] = round(batches * times.link(shape, setup).busy, 2)
         row["estimated_seconds_per_video"] = round(steps * times.sampling_seconds(shape), 1)
     longest = max(report["buckets"], key=lambda row: row["estimated_seconds_per_video"])
     report["sampling"] = {
@@ -145,8 +155,7 @@ def _add_times(
         "steps": steps,
         "estimated_seconds": longest["estimated_seconds_per_video"],
     }
-    card = "a 910B of 313 TFLOP/s" if times.card == CardModel() else "the card that `bench` measured"
-    report["time_caveat"] = TIME_CAVEAT.format(card=card)
+    report["time_caveat"] = TIME_CAVEAT.format(card=times.card.title)
 
 
 def plan(
@@ -156,8 +165,11 @@ def plan(
     confirm: bool,
     as_json: bool,
     card_constants: Path | None = None,
+    card_name: str = "a2",
 ) -> dict[str, Any]:
-    card = read_card_model(card_constants) if card_constants else CardModel()
+    if not (card := CARDS.get(card_name.lower())):
+        raise UserError(f"--card is {card_name}.", f"Use {', '.join(CARDS)}.")
+    card = read_card_model(card_constants, card) if card_constants else card
     if cards > _MOST_CARDS:
         raise UserError(f"--cards is {cards}.", f"The limit is {_MOST_CARDS:,}.")
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
@@ -177,7 +189,7 @@ def plan(
     shapes = [shape for _, sizes in entries for shape in sizes]
     memory = objective.memory(shapes)
     setup = Setup.of(config, cards)
-    cap = cap_gib(config.runtime)
+    cap = cap_gib(config.runtime, card.usable_gib)
     budget = cap * (1 - MARGIN)
     # What is kept gives way to larger batches, so the largest batch is found without it.
     least, setup = setup, setup.keeping(choose_kept(config, memory, shapes, setup, cap))
@@ -190,13 +202,11 @@ def plan(
     ]
     if confirm:
         log.info("Running every bucket's largest shape through the dry run")
-        peaks = dry_run(config, worst, cards, with_vae=memory.simulates_vae).peaks_gib
+        peaks = dry_run(config, worst, cards, with_vae=memory.simulates_vae, kept=setup.kept).peaks_gib
         for row, peak in zip(rows, peaks, strict=True):
             peak += memory.unsimulated_gib
             row.update(dry_run_gib=round(peak, 1), fits=peak <= budget)
-    fitting = (
-        s for s in _setups_by_cost(setup, config.splits_samples) if all(memory.peak_gib(x, s) <= budget for x in shapes)
-    )
+    fitting = (s for s in _setups_by_cost(setup, config) if all(memory.peak_gib(x, s) <= budget for x in shapes))
     cheapest = next(fitting, None)
     report = {
         "cards": cards,
@@ -205,7 +215,7 @@ def plan(
         "encoders": list(memory.encoders),
         "buckets": rows,
         "fits": all(row["fits"] for row in rows),
-        "cheapest": cheapest.options() if cheapest else None,
+        "cheapest": cheapest.options(config.can_stream) if cheapest else None,
         "recomputation": setup.kept.describe(),
         "caveat": CAVEAT,
     }
@@ -219,6 +229,8 @@ def plan(
         report["job_error"] = str(error)
     if isinstance(memory, DenoiserMemory) and (peaks := list(filter(None, map(memory.sampling_gib, shapes)))):
         report["sampling_gib"] = round(max(peaks), 1)
+    if isinstance(memory, DenoiserMemory) and setup.streams:
+        report["offloaded_gib"] = round(max(memory.host_bytes(shape, setup) for shape in shapes) / GIB, 1)
     report["downloads"] = [download._asdict() for download in downloads_of(given)]
     if as_json:
         print(json.dumps(report, indent=2))

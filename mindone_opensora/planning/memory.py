@@ -10,25 +10,26 @@ from typing import NamedTuple, Protocol
 
 from mindspore import Parameter, nn
 
-from mindone_opensora.backend import card, kernels
+from mindone_opensora.backend import kernels
+from mindone_opensora.backend.card import MARGIN
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.host import GIB
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.schema import RuntimeConfig, TrainConfig
-from mindone_opensora.layers.lora import Adapters
+from mindone_opensora.layers.lora import Adapters, block_layers
 from mindone_opensora.layers.parameter import named_parameters
 from mindone_opensora.modeling import loading
-from mindone_opensora.modeling.diffusion import DiffusionModel, Work
+from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.parallel.layout import BUFFER_ELEMENTS
 from mindone_opensora.planning.card_model import CardModel
-from mindone_opensora.planning.seconds import spared_seconds
+from mindone_opensora.planning.seconds import kept_sizes, offloaded_bytes, spared_seconds
 from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 
 _WITHOUT_FAST_KERNELS = 1.3  # times the activations of a block
 _BEYOND_A_WHOLE_BLOCK = 5  # activations by which the working set grows if the last block is not recomputed
 _OF_A_FURTHER_LORA = 10  # activations in the working set; fitted to the dry run of a student and its critic
-MARGIN = 0.15  # of the cap, for what the dry run does not count
+_OF_A_STREAM = 6  # activations that lie between the graphs of its blocks; fitted likewise
 
 
 class Size(NamedTuple):
@@ -84,16 +85,11 @@ def require_half_precision(runtime: RuntimeConfig) -> None:
         raise UserError("The formula covers bf16 and fp16 with fused attention only.", "Leave both options unset.")
 
 
-def _kept_sizes(work: Work) -> dict[str, float]:
-    """In activations, for an average block. For each head of a token, attention also keeps 64 bytes of statistics."""
-    return {"attention": work.long_attentions * (1 + 32 / work.head_size), "feed_forward": 1}
-
-
 def choose_kept(
     config: TrainConfig, memory: MemoryModel, shapes: Sequence[BatchShape], setup: Setup, cap: float
 ) -> Kept:
     """Keep the most that use_recompute allows, and with which every shape stays within the cap and its margin."""
-    mode = config.run.use_recompute
+    mode = config.run.use_recompute or setup.streams
     if mode in (False, "full"):
         return NOTHING if mode else EVERYTHING
     costliest = max(shapes, key=lambda shape: memory.peak_gib(shape, setup))
@@ -101,10 +97,6 @@ def choose_kept(
         if all(memory.peak_gib(shape, setup.keeping(kept)) <= cap * (1 - MARGIN) for shape in (costliest, *shapes)):
             return kept
     return NOTHING
-
-
-def cap_gib(runtime: RuntimeConfig, otherwise: float = card.SHIPPED_CAP_GIB) -> float:
-    return float(runtime.max_device_memory[:-2]) if runtime.max_device_memory else float(otherwise)
 
 
 class DenoiserMemory:
@@ -128,6 +120,11 @@ class DenoiserMemory:
         self.trained = adapter_sets * sum(parameter.size for parameter in parameters if parameter.requires_grad)
         self.denoiser = Size.of(named_parameters(held.base).values() if isinstance(held, Adapters) else parameters)
         self._base_weights = self.denoiser.bytes if lora.lora_rank else 0
+        layers = [layer for _, layer in block_layers(held.network).values()] if isinstance(held, Adapters) else []
+        self.in_blocks = Size.of(layer.weight for layer in layers)  # of a LoRA's frozen model
+        self.int8_share = sum(each.weight.size for each in layers if each.int8_scale is not None) / max(
+            self.in_blocks.values, 1
+        )
         vae = size_of(model.vae.architecture, model.vae.precision).bytes if holds_vae else 0
         self.text = size_of(model.text.architecture, model.text.precision) if holds_text_encoder else Size(0, 0)
         text = self.text.bytes
@@ -141,9 +138,11 @@ class DenoiserMemory:
         return self.model.flops(shape, self.model.architecture.model_max_length)
 
     def ways_to_keep(self, shape: BatchShape, setup: Setup, is_auto: bool) -> list[Kept]:
+        if setup.streams:  # one graph serves all blocks
+            return [NOTHING, Kept(attention=1)]
         held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
         work, shares = held.work, [count / held.blocks for count in range(1, held.blocks + 1)]
-        sizes = _kept_sizes(work)
+        sizes = kept_sizes(work)
         worth = {name: seconds / sizes[name] for name, seconds in spared_seconds(held, CardModel()).items() if seconds}
         if not is_auto:
             worth = {"attention": 1} if work.keeps_attention else {}
@@ -168,22 +167,34 @@ class DenoiserMemory:
         batch = max(self._activations(shape, setup), self._packing(setup) + packed, encoding)
         summed = gradients / setup.parts_from(1) if setup.cards > 1 and setup.zero_stage < 2 else 0
         between = max(3 * accumulated, gradients + summed)
-        resident = self.state_bytes(setup) + self._base_weights / setup.parts_from(3) + self._encoder_weights
+        base = float(self._base_weights)
+        if setup.offload_parameters:  # one block runs while the next arrives
+            base -= self.in_blocks.bytes * max(1 - 2 / self.model.activations(shape, 1, self.lora).blocks, 0)
+        resident = self.state_bytes(setup) + base / setup.parts_from(3) + self._encoder_weights
         return (resident + max(batch + accumulated, between)) / GIB
+
+    def host_bytes(self, shape: BatchShape, setup: Setup) -> float:
+        """Count what offloading a LoRA's blocks locks in the host's memory, for each rank."""
+        held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
+        return sum(offloaded_bytes(held, self.in_blocks.bytes, setup))
 
     def sampling_gib(self, shape: BatchShape) -> float | None:
         """Estimate the peak of denoising one video of this size on one card, if the family has a figure for it."""
         held = self.model.activations(shape._replace(samples=1), 1, LoraConfig())
         if not held.sampling_set:
             return None
-        return (self.denoiser.bytes + 2 * held.tokens * held.width * held.sampling_set) / GIB
+        weights = (
+            self.denoiser.bytes + self.int8_share * self.in_blocks.values
+        )  # `sample` does not take int8 from a run
+        return (weights + 2 * held.tokens * held.width * held.sampling_set) / GIB
 
     def _activations(self, shape: BatchShape, setup: Setup) -> float:
         held = self.model.activations(shape, setup.sequence_parallel_shards, self.lora)
         one = 2 * held.tokens * held.width
-        kept, sizes = setup.kept if setup.use_recompute else EVERYTHING, _kept_sizes(held.work)
+        kept, sizes = setup.kept if setup.use_recompute else EVERYTHING, kept_sizes(held.work)
         by_block = 1 + kept.attention * sizes["attention"] + kept.feed_forward * sizes["feed_forward"]
-        recomputed = one * by_block * held.blocks
+        recomputed = one * by_block * (min(held.blocks, 2) if setup.offload_activations else held.blocks)
+        recomputed += one * _OF_A_STREAM * setup.streams
         # Without recomputation, stage 3 keeps the whole weights for the backward pass.
         gathered = 2 * self.parameters + self._base_weights if setup.parts_from(3) > 1 else 0
         working, by_whole_block = one * held.working_set * self._excess, one * held.kept_by_a_block * self._excess

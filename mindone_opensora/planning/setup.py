@@ -21,6 +21,7 @@ class Kept(NamedTuple):
 
 
 NOTHING, EVERYTHING = Kept(), Kept(whole=1)
+_STREAMING = ("offload_parameters", "offload_activations")
 
 
 class Setup(NamedTuple):
@@ -31,19 +32,29 @@ class Setup(NamedTuple):
     offload_optimizer: bool
     accumulates: bool = False
     kept: Kept = NOTHING  # with use_recompute
+    # With either of these, a LoRA's blocks run one at a time, and all are recomputed:
+    offload_parameters: bool = False
+    offload_activations: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig, cards: int) -> "Setup":
         parallel = config.parallel
         shards, recomputes = parallel.sequence_parallel_shards, bool(config.run.use_recompute)
         accumulates = config.optimizer.gradient_accumulation_steps > 1 or config.preserves
-        return cls(cards, parallel.zero_stage, recomputes, shards, parallel.offload_optimizer, accumulates)
+        setup = cls(cards, parallel.zero_stage, recomputes, shards, parallel.offload_optimizer, accumulates)
+        offloads = {name: getattr(parallel, name) for name in _STREAMING}
+        return setup._replace(use_recompute=True, **offloads) if config.streams else setup
+
+    @property
+    def streams(self) -> bool:
+        return self.offload_parameters or self.offload_activations
 
     def keeping(self, kept: Kept) -> "Setup":
         return self._replace(use_recompute=kept.whole < 1, kept=kept)
 
-    def options(self) -> dict[str, int | bool]:
-        return {name: value for name, value in self._asdict().items() if name not in ("cards", "accumulates", "kept")}
+    def options(self, can_stream: bool) -> dict[str, int | bool]:
+        left_out = ["cards", "accumulates", "kept", *(() if can_stream else _STREAMING)]
+        return {name: value for name, value in self._asdict().items() if name not in left_out}
 
     def parts_from(self, stage: int) -> int:
         """Count the cards that share what ZeRO splits from this stage on."""

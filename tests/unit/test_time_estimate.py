@@ -6,7 +6,7 @@ import pytest
 
 from mindone_opensora.backend import dryrun
 from mindone_opensora.backend.dryrun import Launch, Operand
-from mindone_opensora.planning.card_model import CardModel, launch_seconds, seconds_by_kind
+from mindone_opensora.planning.card_model import CARDS, CardModel, launch_seconds, seconds_by_kind
 from tests.unit.test_plan import planned
 
 CARD = CardModel(1e12, 4, 1e12, 1e9, 1e-10, 1e-6, 1e8, 1e7, 1e-5)
@@ -32,6 +32,14 @@ ATTENTION = 2 * 4 * 1000 * 300 * (4 * 64 / 1e12 + 1e-10)
         (launch("MatMul", (half(1000, 800), half(1000, 200)), WEIGHT), 2 * 1000 * 200 * 800 / 1e12),
         (launch("GraphKernel_Cast_BatchMatMul_Mul_split", (WIDE, ROWS, WEIGHT), WIDE), 2 * 1000 * 200 * 800 / 1e12),
         (launch("MatMul", (Operand((100, 100), 4),) * 2, Operand((100, 100), 4)), 4 * 2e6 / 1e12),
+        (
+            launch("GraphKernel_BatchMatMul_Cast_split", (ROWS, WEIGHT), Operand(WIDE.shape, 4)),
+            2 * 1000 * 200 * 800 / 1e12,
+        ),
+        (
+            launch("QuantBatchMatmul", (Operand((1000, 200), 1), Operand((800, 200), 1)), WIDE),
+            3.2e-4 / CARD.int8_speedup,
+        ),
         (launch("Conv2DExt", (half(1, 8, 50, 50), half(16, 8, 3, 3)), half(1, 16, 50, 50)), 2 * 2500 * 16 * 72 / 1e12),
         (launch("FlashAttentionScore", (QUERY, KEY, KEY), STATISTICS, STATISTICS, QUERY), ATTENTION),
         (launch("FlashAttentionScoreGrad", (QUERY, KEY, KEY, QUERY, STATISTICS), QUERY, KEY, KEY), 2.5 * ATTENTION),
@@ -44,6 +52,41 @@ ATTENTION = 2 * 4 * 1000 * 300 * (4 * 64 / 1e12 + 1e-10)
 )
 def test_a_kernel_takes_the_longest_of_its_arithmetic_its_bytes_and_a_launch(kernel, seconds):
     assert launch_seconds(kernel, CARD, ranks=8) == pytest.approx(seconds)
+
+
+def test_attention_costs_its_band_and_a_tile_only_if_it_has_the_mask():
+    rows, statistics = half(1, 10_240, 1, 64), Operand((1, 1, 10_240, 8), 4)
+    dense, banded = (
+        launch_seconds(launch("FlashAttentionScore", (rows,) * 3 + mask, statistics, rows), CARD, band_share=0.3)
+        for mask in ((), (Operand((2048, 2048), 1),))
+    )
+    assert dense == pytest.approx(CARD.attention(10_240**2, 64)) and banded == pytest.approx(0.4 * dense)
+
+
+def test_in_an_a3_any_group_of_ranks_has_all_of_a_cards_links():
+    card = CARDS["a3-752t"]._replace(collective_seconds=0)
+    assert [card.collective(0.7 * 196e9, ranks) for ranks in (2, 16)] == pytest.approx([1 / 2, 15 / 16])
+
+
+def test_plan_takes_a_newer_cards_memory_and_rates(script):
+    usual, newer = (planned(script, "720x1280x51", f"--card {kind}") for kind in ("a2", "950-112GB"))
+    assert (usual["cap_gib"], newer["cap_gib"]) == (55, 98) and "Atlas 350" in newer["time_caveat"]
+    assert newer["buckets"][0]["estimated_seconds"] < 0.8 * usual["buckets"][0]["estimated_seconds"]
+    assert "a3-560t" in script("plan", "-c opensora-v1-2/720x1280x51 --card 910", status=2).err
+
+
+@pytest.mark.slow
+def test_plan_names_the_offloading_that_a_14b_lora_needs_on_one_card(script):
+    def report(flags):
+        one = "--cards 1 --sequence_parallel_shards 1 --image_size 480 832 --num_frames 81"
+        return json.loads(script("plan", f"--json -c wan/2.1-t2v-14b-lora {one} {flags}").out)
+
+    large, small = (report(f"--max_device_memory {cap}GB")["cheapest"] for cap in (55, 27))
+    assert (large["offload_parameters"], large["offload_activations"]) == (False, True)
+    assert small["offload_parameters"] and small["offload_activations"] and not small["offload_optimizer"]
+    flags = "--max_device_memory 27GB " + " ".join(f"--{name} {value}" for name, value in small.items())
+    (exact,), (rounded,) = (report(f"{flags} --int8 {int8}")["buckets"] for int8 in (False, True))
+    assert exact["fits"] and all(rounded[key] < exact[key] for key in ("estimated_link_seconds", "estimated_seconds"))
 
 
 def test_a_collective_among_two_nodes_also_crosses_the_network():
