@@ -7,9 +7,9 @@ import numpy as np
 
 os.environ.setdefault("GLOG_v", "3")
 
-from bench_memory import sizes_only
 
 from mindone_opensora.backend import cpu, device
+from mindone_opensora.config.benchmarks import sizes_only
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.training.build import build_steps

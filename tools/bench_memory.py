@@ -15,22 +15,15 @@ import numpy as np
 
 os.environ.setdefault("GLOG_v", "3")
 
+from mindone_opensora.backend.card import cap_gib
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.config.benchmarks import sizes_only
 from mindone_opensora.config.buckets import BatchShape
-from mindone_opensora.config.load import Layer, read_layers, resolve, resolve_training, train_schema
-from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.planning.memory import cap_gib, choose_kept
+from mindone_opensora.planning.memory import choose_kept
 from mindone_opensora.planning.setup import Setup
 from mindone_opensora.training.objectives.objective import open_objective
 
 DEPTHS = (2, 3)
-
-
-def sizes_only(name: str, **changes: object) -> TrainConfig:
-    """With random weights of the released sizes, and cached latents."""
-    layers = read_layers(name)
-    offline = resolve_training(layers).offline_settings()
-    return resolve(train_schema(layers), [*layers, Layer("bench", {**offline, "cache_folder": "unused", **changes})])
 
 
 def measure(row: str) -> None:

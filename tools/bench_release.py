@@ -1,8 +1,9 @@
-"""Puts a workload of `bench` through the dry run with an earlier revision's code, and then with this one's.
+"""Puts workloads of `bench` through the dry run with an earlier revision's code, and then with this one's.
 
-python tools/bench_release.py REVISION [WORKLOAD]
+python tools/bench_release.py REVISION [WORKLOAD ...]
 
-Both lists of kernels get today's estimate of time. The workload is 720p unless it is named.
+Both lists of kernels get today's estimate of time. The workload is 720p unless any is named. Of a family's workloads,
+each side takes its own shipped config, and chooses by itself what to recompute. The revision is 081169c or later.
 """
 
 import json
@@ -11,41 +12,87 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("GLOG_v", "3")
 
 from mindone_opensora.backend import dryrun
-from mindone_opensora.commands.bench import WORKLOADS, in_the_dry_run, in_words, kernel_figures
+from mindone_opensora.commands.bench import WORKLOADS, families_benchmarks, in_the_dry_run, in_words, kernel_figures
+from mindone_opensora.commands.dry_run import Report
+from mindone_opensora.commands.extrapolation import Blocks, estimated, full_size, measure_benchmark
+from mindone_opensora.config.benchmarks import Benchmark
+from mindone_opensora.planning.setup import Kept
 
-# Run by the earlier code, whose commands may lie in `jobs`.
+# The earlier code runs these, with its folder and a request as arguments.
+_THEIR_IMPORTS = """
+import json, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/tools"]
+from bench_memory import sizes_only
+from mindone_opensora.commands import bench, dry_run
+from mindone_opensora.planning import memory, setup
+builder, asked = sys.modules[dry_run.build_steps.__module__], json.loads(sys.argv[2])
+"""
+_THEIR_CHOICE = """
+config = sizes_only(asked["config"], **asked["settings"])
+objective = (getattr(dry_run, "open_recipe", None) or dry_run.open_objective)(config)
+shapes = [shape for _, sizes in config.data.batch_shapes() for shape in sizes]
+chosen, cap = setup.Setup.of(config, asked["ranks"]), float((config.runtime.max_device_memory or "55GB")[:-2])
+print(json.dumps(memory.choose_kept(config, objective.memory(shapes), shapes, chosen, cap)))
+"""
 _THEIR_STEP = """
-import importlib, json, pathlib, sys
-sys.path.insert(0, sys.argv[1])
-package = "jobs" if pathlib.Path(sys.argv[1], "mindone_opensora/jobs").exists() else "commands"
-bench, dry_run = (importlib.import_module(f"mindone_opensora.{package}.{name}") for name in ("bench", "dry_run"))
-workload = bench.WORKLOADS[sys.argv[2]]
-request = {"config": workload.config().model_dump(mode="json"), "shapes": [workload.shape], "ranks": workload.ranks}
-dry_run._simulate(request | {"with_vae": False, "sampling": None})
+if "workload" in asked:
+    config = bench.WORKLOADS[asked["workload"]].config()
+else:
+    config, builder._kept = sizes_only(asked["config"], **asked["settings"]), lambda *_: setup.Kept(*asked["kept"])
+request = {"config": config.model_dump(mode="json"), "shapes": [asked["shape"]], "ranks": asked["ranks"]}
+dry_run._simulate(request | {"with_vae": False, "sampling": asked.get("sampling"), "kept": None})
 """
 
 
-def earlier(revision: str, name: str) -> dict:
-    ranks = WORKLOADS[name].ranks
-    with tempfile.TemporaryDirectory() as code:
-        archive = subprocess.check_output(["git", "archive", revision], cwd=Path(__file__).parents[1])
-        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
-        with dryrun.simulated_process(["-c", _THEIR_STEP, code, name], ranks, trace=True) as folder:
-            peak = json.loads((folder / "report.json").read_text())["peaks_gib"][0]
-            kernels, launches = dryrun.launched_kernels(folder).total(), dryrun.traced_launches(folder)
-    return {"peak_gib": peak, "kernels": kernels} | kernel_figures(launches, ranks)
+def their_step(code: str, asked: dict[str, Any]) -> Report:
+    arguments = ["-c", _THEIR_IMPORTS + _THEIR_STEP, code, json.dumps(asked)]
+    with dryrun.simulated_process(arguments, asked["ranks"], trace=True) as folder:
+        kernels, launches = dryrun.launched_kernels(folder), dryrun.traced_launches(folder)
+        return Report(kernels=dict(kernels), launches=launches, **json.loads((folder / "report.json").read_text()))
+
+
+def their_workload(code: str, name: str) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    report = their_step(code, {"workload": name, "shape": workload.shape, "ranks": workload.ranks})
+    figures = {"peak_gib": report.peak_gib, "kernels": sum(report.kernels.values())}
+    return figures | kernel_figures(report.launches, workload.ranks)
+
+
+def their_benchmark(code: str, benchmark: Benchmark) -> dict[str, Any]:
+    full, asked = full_size(benchmark), benchmark._asdict()
+    if benchmark.sampling is None:
+        chosen = subprocess.check_output(
+            [sys.executable, "-c", _THEIR_IMPORTS + _THEIR_CHOICE, code, json.dumps(asked)]
+        )
+        full = full._replace(blocks=Blocks.of(sum(full.blocks), Kept(*json.loads(chosen.splitlines()[-1]))))
+
+    def run(blocks: Blocks) -> Report:
+        settings = full.settings | {"transformer": {"num_layers": sum(blocks)}}
+        return their_step(code, asked | {"settings": settings, "kept": blocks.kept()})
+
+    return estimated(benchmark, full, run)
+
+
+def compare(revision: str, code: str, name: str) -> None:
+    benchmark = families_benchmarks().get(name)
+    before = their_benchmark(code, benchmark) if benchmark else their_workload(code, name)
+    print(f"{name}, {revision}: {in_words(before)}", flush=True)
+    now = measure_benchmark(benchmark) if benchmark else in_the_dry_run(WORKLOADS[name])
+    print(f"{name}, this code: {in_words(now)}")
+    share = now["estimated_seconds"] / before["estimated_seconds"]
+    print(f"The estimated time is {share:.4f} of the earlier one.", flush=True)
 
 
 if __name__ == "__main__":
-    if not 2 <= len(sys.argv) <= 3 or sys.argv[1].startswith("-"):
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    revision, name = (*sys.argv[1:], "720p")[:2]
-    before = earlier(revision, name)
-    print(f"{revision}: {in_words(before)}", flush=True)
-    now = in_the_dry_run(WORKLOADS[name])
-    print(f"this code: {in_words(now)}")
-    print(f"The estimated time is {now['estimated_seconds'] / before['estimated_seconds']:.4f} of the earlier one.")
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", sys.argv[1]], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for each in sys.argv[2:] or ["720p"]:
+            compare(sys.argv[1], folder, each)

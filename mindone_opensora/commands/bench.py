@@ -12,9 +12,12 @@ import numpy as np
 from mindone_opensora.backend import cpu, device
 from mindone_opensora.backend.dryrun import Launch
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.dry_run import dry_run
+from mindone_opensora.commands.extrapolation import measure_benchmark
 from mindone_opensora.commands.rates import card_constants, card_matrix_rate, matrix_rates, seconds_of
+from mindone_opensora.config.benchmarks import Benchmark
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.load import Layer, resolve_training
@@ -165,24 +168,29 @@ def in_words(figures: dict[str, Any]) -> str:
     )
 
 
+def families_benchmarks() -> dict[str, Benchmark]:
+    return {name: each for family in FAMILIES.values() for name, each in family.benchmarks.items()}
+
+
 def bench(names: Sequence[str], as_json: bool, card_tflops: float | None) -> None:
     """By default a card's workloads where there is one, and otherwise the usual ones of the dry run and the CPU."""
     on_card = [name for name, workload in WORKLOADS.items() if workload.where == "Ascend"]
     names = names or (on_card if device.detect() == "Ascend" else ["720p", "720p-zero2", "narrow", "wide"])
+    benchmarks = families_benchmarks()
+    places = {name: workload.where.replace("traffic", "traced dry run") for name, workload in WORKLOADS.items()}
+    places |= dict.fromkeys(benchmarks, "dry run of a few blocks")
     for name in names:
-        if name not in WORKLOADS:
-            raise UserError(
-                f"The workload '{name}' is unknown.", suggest(name, WORKLOADS) or f"Use {', '.join(WORKLOADS)}."
-            )
-    if {"CPU", "Ascend"} <= {WORKLOADS[name].where for name in names}:
+        if name not in places:
+            raise UserError(f"The workload '{name}' is unknown.", suggest(name, places) or f"Use {', '.join(places)}.")
+    if {"CPU", "Ascend"} <= {places[name] for name in names}:
         raise UserError("One process cannot time both the CPU and a card.", "Run those workloads in two commands.")
     cpu.favour_products()  # no workload has a VAE
     _choose_kernels([WORKLOADS[name] for name in names if name in on_card and name != "card-constants"])
     results: dict[str, dict[str, Any]] = {}
     for name in names:
-        where = WORKLOADS[name].where.replace("traffic", "traced dry run")
+        where = places[name]
         log.info("Measuring %s (%s)", name, where)
-        found = measure(WORKLOADS[name], card_tflops)
+        found = measure_benchmark(benchmarks[name]) if name in benchmarks else measure(WORKLOADS[name], card_tflops)
         figures = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in found.items()}
         label = device.label() if where == "Ascend" else {}
         results[name] = figures | label

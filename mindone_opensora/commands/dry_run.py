@@ -15,12 +15,13 @@ from mindone_opensora.backend import device, dryrun, fast_kernels
 from mindone_opensora.base.files import read_json, write_json
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.config.load import Layer, resolve, train_schema
+from mindone_opensora.config.load import Layer, flat_settings, resolve, train_schema
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.modeling import loading
 from mindone_opensora.parallel.topology import Topology, connect
 from mindone_opensora.planning.card_model import kind_of
+from mindone_opensora.planning.setup import Kept
 from mindone_opensora.sampling.experts import Experts
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import LoadingGenerator
@@ -57,22 +58,26 @@ def dry_run(
     with_vae: bool = False,
     sampling: dict[str, Any] | None = None,
     trace: bool = False,
+    kept: Kept | None = None,
 ) -> Report:
     """Run one update for each shape, as rank 0 of `ranks`. Captions have the greatest length.
 
-    With `sampling`, which holds options of `sample`, each shape is sampled in two steps instead.
+    With `sampling`, which holds options of `sample`, each shape is sampled in two steps instead. `kept` replaces the
+    choice of what to recompute, so that a few blocks can stand for the many of a full-size network.
     """
     request: dict[str, Any] = {"config": config.model_dump(mode="json"), "shapes": shapes}
-    request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling}
+    request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling, "kept": kept}
     with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
         kernels, launches = dryrun.launched_kernels(folder), dryrun.traced_launches(folder)
         return Report(kernels=dict(kernels), launches=launches, **read_json(folder / "report.json"))
 
 
-def _train(config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool) -> Iterator[None]:
+def _train(
+    config: TrainConfig, shapes: list[BatchShape], topology: Topology, with_vae: bool, kept: Kept | None
+) -> Iterator[None]:
     """Yield once it is built, and after each shape."""
     objective = open_objective(config)
-    steps = build_steps(config, objective, shapes, topology, None)
+    steps = build_steps(config, objective, shapes, topology, None, kept)
     yield
     for shape in shapes:
         for step in steps.values():
@@ -92,7 +97,10 @@ def _sample(
     model.fit_to_encoders()
     described = loading.describe_architecture(model.architecture) | {"sampling_defaults": model.record()}
     weights = dataclasses.replace(loading.new_weights(model.architecture, config.run.seed), config=described)
-    shared = config.runtime.model_dump() | {"vae_dtype": model.vae.precision, "t5_dtype": model.text.precision}
+    shared = config.runtime.model_dump() | {
+        "vae_dtype": flat_settings(config)["vae_dtype"],
+        "t5_dtype": model.text.precision,
+    }
     shared |= {"vae_micro_batch_size": model.vae.frames_per_call, "use_vae_decode": with_vae, "sampling_steps": 2}
     shared |= options
     generator = LoadingGenerator(Experts([weights]), resolve(SampleConfig, [Layer("The dry run", shared)]), topology)
@@ -114,7 +122,8 @@ def _simulate(request: dict[str, Any]) -> None:
     topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
     arguments = (config, shapes, topology, request["with_vae"])
-    work = _train(*arguments) if request["sampling"] is None else _sample(*arguments, request["sampling"])
+    kept = request["kept"] and Kept(*request["kept"])
+    work = _train(*arguments, kept) if request["sampling"] is None else _sample(*arguments, request["sampling"])
     next(work)
     clock = dryrun.work_clock()
     peaks, held = zip(*((device.peak_memory(), device.held_memory()) for _ in work), strict=True)
