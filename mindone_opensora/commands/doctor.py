@@ -13,7 +13,7 @@ import numpy as np
 from mindspore import Tensor
 
 from mindone_opensora import __version__
-from mindone_opensora.backend import card, device, fast_kernels, kernels
+from mindone_opensora.backend import card, device, fast_kernels, kernels, transfers
 from mindone_opensora.backend.graph import to_array
 from mindone_opensora.backend.kernels import checks as kernel_checks
 from mindone_opensora.backend.kernels.checks import Comparison
@@ -34,7 +34,7 @@ from mindone_opensora.parallel.topology import Group, join
 from mindone_opensora.planning.setup import Kept
 
 _STATIC_STEP = f"{TRAINING_STEP} with static shapes"
-_COMPILER = "operator compiler"
+_COMPILER, _TRANSFERS = "operator compiler", "copies beside the card's work"
 
 
 def compare_kernel(name: str, tested: kernels.Kernels) -> Comparison:
@@ -108,8 +108,8 @@ def card_verdict() -> tuple[bool, str]:
     text = f"{card.chip()}{' (virtual card)' if device.label() else ''} with {gib:.1f} GiB"
     if not card.is_910b_or_later():
         return False, f"{text}; bf16 and fused attention need a 910B or later"
-    if gib <= card.SHIPPED_CAP_GIB:
-        text += f"; the full-size configs' cap of {card.SHIPPED_CAP_GIB}GB needs a 64 GB card. {card.settings_for(gib)}"
+    if gib <= card.USUAL_GIB:
+        text += f"; the full-size configs are made for cards of 64 GB. {card.settings_for(gib)}"
     return True, text
 
 
@@ -132,7 +132,7 @@ def _check_part(report: Report, config: TrainConfig, name: str, part: Part) -> N
         return
     with expecting(config, name, part.precision) as references:
         actual, on_the_cpu = part.run(), references()
-    worst = compare_networks(actual, on_the_cpu["exact"], on_the_cpu["rounded"], part.precision)
+    worst = compare_networks(actual, on_the_cpu["exact"], on_the_cpu["rounded"], part.precision_of)
     gaps = "; ".join(f"{each.name} off by {each.gap:.2%}, where {each.tolerance:.0%} is allowed" for each in worst)
     report.add(all(each.passed for each in worst), f"{title}: {gaps}", part.sources, gaps=list(map(_figures, worst)))
 
@@ -191,6 +191,9 @@ def _start(report: Report, config: DoctorConfig | TrainConfig) -> Group:
             report.add(*card_verdict())
         with report.checking(_COMPILER, compiler_advice):
             _add(report, compare_compiled_operators())
+        if transfers.are_possible():
+            with report.checking(_TRANSFERS):
+                _add(report, Comparison(_TRANSFERS, kernel_checks.transfers_gap(), 0))
     return world
 
 

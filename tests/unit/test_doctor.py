@@ -123,14 +123,14 @@ def results(weight, bias):
     ],
 )
 def test_networks_are_compared_parameter_by_parameter(weight, bias, blamed):
-    value, gradient = compare_networks(results(weight, bias), results([3.0, 4.0], [0.0]), {}, "bf16")
+    value, gradient = compare_networks(results(weight, bias), results([3.0, 4.0], [0.0]), {}, lambda _: "bf16")
     assert value.passed and (None if gradient.passed else gradient.name.removeprefix(GRADIENT)) == blamed
 
 
 @pytest.mark.parametrize(("rounded", "passes"), [([3.0, 4.0], False), ([3.0, 4.5], True), ([3.0, np.inf], False)])
 def test_a_tensor_that_rounding_moves_on_the_cpu_may_be_further_off(rounded, passes):
     actual, expected = results([4.0, 3.0], [0.0]), results([3.0, 4.0], [0.0])
-    assert compare_networks(actual, expected, results(rounded, [0.0]), "bf16")[1].passed == passes
+    assert compare_networks(actual, expected, results(rounded, [0.0]), lambda _: "bf16")[1].passed == passes
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -32,7 +33,9 @@ def distance(name: str, actual: Results, expected: Results) -> float:
     return error / scale if scale else math.inf if error else 0.0
 
 
-def compare_networks(actual: Results, expected: Results, rounded: Results, precision: str) -> list[Comparison]:
+def compare_networks(
+    actual: Results, expected: Results, rounded: Results, precision_of: Callable[[str], str]
+) -> list[Comparison]:
     """Return the value that is nearest to its limit, and likewise the gradient if there are any.
 
     `rounded` may hold the CPU's results with rounded weights, which show how sensitive each tensor is.
@@ -42,6 +45,6 @@ def compare_networks(actual: Results, expected: Results, rounded: Results, preci
     for name in expected:
         kind, tolerances = (gradients, GRADIENT_TOLERANCES) if name.startswith(GRADIENT) else (values, VALUE_TOLERANCES)
         sensitivity = distance(name, rounded, expected) if rounded else 0.0
-        allowed = tolerances[precision] + (_ROUNDINGS * sensitivity if math.isfinite(sensitivity) else 0.0)
+        allowed = tolerances[precision_of(name)] + (_ROUNDINGS * sensitivity if math.isfinite(sensitivity) else 0.0)
         kind.append(Comparison(name, distance(name, actual, expected), allowed))
     return [max(kind, key=lambda each: each.gap / each.tolerance) for kind in (values, gradients) if kind]

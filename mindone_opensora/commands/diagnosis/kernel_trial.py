@@ -18,6 +18,7 @@ from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import job, verdicts
 from mindone_opensora.commands.diagnosis.verdicts import Verdict
 from mindone_opensora.config.diffusion import DiffusionConfig
+from mindone_opensora.config.load import changed
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import RunConfig, RuntimeConfig, TrainConfig
 from mindone_opensora.modeling import loading
@@ -104,7 +105,8 @@ def for_training(config: TrainConfig, found: run.Checkpoint | None = None) -> Ve
         "recomputes": bool(config.run.use_recompute),
         **({"continues": config.model.initial_lora_path} if config.model.initial_lora_path else {}),
     }
-    request = {"train": config.model_dump(mode="json"), "resumed": resumed}
+    exact = changed(config, "The trial", {"int8": False})  # whose rounding would hide the difference
+    request = {"train": exact.model_dump(mode="json"), "resumed": resumed}
     return _verdict(config.runtime, lambda: Denoising(config, resumed).model.architecture, use, request)
 
 

@@ -40,6 +40,7 @@ _ENCODED_CLIP, _TRAINED_CLIP = (1, 9, 64, 64), (1, 5, 64, 64)
 _CAPTION = "A red fox trots through fresh snow at dawn, and the camera follows it between the birches."
 # About T5-XXL's. Much shorter tokens would drown in the biases, and their keys would differ by little but rounding.
 _EMBEDDING_LENGTH = 12.8
+_DECODED = "decoded video"
 _LATE_STEP = 10**9  # by which every network has begun
 
 
@@ -98,6 +99,9 @@ class Part(ABC):
 
     @abstractmethod
     def run(self) -> Results: ...
+
+    def precision_of(self, result: str) -> str:
+        return self.precision
 
     def sensitive_parameters(self) -> list[Parameter]:
         """Its weights, if rounding alone can move its results beyond the usual limits, as with SDXL's VAE."""
@@ -248,17 +252,21 @@ class Vae(Part):
         for helper in helpers:
             job.keep_first_layers(helper)
         self.shape = _clip(config, _ENCODED_CLIP)
-        self.precision, self.sources = kernels.resolve_precision(vae.precision), list(map(_source, (vae, *helpers)))
+        self.precision = kernels.resolve_precision(self.vae.precision)
+        self.sources = list(map(_source, (vae, *helpers)))
         self.size = "x".join(map(str, self.shape[1:]))
 
     def sensitive_parameters(self) -> list[Parameter]:
         return self.vae.loaded_parameters()
 
+    def precision_of(self, result: str) -> str:
+        return kernels.resolve_precision(self.vae.decoding_precision) if result == _DECODED else self.precision
+
     def run(self) -> Results:
         pixels = made_up_pixels(self.shape)
         latents = self.vae.encode(pixels[0])
         drawn = np.random.default_rng(0).standard_normal(latents.shape, np.float32)  # free of the encoder's errors
-        results = {"latents": latents, "decoded video": self.vae.decode(drawn, self.shape.frames) / 127.5 - 1}
+        results = {"latents": latents, _DECODED: self.vae.decode(drawn, self.shape.frames) / 127.5 - 1}
         media = {"pixels": pixels}
         for condition in self.model.conditions:
             media |= condition.made_up_companions(self.shape, made_up_pixels)

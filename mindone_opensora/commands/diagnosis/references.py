@@ -142,6 +142,7 @@ def expecting(config: TrainConfig, part: str, precision: str) -> Iterator[Callab
     plain: dict[str, object] = {name: "fp32" for name in flat_settings(config) if name.endswith("dtype")}
     plain |= {"device_target": "CPU", "enable_flash_attention": None, "max_device_memory": None, "mode": 0}
     plain |= {"use_recompute": False, "dynamic_shapes": False, "zero_stage": 0, "offload_parameters": False}
+    plain |= {"offload_activations": False}
     request = {"config": config.model_dump(mode="json"), "changes": plain, "part": part, "precision": precision}
     with _cpu_process(request) as results:
         yield results

@@ -149,7 +149,7 @@ def compare(runs: Sequence[Run], precision: str, tokens: int, folder: Path) -> V
     for run in runs:
         try:
             with fast_kernels.using(True):
-                found += compare_networks(run(), expected, {}, precision)
+                found += compare_networks(run(), expected, {}, lambda _: precision)
         except (RuntimeError, ValueError, TypeError) as error:  # in which MindSpore reports a kernel's refusal
             return (verdicts.undecided if is_out_of_memory(error) else verdicts.failed)(_short(error))
     found = [each._replace(tolerance=_SHARE_OF_LIMITS * each.tolerance) for each in found]
