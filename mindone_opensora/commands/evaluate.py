@@ -8,6 +8,7 @@ from mindone_opensora.backend import card, device
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
+from mindone_opensora.commands.evaluate_shortcuts import evaluate_shortcuts
 from mindone_opensora.commands.evaluate_students import evaluate_students
 from mindone_opensora.commands.evaluated_weights import Subject, open_subject
 from mindone_opensora.commands.scorer import Inputs, PreviewsFor, Scorer
@@ -16,6 +17,7 @@ from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.data.losses import caption_fault
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
+from mindone_opensora.reports.shortcuts import Way
 from mindone_opensora.reports.students import Column
 from mindone_opensora.training.previews import Asked, Previews, asked_for
 from mindone_opensora.training.validation import Validation
@@ -67,8 +69,10 @@ def _previews(first: Subject, held_out: Validation, settings: EvaluationConfig, 
     return lambda model, record, few_steps: Previews(model, asked, config, record, options, few_steps)
 
 
-def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> Sequence[Result | Column]:
+def evaluate(paths: Sequence[Path], config: EvaluateConfig) -> Sequence[Result | Column | Way]:
     config.evaluation.check_complete()
+    if config.evaluation.int8 or config.evaluation.sparsity:
+        return evaluate_shortcuts(paths, config)
     subjects = [open_subject(path, config) for path in dict.fromkeys(paths)]
     home = paths[0].resolve().parents[1] if (paths[0] / run.RECORD).is_file() else paths[0]
     folder = Path(config.evaluation.output_path or home / "evaluation")

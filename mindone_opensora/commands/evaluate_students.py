@@ -14,17 +14,10 @@ from mindone_opensora.base.errors import UserError, logging_only_errors
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.commands.evaluated_weights import Subject
-from mindone_opensora.config.load import Layer, resolve
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.commands.side_by_side import ColumnSampler
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.media import scores
-from mindone_opensora.media.write import write_clip
 from mindone_opensora.reports.students import Column, OfPrompt, write_comparison
-from mindone_opensora.sampling.experts import open_experts
-from mindone_opensora.sampling.generation import progress
-from mindone_opensora.sampling.generator import LoadingGenerator
-from mindone_opensora.sampling.job import job_of
-from mindone_opensora.training.previews import MAX_PREVIEWS
 from mindone_opensora.training.prompt_sets import HELD_OUT_FILE, open_prompt_set
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora.kept import BASE_LORAS
@@ -87,61 +80,30 @@ def _trained_prompts(subject: Subject) -> set[str]:
     return set()
 
 
-class _Sampler:
-    """Holds the network of one teacher, into which it and its students are read in turn."""
-
-    def __init__(self, shared: Fields, size: Fields, folder: Path) -> None:
-        self.shared, self.size, self.folder = shared, size, folder
-        self.generator: LoadingGenerator | None = None
-
-    def config(self, found: Checkpoint, options: Fields) -> SampleConfig:
-        return resolve(SampleConfig, [Layer("The evaluation", self.shared | {"ckpt_path": str(found.path)} | options)])
-
-    def release(self) -> None:
-        if self.generator:
-            self.generator.release()
-        self.generator = None
-
-    def column(self, found: Checkpoint, options: Fields, name: str) -> tuple[int, list[OfPrompt]]:
-        """Return the passes of a video, and each prompt's videos with their scores."""
-        config = self.config(found, options)
-        if self.generator:
-            self.generator.change_weights(open_experts(config.sampling), config.sampling)
-        else:
-            self.generator = LoadingGenerator(open_experts(config.sampling), config)
-        self.generator.defaults.record |= self.size  # as if it were the run's, so images are cropped, not stretched
-        job, count = job_of(self.generator, config), config.sampling.num_samples
-        if len(job.requests) > MAX_PREVIEWS:
-            raise UserError(f"Each of the weights would make {len(job.requests):,} videos.", "Give fewer prompts.")
-        embeddings, batches = job.embed(job.requests), job.batches(job.requests)
-        made: dict[int, list[tuple[str, float, float, np.ndarray]]] = defaultdict(list)
-        with progress([job.generation_of(batch[0]) for batch in batches], shown=True):
-            for batch in batches:
-                generation = job.generation_of(batch[0])
-                for request, pixels in zip(batch, generation.videos(batch, embeddings), strict=True):
-                    file = f"{name}/{request.number:03d}.{'mp4' if len(pixels) > 1 else 'png'}"
-                    write_clip(self.folder / file, pixels, generation.settings.fps)
-                    measured = scores.motion(pixels), scores.saturation(pixels), scores.thumbnail(pixels)
-                    made[request.number // count].append((file, *measured))
-        prompts = []
-        for place, videos in sorted(made.items()):
-            files, motions, saturations, thumbnails = zip(*videos, strict=True)
-            means = float(np.mean(motions)), float(np.mean(saturations))
-            prompts.append(OfPrompt(job.requests[place * count].prompt, files, *means, scores.variety(thumbnails)))
-        settings = job.generations[0].settings
-        return settings.steps_taken * (1 + settings.is_guided), prompts
+def _column(sampler: ColumnSampler, found: Checkpoint, options: Fields, name: str) -> tuple[int, list[OfPrompt]]:
+    """Return the passes of a video, and each prompt's videos with their scores."""
+    made: dict[int, list[tuple[str, str, float, float, np.ndarray]]] = defaultdict(list)
+    for video in sampler.videos(found.path, options, name):
+        measured = scores.motion(video.pixels), scores.saturation(video.pixels), scores.thumbnail(video.pixels)
+        made[video.number // sampler.shared["num_samples"]].append((video.prompt, video.file, *measured))
+    prompts = []
+    for _, videos in sorted(made.items()):
+        texts, files, motions, saturations, thumbnails = zip(*videos, strict=True)
+        means = float(np.mean(motions)), float(np.mean(saturations))
+        prompts.append(OfPrompt(texts[0], files, *means, scores.variety(thumbnails)))
+    return video.settings.steps_taken * (1 + video.settings.is_guided), prompts
 
 
 def evaluate_students(subjects: Sequence[Subject], home: Path, folder: Path, config: EvaluateConfig) -> list[Column]:
     settings = config.evaluation
-    sampler = _Sampler(_shared_options(subjects[0], home, config), _size(subjects[0], settings), folder)
+    sampler = ColumnSampler(_shared_options(subjects[0], home, config), _size(subjects[0], settings), folder)
     by_teacher: dict[str, list[tuple[int, Subject]]] = defaultdict(list)
     for number, subject in enumerate(subjects, 1):
         by_teacher[_teacher_digest(subject.checkpoints[-1], _teacher_options(subject, settings))].append(
             (number, subject)
         )
     device.start(config.runtime)
-    verdicts = [kernel_trial.for_sampling(sampler.config(each.checkpoints[-1], {})) for each in subjects]
+    verdicts = [kernel_trial.for_sampling(sampler.config(each.checkpoints[-1].path, {})) for each in subjects]
     card.open_card()
     kernel_trial.agree(kernel_trial.strictest(verdicts))
     columns: list[Column] = []
@@ -150,12 +112,12 @@ def evaluate_students(subjects: Sequence[Subject], home: Path, folder: Path, con
             (number, first), teacher = students[0], len(columns)
             log.info("Sampling the teacher of %s", first.name)
             options, name = _teacher_options(first, settings), f"run-{number}-teacher"
-            columns.append(Column(first.name, 0, teacher, *sampler.column(first.checkpoints[-1], options, name)))
+            columns.append(Column(first.name, 0, teacher, *_column(sampler, first.checkpoints[-1], options, name)))
             for number, subject in students:
                 for found in subject.checkpoints:
                     step = found.record["step"]
                     log.info("Sampling %s at step %d", subject.name, step)
-                    made = sampler.column(found, {}, f"run-{number}-step-{step:08d}")
+                    made = _column(sampler, found, {}, f"run-{number}-step-{step:08d}")
                     columns.append(Column(subject.name, step, teacher, *made))
             sampler.release()
     seen = {each.prompt for each in columns[0].prompts} & set().union(*map(_trained_prompts, subjects))

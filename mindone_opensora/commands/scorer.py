@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mindone_opensora.backend import device
+from mindone_opensora.backend import device, transfers
 from mindone_opensora.backend.graph import Batch, Graph, to_array
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.evaluated_weights import Subject
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.few_steps import FewSteps
+from mindone_opensora.diffusion.passes import Streamed, streamed_loss
 from mindone_opensora.diffusion.process import END_TIME
 from mindone_opensora.layers.parameter import named_parameters
+from mindone_opensora.layers.streaming import stream_blocks
 from mindone_opensora.media import scores
 from mindone_opensora.media.write import write_clip
 from mindone_opensora.modeling import loading
@@ -65,7 +67,13 @@ class Scorer:
         trained, self.frozen = objective.build(shapes, dynamic, ALONE)
         self.trained = {name: trained[name] for name in produced(trained)}
         self.first = next(iter(self.trained.values()))
-        self.loss = Graph(self.first.loss, self.first.inputs, dynamic, "the loss")
+        self.loss: Graph | Streamed
+        self._streamed: set[str] = set()
+        if subject.config.streams and transfers.are_possible():  # the card may be too small for the whole model
+            self._streamed = stream_blocks(self.frozen[0].network, subject.config.parallel)
+            self.loss = streamed_loss(self.first.loss)
+        else:
+            self.loss = Graph(self.first.loss, self.first.inputs, dynamic, "the loss")
         self._values: dict[str, Weights] = {}
         self._in_network: Weights | None = None
 
@@ -108,7 +116,7 @@ class Scorer:
         for network, weights in self.frozen if own.base else ():
             if self._in_network:
                 device.discard(named_parameters(network).values())
-            loading.load_into(network, own.base or weights)
+            loading.load_into(network, own.base or weights, streamed=self._streamed)
         named = named_parameters(own.network)
         if self.objective.adapters:  # what a LoRA carries besides is in its model
             shapes = {key: shape for key, shape in values.shapes.items() if key in named}
@@ -120,7 +128,7 @@ class Scorer:
     def load_each(self, ema: bool) -> Iterator[int]:
         """Choose each of the weights in turn, and yield their step."""
         for network, weights in () if self.first.base else self.frozen:
-            loading.load_into(network, weights)
+            loading.load_into(network, weights, streamed=self._streamed)
         waiting: list[Checkpoint | None] = [None] if self.has_start else []
         waiting += self.subject.checkpoints
         for each in waiting:
