@@ -3,8 +3,6 @@
 config_version: 1
 family: causalvae
 
-runtime:
-  max_device_memory: 55GB  # of a 64 GB card
 model:
   vae_micro_batch_size: 5
 loss:

@@ -3,4 +3,4 @@ base: 5b-lora.yaml
 tuning:
   training_type: sft
 parallel:
-  zero_stage: 3
+  zero_stage: 2

@@ -2,8 +2,6 @@
 config_version: 1
 family: cogvideox
 
-runtime:
-  max_device_memory: 55GB  # of a 64 GB card; communication buffers are allocated outside this pool
 optimizer:
   start_learning_rate: 2e-5
   warmup_steps: 100

@@ -4,7 +4,6 @@ family: opensora-v1-1
 
 runtime:
   jit_level: O1
-  max_device_memory: 55GB  # of a 64 GB card; communication buffers are allocated outside this pool
 vae:
   vae_checkpoint: stabilityai/sd-vae-ft-ema
 text:

@@ -4,7 +4,6 @@ family: opensora-v1-2
 
 runtime:
   jit_level: O1
-  max_device_memory: 55GB  # of a 64 GB card; communication buffers are allocated outside this pool
 model:
   pretrained_model_path: hpcai-tech/OpenSora-STDiT-v3
   freeze_y_embedder: true

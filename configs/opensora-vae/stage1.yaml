@@ -2,8 +2,6 @@
 config_version: 1
 family: opensora-vae
 
-runtime:
-  max_device_memory: 55GB  # of a 64 GB card
 model:
   pretrained_model_path: PixArt-alpha/pixart_sigma_sdxlvae_T5_diffusers/vae
   freeze_vae_2d: true

@@ -9,5 +9,7 @@ data:
     480p: {1: [1.0, 4], 17: [1.0, 1], 33: [1.0, 1], 49: [1.0, 1], 81: [1.0, 1]}
     720p: {1: [1.0, 4], 17: [1.0, 1], 33: [1.0, 1], 49: [1.0, 1], 81: [1.0, 1]}
 parallel:
-  zero_stage: 3
+  zero_stage: 1  # each card holds the frozen model; smaller cards need 3
   sequence_parallel_shards: 8
+run:
+  use_recompute: auto

@@ -8,5 +8,5 @@ data:
   image_size: [720, 1280]
   num_frames: 81
 parallel:
-  zero_stage: 3
+  zero_stage: 1  # each card holds the frozen model; smaller cards need 3
   sequence_parallel_shards: 8

@@ -5,4 +5,4 @@ lora:
 optimizer:
   start_learning_rate: 1e-5
 parallel:
-  zero_stage: 3
+  zero_stage: 2

@@ -2,8 +2,6 @@
 config_version: 1
 family: wan
 
-runtime:
-  max_device_memory: 55GB  # of a 64 GB card; communication buffers are allocated outside this pool
 data:
   cache_folder: wan-cache  # entries are named by their contents, so runs of one model can share the folder
 optimizer:

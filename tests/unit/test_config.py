@@ -156,6 +156,8 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         (["train", "--zero_stage", "4"], "zero_stage = '4' is not valid"),
         (["train", "--seed"], "--seed"),
         (["train", "--offload_parameters", "True"], "needs zero_stage 3"),
+        (["train", "--offload_activations", "True", "--lora_rank", "4"], "attends among all tokens"),
+        (["train", "--int8", "True"], "int8 needs lora_rank"),
         (["train", "--preview_size", "0", "32", "32"], "preview_size.0 = '0' is not valid"),
         (["scan"], "TABLE"),
     ],
