@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from mindone_opensora.media.write import write_clip
 
@@ -35,7 +36,8 @@ class Job(NamedTuple):
     is_new: bool = False  # so that no earlier revision can run it
 
 
-_WAN = {"model_path": None, "preset": "2.1-t2v-1.3b", "transformer": {"text_dim": 64}}
+_WAN: dict[str, Any] = {"model_path": None}
+_WAN_SIZES = {"preset": "2.1-t2v-1.3b", "transformer": {"text_dim": 64}}
 _OFFLOADED = _WAN | {"offload_parameters": True, "offload_activations": True}
 JOBS = {
     "wan-lora": Job("wan/2.1-t2v-1.3b-lora", (81, 480, 832), 130, _WAN),
@@ -72,6 +74,17 @@ def on_the_card(code: Path, rate: int, *arguments: object) -> None:
         sys.exit(done.stderr[-4000:])
 
 
+def write_zero_model(job: Job, path: Path) -> None:
+    """A LoRA needs a model to adapt, and on a timed card no value matters."""
+    from mindone_opensora.config.benchmarks import sizes_only
+    from mindone_opensora.modeling.loading import new_weights
+    from mindone_opensora.training.objectives.objective import open_objective
+
+    config = sizes_only(job.config, **job.settings, **_WAN_SIZES)
+    shapes = new_weights(open_objective(config).model.architecture, 0).shapes
+    save_file({name: np.zeros(shape, np.float16) for name, shape in shapes.items()}, path)
+
+
 def measure(name: str, codes: dict[str, Path], folder: Path) -> None:
     job = JOBS[name]
     write_clip(folder / "clip.mp4", np.zeros((*job.size, 3), np.uint8), 16)
@@ -79,6 +92,9 @@ def measure(name: str, codes: dict[str, Path], folder: Path) -> None:
     settings = {"csv_path": str(folder / "table.csv"), "cache_folder": str(folder / "cache"), "use_ema": True}
     settings |= {"vae_checkpoint": "random:full", "t5_model_name_or_path": "random:tiny", "fast_kernels": False}
     settings |= {"num_frames": job.size[0], "image_size": job.size[1:], "train_steps": STEPS, "compile_cache": False}
+    if job.config.endswith("lora"):
+        write_zero_model(job, folder / "model.safetensors")
+        settings["pretrained_model_path"] = str(folder / "model.safetensors")
     (config := folder / "config.yaml").write_text(json.dumps({"base": job.config, **settings, **job.settings}))
     on_the_card(ROOT, job.rate, "-m", "mindone_opensora", "cache", "-c", config)
     for place, (title, code) in list(enumerate(codes.items()))[job.is_new :]:

@@ -41,7 +41,7 @@ class Published(NamedTuple):
 
 # CogVideoX was published at 77 frames, which our options refuse. 73 give the same tokens.
 _OPENSORA, _COGVIDEOX = "opensora-v1-2/720x1280x51", "cogvideox/1.5-t2v-sft"
-_WAN, _WAN_I2V = "wan/2.1-t2v-14b-lora", "wan/2.2-i2v-a14b-lora"
+_WAN = "wan/2.1-t2v-14b-lora"  # Wan 2.2's 14B experts have the same blocks
 _ALONE: dict[str, object] = {"sequence_parallel_shards": 1}
 _SPLIT: dict[str, object] = {"sequence_parallel_shards": 8}
 ROWS = (
@@ -66,7 +66,7 @@ ROWS = (
     Published("Wan 1.3B LoRA", 8 / 0.954, "wan/2.1-t2v-1.3b-lora", (81, 480, 832), 30, 8, {}),
     Published("Wan 14B sampling, a fiftieth of a video", 4140 / 50, _WAN, (81, 720, 1280), 40, 0, _ALONE),
     Published("Wan 14B sampling at 480p, likewise", 860 / 50, _WAN, (81, 480, 832), 40, 0, _ALONE),
-    Published("Wan 2.2 from an image on 8 cards, a fortieth", 418 / 40, _WAN_I2V, (81, 720, 1280), 40, 0, _SPLIT),
+    Published("Wan 2.2 from an image on 8 cards, a fortieth", 418 / 40, _WAN, (81, 720, 1280), 40, 0, _SPLIT),
     Published(
         "Wan 14B LoRA", 8 / 0.179, _WAN, (81, 480, 832), 40, 8, _ALONE | {"zero_stage": 3, "use_recompute": "full"}
     ),
