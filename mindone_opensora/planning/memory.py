@@ -29,7 +29,7 @@ from mindone_opensora.planning.setup import EVERYTHING, NOTHING, Kept, Setup
 _WITHOUT_FAST_KERNELS = 1.3  # times the activations of a block
 _BEYOND_A_WHOLE_BLOCK = 5  # activations by which the working set grows if the last block is not recomputed
 _OF_A_FURTHER_LORA = 10  # activations in the working set; fitted to the dry run of a student and its critic
-_OF_A_STREAM = 6  # activations that lie between the graphs of its blocks; fitted likewise
+_OF_A_STREAM = 6  # an allowance of activations between the graphs of its blocks; the dry run needs less
 
 
 class Size(NamedTuple):

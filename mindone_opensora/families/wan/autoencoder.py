@@ -19,7 +19,7 @@ from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 _TILE_SIZE = 256  # as in diffusers
 _ENCODING_SET = 9.4  # activations of a chunk at the first level's width, fitted to the dry run
-_DECODING_SET = 20  # likewise
+_DECODING_SET = 20  # likewise, but an upper bound
 _STRIP_MARGINS = 128  # pixels, which stand for the margins at all levels
 
 
