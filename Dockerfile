@@ -1,4 +1,4 @@
-# This file has not been built. Choose a CANN that suits the host's driver, and a MindSpore that suits that CANN.
+# This file has not been built. Choose a CANN that suits the host's chip and driver, and a MindSpore that suits that CANN.
 #
 #   docker build -t mindone-opensora .
 #   docker run -it --ipc host --network host -v "$PWD":/workspace \
