@@ -38,7 +38,7 @@ CAVEAT = (
 )
 TIME_CAVEAT = (
     "Seconds are estimates for {card}, without loading data. On published steps that it was not fitted to, "
-    "the method is off by -9 to +18%."
+    "the method is off by -10 to +21%, and by +53% beside MindIE's own kernels."
 )
 
 
