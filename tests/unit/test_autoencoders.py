@@ -229,6 +229,7 @@ def test_plan_needs_no_weights_and_finds_settings_that_fit(config, line, fits, s
 def test_training_on_a_card_warns_of_a_batch_that_will_not_fit(side, warns, monkeypatch):
     said = []
     monkeypatch.setattr("mindone_opensora.backend.device.current", lambda: "Ascend")
+    monkeypatch.setattr("mindone_opensora.backend.card.memory_gib", lambda: 64)
     monkeypatch.setattr(autoencoder.log, "warning", lambda text, *values: said.append(text % values))
     objective = CausalVaeReconstruction(resolve(CausalVaeConfig, read_layers(CONFIGS / "causalvae/train.yaml")))
     objective.kernels_for([BatchShape(1, 25, side, side)], False)

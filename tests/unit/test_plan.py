@@ -52,7 +52,7 @@ def test_each_network_is_built_once_however_many_shapes_there_are(config, script
     built, build = [], loading.build_network
     monkeypatch.setattr(loading, "build_network", lambda first, *rest: built.append(first.kind) or build(first, *rest))
     script("plan", f"--lora_rank 4 --val_csv_path held_out.csv -c {config}")
-    assert len(built) == len(set(built)) == 3
+    assert len(built) == len(set(built)) == (2 if "cogvideox" in config else 3)  # its cache spares T5
 
 
 def cost_spread(config):
@@ -119,8 +119,8 @@ def test_previews_bring_the_vae_alone_since_their_prompts_are_embedded_first(scr
     assert planned(script, "720x1280x51", "--cache_folder cache --preview_prompts a")["encoders"] == ["the VAE"]
 
 
-def test_validation_brings_the_encoders_that_a_cache_had_spared(script):
+def test_validation_brings_back_the_vae_but_not_the_text_encoder(script):
     cached = planned(script, "720x1280x51", "--cache_folder cache")
     validated = planned(script, "720x1280x51", "--cache_folder cache --val_csv_path held_out.csv")
-    assert cached["encoders"] == [] and validated["encoders"] == ["the VAE", "T5"]
-    assert validated["buckets"][0]["peak_gib"] > cached["buckets"][0]["peak_gib"] + 8
+    assert cached["encoders"] == [] and validated["encoders"] == ["the VAE"]
+    assert 0 < validated["buckets"][0]["peak_gib"] - cached["buckets"][0]["peak_gib"] < 8  # T5 alone takes more
