@@ -44,7 +44,7 @@ def test_the_host_makes_no_copy_of_what_it_sends_to_a_card(precision, monkeypatc
 
 
 @pytest.mark.slow
-def test_only_the_first_validation_needs_the_text_encoder(script, tmp_path, monkeypatch):
+def test_beside_a_cache_no_validation_needs_the_text_encoder(script, tmp_path, monkeypatch):
     seen, write_previews = [], Denoising.write_previews
 
     def watching(objective, *arguments):
@@ -61,4 +61,4 @@ def test_only_the_first_validation_needs_the_text_encoder(script, tmp_path, monk
         "output_path": tmp_path / "run",
     }
     script("train", small, *(f"--{name}={path}" for name, path in paths.items()))
-    assert seen == [(True, False), (False, False)]
+    assert seen == [(False, False), (False, False)]
