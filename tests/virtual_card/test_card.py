@@ -59,7 +59,8 @@ def test_a_commands_own_options_and_status_pass_through():
 
 
 def test_a_cap_beyond_a_32_gb_card_is_refused_before_any_work_with_one_that_fits(tmp_path):
-    printed = on_card("--gib", 29.5, *training("opensora-v1-2/stage2", tmp_path / "run"), status=2)
+    job = training("opensora-v1-2/stage2", tmp_path / "run")
+    printed = on_card("--gib", 29.5, *job, "--max_device_memory", "55GB", status=2)
     assert "max_device_memory is 55GB, and this Ascend910B1 has 29.5 GiB free" in printed
     assert "--max_device_memory 27GB" in printed and not (tmp_path / "run").exists()
 

@@ -160,7 +160,7 @@ def test_the_tests_for_a_card():
 def test_doctor_on_two_small_cards(tmp_path):
     printed = on_card("--cards", 2, "--gib", 29.5, "--log_dir", tmp_path, "mindone-opensora", "doctor")
     assert "ok    collectives among 2 ranks" in printed and "FAIL" not in printed
-    assert "needs a 64 GB card. Pass --max_device_memory 27GB" in printed
+    assert "made for cards of 64 GB. Pass --max_device_memory 27GB" in printed
 
 
 @pytest.mark.xdist_group("card-doctor")

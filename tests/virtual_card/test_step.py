@@ -40,7 +40,7 @@ def test_the_host_waits_for_the_card_after_the_gradients_and_launches_the_whole_
     )
     letters = {"aclnnFlashAttentionScoreGrad": "g", "Adam": "u", "aclnnInplaceCopy": "p", "wait for the card": "W"}
     order = "".join(letters[event] for event in events)
-    updates = re.findall("up*", order)  # a wait would cut the publishing of the weights short
+    updates = re.findall("u+p*", order)  # a wait would cut the publishing of the weights short
     assert len(re.findall("gp*W", order)) == len(updates) == 4 and min(map(len, updates)) > 50
 
 
