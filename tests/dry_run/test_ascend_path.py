@@ -82,10 +82,8 @@ import json, sys
 
 from mindone_opensora.commands import dry_run
 from mindone_opensora.planning.setup import Kept
-from mindone_opensora.training import build
 
-build._kept = lambda *_: Kept(attention=0.5, whole=0.25)
-dry_run._simulate(json.loads(sys.argv[1]))
+dry_run._simulate(json.loads(sys.argv[1]) | {"kept": Kept(attention=0.5, whole=0.25)})
 """
 
 

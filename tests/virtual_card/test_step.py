@@ -41,7 +41,8 @@ def test_the_host_waits_for_the_card_after_the_gradients_and_launches_the_whole_
     letters = {"aclnnFlashAttentionScoreGrad": "g", "Adam": "u", "aclnnInplaceCopy": "p", "wait for the card": "W"}
     order = "".join(letters[event] for event in events)
     updates = re.findall("u+p*", order)  # a wait would cut the publishing of the weights short
-    assert len(re.findall("gp*W", order)) == len(updates) == 4 and min(map(len, updates)) > 50
+    assert len(re.findall("gp*W", order)) == len(updates) == 4
+    assert min(map(len, updates[1:])) > 50  # the first compiles its graphs
 
 
 @pytest.mark.long
