@@ -49,6 +49,7 @@ class Cut(NamedTuple):
 class Excerpt(NamedTuple):
     path: Path
     cut: Cut
+    timed_by: Path | None = None  # a video with as many frames, whose times they take
 
     def __str__(self) -> str:
         return f"{self.path} [{self.cut}]"

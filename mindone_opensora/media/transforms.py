@@ -1,7 +1,7 @@
 """Fits frames to a size the way the released models saw them. Videos and stills differ, as they did in training."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -60,11 +60,32 @@ def _fit_still(frame: np.ndarray, size: Size, transform: str) -> np.ndarray:
     return _crop(resized, offset((height - size[0]) / 2), offset((width - size[1]) / 2), size)
 
 
+def place_within(source: Sequence[int], target: Size) -> tuple[Size, Size]:
+    """Return the corner and the size of a picture that is scaled to lie whole in the middle of another."""
+    scale = min(target[0] / source[0], target[1] / source[1])
+    height, width = (max(int(side * scale), 1) for side in source)
+    return ((target[0] - height) // 2, (target[1] - width) // 2), (height, width)
+
+
+def on_white_canvas(frame: np.ndarray, size: Size) -> np.ndarray:
+    """Return float32 from 0 to 255. As in diffusers, the sides first shrink to multiples of 8."""
+    sides = [side // 8 * 8 or side for side in frame.shape[:2]]
+    picture = np.asarray(Image.fromarray(frame).resize((sides[1], sides[0]), Image.Resampling.LANCZOS), np.float32)
+    (top, left), (height, width) = place_within(sides, size)
+    canvas = np.full((*size, 3), 255, np.float32)
+    canvas[top : top + height, left : left + width] = cv2.resize(
+        picture, (width, height), interpolation=cv2.INTER_LINEAR
+    )
+    return canvas
+
+
 def fit_frame(frame: np.ndarray, size: Size, transform: str = "resize_crop", still: bool = False) -> np.ndarray:
     """Scale [H, W, 3] until it covers `size`, and keep the middle. Video frames may also be float32.
 
-    `crop` scales only a frame that is too small.
+    `crop` scales only a frame that is too small, and `canvas` keeps all of it.
     """
+    if transform == "canvas":
+        return np.rint(on_white_canvas(frame, size)).astype(np.uint8)
     if frame.shape[:2] == size:
         return frame
     if transform == "stretch":

@@ -60,6 +60,15 @@ class _Resampled:
         return self.fps
 
 
+class _Retimed:
+    """Tools that make a video of poses or depths often write it at a rate of their own."""
+
+    def __init__(self, source: Source, leader: Source) -> None:
+        self.frames, self.times, self.rate = source.frames, leader.times, leader.rate
+        self.num_frames, self.height, self.width = source.num_frames, source.height, source.width
+        self.is_still, self.remarks, self.corrections = source.is_still, source.remarks, source.corrections
+
+
 class ClipSize(NamedTuple):
     num_frames: int
     height: int
@@ -78,6 +87,8 @@ def open_clip(
     source = _open(file.path, backend, keeps_index=True) if isinstance(file, Excerpt) else _open(file, backend)
     if isinstance(source, Movie) and not deinterlaces:
         source.keep_fields_woven()
+    if isinstance(file, Excerpt) and file.timed_by:
+        source = _Retimed(source, _open(file.timed_by, backend, keeps_index=True))
     if isinstance(file, Excerpt):
         source = CutSource(source, file)
     return _Resampled(source, fps, source_fps) if fps and source.num_frames > 1 else source

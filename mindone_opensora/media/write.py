@@ -72,18 +72,23 @@ def write_clip(path: Path, frames: np.ndarray, fps: float) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}.", "Check the folder and its free space.") from error
 
 
-def write_lossless(stem: Path, frames: np.ndarray) -> Path:
-    """Write a scratch file that is read back with exactly these pixels."""
-    if len(frames) == 1:
-        _write_png(path := stem.with_suffix(".png"), frames, 1)
-        return path
-    with av.open(f"file:{(path := stem.with_suffix('.mkv')).absolute()}", "w") as container:
-        stream = container.add_stream("ffv1", rate=24)
+def _write_ffv1(path: Path, frames: np.ndarray, fps: int) -> None:
+    with av.open(f"file:{path.absolute()}", "w", format="matroska") as container:
+        stream = container.add_stream("ffv1", rate=fps)
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "bgr0"
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")))
         container.mux(stream.encode())
+
+
+def write_lossless(stem: Path, frames: np.ndarray) -> Path:
+    """Write a file that is read back with exactly these pixels."""
+    path, writer = (
+        (stem.with_suffix(".png"), _write_png) if len(frames) == 1 else (stem.with_suffix(".mkv"), _write_ffv1)
+    )
+    with atomic_path(path, durable=False) as temporary:
+        writer(temporary, frames, 24)
     return path
 
 
