@@ -144,15 +144,16 @@ def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     for key, value in _with_image_size(layer.settings, layer.origin, options).items():
         if key in STEP_REUSE and _is_empty(value):
             continue
-        if key in sections and not isinstance(value, dict | None):
+        is_section = key in sections and isinstance(value, dict | None)  # an option may have a section's name
+        if key in sections and not is_section and key not in options:
             raise UserError(f"{layer.origin}: '{key}' is a section.", "Give it indented `name: value` lines.")
-        inner = _with_image_size(value or {}, layer.origin, options) if key in sections else {key: value}
+        inner = _with_image_size(value or {}, layer.origin, options) if is_section else {key: value}
         for name, setting in inner.items():
             name = option_named(name, options)
             if name not in options:
                 hint = option_hint(str(name), [*options, *sections]) or "See --help for the options."
                 raise UserError(f"{layer.origin}: the option '{name}' is unknown.", hint)
-            if key in sections and options[name].section != key:
+            if is_section and options[name].section != key:
                 home = f"under '{options[name].section}'" if options[name].section else "to the top level"
                 raise UserError(f"{layer.origin}: '{name}' is not an option of '{key}'.", f"Move it {home}.")
             if name in flat:
