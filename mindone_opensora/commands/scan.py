@@ -9,11 +9,12 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher
-from mindone_opensora.data.columns import USUAL
+from mindone_opensora.data.columns import UNDIRECTED, USUAL
+from mindone_opensora.data.controls import inspect_controls
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.inspection import file_remarks, inspect_table, joined, usable_clips, with_caption_faults
 from mindone_opensora.data.items import Items
-from mindone_opensora.data.loss_masks import loss_masks
+from mindone_opensora.data.loss_masks import inspect_loss_masks
 from mindone_opensora.data.losses import (
     REMEDY,
     caption_fault,
@@ -34,9 +35,10 @@ class _Findings(NamedTuple):
     usable: Dataset
     clips: list[Json]  # one for each row
     lines: list[str]
+    misfits: int
 
 
-def _plan(dataset: Dataset, training: TrainConfig, usable: list[Json]) -> tuple[Json, list[str]]:
+def _plan(dataset: Dataset, training: TrainConfig, usable: list[Json], misfits: int) -> tuple[Json, list[str]]:
     """Return what training would make of the clips, as JSON and as lines, and add their windows to `usable`."""
     config = training.data
     batcher = Batcher(dataset, config, training.run.seed, group=1)
@@ -49,8 +51,8 @@ def _plan(dataset: Dataset, training: TrainConfig, usable: list[Json]) -> tuple[
     try:
         require_most_of_each_table(batcher.items)
         config.batch_shapes()  # which refuses a length that the buckets lack
-        if training.needs_captions:
-            loss_masks(dataset, config)
+        if misfits:
+            raise UserError(f"The files beside {misfits} clip(s) do not fit them.", "Correct or remove those rows.")
     except UserError as error:
         plan["refusal"] = str(error)
         lines.append(f"`train` would stop: {error}")
@@ -66,12 +68,23 @@ def _add_windows(usable: list[Json], items: Items) -> None:
             ]
 
 
+def _misfits(dataset: Dataset, config: DataConfig) -> dict[int, str]:
+    """Return, by row, why a clip's control, mask, references or loss mask cannot be used."""
+    files = [*inspect_controls(dataset, config).values(), *filter(None, [inspect_loss_masks(dataset, config)])]
+    causes: dict[int, list[str]] = {}
+    for clip, cause in (fault for each in files for fault in each.faults.items()):
+        causes.setdefault(int(dataset.rows[clip]), []).append(cause)
+    return {row: "; ".join(own) for row, own in causes.items()}
+
+
 def _scan_table(config: DataConfig, training: TrainConfig) -> _Findings:
     table = read_table(config, need_captions=config.caption_column is not None)
     if table.names and not table.has_captions:
         logger.warning("The table has no captions (a `text` or `caption` column), so it can only train a VAE.")
     sizes, reasons = inspect_table(table, config, table.has_captions and not config.text_embed_folder, every_frame=True)
     reasons = with_caption_faults(table, reasons, caption_fault(training))
+    misfits = _misfits(usable_clips(table, sizes, reasons), config) if training.needs_captions else {}
+    reasons = dict(sorted((reasons | misfits).items()))
     lines = [f"{printable(table.label(row)) or f'Row {row + 1}'}: {printable(why)}." for row, why in reasons.items()]
     usable = [row for row in range(len(table.names)) if row not in reasons]
     remarks = {} if config.vae_latent_folder else file_remarks(table, usable, config)
@@ -96,25 +109,28 @@ def _scan_table(config: DataConfig, training: TrainConfig) -> _Findings:
         | {"caption": table.captions[row], "reason": reasons.get(row)}
         | ({"range": str(table.cuts[row])} if row in table.cuts else {})
         | ({"remarks": remarks[row]} if row in remarks else {})
+        | {key: own for key, own in table.directions.get(row, UNDIRECTED)._asdict().items() if own}
         | {key: own for key, own, usual in zip(keys, table.details.get(row, USUAL), USUAL, strict=True) if own != usual}
         for row, name in enumerate(table.names)
     ]
-    return _Findings(usable_clips(table, sizes, reasons), clips, lines)
+    return _Findings(usable_clips(table, sizes, reasons), clips, lines, len(misfits))
 
 
 def scan(training: TrainConfig, *, with_buckets: bool, as_json: bool) -> None:
     """Bad files and an empty plan are findings. Only a table that cannot be read is an error."""
-    config, datasets, lines = training.data, [], []
+    config, datasets, lines, misfits = training.data, [], [], 0
     clips: list[Json] = []
     for number, own in enumerate(config.each_dataset(), 1):
         found = _scan_table(own, training)
         datasets.append(found.usable)
+        misfits += found.misfits
         clips += [clip | {"dataset": number} for clip in found.clips] if config.datasets else found.clips
         lines += [f"Dataset {number}, {printable(str(own.csv_path))}:"] * bool(config.datasets) + found.lines
     report: Json = {"clips": clips}
     if with_buckets:
         try:
-            report["plan"], described = _plan(joined(datasets, config), training, [c for c in clips if c["usable"]])
+            usable = [clip for clip in clips if clip["usable"]]
+            report["plan"], described = _plan(joined(datasets, config), training, usable, misfits)
             lines += ["", *described]
         except UserError as error:
             report["plan"] = {"error": error.message}

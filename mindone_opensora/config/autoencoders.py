@@ -63,7 +63,7 @@ class VaeTrainConfig(TrainConfig):
         *("num_eval_timesteps", "cache_folder", "text_embed_folder", "vae_latent_folder"),
         *("caption_extension", "keep_uncaptioned", "caption_separator", "caption_prefix"),
         *("tag_shuffles", "keep_tags", "tag_separator", "preservation_weight", "class_word"),
-        *("loss_weight", "loss_mask_folder", "loss_mask_path", "output_name"),
+        *("loss_weight", "loss_mask_folder", "loss_mask_path", "control_folder", "output_name"),
     )
 
     data: PixelDataConfig = PixelDataConfig()

@@ -15,7 +15,7 @@ MAX_CAPTIONS = 1000  # of one clip
 _MAX_LISTED = 1000
 Ratio = Annotated[float, Field(ge=0.01, le=100)]
 SIZES = ("bucket_config", "image_size", "bucket_area", "size_buckets")
-PLACES = ("csv_path", "video_folder", "loss_mask_folder", "loss_mask_path")
+PLACES = ("csv_path", "video_folder", "loss_mask_folder", "loss_mask_path", "control_folder")
 _OF_AN_AREA = ("aspect_ratios", "frame_buckets", "enlarge_clips")
 _EXTRACTION_OF = {"window_step": "slide", "window_count": "uniform", "max_frames": "full"}
 _OTHER_NAMES = {
@@ -25,7 +25,7 @@ _OTHER_NAMES = {
 }
 _OF_THE_SUBJECT = (
     *("num_repeats", "trigger_word", "caption_prefix", "preservation_weight"),
-    *("loss_mask_folder", "loss_mask_path"),
+    *("loss_mask_folder", "loss_mask_path", "control_folder"),
 )
 
 
@@ -96,6 +96,10 @@ class DatasetOptions(Section):
         None, "Images or videos with the clips' names; the loss counts where they are white.", Trait.FREE
     )
     loss_mask_path: str | None = dataset_option(None, "The mask of each clip that has none of its own.", Trait.FREE)
+    control_folder: str | None = dataset_option(None, "Control videos with the clips' names.", Trait.FREE)
+    use_controls: bool = dataset_option(
+        True, "Honour the columns control, mask and references; False passes over them.", Trait.FREE
+    )
 
     frame_extraction: Literal["random", "head", "middle", "chunk", "slide", "uniform", "full"] = dataset_option(
         "random", "How a clip's windows are chosen. Except with random, each is an item of every epoch.", Trait.ORDERING

@@ -66,6 +66,7 @@ class CachedView(NamedTuple):
     fps: float
     moments: np.ndarray  # [2C, t, h, w]
     start: int
+    conditions: dict[str, np.ndarray]
 
 
 def _content_digest(path: Path) -> str | None:
@@ -179,9 +180,8 @@ class Cache:
         for clip, view, _ in contents.views():
             window = contents.window(clip, view)
             if not isinstance(window, BadClip):
-                yield CachedView(
-                    dataset.name(clip), dataset.caption(clip), view.shape, window.fps, window.values, view.start
-                )
+                name, caption, conditions = dataset.name(clip), dataset.caption(clip), window.conditions or {}
+                yield CachedView(name, caption, view.shape, window.fps, window.values, view.start, conditions)
 
 
 def distinct_captions(items: Items) -> dict[str, int]:

@@ -58,7 +58,10 @@ def _checksum(key: CacheKey, values: np.ndarray, facts: str, extras: dict[str, n
 
 def write_entry(folder: Path, key: CacheKey, entry: Entry) -> None:
     values, facts = np.ascontiguousarray(entry.values, np.float32), json.dumps(entry.facts)
-    extras = {name: np.ascontiguousarray(array, np.float32) for name, array in (entry.extras or {}).items()}
+    extras = {
+        name: np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
+        for name, array in (entry.extras or {}).items()
+    }
     metadata = {"version": str(key.version), "facts": facts, "crc32": _checksum(key, values, facts, extras)}
     try:
         with atomic_path(key.path(folder), durable=False) as temporary:

@@ -1,10 +1,11 @@
 """Finds the columns of a table under the names that different tools give them, and reads the cells of a range."""
 
+import ast
 import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from mindone_opensora.base.errors import UserError, listing, suggest
 from mindone_opensora.config.data import DATA_RULES
 from mindone_opensora.config.datasets import MAX_REPEATS
+from mindone_opensora.config.sampling import MAX_REFERENCE_IMAGES
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.excerpt import Cut, Moment
 
@@ -30,6 +32,15 @@ DETAILS: Extras = (
     ("num_repeats", ("numrepeats", "repeats")),
     ("weight", ("weight", "lossweight")),
     ("loss_mask", ("lossmask", "lossmaskpath")),
+)
+# With the names that DiffSynth, MindSpeed-MM, VideoX-Fun and musubi-tuner give them.
+DIRECTIONS: Extras = (
+    (
+        "control",
+        ("control", "controlpath", "controlvideo", "controlvideopath", "controlfilepath", "vacevideo", "srcvideo"),
+    ),
+    ("mask", ("mask", "maskpath", "vacevideomask", "srcvideomask", "srcmask")),
+    ("references", ("references", "referenceimages", "vacereferenceimage", "srcrefimages", "objectfilepath")),
 )
 REFERENCES: Extras = (
     ("reference_path", ("ref", "reference", "referencepath")),
@@ -88,7 +99,18 @@ class Details(NamedTuple):
     mask: str = ""
 
 
-USUAL = Details()
+class Directions(NamedTuple):
+    """The files that direct a row's video."""
+
+    control: str = ""
+    mask: str = ""
+    references: tuple[str, ...] = ()
+
+    def renamed(self, rename: Callable[[str], str]) -> "Directions":
+        return Directions(rename(self.control), rename(self.mask), tuple(map(rename, self.references)))
+
+
+USUAL, UNDIRECTED = Details(), Directions()
 
 
 class MissingColumn(UserError):
@@ -183,6 +205,28 @@ def parse_details(cells: Mapping[str, str], further_captions: Sequence[str]) -> 
     given = {label: cell for label, cell in cells.items() if cell.casefold() not in _BLANK}
     repeats, weight = (_factor(label, given[label]) if label in given else 1 for label in ("num_repeats", "weight"))
     return Details(tuple(further_captions), repeats, weight, given.get("loss_mask", ""))
+
+
+def _listed_names(label: str, cell: str) -> tuple[str, ...]:
+    """They are joined by `;`, or written as a list of JSON's or of Python's, as pandas saves one."""
+    names: object = re.split("[;；]", cell)
+    if cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            names = None
+            names = ast.literal_eval(cell)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{label} is {cell[:40]!r}, and not paths joined by ; or a list of them in quotes")
+    if len(names) > MAX_REFERENCE_IMAGES:
+        raise ValueError(f"it has {len(names)} {label}, and the limit is {MAX_REFERENCE_IMAGES}")
+    return tuple(name.strip() for name in names if name.strip())
+
+
+def parse_directions(cells: Mapping[str, str]) -> Directions:
+    """Raise ValueError with the cause."""
+    control, mask, references = (
+        "" if (cell := cells.get(label, "")).casefold() in _BLANK else cell for label, _ in DIRECTIONS
+    )
+    return Directions(control, mask, _listed_names("references", references))
 
 
 def parse_cut(cells: Mapping[str, str]) -> Cut | None:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.columns import USUAL, Details
+from mindone_opensora.data.columns import USUAL, Details, Directions
 from mindone_opensora.data.table import clip_file, labelled, locate
 from mindone_opensora.data.trigger import as_class
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool
-from mindone_opensora.media.excerpt import ClipFile, Cut
+from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
 from mindone_opensora.media.source import BadClip
 
 _DIGEST_ROWS = 10_000
@@ -34,6 +34,18 @@ class Companion(NamedTuple):
     clips: "Dataset"  # with a row for each of them; one without a name stands for a white picture
     view_of: Callable[[View], View] = _same_view  # what to read, given the view of the clip
     is_cached: bool = True  # or else it is read in every step, even beside a cache
+    is_optional: bool = False  # so that the condition is also told which rows have a file
+
+
+def presence_of(companion: str) -> str:
+    return f"has_{companion}"
+
+
+def stacked(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Join the rows of a batch. Those of different shapes become an array of arrays."""
+    if len({row.shape for row in rows}) == 1:
+        return np.stack(rows)
+    return np.fromiter(rows, object, len(rows))
 
 
 class Part(NamedTuple):
@@ -57,6 +69,10 @@ class Dataset:
     companions: dict[str, Companion] = field(default_factory=dict)
     details: dict[int, Details] = field(default_factory=dict)
     parts: tuple[Part, ...] = ()  # if the config lists `datasets`
+    directions: dict[int, Directions] = field(default_factory=dict)
+    leaders: dict[int, str] = field(
+        default_factory=dict
+    )  # in a companion: the clips whose frames' times its files take
 
     def __len__(self) -> int:
         return len(self.names)
@@ -93,19 +109,26 @@ class Dataset:
         return locate(self.root, self.names[clip])
 
     def file(self, clip: int) -> ClipFile:
+        if clip in self.leaders:
+            return Excerpt(self.path(clip), self.cuts.get(clip, Cut()), locate(self.root, self.leaders[clip]))
         return clip_file(self.path(clip), self.cuts.get(clip))
 
-    def read_companions(self, clip: int, view: View, pool: WorkerPool, cached: bool) -> dict[str, np.ndarray]:
-        """Return the pixels of those whose encoding a cache holds, or of the others."""
+    def read_companions(self, clip: int, view: View, pool: WorkerPool | None, cached: bool) -> dict[str, np.ndarray]:
+        """Return the pixels of those whose encoding a cache holds, or of the others. Without a pool, read them here."""
         pixels = {}
-        for name, (files, view_of, is_cached) in self.companions.items():
-            if is_cached == cached and not files.names[clip]:
+        for name, (files, view_of, is_cached, is_optional) in self.companions.items():
+            if is_cached != cached:
+                continue
+            if is_optional:
+                pixels[presence_of(name)] = np.array(bool(files.names[clip]))
+            if not files.names[clip]:
                 pixels[name] = np.full((*view_of(view).shape, 3), 255, np.uint8)
-            elif is_cached == cached:
-                window = pool.submit(files.name(clip), read_window, files.file(clip), view_of(view)).result()
-                if isinstance(window, BadClip):
-                    raise BadClip(self.name(clip), f"its {name} {files.name(clip)} cannot be read: {window.reason}")
-                pixels[name] = window.values
+                continue
+            wanted = (files.file(clip), view_of(view))
+            window = pool.submit(files.name(clip), read_window, *wanted).result() if pool else read_window(*wanted)
+            if isinstance(window, BadClip):
+                raise BadClip(self.name(clip), f"its {name} {files.name(clip)} cannot be read: {window.reason}")
+            pixels[name] = window.values
         return pixels
 
     @cached_property

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -37,6 +37,7 @@ PROBE_VERSION = 3
 UNREAD_CAPTION = "its caption is not read"
 
 CaptionFault = Callable[[str], str | None]
+_Cell = TypeVar("_Cell")
 
 
 def look_at_files(
@@ -136,11 +137,14 @@ def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Da
         names, captions = ([cell for row, cell in enumerate(c) if row not in reasons] for c in (names, captions))
         sizes = np.delete(sizes, list(reasons), axis=0)
     left_out = sorted(reasons)
-    cuts = {row - bisect_left(left_out, row): cut for row, cut in table.cuts.items() if row not in reasons}
-    details = {row - bisect_left(left_out, row): each for row, each in table.details.items() if row not in reasons}
+
+    def by_clip(by_row: dict[int, _Cell]) -> dict[int, _Cell]:
+        return {row - bisect_left(left_out, row): each for row, each in by_row.items() if row not in reasons}
+
+    cuts, details, directions = by_clip(table.cuts), by_clip(table.details), by_clip(table.directions)
     rejected = [(table.label(row), why) for row, why in reasons.items()]
     rows = np.delete(np.arange(len(table.names), dtype=np.int32), left_out)
-    return Dataset(table.root, names, captions, sizes, rejected, cuts, rows, details=details)
+    return Dataset(table.root, names, captions, sizes, rejected, cuts, rows, details=details, directions=directions)
 
 
 def _from_root(name: str, own_root: Path, root: Path) -> str:
@@ -163,6 +167,7 @@ def joined(datasets: Sequence[Dataset], config: DataConfig) -> Dataset:
         whole.details.update(
             {first + clip: each._replace(mask=rename(each.mask)) for clip, each in own.details.items()}
         )
+        whole.directions.update({first + clip: each.renamed(rename) for clip, each in own.directions.items()})
         rejected = [(rename(name), reason) for name, reason in own.rejected]
         whole.rejected.extend(rejected)
         settings = value_digest(options.model_dump(mode="json", include=entry.keys() - PLACES))

@@ -15,7 +15,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache, Contents, open_stores
 from mindone_opensora.data.columns import USUAL
-from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.dataset import Dataset, stacked
 from mindone_opensora.data.items import ANY_START, Items
 from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.old_caches import OldTexts
@@ -241,7 +241,7 @@ class Loader:
             moments=values if self._latents else None,
             is_by_frame=bool(self._latents) and not self._is_cached,
             text=self._embeddings(clips, captions),
-            conditions={name: np.stack([each.conditions[name] for each in samples]) for name in samples[0].conditions},
+            conditions={name: stacked([each.conditions[name] for each in samples]) for name in samples[0].conditions},
             failures=failures,
             weights=np.array([self._weight(clip) for clip in clips], np.float32),
             preserved=self._preserved(clips, captions) if self._preserves else None,

@@ -5,9 +5,9 @@ import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,13 @@ from mindone_opensora.config import dataset_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import (
     DETAILS,
+    DIRECTIONS,
     RANGES,
+    UNDIRECTED,
     USUAL,
     Columns,
     Details,
+    Directions,
     MissingColumn,
     Row,
     Wanted,
@@ -31,6 +34,7 @@ from mindone_opensora.data.columns import (
     mention_unread,
     parse_cut,
     parse_details,
+    parse_directions,
 )
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.folders import MEDIA_SUFFIX, find_clips, is_of_kind
@@ -57,6 +61,7 @@ class Table:
     has_captions: bool
     cuts: dict[int, Cut] = field(default_factory=dict)  # of the rows that take a part of their file
     details: dict[int, Details] = field(default_factory=dict)
+    directions: dict[int, Directions] = field(default_factory=dict)
 
     def all_captions(self) -> Iterator[tuple[int, str]]:
         """Yield each with its row."""
@@ -182,34 +187,45 @@ def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
     found, tables = find_clips(folder, wanted)
     own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
-    number, listed, details = 0, set(), {}
+    number, listed, details, beside_clips = 0, set(), {}, set[str]()
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
         logger.info("Taking the captions from %s", printable(str(table)))
         overruled: dict[str, None] = {}
         asked = wanted._replace(captions=wanted.captions and not own)
         for number, row in _rows(table, asked, encoding):
-            name, extras = _within(folder, table, row.path), dict(row.extras)
-            if mask := parse_details({"loss_mask": extras.get("loss_mask", "")}, ()).mask:
-                extras["loss_mask"] = _within(folder, table, mask)
+            name, (extras, files) = _within(folder, table, row.path), _files_within(folder, table, number, row.extras)
+            beside_clips |= files
             if "/" in name and not wanted.subfolders:
                 continue
             if not own.get(name):
                 listed.add(name)
                 yield number, row._replace(path=name, extras=extras)
                 continue
-            details[name] = {label: extras[label] for label, _ in DETAILS if label in extras}
+            details[name] = {label: extras[label] for label, _ in (*DETAILS, *DIRECTIONS) if label in extras}
             if row.caption and row.caption != own[name]:
                 overruled[printable(name)] = None
         if overruled:
             names = listing(list(overruled))
             logger.warning("%s has other captions for %s; their .txt files are used.", printable(str(table)), names)
-    for later, name in enumerate(sorted(found.keys() - listed), number + 1):
+    for later, name in enumerate(sorted(found.keys() - listed - (beside_clips - own.keys())), number + 1):
         yield later, Row(name, own.get(name), extras=details.get(name, {}))
 
 
 def _within(folder: Path, table: Path, name: str) -> str:
     """Turn a path that starts from a table into one that starts from the folder."""
     return name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
+
+
+def _files_within(folder: Path, table: Path, number: int, cells: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
+    """Return a row's cells with their paths turned so, and those paths."""
+    within = partial(_within, folder, table)
+    try:
+        control, mask, references = parse_directions(cells).renamed(within)
+    except ValueError as error:
+        raise UserError(f"Row {number} of {table} cannot be used: {error}.", "Correct it.") from None
+    loss_mask = within(parse_details({"loss_mask": cells.get("loss_mask", "")}, ()).mask)
+    turned = {"control": control, "mask": mask, "references": ";".join(references), "loss_mask": loss_mask}
+    return {label: turned.get(label, cell) for label, cell in cells.items()}, {control, mask, loss_mask, *references}
 
 
 def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
@@ -246,7 +262,7 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
 
 
 def read_table(config: DataConfig, need_captions: bool = True, with_details: bool = True) -> Table:
-    """The details are what only training reads: repeats, weights and loss masks."""
+    """The details are what only training reads: repeats, weights, loss masks and controls."""
     if not config.csv_path:
         raise UserError("No table of clips is given.", "Set csv_path.")
     path = Path(config.csv_path).expanduser()
@@ -255,20 +271,23 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
     root = Path(config.video_folder or (path if path.is_dir() else path.parent)).expanduser()
     if not os.path.isdir(root):
         raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
+    details_read = (*DETAILS, *(DIRECTIONS if config.use_controls else ())) if config.data_rules > 2 else ()
+    beside_clips = (config.loss_mask_folder, config.loss_mask_path, config.control_folder)
     wanted = Wanted(
         captions=need_captions and not config.keep_uncaptioned,
         video_column=config.video_column,
         caption_column=config.caption_column,
-        extras=(*(RANGES if config.use_ranges else ()), *(DETAILS if with_details and config.data_rules > 2 else ())),
+        extras=(*(RANGES if config.use_ranges else ()), *(details_read if with_details else ())),
         data_rules=config.data_rules,
         caption_extension=config.caption_extension,
         media=config.media,
         subfolders=config.subfolders,
-        masks=tuple(os.path.realpath(each) for each in (config.loss_mask_folder, config.loss_mask_path) if each),
+        masks=tuple(os.path.realpath(each) for each in beside_clips if each),
     )
     names: list[str] = []
     cuts: dict[int, Cut] = {}
     details: dict[int, Details] = {}
+    directions: dict[int, Directions] = {}
     captions, sizes, has_captions = [], array("i"), config.keep_uncaptioned
     prompts, encoding = config.prompt_list, config.table_encoding
     rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
@@ -290,6 +309,8 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
             first, *further = caption_variants([caption or "", *further], config)
             if (extras or further) and (own := parse_details(extras, further)) != USUAL:
                 details[len(names)] = own
+            if extras and (files := parse_directions(extras)) != UNDIRECTED:
+                directions[len(names)] = files
         except ValueError as error:
             raise UserError(
                 f"Row {number} of {path} cannot be used: {error}.",
@@ -314,4 +335,5 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
         raise UserError(
             f"{path} has loss masks or several captions, which the old port's .npz files lack.", "Use cache_folder."
         )
-    return Table(root.resolve(), names, captions, np.array(sizes, np.int32).reshape(-1, 3), has_captions, cuts, details)
+    by_row = np.array(sizes, np.int32).reshape(-1, 3)
+    return Table(root.resolve(), names, captions, by_row, has_captions, cuts, details, directions)

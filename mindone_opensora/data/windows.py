@@ -47,6 +47,10 @@ def view_of(config: DataConfig, shape: Shape, start: int, stride: int) -> View:
     return View(shape, start, stride, *how, config.data_rules > 1, config.source_fps, has_fixed_windows(config))
 
 
+def opening_view(config: DataConfig, shape: Shape) -> View:
+    return view_of(config, shape, 0, config.frame_stride)
+
+
 def last_start(total: int, frames: int, stride: int) -> int:
     return max(0, total - frames * stride - 1)
 

@@ -106,7 +106,7 @@ def test_what_our_file_says_of_all_datasets_yields_to_each_ones_kind_and_sizes(d
             MUSUBI + "video_directory = 'a'\nfp_latent_window_size = 9",
             r"\]\] 1: fp_latent_window_size .*FramePack",
         ),
-        ("d.toml", MUSUBI + "image_directory = 'a'\ncontrol_directory = 'b'", "control_directory cannot be honoured"),
+        ("d.toml", MUSUBI + "image_directory = 'a'\ncontrol_resolution = 512", "control_resolution cannot be honoured"),
         ("d.toml", MUSUBI + "image_directory = 'a'\nmultiple_target = true", "multiple_target cannot be honoured"),
         ("d.toml", MUSUBI + "image_jsonl_file = 'controls.jsonl'", "control_path_0 in controls.jsonl cannot"),
         (

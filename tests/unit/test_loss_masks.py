@@ -97,11 +97,11 @@ def test_the_mask_is_cached_with_the_latents_and_a_clip_without_one_counts_whole
 @pytest.mark.parametrize(
     ("mask", "cause"),
     [
-        ("square.png", "square.png of clip.mp4 .* other proportions"),
+        ("square.png", "clip.mp4: its loss mask square.png .* other proportions"),
         ("short.mp4", "it has 20 frames, and the clip 30"),
         ("gone.png", "does not exist"),
-        ("layer.png", "layer.png has transparent pixels"),
-        ('twice.png,"[0, 32, 0, 24]"', "clip.mp4 .* is cropped, and its loss mask has another size"),
+        ("layer.png", "layer.png cannot be used: it has transparent pixels"),
+        ('twice.png,"[0, 32, 0, 24]"', "the clip is cropped in pixels of 48x64, and this is 96x128"),
     ],
 )
 def test_a_mask_that_does_not_lie_over_its_clip_is_refused(tmp_path, mask, cause):

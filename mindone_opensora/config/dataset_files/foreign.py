@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mindone_opensora.base.errors import UserError, suggest
 
-NO_CONTROL = "no model here takes control images or videos"
+NO_CONTROL = "it serves models that edit images"
 
 
 class ForeignTable(BaseModel):

@@ -17,10 +17,11 @@ log = logging.getLogger(__name__)
 _REFUSED = {
     "fp_": "it serves FramePack",
     "multiple_target": "it serves models that make layers",
-    **dict.fromkeys(("control_", "no_resize_control", "flux_kontext_", "qwen_image_edit_"), NO_CONTROL),
+    **dict.fromkeys(("control_resolution", "no_resize_control", "flux_kontext_", "qwen_image_edit_"), NO_CONTROL),
     "subsets": "it belongs to sd-scripts, whose files are not read",
 }
 _SOURCES = ("image_directory", "video_directory", "image_jsonl_file", "video_jsonl_file")
+_FOLDERS = ("cache_directory", "control_directory")
 _FRAME_STEP = 4
 
 
@@ -44,6 +45,7 @@ class _Dataset(_General):
     image_jsonl_file: str | None = None
     video_jsonl_file: str | None = None
     cache_directory: str | None = None
+    control_directory: str | None = None
     target_frames: list[Frames] = Field([1], min_length=1)
     frame_extraction: Literal["head", "chunk", "slide", "uniform", "full"] = "head"
     frame_stride: PositiveInt = 1  # between the starts of windows
@@ -52,11 +54,11 @@ class _Dataset(_General):
     source_fps: PositiveFloat | None = None
 
 
-def _refuse_controls(table: str, where: str) -> None:
-    """Either all rows have one, or none has."""
+def _refuse_control_images(table: str, where: str) -> None:
+    """Either all rows have numbered ones, or none has."""
     with suppress(OSError, ValueError, TypeError), open(Path(table).expanduser(), encoding="utf-8-sig") as file:
         for name in json.loads(file.readline(1 << 20)):
-            if str(name).startswith("control_path"):
+            if str(name).startswith("control_path_"):
                 raise UserError(f"{where}: {name} in {table} cannot be honoured, as {NO_CONTROL}.", "Remove it.")
 
 
@@ -68,7 +70,7 @@ def _source(dataset: _Dataset, where: str) -> tuple[bool, dict[str, Any]]:
     path, is_video = getattr(dataset, given[0]), given[0].startswith("video")
     if given[0].endswith("directory"):
         return is_video, {"path": path, "media": "videos" if is_video else "images", "subfolders": False}
-    _refuse_controls(path, where)
+    _refuse_control_images(path, where)
     return is_video, {"path": path, "video_folder": "."}
 
 
@@ -85,9 +87,10 @@ def _windows(dataset: _Dataset) -> dict[str, Any]:
 def _translated(dataset: _Dataset, where: str) -> dict[str, Any]:
     (is_video, settings), (width, height) = _source(dataset, where), dataset.resolution
     settings |= dataset.model_dump(include={"caption_extension", "batch_size", "num_repeats"}, exclude_none=True)
+    settings |= {"control_folder": dataset.control_directory} if dataset.control_directory else {}
     if is_video:  # which always go by their aspect ratios
         return settings | {"bucket_area": width * height} | _windows(dataset)
-    if for_videos := sorted(dataset.model_fields_set - {*_General.model_fields, *_SOURCES, "cache_directory"}):
+    if for_videos := sorted(dataset.model_fields_set - {*_General.model_fields, *_SOURCES, *_FOLDERS}):
         raise UserError(f"{where}: {for_videos[0]} is for videos, and this dataset has images.", "Remove it.")
     settings |= {"frame_extraction": "head", "target_frames": [1]}
     if dataset.enable_bucket:
