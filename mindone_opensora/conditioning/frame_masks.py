@@ -8,15 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.backend.graph import Batch
-from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp
+from mindone_opensora.conditioning.continuation import ContinuingCondition, Seam
 from mindone_opensora.conditioning.mask_ratios import draw_frame_mask
 from mindone_opensora.conditioning.mask_strategy import apply_strategy, continue_strategy, parse_strategy
 from mindone_opensora.config.sampling import ConditioningConfig
 from mindone_opensora.media.transforms import Size
 from mindone_opensora.media.video import probe_clip, read_clip
 from mindone_opensora.modeling.autoencoder import Autoencoder
-from mindone_opensora.modeling.condition import Condition
 from mindone_opensora.modeling.request import REFERENCES, SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.parallel.exchange import Exchange
 
@@ -25,14 +24,15 @@ log = logging.getLogger(__name__)
 _KEPT_REFERENCES = 16  # as one often serves many prompts
 
 
-class FrameMasks(Condition):
+class FrameMasks(ContinuingCondition):
     """The clips of earlier loops count as further references, after those of the request."""
 
     accepted = (REFERENCES,)
 
     def __init__(self, vae: Autoencoder, repeats_one_frame: bool) -> None:
         """With `repeats_one_frame`, a reference of one frame fills its whole place."""
-        self.vae, self.repeats_one_frame = vae, repeats_one_frame
+        super().__init__(vae)
+        self.repeats_one_frame = repeats_one_frame
         self.ratios: Mapping[str, float] = {}  # of the patterns in training
         self._encoded_file = lru_cache(_KEPT_REFERENCES)(self._encode_file)
 
@@ -42,23 +42,6 @@ class FrameMasks(Condition):
 
     def for_validation(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
         return {}
-
-    def _seam(self, settings: SampleSettings, options: ConditioningConfig) -> tuple[int, int]:
-        """Return the frames that two loops share, and where a clip is cut to be continued."""
-        if options.loop == 1:
-            return 0, 0
-        shared, align, frames = options.condition_frame_length, options.align, settings.frames
-        if shared >= (length := self.vae.space.latent_frames(frames)):
-            raise UserError(
-                f"Clips of {frames} frame(s) have {length} latent frame(s), and condition_frame_length is {shared}.",
-                "Lower it or raise num_frames, so that each loop adds something.",
-            )
-        if align and shared % align:
-            raise UserError(f"condition_frame_length {shared} is no multiple of align {align}.", "Change one of them.")
-        return self.vae.overlap(shared, frames)
-
-    def overlap(self, settings: SampleSettings, options: ConditioningConfig) -> int:
-        return self._seam(settings, options)[0]
 
     def _strategy(
         self, request: SampleRequest, loop: int, settings: SampleSettings, options: ConditioningConfig
@@ -77,7 +60,7 @@ class FrameMasks(Condition):
         for index, path in enumerate(request.references):
             if index not in used:
                 log.warning("%s has no effect: the mask strategy %r does not use it.", path, request.strategy)
-        _, cut = self._seam(settings, options)
+        cut = Seam.of(self.vae, settings, options).cut
         references = [self._blank(probe_clip(path).num_frames) for path in request.references]
         for loop in range(options.loop):
             strategy = self._strategy(request, loop, settings, options)
@@ -91,7 +74,7 @@ class FrameMasks(Condition):
     def _references(self, batch: SampleBatch, place: int, strategy: str) -> Sequence[np.ndarray]:
         """Encode those that this loop uses."""
         files, loop = batch.requests[place].references, len(batch.earlier)
-        _, cut = self._seam(batch.settings, batch.options)
+        cut = Seam.of(self.vae, batch.settings, batch.options).cut
         references = [np.zeros(0)] * (len(files) + loop)
         for index in sorted({group.reference for group in parse_strategy(strategy) if group.loop == loop}):
             if index < len(files):

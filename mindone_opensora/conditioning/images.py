@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.conditioning.given_files import fitted_frames
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.sampling import ConditioningConfig
@@ -18,14 +18,12 @@ from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.data.windows import View
 from mindone_opensora.media.excerpt import ClipFile
-from mindone_opensora.media.transforms import Size, crop_to_shape, fit_frames, normalise
+from mindone_opensora.media.transforms import Size, fit_frames, normalise
 from mindone_opensora.media.video import open_clip
 from mindone_opensora.media.write import write_clip
-from mindone_opensora.modeling.autoencoder import Autoencoder, draw_latents, sample_latents
+from mindone_opensora.modeling.autoencoder import Autoencoder, sample_latents
 from mindone_opensora.modeling.condition import Condition
-from mindone_opensora.modeling.encoders import ImageTokenizer
 from mindone_opensora.modeling.request import REFERENCES, Files, SampleBatch, SampleRequest, SampleSettings
-from mindone_opensora.weights.formats import Fields
 
 # The logarithm of the deviation of the noise on a training image is normal, with this mean and deviation.
 IMAGE_NOISE = (-3.0, 0.5)
@@ -49,24 +47,14 @@ def _fitted(file: ClipFile, size: Size, transform: str) -> np.ndarray:
     return fit_frames(source.frames([0]), 1, size, transform, source.is_still)
 
 
-def _cropped(request: SampleRequest, settings: SampleSettings) -> np.ndarray:
-    frame = next(iter(open_clip(request.references[0]).frames([0])))
-    return frame if settings.stretches_images else crop_to_shape(frame, settings.size)
-
-
-def _resized(image: np.ndarray, settings: SampleSettings) -> np.ndarray:
-    """As diffusers fits an image to the size."""
-    return np.asarray(Image.fromarray(image).resize((settings.width, settings.height), Image.Resampling.LANCZOS))
-
-
-class _StartImage(Condition):
-    accepted = (REFERENCES,)
+class StartImage(Condition):
+    accepted: tuple[str, ...] = (REFERENCES,)
     required: tuple[str, ...] = (REFERENCES,)
 
     def __init__(self, vae: Autoencoder) -> None:
         self.vae = vae
 
-    def example(self, dataset: Dataset, clip: int, folder: Path, number: int) -> Files:
+    def example(self, dataset: Dataset, clip: int, view: View, folder: Path, number: int) -> Files:
         path = folder / "first-frames" / f"{number:03d}.png"
         write_clip(path, _fitted(dataset.file(clip), tuple(dataset.sizes[clip, 1:]), "stretch"), 1)
         return {REFERENCES: (path,)}
@@ -91,7 +79,7 @@ def _listed_image(view: View) -> View:
     return _start_of_window(view)._replace(start=0, backend="av")
 
 
-class NoisedImage(_StartImage):
+class NoisedImage(StartImage):
     """The input `image` is one latent frame. Training noises its pixels, so no cache can hold it."""
 
     runs_the_vae = True
@@ -127,61 +115,7 @@ class NoisedImage(_StartImage):
         return {"image": np.concatenate(latents)}
 
 
-class ImageChannels(_StartImage):
-    """The input `image` has channels that mark the given frame, and then the latents of that frame before grey ones.
-
-    With an image encoder there is also the input `image_tokens`.
-    """
-
-    def __init__(self, vae: Autoencoder, mask_channels: int, tokenizer: ImageTokenizer | None) -> None:
-        super().__init__(vae)
-        self.mask_channels, self.tokenizer = mask_channels, tokenizer
-        self.encoders = (tokenizer,) if tokenizer else ()
-
-    def cache_key(self) -> Fields:
-        return {"image_conditions": self.tokenizer.settings if self.tokenizer else "latents"}
-
-    def _encoded(self, fitted: np.ndarray, originals: Sequence[np.ndarray], frames: int) -> Batch:
-        videos = np.zeros((len(fitted), 3, frames, *fitted.shape[1:3]), np.float32)
-        videos[:, :, :1] = normalise(fitted[:, None])
-        encoded = {"image": self.vae.space.normalise(draw_latents(self.vae.moments(videos), None))}
-        if self.tokenizer:
-            encoded["image_tokens"] = self.tokenizer.tokens(originals)
-        return encoded
-
-    def encode(self, media: Batch) -> Batch:
-        pixels = media["pixels"]
-        return self._encoded(pixels[:, 0], list(pixels[:, 0]), pixels.shape[1])
-
-    def encoded_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
-        space = self.vae.space
-        shapes: dict[str, tuple[int, ...]] = {"image": (shape.samples, space.channels, *space.latent_size(*shape[1:]))}
-        if self.tokenizer:
-            shapes["image_tokens"] = (shape.samples, *self.tokenizer.token_shape)
-        return shapes
-
-    def _inputs(self, encoded: Batch) -> Batch:
-        image = encoded["image"]
-        mask = np.zeros((len(image), self.mask_channels, *image.shape[2:]), np.float32)
-        mask[:, :, 0] = 1
-        inputs = {"image": np.concatenate((mask, image), 1)}
-        if self.tokenizer:
-            inputs["image_tokens"] = encoded["image_tokens"]
-        return inputs
-
-    def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
-        return self._inputs(given)
-
-    def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
-        images = [_cropped(request, batch.settings) for request in batch.requests]
-        fitted = np.stack([_resized(image, batch.settings) for image in images])
-        encoded = self._encoded(fitted, images, batch.settings.frames)
-        if self.tokenizer:
-            self.tokenizer.move_to_host()
-        return self._inputs(encoded)
-
-
-class CleanFirstFrame(_StartImage):
+class CleanFirstFrame(StartImage):
     """The first latent frame is left without noise: in this share of the training clips, and if a request has one."""
 
     required, example_options = (), ("first_frame_probability",)
@@ -204,6 +138,6 @@ class CleanFirstFrame(_StartImage):
         latents, edit_ratios = start["latents"].copy(), start["edit_ratios"].copy()
         for place, request in enumerate(batch.requests):
             if request.references:
-                image = _resized(_cropped(request, batch.settings), batch.settings)
-                latents[place, :, :1], edit_ratios[place, 0] = self.vae.encode(image[None]), 0
+                image = fitted_frames(request.references[0], batch.settings)
+                latents[place, :, :1], edit_ratios[place, 0] = self.vae.encode(image), 0
         return {"latents": latents, "edit_ratios": edit_ratios}

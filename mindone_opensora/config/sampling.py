@@ -14,11 +14,18 @@ from mindone_opensora.config.section import AnySection, Section, Trait, option
 
 MAX_SAMPLES = 1_000_000
 MAX_PROMPT_LENGTH = 10_000
+MAX_REFERENCE_IMAGES = 16
+# These options have an entry for each prompt, or one for all.
+PER_PROMPT = ("reference_path", "last_image", "video", "mask", "mask_strategy")
 
 
 def check_prompt_length(prompt: str, where: str) -> None:
     if len(prompt) > MAX_PROMPT_LENGTH:
         raise UserError(f"{where} has {len(prompt):,} characters.", f"Shorten it to {MAX_PROMPT_LENGTH:,}.")
+
+
+def _without_list(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 class SamplingConfig(Section):
@@ -139,11 +146,7 @@ class SamplingConfig(Section):
     flow: float | None = option(None, "Motion score to append to prompts.", Trait.PER_MODEL)
     camera_motion: str | None = option(None, "Camera motion to append to prompts, as in 'pan right'.", Trait.PER_MODEL)
 
-    @field_validator("lora_path", "lora_strength", "lora_path_2", "lora_strength_2")
-    @classmethod
-    def _one_is_no_list(cls, value: Any) -> Any:
-        return value[0] if isinstance(value, list) and len(value) == 1 else value
-
+    _one_is_no_list = field_validator("lora_path", "lora_strength", "lora_path_2", "lora_strength_2")(_without_list)
     _levels_or_name = field_validator("sigmas", mode="before")(levels_or_name)
 
     def check_complete(self) -> None:
@@ -176,8 +179,23 @@ class VideoConfig(Section):
 
 class ConditioningConfig(Section):
     reference_path: list[str] = option([], "For each prompt, or once for all: images or videos joined by `;`.")
+    last_image: list[str] = option([], "Likewise: the frame on which the video ends; with loop, one for each clip.")
+    video: list[str] = option([], "Likewise: a video to change with strength, or one that controls the model.")
+    mask: list[str] = option([], "Likewise: an image or a video that is white where that control is to be generated.")
     mask_strategy: list[str] = option(
         [], "Likewise: where the references go; by default 0, the beginning.", Trait.PER_MODEL
+    )
+    reference_images: list[str] = option(
+        [], "Pictures of subjects that every video shows.", max_length=MAX_REFERENCE_IMAGES
+    )
+    strength: float | None = option(
+        None, "How far video is changed: the share of the steps that are taken.", gt=0, le=1
+    )
+    conditioning_scale: float | list[float] = option(
+        1.0, "Factor on a control's effect, or on that of each block of its branch.", Trait.PER_MODEL
+    )
+    make_control: Literal["edges", "grey", "inpaint", "outpaint"] | None = option(
+        None, "Take video as plain footage, and make this control of it.", Trait.PER_MODEL
     )
     loop: int = option(1, "Clips to chain into one video.", Trait.PER_MODEL, ge=1, le=1000)
     condition_frame_length: int = option(
@@ -189,6 +207,13 @@ class ConditioningConfig(Section):
     )
     condition_frame_edit: float = option(0.0, "How far the overlap may change.", Trait.PER_MODEL, ge=0, le=1)
     align: int | None = option(None, "Snap the positions in mask_strategy to multiples of this.", Trait.PER_MODEL, ge=1)
+
+    @field_validator("last_image", "video", "mask", "reference_images", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    _one_is_no_list = field_validator("conditioning_scale")(_without_list)
 
 
 class PromptEncoderConfig(TextConfig):

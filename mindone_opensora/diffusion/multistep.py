@@ -35,12 +35,15 @@ def fast_steps(steps: int) -> int:
     return max(math.ceil(_SHARE_OF_STEPS * steps), min(steps, _FEWEST_STEPS))
 
 
-def spaced_times(process: Process, steps: int, boundary: float | None = None) -> np.ndarray:
-    """Return the time of each evaluation. One lies just below the boundary, so that no step spans two experts."""
+def spaced_times(process: Process, steps: int, boundary: float | None = None, start: float = 1.0) -> np.ndarray:
+    """Return the time of each evaluation. One lies just below the boundary, so that no step spans two experts.
+
+    The first lies where a family's own steps have the share `start` of their way left.
+    """
     shares = (1 - np.arange(steps) / steps) ** _CROWDING
     if process.shift and process.shift < _LEAST_SHIFT:  # two shifts multiply
         shares = shift_times(END_TIME * shares, _LEAST_SHIFT / process.shift) / END_TIME
-    times = process.times_at(shares).astype(np.float32)
+    times = process.times_at(start * shares).astype(np.float32)
     if boundary is not None and steps > 1 and boundary < times[0]:
         times[1 + np.abs(times[1:] - boundary).argmin()] = np.nextafter(np.float32(boundary), np.float32(0))
     return times

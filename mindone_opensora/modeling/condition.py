@@ -1,5 +1,6 @@
 """The contract of a condition: something that a denoiser is given besides the text."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.sampling import ConditioningConfig
 from mindone_opensora.data.dataset import Companion, Dataset
 from mindone_opensora.data.inspection import companion_in_column
+from mindone_opensora.data.windows import View
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.modeling.request import Files, SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.weights.formats import Fields
@@ -28,8 +30,13 @@ class Condition:
 
     @property
     def example_share(self) -> float:
-        """The share of a table's rows that a student practises with their `example`."""
+        """The share of a table's rows that are sampled with their `example`, by a student or by `evaluate`."""
         return float(bool(self.required))
+
+    @property
+    def varies_shapes(self) -> bool:
+        """Whether batches of one bucket differ in their latent frames, in the tables that it has been shown."""
+        return False
 
     def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
         """Return the files that the loader reads with each clip. The contents of cached ones are part of the key."""
@@ -49,8 +56,15 @@ class Condition:
     def encoded_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
         return {}
 
+    def encoded_bytes(self, shape: BatchShape) -> int:
+        return 4 * sum(map(math.prod, self.encoded_shapes(shape).values()))
+
+    def pictures(self, encoded: Batch, frames: int, number: int) -> list[np.ndarray]:
+        """Return clips that show what the cache holds of one sample, to stand beside that sample's own."""
+        return []
+
     def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
-        """Return inputs of the denoiser, or another `x_mask`.
+        """Return inputs of the denoiser, or other `latents`, `noise` and `x_mask`.
 
         `given` holds what was encoded, and the media that were read. `drawn` holds latents, noise and times.
         """
@@ -59,8 +73,8 @@ class Condition:
     def for_validation(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
         return self.for_training(given, drawn, rng)
 
-    def example(self, dataset: Dataset, clip: int, folder: Path, number: int) -> Files:
-        """Return the files with which to ask for a video like this clip. It may write them into the folder."""
+    def example(self, dataset: Dataset, clip: int, view: View, folder: Path, number: int) -> Files:
+        """Return the files with which to ask for a video like this view. It may write them into the folder."""
         return {key: (dataset.companions[key].clips.path(clip),) for key in self.accepted if key in self.columns}
 
     def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:
@@ -70,6 +84,13 @@ class Condition:
         """Return how many frames each loop repeats of the one before."""
         return 0
 
+    def leading_frames(self, request: SampleRequest) -> int:
+        """Return how many latent frames it puts before the video's. They are denoised too, and then dropped."""
+        return 0
+
     def for_sampling(self, batch: SampleBatch, start: Batch) -> Batch:
-        """Return inputs of the denoiser, or other `latents` and `edit_ratios` than those of `start`."""
+        """Return inputs of the denoiser, or other `latents`, `edit_ratios` and `source` than those of `start`.
+
+        A `source` is clean latents, with which the noise is mixed for the first step.
+        """
         return {}

@@ -23,7 +23,9 @@ from mindone_opensora.modeling.condition import Condition
 from mindone_opensora.modeling.encoders import CaptionEncoder, FrozenEncoder
 from mindone_opensora.modeling.loading import Architecture
 from mindone_opensora.modeling.request import SampleSettings
-from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.formats import Fields, Shapes
+from mindone_opensora.weights.identify import known_formats
+from mindone_opensora.weights.store import Weights
 
 
 class DenoiserArchitecture(Architecture, Protocol):
@@ -109,6 +111,8 @@ class DiffusionModel(ABC):
         *("vae_tile_size", "vae_micro_batch_size"),
     )
     recorded_facts: ClassVar[tuple[str, ...]] = ()  # the keys of `record` that are no options
+    frame_step: ClassVar[int] = 1  # a video's length is a multiple of this, plus one
+    can_stream: ClassVar[bool] = True  # False for a form of a staged family whose blocks are not one chain
     has_null_caption: ClassVar[bool] = False  # which then stands in for an empty negative prompt
     follows_references: ClassVar[bool] = False  # whether a video's default size has their proportions
     # Upstream's habits, which a seed's video depends on:
@@ -189,6 +193,14 @@ class DiffusionModel(ABC):
 
     def is_frozen(self, parameter: str) -> bool:
         return False
+
+    def adapts(self, layer: str) -> bool:
+        """Whether a LoRA that is trained may reach the block in which this layer lies."""
+        return True
+
+    def fit_start(self, weights: Weights, expected: Shapes) -> tuple[Weights, list[str]]:
+        """Return a run's first weights as the network takes them, and the tensors that keep their initial values."""
+        return known_formats()[self.architecture.kind].fit_to_model(weights, expected)
 
     @abstractmethod
     def denoiser(self, network: nn.Cell, shape: Shape, sampling: bool) -> Denoiser:

@@ -10,7 +10,9 @@ from mindone_opensora.config.sampling import ConditioningConfig
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
-REFERENCES = "reference_path"  # the key of the files that the option of that name gives
+# The keys of the files that the options of these names give.
+REFERENCES, LAST_IMAGE, VIDEO, MASK = "reference_path", "last_image", "video", "mask"
+REFERENCE_IMAGES = "reference_images"
 
 Files = Mapping[str, tuple[Path, ...]]  # for the conditions, under the keys that they accept
 NoiseSource = Callable[..., np.random.Generator]  # of one video; each position has a stream of its own
@@ -35,6 +37,7 @@ class SampleSettings(NamedTuple):
     sparsity: float = 0.0  # of attention, after the first `dense_share` of the steps
     dense_share: float = 0.3
     stretches_images: bool = False  # as diffusers does, if the user has named the size; otherwise they are cropped
+    strength: float | None = None  # with a video to start from: the share of the steps that are taken
 
     @property
     def shape(self) -> Shape:
@@ -45,8 +48,13 @@ class SampleSettings(NamedTuple):
         return self.height, self.width
 
     @property
+    def steps_left(self) -> int:
+        """The last of `steps`, rounded down as in diffusers."""
+        return int(self.steps * (self.strength or 1))
+
+    @property
     def steps_taken(self) -> int:
-        return self.fast_steps or self.steps
+        return self.fast_steps or self.steps_left
 
     @property
     def dense_steps(self) -> int:

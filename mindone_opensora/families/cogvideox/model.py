@@ -24,6 +24,7 @@ from mindone_opensora.families.cogvideox.encoders import ClipAutoencoder, Prompt
 from mindone_opensora.families.cogvideox.formats import SCHEDULER_DEFAULTS, SNR_SHIFTS, TRANSFORMERS
 from mindone_opensora.families.cogvideox.options import (
     ATTENTION_LAYERS,
+    FRAME_STEP,
     CogVideoXTrainConfig,
     PipelineConfig,
     check_resolution,
@@ -101,7 +102,7 @@ class CogVideoX(DiffusionModel):
     lora_targets, samplers = ATTENTION_LAYERS, ("dpm", "ddim")
     sampling_options = (*("sparsity", "dense_share"), "model_path", "dynamic_guidance", "enable_tiling")
     recorded_facts = ("schedule",)
-    start_noise, least_guidance = (0,), 1.0
+    start_noise, least_guidance, frame_step = (0,), 1.0, FRAME_STEP
 
     def __init__(self, architecture: CogVideoXConfig, parts: PipelineConfig, scheduler: SchedulerConfig) -> None:
         super().__init__(architecture, PromptEncoder(parts, architecture.max_text_seq_length), open_autoencoder(parts))
@@ -203,4 +204,4 @@ class CogVideoX(DiffusionModel):
         return self.scheduler.schedule(settings.steps)
 
     def guidance_weight(self, settings: SampleSettings, time: float) -> float:
-        return guidance_weight(settings.guidance, settings.dynamic_guidance, int(time), settings.steps)
+        return guidance_weight(settings.guidance, settings.dynamic_guidance, int(time), settings.steps_left)
