@@ -14,10 +14,11 @@ from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.load import Layer, options_with, resolve
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import PER_PROMPT, SampleConfig
 from mindone_opensora.config.section import Trait
-from mindone_opensora.media.frames import as_frames
+from mindone_opensora.media.frames import as_frames, as_mask, is_one_frame
 from mindone_opensora.media.write import write_lossless
+from mindone_opensora.modeling.request import LAST_IMAGE, MASK, REFERENCE_IMAGES, REFERENCES, VIDEO
 from mindone_opensora.sampling.generation import Callback, Generation, progress
 from mindone_opensora.sampling.generator import LoadingGenerator, open_generator
 
@@ -36,6 +37,11 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, os.PathLike) else value
 
 
+def _are_frames(given: list[Any]) -> bool:
+    """Whether a list is one video, as diffusers takes it, and not an entry for each prompt."""
+    return bool(given) and all(map(is_one_frame, given))
+
+
 def _layer(origin: str, options: dict[str, Any]) -> Layer:
     for other, name in _DIFFUSERS_NAMES.items():
         if other in options and name in options:
@@ -43,8 +49,8 @@ def _layer(origin: str, options: dict[str, Any]) -> Layer:
     settings = {_DIFFUSERS_NAMES.get(name, name): _plain(value) for name, value in options.items()}
     if foreign := sorted(settings.keys() & _OF_THE_COMMAND):
         raise UserError(f"{origin} does not take {foreign[0]}.", "It belongs to `mindone-opensora sample`.")
-    for name in ("reference_path", "mask_strategy"):
-        if name in settings and not isinstance(settings[name], list):
+    for name in settings.keys() & {*PER_PROMPT, REFERENCE_IMAGES}:
+        if not isinstance(settings[name], list) or (name in (VIDEO, MASK) and _are_frames(settings[name])):
             settings[name] = [] if settings[name] is None else [settings[name]]
     return Layer(origin, settings)
 
@@ -56,19 +62,28 @@ def _under(loaded: Layer, call: Layer) -> Layer:
 
 
 def _with_files(layer: Layer, folder: Path) -> Layer:
-    """Write references that are in memory to files, without loss, so that they are read as any other."""
+    """Write pictures that are in memory to files, without loss, so that they are read as any other."""
 
-    def file_of(reference: Any) -> str:
-        if reference is None or isinstance(reference, str):
-            return reference or ""
-        frames = as_frames(reference, "A reference")
+    def file_of(given: Any, option: str) -> str:
+        if given is None or isinstance(given, str):
+            return given or ""
+        frames = (
+            as_mask(given) if option == MASK else as_frames(given, "A reference" if option == REFERENCES else option)
+        )
         name = hashlib.sha256(str(frames.shape).encode() + frames.tobytes()).hexdigest()  # the same picture is one file
         return str(write_lossless(folder / name, frames))
 
-    if "reference_path" not in layer.settings:
-        return layer
-    by_prompt = [entry if isinstance(entry, list) else [entry] for entry in layer.settings["reference_path"]]
-    return Layer(layer.origin, {**layer.settings, "reference_path": [";".join(map(file_of, own)) for own in by_prompt]})
+    settings = dict(layer.settings)
+    for option in settings.keys() & {VIDEO, MASK}:
+        settings[option] = [file_of(entry, option) for entry in settings[option]]
+    for option in settings.keys() & {REFERENCES, LAST_IMAGE, REFERENCE_IMAGES}:
+        entries = [entry if isinstance(entry, list) else [entry] for entry in settings[option]]
+        if option == REFERENCE_IMAGES and len(entries) > 1 and any(isinstance(each, list) for each in settings[option]):
+            raise UserError(
+                "reference_images holds several lists.", "Give one for all prompts, or make a call for each."
+            )
+        settings[option] = [";".join(file_of(each, option) for each in entry) for entry in entries]
+    return Layer(layer.origin, settings)
 
 
 class Pipeline:

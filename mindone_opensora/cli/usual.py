@@ -54,7 +54,8 @@ USUAL = {
     "report": Usual("outputs/run outputs/other"),
     "sample": Usual(
         '--ckpt_path outputs/run --prompt "A corgi runs." --fast',
-        f"{_VIDEO} fast sigmas negative_prompt reference_path lora_path lora_strength num_samples batch_size seed fps",
+        f"{_VIDEO} fast sigmas negative_prompt reference_path last_image video strength mask reference_images "
+        "lora_path lora_strength num_samples batch_size seed fps",
     ),
     "decode": Usual(
         "--latent_folder samples --vae_tile_size 512", "latent_folder output_path vae_checkpoint vae_tile_size"

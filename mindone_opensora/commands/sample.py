@@ -11,10 +11,10 @@ from mindone_opensora.backend import device
 from mindone_opensora.backend.interrupts import interruptible
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.commands.diagnosis import kernel_trial
-from mindone_opensora.config.sampling import SampleConfig
+from mindone_opensora.config.sampling import PER_PROMPT, SampleConfig
 from mindone_opensora.data.old_caches import prompt_stem
 from mindone_opensora.diffusion import multistep
-from mindone_opensora.modeling.request import REFERENCES, SampleRequest
+from mindone_opensora.modeling.request import REFERENCE_IMAGES, REFERENCES, SampleRequest
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group, Topology, join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
@@ -92,7 +92,7 @@ def _reserve(generation: Generation, weights: Weights, request: SampleRequest, f
     config, vae = generation.config, generation.model.vae
     per_prompt = {
         "sampling": {"captions", "prompt_path", "row_settings"},
-        "conditioning": {"reference_path", "mask_strategy"},
+        "conditioning": {*PER_PROMPT, REFERENCE_IMAGES},
     }
     settings = {
         "prompt": request.prompt,

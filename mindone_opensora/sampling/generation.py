@@ -1,6 +1,7 @@
 """One call of a generator: requests to pixels."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from mindone_opensora.modeling.request import SampleBatch, SampleRequest
 from mindone_opensora.sampling.few_steps import choose_steps
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.requests import check_requests, list_requests
-from mindone_opensora.sampling.sampler import LatentSampler, noise_source
+from mindone_opensora.sampling.sampler import LatentSampler, latent_shape, noise_source
 from mindone_opensora.sampling.settings import negative_prompt_of, require_room, settings_of
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Generation:
         """By default the requests are the config's prompts. `latents` [videos, C, T, h, w] are the starting noise."""
         self.generator, self.model, self.config = generator, generator.model, generator.defaults.under(config)
         sampling, options = self.config.sampling, self.config.conditioning
-        settings = settings_of(sampling, self.config.video, self.model)
+        settings = settings_of(self.config, self.model)
         self.settings = settings._replace(stretches_images=bool(config.video.image_size))
         self.few_steps = choose_steps(config.sampling, generator.defaults.few_steps)
         if self.few_steps:
@@ -76,7 +77,10 @@ class Generation:
             raise UserError("There are two experts, and no boundary between them.", "Set boundary_ratio.")
 
     def _checked_noise(self, latents: np.ndarray) -> np.ndarray:
-        shape = (len(self.requests), *self.model.latent_shape(self.settings.shape))
+        shapes = {latent_shape(self.model, self.settings, request) for request in self.requests}
+        if len(shapes) > 1:
+            raise UserError("latents has one shape, and the prompts need several.", "Make a call for each prompt.")
+        shape = (len(self.requests), *shapes.pop())
         if latents.shape != shape or latents.dtype.kind != "f" or not np.isfinite(latents).all():
             raise UserError(
                 f"latents is {latents.dtype} of shape {latents.shape}.",
@@ -93,8 +97,10 @@ class Generation:
         return self.generator.embed(self.texts(requests), keep_encoder)
 
     def batches(self, requests: Sequence[SampleRequest]) -> list[Sequence[SampleRequest]]:
-        size = self.config.sampling.batch_size
-        return [requests[start : start + size] for start in range(0, len(requests), size)]
+        size, alike = self.config.sampling.batch_size, defaultdict(list)
+        for request in requests:
+            alike[latent_shape(self.model, self.settings, request)].append(request)
+        return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
 
     def sampler(self, videos: int) -> LatentSampler:
         return self.generator.sampler(BatchShape(videos, *self.settings.shape))
@@ -107,7 +113,7 @@ class Generation:
         negative = None if self.negative is None else embeddings[self.negative]
         prompts = Prompts([embeddings[each.texts[loop]] for each in requests], negative)
         noise = None if self._noise is None or loop else self._noise[[each.number for each in requests]]
-        if any(each.files for each in requests):
+        if earlier or any(each.files for each in requests):
             generator.make_room(self.model.vae.working_bytes(BatchShape(1, *settings.shape), 1))
         problem = self.sampler(len(requests)).problem(batch, prompts, noise, generator.pair)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, flat_settings, resolve
-from mindone_opensora.config.sampling import MAX_SAMPLES, SampleConfig
-from mindone_opensora.modeling.request import REFERENCES, SampleRequest
+from mindone_opensora.config.sampling import MAX_SAMPLES, PER_PROMPT, SampleConfig
+from mindone_opensora.modeling.request import SampleRequest
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Embeddings, Generator
 from mindone_opensora.sampling.prompt_files import prompt_rows
@@ -78,7 +78,7 @@ def job_of(generator: Generator, config: SampleConfig) -> Job:
         return Job([Layer("", {})], lambda *_: Generation(generator, config))
     prompts, shared = given_prompts(sampling), Layer("The settings", flat_settings(config, exclude_unset=True))
     lists: dict[str, Sequence[Any]] = {"captions": prompts}
-    for name in (REFERENCES, "mask_strategy"):
+    for name in PER_PROMPT:
         if values := getattr(config.conditioning, name):
             lists[name] = for_each_prompt(name, values, len(prompts))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp
 from mindone_opensora.config.sampling import MAX_SAMPLES, check_prompt_length
-from mindone_opensora.data.columns import REFERENCES, Wanted, find_columns, mention_unread
+from mindone_opensora.data.columns import DIRECTIONS, REFERENCES, Wanted, find_columns, mention_unread, parse_directions
 from mindone_opensora.data.delimited import delimited_rows
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
 from mindone_opensora.data.text_files import UnknownEncoding, printable, read_lines
@@ -33,6 +33,8 @@ _OF_SAMPLING = {
     "negative_prompt": ("negativeprompt", "negative"),
     "num_samples": ("numsamples", "numvideosperprompt"),
     "sampler": ("sampler", "samplesampler"),
+    "strength": ("strength", "denoisingstrength"),
+    "conditioning_scale": ("conditioningscale", "vacescale"),
 }
 # In a table of clips, these describe the clips.
 _OF_VIDEO = {
@@ -48,11 +50,14 @@ _OF_VIDEO = {
 }
 _CLIP_COLUMNS = ("path", "video", "filename", "filepath", "file")
 _NOT_FOLLOWED = (
-    *("video_path", "control_video_path", "control_image_path", "controlnet_image", "end_image_path"),
-    *("one_frame", "last_image", "lora_path", "lora_strength", "image_size", "loop", "guidance_scale_2"),
+    *("control_image_path", "controlnet_image"),
+    *("one_frame", "lora_path", "lora_strength", "image_size", "loop", "guidance_scale_2"),
 )
 _EXTRAS = (
     *REFERENCES,
+    *DIRECTIONS,
+    ("last_image", ("lastimage", "endimage", "endimagepath")),
+    ("video_path", ("videopath",)),  # in a table, that of a clip
     *_OF_SAMPLING.items(),
     *_OF_VIDEO.items(),
     *((name, (name.replace("_", ""),)) for name in _NOT_FOLLOWED),
@@ -75,8 +80,8 @@ _LABELS = {
         "ss": "sampler",
     },
     **{
-        "ei": "end_image_path",
-        "cn": "control_video_path",
+        "ei": "last_image",
+        "cn": "control",
         "ci": "control_image_path",
         "of": "one_frame",
         "seed": "seed",
@@ -88,7 +93,7 @@ _COMMENT = re.compile(r"#(?!\w)")
 class PromptRow(NamedTuple):
     number: int
     text: str
-    references: dict[str, str]  # reference_path and mask_strategy, where it has them
+    references: dict[str, str]  # its files and its mask_strategy, under the names of those options
     settings: dict[str, Any]  # by our options' names
     is_clip: bool = False
 
@@ -153,6 +158,17 @@ def _record_cells(records: Iterable[tuple[int, Any]], path: Path) -> Iterator[tu
     mention_unread(unread, path)
 
 
+def _directions(cells: dict[str, str], where: str) -> dict[str, str]:
+    try:
+        control, mask, images = parse_directions(cells)
+    except ValueError as error:
+        raise UserError(f"{where} cannot be used: {error}.", "Correct it.") from None
+    if control and "video_path" in cells:
+        raise UserError(f"{where} has both a control and a video_path.", "Keep one.")
+    files = {"last_image": cells.get("last_image"), "video": control or cells.get("video_path"), "mask": mask}
+    return {key: cell for key, cell in (files | {"reference_images": ";".join(images)}).items() if cell}
+
+
 def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bool, kind: str = "Row") -> PromptRow:
     where, cells = f"{kind} {number} of {path}", {label: cell for label, cell in cells.items() if cell}
     if "cfg_scale" in cells:
@@ -161,14 +177,14 @@ def _row(number: int, text: str, cells: dict[str, str], path: Path, is_table: bo
     is_clip = any(label.startswith("clip ") for label in cells) or bool(is_table and cells.pop("video_path", None))
     if refused := [name for name in _NOT_FOLLOWED if name in cells]:
         raise UserError(f"{where} sets {refused[0]}, which is not read from a file of prompts.", "Remove it.")
-    references = {label: cells[label] for label, _ in REFERENCES if label in cells}
+    references = {label: cells[label] for label, _ in REFERENCES if label in cells} | _directions(cells, where)
     image = None if is_clip else cells.get("image_path") or cells.get("image")
     if image and references.setdefault("reference_path", image) != image:
         raise UserError(f"{where} has both an image and a reference.", "Keep one.")
     names = [name for name in (*_OF_SAMPLING, *(() if is_clip else _OF_VIDEO)) if name in cells]
     settings: dict[str, Any] = {name: re.sub(r"^(\d+)\.0$", r"\1", cells[name]) for name in names}
-    for name in settings.keys() & {"guidance_scale", "flow_shift", "aes", "flow"}:  # which never reach a thousand
-        settings[name] = unicodedata.normalize("NFKC", settings[name]).replace(",", ".")
+    for name in settings.keys() & {"guidance_scale", "flow_shift", "aes", "flow", "strength", "conditioning_scale"}:
+        settings[name] = unicodedata.normalize("NFKC", settings[name]).replace(",", ".")  # none reaches a thousand
     if any(size := (settings.pop("height", None), settings.pop("width", None))):
         if not all(size):
             raise UserError(f"{where} has only one of height and width.", "Give both.")

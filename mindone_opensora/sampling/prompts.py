@@ -2,18 +2,20 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError, suggest
+from mindone_opensora.config.sampling import PER_PROMPT
 from mindone_opensora.data.table import locate
+from mindone_opensora.modeling.request import REFERENCE_IMAGES, Files
 from mindone_opensora.sampling.prompt_files import PromptRow, prompt_rows
 
 log = logging.getLogger(__name__)
 
-JSON_KEYS = ("reference_path", "mask_strategy")
+JSON_KEYS = (*PER_PROMPT, REFERENCE_IMAGES)
 
 
 class Prompt(NamedTuple):
@@ -25,15 +27,19 @@ def split_paths(names: str) -> tuple[Path, ...]:
     return tuple(Path(name.strip()).expanduser() for name in names.split(";") if name.strip())
 
 
+def files_in_cells(cells: Mapping[str, str]) -> Files:
+    return {key: paths for key, cell in cells.items() if key != "mask_strategy" and (paths := split_paths(cell))}
+
+
 def references_of(row: PromptRow, path: Path) -> dict[str, str]:
-    """Return a row's reference and strategy. A file is found from the working folder, or else from the table's."""
+    """Return a row's files and strategy. A file is found from the working folder, or else from the table's."""
     cells = dict(row.references)
-    if "reference_path" in cells:
-        names = [name.strip() for name in cells["reference_path"].split(";")]
+    for key in cells.keys() - {"mask_strategy"}:
+        names = [name.strip() for name in cells[key].split(";")]
         beside = [
             name if not name or Path(name).expanduser().exists() else str(locate(path.parent, name)) for name in names
         ]
-        cells["reference_path"] = ";".join(beside)
+        cells[key] = ";".join(beside)
     return cells
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.load import Layer, options_of, resolve
-from mindone_opensora.config.sampling import MAX_SAMPLES, ConditioningConfig, SampleConfig, SamplingConfig
+from mindone_opensora.config.sampling import MAX_SAMPLES, PER_PROMPT, ConditioningConfig, SampleConfig, SamplingConfig
 from mindone_opensora.data.old_caches import files_in, read_stored_prompt
 from mindone_opensora.modeling.diffusion import DiffusionModel
-from mindone_opensora.modeling.request import REFERENCES, SampleRequest, SampleSettings
+from mindone_opensora.modeling.request import REFERENCE_IMAGES, VIDEO, SampleRequest, SampleSettings
 from mindone_opensora.sampling import prompts
 from mindone_opensora.sampling.prompt_files import prompt_rows
+from mindone_opensora.sampling.sampler import conditions_of
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +78,10 @@ def list_requests(settings: SamplingConfig, options: ConditioningConfig, model: 
             f"The job has {len(sources) * settings.num_samples:,} samples, and the limit is {MAX_SAMPLES:,}.",
             "Divide the job.",
         )
-    paths = for_each_prompt(REFERENCES, options.reference_path, len(sources))
-    strategies = for_each_prompt("mask_strategy", options.mask_strategy, len(sources))
+    given = {name: for_each_prompt(name, getattr(options, name), len(sources)) for name in PER_PROMPT}
     keys = [*prompts.JSON_KEYS, *(key for condition in model.conditions for key in condition.accepted)]
     requests = []
-    for source, path, strategy in zip(sources, paths, strategies, strict=True):
+    for place, source in enumerate(sources):
         texts: tuple[str | Path, ...]
         if isinstance(source, Path):
             prompt, texts = prompts.Prompt(read_stored_prompt(source)[0], {}), (source,) * options.loop
@@ -90,12 +90,11 @@ def list_requests(settings: SamplingConfig, options: ConditioningConfig, model: 
             model.text.require_readable(prompt.text, "The prompt")
             suffixes = (settings.aes, settings.flow, settings.camera_motion)
             texts = tuple(prompts.loop_texts(prompt.text, options.loop, *suffixes))
-        cells = {REFERENCES: path, "mask_strategy": strategy} | {
-            key: cell for key, cell in prompt.settings.items() if cell
-        }
+        cells = {name: values[place] for name, values in given.items()}
+        cells[REFERENCE_IMAGES] = ";".join(options.reference_images)
+        cells |= {key: cell for key, cell in prompt.settings.items() if cell}
         strategy = cells.pop("mask_strategy")
-        files = {key: named for key, cell in cells.items() if (named := prompts.split_paths(cell))}
-        requests += [SampleRequest(prompt.text, texts, files, strategy)] * settings.num_samples
+        requests += [SampleRequest(prompt.text, texts, prompts.files_in_cells(cells), strategy)] * settings.num_samples
     return numbered(requests)
 
 
@@ -106,11 +105,16 @@ def check_requests(
     accepted = {key for condition in model.conditions for key in condition.accepted}
     required = {key for condition in model.conditions for key in condition.required}
     for request in {_identity(request): request for request in requests}.values():
-        if foreign := request.files.keys() - accepted:
+        if VIDEO in request.files.keys() - accepted and not settings.strength:
+            raise UserError(
+                f"This {model.name} model takes no control video.",
+                "To change the video itself, set strength: 0.3 keeps most of it, and 0.8 little.",
+            )
+        if foreign := request.files.keys() - accepted - {VIDEO}:
             raise UserError(f"This {model.name} model takes no {min(foreign)}.", "Leave it out.")
         if missing := required - request.files.keys():
             raise UserError(f"This {model.name} model needs {min(missing)} with each prompt.", "Name a file in it.")
         if request.strategy not in ("", _AT_THE_START) and "mask_strategy" not in model.sampling_options:
             raise UserError(f"This {model.name} model takes no mask_strategy.", "Leave it out.")
-        for condition in model.conditions:
+        for condition in conditions_of(model):
             condition.check(request, settings, options)

@@ -10,13 +10,16 @@ from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch, Field, Graph, Method, to_array
 from mindone_opensora.base.rng import generator
-from mindone_opensora.diffusion.loss import Denoiser
+from mindone_opensora.conditioning.source_video import SourceVideo
+from mindone_opensora.diffusion.loss import NOISY_FRAMES, Denoiser
 from mindone_opensora.diffusion.multistep import multistep, spaced_times
 from mindone_opensora.diffusion.passes import Prediction
-from mindone_opensora.diffusion.solvers import SOLVERS, Problem, Schedule, Step
+from mindone_opensora.diffusion.process import Process
+from mindone_opensora.diffusion.solvers import SOLVERS, Predict, Problem, Schedule, Step, where_frames
 from mindone_opensora.diffusion.staged import SparseDenoiser, StagedDenoiser
+from mindone_opensora.modeling.condition import Condition
 from mindone_opensora.modeling.diffusion import DiffusionModel, Prompts
-from mindone_opensora.modeling.request import NoiseSource, SampleBatch, SampleSettings
+from mindone_opensora.modeling.request import NoiseSource, SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 
 
@@ -32,10 +35,29 @@ def guided(prompted: np.ndarray, negative: np.ndarray, weight: float, channels: 
     return prompted
 
 
+def conditions_of(model: DiffusionModel) -> list[Condition]:
+    """Every model can start from a video."""
+    return [SourceVideo(model.vae), *model.conditions]
+
+
+def latent_shape(model: DiffusionModel, settings: SampleSettings, request: SampleRequest) -> tuple[int, ...]:
+    channels, frames, *size = model.latent_shape(settings.shape)
+    return channels, frames + sum(condition.leading_frames(request) for condition in model.conditions), *size
+
+
+def _with_given_frames_noised(predict: Predict, process: Process, noise: np.ndarray) -> Predict:
+    """For a network that has one time for all frames, and so must see the given ones at that level too."""
+
+    def on_noised(latents: np.ndarray, times: np.ndarray, is_noisy: np.ndarray) -> np.ndarray:
+        return predict(where_frames(is_noisy, latents, process.add_noise(latents, noise, times)), times, is_noisy)
+
+    return on_noised
+
+
 def starting_point(model: DiffusionModel, batch: SampleBatch, noise: np.ndarray) -> Batch:
-    """Return the first `latents`, their `edit_ratios`, and the denoiser's inputs that the conditions supply."""
+    """Return the first `latents`, their `edit_ratios`, any `source`, and the denoiser's inputs from conditions."""
     given = {"latents": noise, "edit_ratios": np.ones((len(noise), noise.shape[2]))}
-    for condition in model.conditions:
+    for condition in conditions_of(model):
         given |= condition.for_sampling(batch, given)
     return given
 
@@ -115,7 +137,7 @@ class LatentSampler:
         self._graphs: dict[tuple[Field, ...], SamplingGraphs] = {}  # a model's inputs may depend on the size
 
     def _noise(self, batch: SampleBatch, *position: int) -> np.ndarray:
-        shape = self.model.latent_shape(batch.settings.shape)
+        shape = latent_shape(self.model, batch.settings, batch.requests[0])
         return np.stack([source(*position).standard_normal(shape, np.float32) for source in batch.sources])
 
     def problem(
@@ -123,15 +145,19 @@ class LatentSampler:
     ) -> Problem:
         """Encode the conditions, which both halves of guidance see. The network need not hold its weights yet."""
         model, settings = self.model, batch.settings
-        given = starting_point(model, batch, self._noise(batch, *model.start_noise) if noise is None else noise)
+        noise = self._noise(batch, *model.start_noise) if noise is None else noise
+        given, process = starting_point(model, batch, noise), model.sampling_process(settings)
         latents, edit_ratios = given.pop("latents"), given.pop("edit_ratios")
+        if "source" in given:
+            time = (self._fast_times(process, settings) if settings.fast_steps else self._schedule(settings).times)[0]
+            latents = where_frames(edit_ratios == 1, process.add_noise(given.pop("source"), latents, time), latents)
         text_length = None if self.dynamic else model.architecture.model_max_length
         inputs, negative = model.sampling_inputs(settings, prompts._replace(text_length=text_length))
 
         denoiser = model.denoiser(self.network, settings.shape, sampling=True)
         if denoiser.inputs not in self._graphs:
             self._graphs[denoiser.inputs] = SamplingGraphs(denoiser, self.dynamic)
-        predict = Guided(
+        predict: Predict = Guided(
             self._graphs[denoiser.inputs],
             inputs | given,
             negative if settings.is_guided else None,
@@ -141,11 +167,19 @@ class LatentSampler:
             settings.sparsity,
             settings.dense_steps,
         )
-        return Problem(predict, model.sampling_process(settings), latents, edit_ratios, partial(self._noise, batch))
+        if denoiser.place(NOISY_FRAMES.name) is None and (edit_ratios < 1).any():
+            predict = _with_given_frames_noised(predict, process, noise)
+        return Problem(predict, process, latents, edit_ratios, partial(self._noise, batch))
+
+    def _fast_times(self, process: Process, settings: SampleSettings) -> np.ndarray:
+        return spaced_times(process, settings.steps_taken, settings.boundary, settings.steps_left / settings.steps)
+
+    def _schedule(self, settings: SampleSettings) -> Schedule:
+        whole = Schedule.of_levels(settings.sigmas) if settings.sigmas else self.model.schedule(settings)
+        skipped = settings.steps - settings.steps_left
+        return whole._replace(times=whole.times[skipped:], ends=whole.ends[skipped:])
 
     def steps(self, problem: Problem, settings: SampleSettings) -> Iterator[Step]:
         if settings.fast_steps:
-            times = spaced_times(problem.process, settings.fast_steps, settings.boundary)
-            return multistep(problem, times, settings.boundary)
-        schedule = Schedule.of_levels(settings.sigmas) if settings.sigmas else self.model.schedule(settings)
-        return SOLVERS[settings.sampler](problem, schedule)
+            return multistep(problem, self._fast_times(problem.process, settings), settings.boundary)
+        return SOLVERS[settings.sampler](problem, self._schedule(settings))

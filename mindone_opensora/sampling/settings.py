@@ -13,7 +13,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.few_steps import FewSteps, Transition
 from mindone_opensora.config.load import Layer, options_of, options_with, resolve
-from mindone_opensora.config.sampling import SampleConfig, SamplingConfig, VideoConfig
+from mindone_opensora.config.sampling import ConditioningConfig, SampleConfig, SamplingConfig, VideoConfig
 from mindone_opensora.config.section import Trait
 from mindone_opensora.data import aspect
 from mindone_opensora.data.windows import Shape
@@ -24,10 +24,12 @@ from mindone_opensora.modeling.diffusion import DenoiserArchitecture, DiffusionM
 from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.sampling.few_steps import choose_steps
 from mindone_opensora.sampling.prompts import split_paths
+from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.parts import is_all_in_one
 
 log = logging.getLogger(__name__)
 
+_USUAL_FRAMES = 51
 _LEAST_ACTIVATIONS = 5  # a block's input, and the queries, keys, values and result of its attention
 _BYTES_OF_A_VALUE = 5  # a decoded clip is on the host in fp32 and in uint8
 
@@ -77,6 +79,24 @@ class Defaults:
         """Those of a model that is about to be trained."""
         return cls(type(model), model.architecture, Layer("The run", model.record()))
 
+    def _like_the_files(self, options: ConditioningConfig, usual: Fields, keeps_size: bool) -> Fields:
+        """Return the size that has their proportions, and the length of a video that is shorter than the usual."""
+        images, videos = (
+            [path for cell in cells for path in split_paths(cell)] for cells in (options.reference_path, options.video)
+        )
+        found: Fields = {}
+        if (
+            self.model.follows_references
+            and (videos or images)
+            and not (keeps_size or options.make_control == "outpaint")
+        ):
+            found["image_size"] = _shaped_like(videos or images, usual["image_size"])
+        if videos and options.loop == 1:
+            frames = min(probe_clip(path).num_frames for path in dict.fromkeys(videos))
+            if frames < aspect.frame_count(str(usual.get("num_frames") or _USUAL_FRAMES)):
+                found["num_frames"] = frames - (frames - 1) % self.model.frame_step
+        return found
+
     def under(self, config: SampleConfig) -> SampleConfig:
         model, video, usual, record = self.model, config.video, dict(self.usual), dict(self.record)
         if interval := usual.pop("frame_interval", None):
@@ -88,9 +108,8 @@ class Defaults:
             left_out.add("aes")
         if "guidance_scale" in config.sampling.model_fields_set:
             left_out.add("guidance_scale_2")
-        images = [path for entry in config.conditioning.reference_path for path in split_paths(entry)]
-        if model.follows_references and images and not video.image_size and "image_size" not in left_out:
-            record["image_size"] = _shaped_like(images, (usual | record)["image_size"])
+        keeps_size = bool(video.image_size) or "image_size" in left_out
+        record |= self._like_the_files(config.conditioning, usual | record, keeps_size)
         layers = [
             Layer(origin, {name: value for name, value in settings.items() if name not in left_out})
             for origin, settings in ((model.name, usual), (self.origin, record))
@@ -109,10 +128,11 @@ class Defaults:
 
 def size_of(video: VideoConfig) -> Shape:
     height, width = video.image_size or aspect.image_size(video.resolution or "240p", video.aspect_ratio)
-    return aspect.frame_count(video.num_frames or 51), height, width
+    return aspect.frame_count(video.num_frames or _USUAL_FRAMES), height, width
 
 
-def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionModel) -> SampleSettings:
+def settings_of(config: SampleConfig, model: DiffusionModel) -> SampleSettings:
+    sampling, video = config.sampling, config.video
     if video.image_size and video.resolution:
         raise UserError("Both image_size and resolution are set.", "Keep one, and set the other to None.")
     if video.image_size and "aspect_ratio" in video.model_fields_set:
@@ -139,18 +159,25 @@ def settings_of(sampling: SamplingConfig, video: VideoConfig, model: DiffusionMo
         flow_shift=sampling.flow_shift,
         boundary=sampling.boundary_ratio and END_TIME * sampling.boundary_ratio,
         guidance_2=sampling.guidance_scale_2,
-        fast_steps=fast_steps(sampling.sampling_steps) if sampling.fast else None,
         sigmas=tuple(map(float, sampling.sigmas)) if sampling.sigmas else None,
         sparsity=sampling.sparsity,
         dense_share=sampling.dense_share,
+        strength=config.conditioning.strength,
     )
+    if not settings.steps_left:
+        raise UserError(
+            f"A strength of {settings.strength} leaves none of {settings.steps} step(s).", "Raise one of the two."
+        )
+    if sampling.fast:
+        settings = settings._replace(fast_steps=fast_steps(settings.steps_left))
     model.check_settings(settings)
     if settings.sparsity and (settings.frames == 1 or settings.dense_steps >= settings.steps_taken):
         log.warning("sparsity has no effect on one frame, or where dense_share leaves no step.")
     if "dense_share" in sampling.model_fields_set and not settings.sparsity:
         log.warning("dense_share has no effect without sparsity.")
     if sampling.fast:
-        log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, settings.steps, settings.sampler)
+        usual = settings.steps_left
+        log.info("fast takes %d steps in place of %d of %s.", settings.steps_taken, usual, settings.sampler)
     return settings
 
 

@@ -10,10 +10,12 @@ from mindone_opensora.base.registry import FAMILIES
 from mindone_opensora.commands.convert import convert
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, dump, read_layers, resolve_training, shipped_configs
+from mindone_opensora.media.write import write_lossless
 from mindone_opensora.training.objectives.objective import open_objective
 from mindone_opensora.weights.run import checkpoint_path
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, ROOT, STEPS, TABLE, Job
+from tests.made_clips import numbered_frames
 from tests.unit.test_datasets import fill_folder
 from tests.unit.test_loss_masks import save_mask
 from tests.virtual_card.cards import cards
@@ -81,6 +83,10 @@ class Case:
     def takes_image(self):
         return any(condition.required for condition in open_objective(self.config()).model.conditions)
 
+    @cached_property
+    def video(self):
+        return write_lossless(self.folder / "video", numbered_frames(*SIZE))
+
     def sample(self, job, name, weights, patches=(), **changes):
         settings = {"ckpt_path": weights, "device_target": "CPU", "captions": ["a", "b c"], "batch_size": 2}
         settings |= {"num_frames": SIZE[0], "image_size": SIZE[1:], "sampling_steps": 5, "save_latent": True}
@@ -100,6 +106,9 @@ class Case:
             self.sample(job, "sample", job.folder / "whole")
             self.sample(job, "plain", job.folder / "whole", **LATENTS, batch_size=1)
             self.sample(job, "fast", job.folder / "whole", **FAST)
+            for name, strength in (("kept", 0.04), ("changed", 0.8)):
+                changing = {"video": [self.video], "strength": strength, "sampling_steps": 25, "guidance_scale": 2}
+                self.sample(job, name, job.folder / "whole", **LATENTS, **changing, fast=name == "changed")
         return job.run(jobs.alone)
 
     @cached_property

@@ -267,6 +267,17 @@ def test_a_video_is_the_same_in_a_batch_and_alone(case):
 
 
 @slow
+@every_diffusion_family
+def test_a_video_is_changed_as_far_as_its_strength_says(case):
+    """The network is untrained, so noise that is added stays."""
+    source = open_objective(case.config()).model.vae.encode(read_clip(case.video))
+    kept, changed, new = (np.std(latents_in(case.alone / name) - source) for name in ("kept", "changed", "plain"))
+    assert kept < 0.3 * min(changed, new) and changed != new
+    records = (json.loads((case.alone / name / "000-a.json").read_text()) for name in ("kept", "changed"))
+    assert [(each["computed_steps"], each["video"]) for each in records] == [(1, "video.mkv"), (10, "video.mkv")]
+
+
+@slow
 @every_diffusion_family_in_time
 def test_two_ranks_with_split_guidance_make_the_same_fast_videos(case):
     expected = latents_in(case.alone / "fast")
@@ -416,13 +427,16 @@ def test_on_the_virtual_card_offloading_changes_no_bit_and_the_shortcuts_follow_
     cpu, job, lora = case.shortcuts, case.job("shortcuts-on-a-card"), case.lora() | {"device_target": "Ascend"}
     case.train(job, "plain", **lora | {"use_ema": True}, use_recompute=True)
     case.train(job, "offloaded", **lora | {"use_ema": True}, **OFFLOADED)
-    case.train(job, "int8", **lora, **INT8, use_recompute=True)
+    # At rank 2 the gradient of one matrix all but cancels, and bf16 alone moves what is left by 12%.
+    rounded, on_the_cpu = INT8 | {"lora_rank": 8, "use_recompute": True}, case.job("int8-on-the-cpu")
+    case.train(job, "int8", **lora | rounded)
+    case.train(on_the_cpu, "int8", **case.lora() | rounded)
     case.sample(job, "sparse", case.export, device_target="Ascend", **LATENTS, **SPARSE, **INT8)
     job.run(cards(1))
     assert "keeping attention's output in 100%" in job.said("offloaded")
     assert_same_state(state_of(job / "offloaded", STEPS), state_of(job / "plain", STEPS))
     assert logged(job / "offloaded", "loss") == pytest.approx(logged(job / "plain", "loss"), rel=1e-6)
-    assert_follows(job / "int8", cpu / "int8-lora")
+    assert_follows(job / "int8", on_the_cpu.run(alone) / "int8")
     assert relative_error(latents_in(job / "sparse"), latents_in(cpu / "sparse")) < 0.05
 
 

@@ -127,7 +127,7 @@ def test_a_rows_image_is_its_reference(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("p.json", '[{"caption": "a", "control_video_path": "b.mp4"}]', "Row 1 .* sets control_video_path"),
+        ("p.json", '[{"caption": "a", "control_image_path": "b.png"}]', "Row 1 .* sets control_image_path"),
         ("p.json", '[{"caption": "a", "video_path": "b.mp4"}]', "Row 1 .* sets video_path"),
         ("p.csv", "prompt,lora_path\na,b", "Row 2 .* sets lora_path"),
         ("p.json", '[{"caption": "a", "height": 32}]', "only one of height and width"),
