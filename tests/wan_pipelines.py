@@ -16,6 +16,7 @@ from tests.reference.weights import make_weight
 CHANNELS, TEXT_WIDTH, CLIP_WIDTH, WIDTH = 4, 32, 24, 36
 TRANSFORMER = {"num_attention_heads": 2, "attention_head_dim": 18, "ffn_dim": 48, "freq_dim": 32, "num_layers": 2}
 TRANSFORMER |= {"in_channels": CHANNELS, "out_channels": CHANNELS, "text_dim": TEXT_WIDTH}
+VACE = TRANSFORMER | {"num_layers": 3, "vace_layers": [0, 2], "vace_in_channels": 2 * CHANNELS + 64}
 VAE = {"base_dim": 4, "z_dim": CHANNELS, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 1}
 VAE |= {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [0.5, 1.5, 0.8, 1.2]}
 VAE_2_2 = VAE | {"decoder_base_dim": 6, "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
@@ -58,14 +59,19 @@ def scheduler_of(shift):
 
 
 def build(kind):
-    """`kind` is t2v, i2v (2.1, with CLIP), ti2v (the 5B) or experts (2.2's image to video)."""
+    """`kind` is t2v, i2v or flf2v (2.1, with CLIP), ti2v (the 5B), experts (2.2's i2v), vace or vace-experts."""
     characters = string.ascii_lowercase + " ,&一只猫在跑" + SHAKY_CAMERA + NEGATIVE_PROMPT
     tokenizer = tokenizer_of(characters, tokenizers.pre_tokenizers.Split(tokenizers.Regex("."), "isolated"))
     parts = {"tokenizer": tokenizer, "text_encoder": text_encoder_of(tokenizer), "scheduler": scheduler_of(3.0)}
     parts["vae"] = filled(diffusers.AutoencoderKLWan(**VAE_2_2 if kind == "ti2v" else VAE))
-    fields = TRANSFORMER | ({"in_channels": 2 * CHANNELS + 4} if kind in ("i2v", "experts") else {})
-    if kind == "i2v":
+    if kind.startswith("vace"):
+        networks = [filled(diffusers.WanVACETransformer3DModel(**VACE), seed) for seed in (0, 1)]
+        second = {"transformer_2": networks[1], "boundary_ratio": 0.8} if kind == "vace-experts" else {}
+        return diffusers.WanVACEPipeline(**parts, transformer=networks[0], **second)
+    fields = TRANSFORMER | ({"in_channels": 2 * CHANNELS + 4} if kind in ("i2v", "flf2v", "experts") else {})
+    if kind in ("i2v", "flf2v"):
         fields |= {"image_dim": CLIP_WIDTH, "added_kv_proj_dim": WIDTH}
+        fields |= {"pos_embed_seq_len": 20} if kind == "flf2v" else {}
         sizes = {"hidden_size": CLIP_WIDTH, "intermediate_size": 40, "num_hidden_layers": 3}
         sizes |= {"num_attention_heads": 2, "patch_size": 4}
         clip = transformers.CLIPVisionConfig(**sizes, image_size=12, projection_dim=8, hidden_act="gelu")

@@ -25,6 +25,13 @@ class StagedDenoiser(Denoiser):
     @abstractmethod
     def head(self, tokens: Tensor, for_head: Any) -> Tensor: ...
 
+    def read_by(self, place: int, tokens: Any) -> Tensor:
+        """A network of several streams keeps them all in `tokens`, and says which one each of its units reads."""
+        return tokens
+
+    def written_by(self, place: int, result: Tensor, tokens: Any) -> Any:
+        return result
+
     def finish(self, tokens: Tensor, noisy: Tensor, timestep: Tensor, *conditions: Tensor) -> Tensor:
         """The head in a graph of its own. The compiler drops all of `embed` that it does not need."""
         return self.head(tokens, self.embed(noisy, timestep, conditions)[2])
@@ -50,11 +57,14 @@ class SparseDenoiser(nn.Cell):
         super().__init__(auto_prefix=False)
         blocks = denoiser.network.units()
         attend, key = SparseAttention(blocks[0].attention(), layout, sparsity), uuid.uuid4().hex
+        # Only blocks with the same parameters can share a graph.
+        sparse = [_SparseBlock(block, attend, f"{key} {len(list(block.get_parameters()))}") for block in blocks]
         self.denoiser = denoiser
-        self.blocks = nn.CellList([_SparseBlock(block, attend, key) for block in blocks], auto_prefix=False)
+        self.blocks = nn.CellList(sparse, auto_prefix=False)
 
     def construct(self, noisy: Tensor, timestep: Tensor, *conditions: Tensor) -> Tensor:
         tokens, for_blocks, for_head = self.denoiser.embed(noisy, timestep, conditions)
-        for block in self.blocks:
-            tokens = block(tokens, *for_blocks)
+        for place in range(len(self.blocks)):
+            result = self.blocks[place](self.denoiser.read_by(place, tokens), *for_blocks)
+            tokens = self.denoiser.written_by(place, result, tokens)
         return self.denoiser.head(tokens, for_head)

@@ -1,6 +1,6 @@
 """Low-rank adapters on linear layers, for training. Sampling merges them into the weights instead."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn
@@ -12,6 +12,7 @@ from mindone_opensora.layers.linear import Linear
 from mindone_opensora.layers.parameter import ZEROS, named_parameters, uniform
 
 _INSIDE_AN_ADAPTER = ".adapters."
+Reach = Callable[[str], bool]  # of a layer's path: whether its block gets adapters
 
 
 class LowRank(nn.Cell):
@@ -78,12 +79,12 @@ def block_layers(network: nn.Cell) -> dict[str, tuple[str, Linear]]:
     return found
 
 
-def _adapted_layers(network: nn.Cell, ranks: Mapping[str, int]) -> Iterator[tuple[str, Linear, int]]:
+def _adapted_layers(network: nn.Cell, ranks: Mapping[str, int], reaches: Reach) -> Iterator[tuple[str, Linear, int]]:
     """Those whose path ends in a target, with its rank.
 
-    Blocks share one compiled graph, so a target must select the same layers in all of them.
+    Blocks share one compiled graph, so a target must select the same layers in all that it reaches.
     """
-    layers = block_layers(network)
+    layers = {path: each for path, each in block_layers(network).items() if reaches(path)}
     known = list(dict.fromkeys(place for place, _ in layers.values()))
     for target in ranks:
         if not any(_ends_in(place, target) for place in known):
@@ -98,7 +99,12 @@ def _ends_in(path: str, target: str) -> bool:
 
 
 def attach(
-    network: nn.Cell, ranks: Mapping[str, int], alpha: float, kernels: Kernels, switched: bool = False
+    network: nn.Cell,
+    ranks: Mapping[str, int],
+    alpha: float,
+    kernels: Kernels,
+    switched: bool = False,
+    reaches: Reach = bool,
 ) -> Adapters:
     """Freeze the network and add a set of adapters that change nothing yet. Call it before anything is compiled.
 
@@ -108,7 +114,7 @@ def attach(
         parameter.requires_grad = False
     gate = Parameter(from_array(np.ones(1), kernels.dtype), requires_grad=False) if switched else None
     layers = {}
-    for path, layer, rank in _adapted_layers(network, ranks):
+    for path, layer, rank in _adapted_layers(network, ranks, reaches):
         layers[path] = LowRank(layer, rank, alpha / rank, gate, kernels)
         layer.adapters = nn.CellList([*(layer.adapters or ()), layers[path]])
     for name, parameter in named_parameters(network).items():

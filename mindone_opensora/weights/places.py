@@ -28,6 +28,7 @@ _NAMES_WEIGHTS = re.compile(r"(ckpt|lora|model|encoder|name_or)_path(_2)?$|check
 _NAMES_A_PLACE = re.compile(
     r"(path|folder|dir|root|file|list|checkpoint)(_2)?$|^(weights|latents|resume|from_pretrained)$"
 )
+_JOINS_PLACES = re.compile(r"^(reference_path|video|mask)$|_images?$")  # with `;`
 _NEVER_EXPORTED = re.compile(r"_?name_or_path|(use_auth_|hf_|hub_|access_)?token|api_key|password")
 _PRIVATE_VALUE = re.compile(r"(~\w*|\.{0,2})/.|[A-Za-z]:[\\/]|(?!hf:|modelscope:)\w+://|hf_[A-Za-z0-9]{20}")
 _FOLDERS = re.compile(r"""(?<![^\s'"(\[~])/(?:[^/\n"<>]+/)+""")
@@ -119,11 +120,13 @@ def for_display(value: Any, field: str = "") -> Any:
         return {name: for_display(each, str(name)) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [for_display(each, field) for each in value]
+    if isinstance(value, str) and _JOINS_PLACES.search(field):
+        return ";".join(map(_last_name, value.split(";")))
     if not isinstance(value, str) or not _NAMES_A_PLACE.search(field):
         return value
     if _NAMES_WEIGHTS.search(field) and _is_public(value):
         return value
-    return ";".join(map(_last_name, value.split(";") if field == "reference_path" else [value]))
+    return _last_name(value)
 
 
 def without_folders(text: str) -> str:

@@ -55,3 +55,13 @@ def test_distillation_holds_no_more_in_its_second_cycle_and_plan_knows_its_memor
     report, setup = dry_run(config, [shape] * 2), Setup.of(config, 1).keeping(Kept(attention=1))
     assert report.peaks_gib[1] < 1.02 * report.peaks_gib[0]
     assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.1)
+
+
+@pytest.mark.long
+def test_plan_knows_the_memory_of_a_vace_lora_and_its_branch_is_recomputed_block_by_block():
+    branch = {"num_layers": 4, "vace_layers": [0, 2]}
+    config, shape = sizes_only("wan/2.1-vace-1.3b-lora", transformer=branch), BatchShape(1, 81, 480, 832)
+    report = dry_run(config, [shape, shape._replace(frames=17)], kept=Kept(attention=1))
+    setup = Setup.of(config, 1).keeping(Kept(attention=1))
+    assert open_objective(config).memory([shape]).peak_gib(shape, setup) == pytest.approx(report.peak_gib, 0.1)
+    assert report.kernels["FlashAttentionScoreGrad"] == 2 * 5 * 2  # none in the first main block, before any hint

@@ -13,7 +13,7 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.families.wan.model import Wan, sampling_schedule
 from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT, RELEASES
-from mindone_opensora.families.wan.transformer import WanConfig
+from mindone_opensora.families.wan.vace import Vace
 from mindone_opensora.modeling.loading import parse_architecture
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.sampling.settings import Defaults
@@ -55,8 +55,9 @@ def test_the_shift_decides_how_many_of_40_steps_the_first_expert_runs(shift, ste
 
 
 def completed(preset, model_path, experts=1, **given):
-    architecture = parse_architecture(WanConfig, RELEASES[preset].transformer, "It")
-    defaults = Defaults(Wan, architecture, Layer("It", {}), experts, model_path)
+    model = Vace if "vace" in preset else Wan
+    architecture = parse_architecture(model.architecture_class, RELEASES[preset].transformer, "It")
+    defaults = Defaults(model, architecture, Layer("It", {}), experts, model_path)
     return defaults.under(resolve(SampleConfig, [Layer("The test", given)]))
 
 
@@ -70,6 +71,10 @@ def completed(preset, model_path, experts=1, **given):
         ("2.2-ti2v-5b", (121, 704, 1280, 24), (50, 5, 5, None, None)),
         ("2.2-t2v-a14b", (81, 720, 1280, 16), (40, 12, 4, 3, 0.875)),
         ("2.2-i2v-a14b", (81, 720, 1280, 16), (40, 5, 3.5, None, 0.9)),
+        ("2.1-flf2v-14b-720p", (81, 720, 1280, 16), (50, 16, 5, None, None)),
+        ("2.1-vace-1.3b", (81, 480, 832, 16), (50, 3, 5, None, None)),
+        ("2.1-vace-14b", (81, 720, 1280, 16), (50, 5, 5, None, None)),
+        ("2.2-vace-fun-a14b", (81, 720, 1280, 16), (50, 12, 5, None, 0.875)),
     ],
 )
 def test_each_model_has_its_makers_defaults_whatever_its_folder_says(preset, size, expected, tmp_path):
@@ -82,7 +87,8 @@ def test_each_model_has_its_makers_defaults_whatever_its_folder_says(preset, siz
     assert (int(video.num_frames), *video.image_size, video.fps) == size
     names = ("sampling_steps", "flow_shift", "guidance_scale", "guidance_scale_2", "boundary_ratio")
     assert tuple(getattr(sampling, name) for name in names) == expected
-    assert sampling.negative_prompt == ("镜头晃动，" if preset.startswith("2.1-i2v") else "") + NEGATIVE_PROMPT
+    of_the_camera = {"2.1-i2v": "镜头晃动，", "2.1-flf": "镜头切换，镜头晃动，"}.get(preset[:7], "")
+    assert sampling.negative_prompt == of_the_camera + NEGATIVE_PROMPT
 
 
 def test_what_the_user_or_the_folder_has_chosen_wins(tmp_path):

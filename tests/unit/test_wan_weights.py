@@ -24,9 +24,11 @@ from mindone_opensora.encoders import t5
 from mindone_opensora.families.wan import clip, releases, vae
 from mindone_opensora.families.wan.encoders import PromptEncoder
 from mindone_opensora.families.wan.model import Wan
+from mindone_opensora.families.wan.names import original_transformer_name
 from mindone_opensora.families.wan.options import WanTrainConfig
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
+from mindone_opensora.families.wan.vace_transformer import VaceConfig
 from mindone_opensora.layers.lora import attach
 from mindone_opensora.modeling import loading
 from mindone_opensora.sampling.experts import open_experts, with_loras
@@ -82,6 +84,10 @@ def assert_holds(source, architecture, seed=0):
         ("2.2-ti2v-5b", 4_999_787_712, 825),
         ("2.2-t2v-a14b", 14_288_491_584, 1095),
         ("2.2-i2v-a14b", 14_288_901_184, 1095),
+        ("2.1-flf2v-14b-720p", 16_395_083_584 + 514 * 1280, 1304),
+        ("2.1-vace-1.3b", 2_153_972_032, 1264),
+        ("2.1-vace-14b", 17_337_592_896, 1331),
+        ("2.2-vace-fun-a14b", 17_337_592_896, 1331),
         (vae.PRESETS["full"], 126_892_531, 194),
         (vae.PRESETS["2.2"], 704_688_668, 196),
         (t5.UMT5Config(), 5_680_910_336, 242),
@@ -91,7 +97,8 @@ def assert_holds(source, architecture, seed=0):
 )
 def test_the_full_size_networks_have_the_released_counts(architecture, values, tensors):
     if isinstance(architecture, str):
-        architecture = loading.parse_architecture(WanConfig, releases.RELEASES[architecture].transformer, "It")
+        form = VaceConfig if "vace" in architecture else WanConfig
+        architecture = loading.parse_architecture(form, releases.RELEASES[architecture].transformer, "It")
     shapes = shapes_of(architecture)
     assert (sum(map(math.prod, shapes.values())), len(shapes)) == (values, tensors)
 
@@ -102,6 +109,20 @@ def test_a_lora_covers_ten_layers_of_each_block():
         loading.build_network(architecture, kernels.PORTABLE), dict.fromkeys(Wan.lora_targets, 32), 32, kernels.PORTABLE
     )
     assert sum(map(math.prod, loading.network_shapes(adapters).values())) == 43_745_280
+
+
+def test_a_single_file_of_vace_tells_its_form_if_it_has_a_released_depth(tmp_path):
+    def opened(depth, layers):
+        architecture = VaceConfig(**dataclasses.asdict(TINY) | {"num_layers": depth}, vace_layers=layers)
+        named = {original_transformer_name(name): shape for name, shape in shapes_of(architecture).items()}
+        tensors = {f"model.diffusion_model.{name}": np.zeros(shape, np.float16) for name, shape in named.items()}
+        save_file(tensors, tmp_path / "a.sft")
+        return identify(open_weights(tmp_path / "a.sft"))
+
+    kind, config = opened(40, tuple(range(0, 40, 5)))
+    assert (kind, config["vace_layers"]) == ("WanVACETransformer3DModel", [0, 5, 10, 15, 20, 25, 30, 35])
+    with pytest.raises(UserError, match="do not tell vace_layers"):
+        opened(3, (0, 2))
 
 
 @pytest.mark.parametrize("architecture", [TINY, WITH_CLIP])

@@ -125,6 +125,9 @@ class WanAutoencoder(Autoencoder):
             strip = to_pixels(self.codec.decode_columns(latents, cuts[rank], cuts[rank + 1])[0])
         return exchange.side_by_side(strip, np.diff(cuts) * self.downscale)
 
+    def overlap(self, latent_frames: int, frames: int) -> tuple[int, int]:
+        return self.space.frames_of_first(latent_frames, frames), 0
+
     def decoding_bytes(self, height: int, width: int, ranks: int, tile_size: int | None) -> float:
         if side := tile_size or self.tile_size:
             height, width = min(height, side), min(width, side)

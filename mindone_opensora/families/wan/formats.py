@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -28,20 +29,25 @@ _ORIGINAL_FIELDS = {"in_dim": "in_channels", "out_dim": "out_channels", "num_hea
 
 def _with_all_axes(tensors: Tensors) -> Tensors:
     """GGML's own writers drop leading axes of length 1, and join the first two axes of five."""
-    tables = {n: t.reshaped((1, *t.shape)) for n, t in tensors.items() if n.endswith("_table") and len(t.shape) == 2}
-    kernel, bias = tensors["patch_embedding.weight"], tensors.get("patch_embedding.bias")
-    if len(kernel.shape) == 4 and bias and (width := math.prod(bias.shape)) and not kernel.shape[0] % width:
-        kernel = kernel.reshaped((width, kernel.shape[0] // width, *kernel.shape[1:]))
-    return tensors | tables | {"patch_embedding.weight": kernel}
+    whole = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(("_table", ".pos_embed")) and len(tensor.shape) == 2:
+            whole[name] = tensor.reshaped((1, *tensor.shape))
+        elif name.endswith("patch_embedding.weight") and len(tensor.shape) == 4:
+            bias = tensors.get(name.replace("weight", "bias"))
+            if bias and (width := math.prod(bias.shape)) and not tensor.shape[0] % width:
+                whole[name] = tensor.reshaped((width, tensor.shape[0] // width, *tensor.shape[1:]))
+    return whole
 
 
 class TransformerFormat(Format):
-    name, aliases, library = "WanTransformer3DModel", ("WanModel", "t2v", "i2v", "ti2v"), "diffusers"
+    name, library = "WanTransformer3DModel", "diffusers"
+    aliases: ClassVar[tuple[str, ...]] = ("WanModel", "t2v", "i2v", "ti2v", "flf2v")
     network, runner = f"{__package__}.transformer:WanTransformer", f"{__package__}.model:Wan"
     distilled_names = releases.DISTILLED_NAMES
     lora_layers, expert_folders = r"blocks\.\d+\.(attn[12]|ffn)\.", ("high_noise_model", "low_noise_model")
     image_layers = r"[._](norm_)?[kv]_img\.|img_emb[._]|add_[kv]_proj\.|norm_added_k\.|image_embedder[._]"
-    released, may_be_none = releases.TRANSFORMER_WITH_CLIP, ("image_dim", "added_kv_proj_dim")
+    released, may_be_none = releases.TRANSFORMER_FLF2V, ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")
     limits = {"num_layers": lambda count, _: count <= MAX_BLOCKS, "eps": lambda value, _: value > 0}
 
     def recognises(self, names: Collection[str]) -> bool:
@@ -68,12 +74,13 @@ class TransformerFormat(Format):
             "t5_model_name_or_path": folder.name_of("text_encoder"),
         }
         # In the original layout, only 2.1 keeps its one image-to-video network at the top.
-        has_clip = config.get("image_dim") or folder.settings("config.json").get("model_type") == "i2v"
+        has_clip = config.get("image_dim") or folder.settings("config.json").get("model_type") in ("i2v", "flf2v")
         return parts | ({"image_encoder_path": folder.name_of("image_encoder")} if has_clip else {})
 
     def measure(self, shapes: Shapes) -> Fields:
         patch = shapes.get("patch_embedding.weight", ())
         image = shapes.get("condition_embedder.image_embedder.norm1.weight")
+        positions = shapes.get("condition_embedder.image_embedder.pos_embed", ())
         told = measured(
             patch_size=lambda: list(patch[2:]),
             in_channels=lambda: patch[1],
@@ -87,6 +94,7 @@ class TransformerFormat(Format):
         return told | {
             "image_dim": image[0] if image else None,
             "added_kv_proj_dim": patch[0] if image and patch else None,
+            "pos_embed_seq_len": positions[-2] if len(positions) > 1 else None,
         }
 
     def complete_config(self, weights: Weights, stated: Fields) -> Fields:
@@ -114,14 +122,48 @@ class TransformerFormat(Format):
 
     def original_config(self, config: Fields) -> Fields:
         kind = "ti2v" if config["in_channels"] == releases.VAE_2_2["z_dim"] else "t2v"
+        if config["in_channels"] != config["out_channels"]:
+            kind = "flf2v" if config.get("pos_embed_seq_len") else "i2v"
         kept = ("ffn_dim", "freq_dim", "num_layers", "eps", "text_len", "text_dim", "sampling_defaults")
         return {
             "_class_name": "WanModel",
-            "model_type": kind if config["in_channels"] == config["out_channels"] else "i2v",
+            "model_type": kind,
             "dim": config["num_attention_heads"] * config["attention_head_dim"],
             **{original: config[own] for original, own in _ORIGINAL_FIELDS.items()},
             **{field: config[field] for field in kept if field in config},
         }
+
+
+class VaceFormat(TransformerFormat):
+    name, aliases = "WanVACETransformer3DModel", ("VaceWanModel", "VaceWanTransformer3DModel", "vace")
+    network, runner = f"{__package__}.vace_transformer:VaceTransformer", f"{__package__}.vace:Vace"
+    lora_layers, released = (
+        r"vace_blocks\.\d+\.",
+        releases.TRANSFORMER_FLF2V | {"vace_layers": [1], "vace_in_channels": 96},
+    )
+
+    def recognises(self, names: Collection[str]) -> bool:
+        return "vace_patch_embedding.weight" in map(naming.without_comfy_prefix, names) and super().recognises(names)
+
+    def measure(self, shapes: Shapes) -> Fields:
+        return super().measure(shapes) | measured(vace_in_channels=lambda: shapes["vace_patch_embedding.weight"][1])
+
+    def complete_config(self, weights: Weights, stated: Fields) -> Fields:
+        """No tensor says which blocks get the hints. In the released models they are evenly spaced."""
+        stated = {"vace_in_channels" if field == "vace_in_dim" else field: value for field, value in stated.items()}
+        if not (layers := stated.pop("vace_layers", None)):
+            depths = [count_blocks(name, weights.shapes) for name in ("blocks", "vace_blocks")]
+            released = (each.transformer for each in releases.RELEASES.values() if "vace_layers" in each.transformer)
+            layers = next(
+                (own["vace_layers"] for own in released if [own["num_layers"], len(own["vace_layers"])] == depths), None
+            )
+        if not layers:
+            raise untold("vace_layers", weights)
+        return super().complete_config(weights, stated) | {"vace_layers": layers}
+
+    def original_config(self, config: Fields) -> Fields:
+        own = {"_class_name": "VaceWanModel", "model_type": "vace", "vace_layers": config["vace_layers"]}
+        return super().original_config(config) | own | {"vace_in_dim": config["vace_in_channels"]}
 
 
 class VaeFormat(Format):

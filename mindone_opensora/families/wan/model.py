@@ -3,14 +3,16 @@
 import logging
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from mindspore import nn
 
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.conditioning.images import CleanFirstFrame, ImageChannels
+from mindone_opensora.conditioning.continuation import CarriedLatents
+from mindone_opensora.conditioning.image_channels import FirstAndLastFrame, ImageChannels
+from mindone_opensora.conditioning.images import CleanFirstFrame
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import LoraConfig
 from mindone_opensora.config.encoders import DecoderConfig, TextConfig
@@ -35,6 +37,7 @@ from mindone_opensora.families.wan.options import (
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.families.wan.transformer import WanConfig
 from mindone_opensora.modeling import loading
+from mindone_opensora.modeling.condition import Condition
 from mindone_opensora.modeling.diffusion import (
     Activations,
     DenoiserArchitecture,
@@ -42,30 +45,13 @@ from mindone_opensora.modeling.diffusion import (
     Source,
     Work,
 )
-from mindone_opensora.modeling.request import SampleSettings
-from mindone_opensora.modeling.start import Start
-from mindone_opensora.weights import pipeline
+from mindone_opensora.modeling.request import LAST_IMAGE, SampleSettings
 from mindone_opensora.weights.formats import Fields
 
 log = logging.getLogger(__name__)
 
 _LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
 _SHIFT_IN_MOST_FOLDERS = 3.0  # whatever the model was made for
-
-
-def _architecture(parts: PartsConfig, start: Start) -> WanConfig:
-    """That of a diffusers pipeline comes from its config.json, so that a mistake is found before any large download."""
-    if parts.model_path and not parts.pretrained_model_path and not start.resumes_whole_model:
-        part = Path(str(parts.source())).name
-        if not Folder(parts.model_path).is_original:
-            fields = pipeline.transformer_config(parts.model_path, WanConfig.kind, part)
-            return loading.parse_architecture(WanConfig, fields, f"The transformer of {parts.model_path}")
-    if found := start.architecture(WanConfig):
-        return found
-    if not parts.preset:
-        raise UserError("Neither model_path nor preset is set.", "Name a pipeline with --model_path.")
-    fields = parts.new_transformer(releases.RELEASES[parts.preset].transformer)
-    return loading.parse_architecture(WanConfig, fields, "The model section")
 
 
 def _release(architecture: DenoiserArchitecture, has_experts: bool, record: Fields) -> releases.Release:
@@ -76,6 +62,16 @@ def _release(architecture: DenoiserArchitecture, has_experts: bool, record: Fiel
 def _boundary(architecture: WanConfig, folder: Folder) -> float | None:
     usual = releases.RELEASES["2.2-i2v-a14b" if architecture.takes_image else "2.2-t2v-a14b"].boundary
     return folder.index.get("boundary_ratio") or usual
+
+
+def _expands_timesteps(architecture: WanConfig, folder: Folder, is_told: bool) -> bool:
+    has_new_vae = architecture.out_channels == releases.VAE_2_2["z_dim"]
+    return bool(folder.index.get("expand_timesteps", has_new_vae) or is_told) and not architecture.takes_image
+
+
+def _negative_prompt(architecture: WanConfig) -> str:
+    of_the_camera = releases.CUTS * bool(architecture.pos_embed_seq_len) + releases.SHAKY_CAMERA
+    return (of_the_camera if architecture.image_dim else "") + releases.NEGATIVE_PROMPT
 
 
 def sampling_schedule(sampler: str, steps: int, shift: float) -> Schedule:
@@ -91,20 +87,19 @@ class Wan(DiffusionModel):
     architecture: WanConfig
     vae: WanAutoencoder
     name, architecture_class, lora_targets, samplers = "Wan", WanConfig, _LAYERS, ("unipc", "euler")
-    sampling_options = (
+    sampling_options: ClassVar[tuple[str, ...]] = (
         *("model_path", "image_encoder_path", "flow_shift", "enable_tiling", "vae_tile_size"),
         *("ckpt_path_2", "lora_path_2", "lora_strength_2", "guidance_scale_2", "boundary_ratio"),
-        *("sparsity", "dense_share"),
+        *("sparsity", "dense_share", "loop", "condition_frame_length"),
     )
     recorded_facts = ("expert", "expand_timesteps")
-    least_guidance, follows_references = 1.0, True
+    least_guidance, follows_references, frame_step = 1.0, True, releases.FRAME_STEP
 
     def __init__(self, architecture: WanConfig, parts: PartsConfig, expand_timesteps: bool, noise: NoiseConfig) -> None:
         """`expand_timesteps` is diffusers' name for what the 5B does: it gives a first frame the time 0."""
         self.parts, self.folder, self.noise = parts, Folder(parts.model_path), noise
         has_new_vae = architecture.out_channels == releases.VAE_2_2["z_dim"]
-        expands = self.folder.index.get("expand_timesteps", has_new_vae) or expand_timesteps
-        self.expands_timesteps = bool(expands) and not architecture.takes_image
+        self.expands_timesteps = _expands_timesteps(architecture, self.folder, expand_timesteps)
         self.boundary_ratio = parts.boundary_ratio or (_boundary(architecture, self.folder) if parts.expert else None)
 
         source = parts.part("t5_model_name_or_path", self.folder.name_of("text_encoder"))
@@ -120,25 +115,31 @@ class Wan(DiffusionModel):
         elif parts.image_encoder_path:
             raise UserError("image_encoder_path is set, and this model has no image encoder.", "Unset it.")
         super().__init__(architecture, PromptEncoder(text, architecture.text_len, self.folder), WanAutoencoder(decoder))
-        if architecture.takes_image:
-            self.conditions = [ImageChannels(self.vae, architecture.in_channels - 2 * architecture.out_channels, clip)]
-        elif self.expands_timesteps:
-            self.conditions = [CleanFirstFrame(self.vae, noise.first_frame_probability)]
+        self.conditions = self._conditions(clip)
 
-    @classmethod
-    def for_training(cls, config: WanTrainConfig, start: Start) -> "Wan":
-        parts = config.model
-        if not parts.expert and parts.preset and releases.RELEASES[parts.preset].boundary:
-            raise UserError(f"{parts.preset} has two experts.", "Pass --expert both, high or low.")
-        model = cls(_architecture(parts, start), parts, parts.preset == "2.2-ti2v-5b", config.noise)
-        if config.noise.first_frame_probability and not model.expands_timesteps:
+    def _conditions(self, clip: ImageEncoder | None) -> list[Condition]:
+        sizes, noise = self.architecture, self.noise
+        marks = sizes.in_channels - 2 * sizes.out_channels
+        if not sizes.takes_image:
+            opening = [CleanFirstFrame(self.vae, noise.first_frame_probability)] if self.expands_timesteps else []
+            return [*opening, CarriedLatents(self.vae)]
+        if clip and not sizes.pos_embed_seq_len:
+            return [ImageChannels(self.vae, marks, clip)]
+        return [FirstAndLastFrame(self.vae, marks, clip, noise.last_frame_probability)]
+
+    def check_training(self, config: WanTrainConfig) -> None:
+        if config.noise.first_frame_probability and not self.expands_timesteps:
             raise UserError("first_frame_probability is for the 5B alone.", "Set it to 0.")
-        if parts.expert in ("high", "low") and config.preview.has_prompts:
+        takes_last = any(LAST_IMAGE in each.accepted and each.required for each in self.conditions)
+        if config.noise.last_frame_probability and not takes_last:
+            raise UserError("last_frame_probability is for FLF2V and 2.2's image to video alone.", "Set it to 0.")
+        if self.architecture.pos_embed_seq_len and 0 < config.noise.last_frame_probability < 1:
+            raise UserError("FLF2V is always given the last frame.", "Leave last_frame_probability out.")
+        if self.parts.expert in ("high", "low") and config.preview.has_prompts:
             log.warning(
-                "Previews run the %s-noise expert at every noise level; expert both runs the pair.", parts.expert
+                "Previews run the %s-noise expert at every noise level; expert both runs the pair.", self.parts.expert
             )
-        model._check_data(config.data)
-        return model
+        self._check_data(config.data)
 
     def _check_data(self, data: WanDataConfig) -> None:
         release = _release(self.architecture, bool(self.parts.expert), self.parts.model_dump())
@@ -178,11 +179,14 @@ class Wan(DiffusionModel):
             "sampling_steps": release.steps,
             "guidance_scale": release.guidance,
             "flow_shift": release.shift,
-            "negative_prompt": (releases.SHAKY_CAMERA if architecture.image_dim else "") + releases.NEGATIVE_PROMPT,
+            "negative_prompt": _negative_prompt(architecture),
             "t5_dtype": "auto",
             "enable_tiling": False,
         }
         usual |= {"num_frames": release.size[0], "image_size": release.size[1:], "fps": release.fps}
+        # A model that has learnt to begin with one frame gets no more. Others need two latent frames to see a motion.
+        by_frame = _expands_timesteps(architecture, folder, bool(source.record.get("expand_timesteps")))
+        usual["condition_frame_length"] = 1 if by_frame or architecture.takes_image else 2
         solver = folder.solver()
         if release is not releases.UNRELEASED and solver.get("flow_shift") == _SHIFT_IN_MOST_FOLDERS:
             del solver["flow_shift"]
@@ -235,14 +239,14 @@ class Wan(DiffusionModel):
             traffic=(58, 135),
         )
         return Activations(
-            tokens, sizes.width, sizes.num_layers, working_set, kept_by_a_block, sampling_set=12 + 4 * wide, work=work
+            tokens, sizes.width, sizes.depth, working_set, kept_by_a_block, sampling_set=12 + 4 * wide, work=work
         )
 
     def flops(self, shape: BatchShape, text_tokens: int) -> float:
         sizes, tokens = self.architecture, math.prod(self._grid(*shape[1:]))
         by_token = 6 * sizes.width + 2 * sizes.ffn_dim + 2 * (tokens + sizes.text_len)
         by_block = sizes.width * (tokens * by_token + 2 * sizes.text_len * sizes.width)
-        return 3 * 2 * sizes.num_layers * shape.samples * by_block
+        return 3 * 2 * sizes.depth * shape.samples * by_block
 
     def denoiser(self, network: nn.Cell, shape: Shape, sampling: bool) -> WanDenoiser:
         return WanDenoiser(network, self.expands_timesteps if sampling else self.noise.first_frame_probability > 0)

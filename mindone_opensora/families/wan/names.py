@@ -27,6 +27,7 @@ _OUTSIDE_BLOCKS = {
             "img_emb.proj.1": "image_embedder.ff.net.0.proj",
             "img_emb.proj.3": "image_embedder.ff.net.2",
             "img_emb.proj.4": "image_embedder.norm2",
+            "img_emb.emb_pos": "image_embedder.pos_embed",
         }.items()
     },
 }
@@ -34,7 +35,9 @@ _IN_BLOCKS = {
     **{"self_attn": "attn1", "cross_attn": "attn2", "q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"},
     **{"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"},
     **{"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "modulation": "scale_shift_table", "norm3": "norm2"},
+    **{"before_proj": "proj_in", "after_proj": "proj_out"},
 }
+_BLOCKS = ("blocks.", "vace_blocks.")
 
 
 def without_comfy_prefix(name: str) -> str:
@@ -42,11 +45,11 @@ def without_comfy_prefix(name: str) -> str:
 
 
 def transformer_name(original: str) -> str:
-    return _replaced(original, _IN_BLOCKS if original.startswith("blocks.") else _OUTSIDE_BLOCKS)
+    return _replaced(original, _IN_BLOCKS if original.startswith(_BLOCKS) else _OUTSIDE_BLOCKS)
 
 
 def original_transformer_name(name: str) -> str:
-    rules = _IN_BLOCKS if name.startswith("blocks.") else _OUTSIDE_BLOCKS
+    rules = _IN_BLOCKS if name.startswith(_BLOCKS) else _OUTSIDE_BLOCKS
     return _replaced(name, {own: original for original, own in rules.items()})
 
 

@@ -11,7 +11,7 @@ from mindone_opensora.config.buckets import MAX_BUCKET_FRAMES
 from mindone_opensora.config.data import PipelineDataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, DropoutConfig, LoraConfig
 from mindone_opensora.config.encoders import RANDOM_PREFIX, text_stand_in
-from mindone_opensora.config.section import Trait, option
+from mindone_opensora.config.section import Section, Trait, option
 from mindone_opensora.families.wan.releases import FRAME_STEP, RELEASES, preset_of
 from mindone_opensora.weights import pipeline
 from mindone_opensora.weights.expert_names import side_in_name
@@ -53,9 +53,13 @@ class PartsConfig(pipeline.PipelineConfig):
             "2.1-t2v-14b",
             "2.1-i2v-14b-480p",
             "2.1-i2v-14b-720p",
+            "2.1-flf2v-14b-720p",
+            "2.1-vace-1.3b",
+            "2.1-vace-14b",
             "2.2-ti2v-5b",
             "2.2-t2v-a14b",
             "2.2-i2v-a14b",
+            "2.2-vace-fun-a14b",
         ]
         | None
     ) = option(None, "Without model_path: the released model whose form to take.")
@@ -145,6 +149,21 @@ class NoiseConfig(DropoutConfig):
     first_frame_probability: float = option(
         0.0, "For the 5B: the share of clips whose first frame is given, as in image to video.", ge=0, le=1
     )
+    last_frame_probability: float = option(
+        0.0, "For 2.2's image to video: the share of clips whose last frame is given too.", ge=0, le=1
+    )
+
+
+class BranchConfig(Section):
+    new_branch_layers: list[int] = option(
+        [], "Start a VACE branch on a plain model, with a hint after each of these blocks.", max_length=1000
+    )
+    branch_only: bool = option(True, "Train VACE's branch alone; False trains or adapts the main blocks too.")
+    made_controls: list[Literal["edges", "grey", "inpaint", "outpaint", "extend"]] = option(
+        ["edges", "grey", "inpaint", "outpaint", "extend"],
+        "Controls to make of a clip whose row names none; a step draws one. A kind may be repeated.",
+        max_length=100,
+    )
 
 
 class WanLoraConfig(LoraConfig):
@@ -166,6 +185,7 @@ class WanTrainConfig(DiffusionConfig):
     model: PartsConfig = PartsConfig()
     lora: WanLoraConfig = WanLoraConfig()
     noise: NoiseConfig = NoiseConfig()
+    branch: BranchConfig = BranchConfig()
 
     def adapters(self) -> LoraConfig:
         return self.lora

@@ -14,6 +14,7 @@ NEGATIVE_PROMPT = (
     "静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
 )
 SHAKY_CAMERA = "镜头晃动，"  # 2.1's image-to-video models put this first
+CUTS = "镜头切换，"  # and the one for a first and a last frame puts this before that
 
 TRANSFORMER_14B: Fields = {
     "patch_size": [1, 2, 2],
@@ -31,11 +32,15 @@ TRANSFORMER_14B: Fields = {
     "added_kv_proj_dim": None,
     "rope_max_seq_len": 1024,
     "text_len": 512,
+    "pos_embed_seq_len": None,
 }
 _1_3B = TRANSFORMER_14B | {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
 _5B = _1_3B | {"num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
 _I2V = TRANSFORMER_14B | {"in_channels": 36}
 TRANSFORMER_WITH_CLIP = _I2V | {"image_dim": 1280, "added_kv_proj_dim": 5120}
+TRANSFORMER_FLF2V = TRANSFORMER_WITH_CLIP | {"pos_embed_seq_len": 514}
+VACE_14B = TRANSFORMER_14B | {"vace_layers": list(range(0, 40, 5)), "vace_in_channels": 96}
+_VACE_1_3B = _1_3B | {"vace_layers": list(range(0, 30, 2)), "vace_in_channels": 96}
 
 
 class Release(NamedTuple):
@@ -56,11 +61,15 @@ RELEASES = {
     "2.1-t2v-14b": Release("Wan2.1-T2V-14B", TRANSFORMER_14B),
     "2.1-i2v-14b-480p": Release("Wan2.1-I2V-14B-480P", TRANSFORMER_WITH_CLIP, (81, 480, 832), steps=40, shift=3.0),
     "2.1-i2v-14b-720p": Release("Wan2.1-I2V-14B-720P", TRANSFORMER_WITH_CLIP, steps=40),
+    "2.1-flf2v-14b-720p": Release("Wan2.1-FLF2V-14B-720P", TRANSFORMER_FLF2V, shift=16.0),
+    "2.1-vace-1.3b": Release("Wan2.1-VACE-1.3B", _VACE_1_3B, (81, 480, 832), shift=3.0),
+    "2.1-vace-14b": Release("Wan2.1-VACE-14B", VACE_14B),
     "2.2-ti2v-5b": Release("Wan2.2-TI2V-5B", _5B, (121, 704, 1280), fps=24, side_step=32),
     "2.2-t2v-a14b": Release(
         "Wan2.2-T2V-A14B", TRANSFORMER_14B, steps=40, shift=12.0, guidance=4.0, guidance_2=3.0, boundary=0.875
     ),
     "2.2-i2v-a14b": Release("Wan2.2-I2V-A14B", _I2V, steps=40, guidance=3.5, boundary=0.9),
+    "2.2-vace-fun-a14b": Release("Wan2.2-VACE-Fun-A14B", VACE_14B, shift=12.0, boundary=0.875),
 }
 UNRELEASED = Release("", {}, (81, 480, 832))  # the defaults of diffusers' call
 # In lower case, with a space for each separator. lightx2v also publishes models that are only quantised, and many a
@@ -88,6 +97,7 @@ def _is_720p(sources: Sequence[str]) -> bool:
 def find_release(transformer: Fields, has_experts: bool, sources: Sequence[str]) -> Release:
     """The tensors do not tell one expert from the T2V-14B, nor 720P from 480P. The other arguments do."""
     alike = [each for each in RELEASES.values() if each.transformer.items() <= transformer.items()]
+    alike = [each for each in alike if "vace_layers" in each.transformer] or alike  # those are alike in more
     is_720p = _is_720p(sources)
 
     def misfit(release: Release) -> tuple[bool, bool]:

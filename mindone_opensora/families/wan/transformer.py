@@ -16,7 +16,7 @@ from mindone_opensora.layers.blocks import AttentionBlock, Tensors
 from mindone_opensora.layers.embeddings import PatchProjection, TimestepEmbedding, frequencies, unpatchify
 from mindone_opensora.layers.linear import DiffusersFeedForward, Linear
 from mindone_opensora.layers.norm import LayerNorm, RMSNorm
-from mindone_opensora.layers.parameter import normal, parameter
+from mindone_opensora.layers.parameter import ZEROS, normal, parameter
 from mindone_opensora.layers.rotary import RotatePairs, RotationTables
 from mindone_opensora.parallel.sequence import HeadSplit
 from mindone_opensora.parallel.topology import ALONE, Group
@@ -48,6 +48,7 @@ class WanConfig:
     added_kv_proj_dim: int | None = None
     rope_max_seq_len: int = 1024
     text_len: int = 512
+    pos_embed_seq_len: int | None = None  # the tokens of a first and a last image
 
     def __post_init__(self) -> None:
         sizes = (*self.patch_size, self.num_attention_heads, self.out_channels, self.ffn_dim, self.num_layers)
@@ -61,10 +62,17 @@ class WanConfig:
             self.image_dim and not self.takes_image
         ):
             raise ValueError("image_dim needs channels for an image, and added_kv_proj_dim equal to the width")
+        if self.pos_embed_seq_len and not self.image_dim:
+            raise ValueError("pos_embed_seq_len needs image_dim")
 
     @property
     def width(self) -> int:
         return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def depth(self) -> int:
+        """The blocks that a pass goes through."""
+        return self.num_layers
 
     @property
     def takes_image(self) -> bool:
@@ -230,15 +238,19 @@ class _TextEmbedder(nn.Cell):
 
 
 class _ImageEmbedder(nn.Cell):
-    def __init__(self, channels: int, width: int, kernels: Kernels) -> None:
+    def __init__(self, channels: int, width: int, positions: int | None, kernels: Kernels) -> None:
         super().__init__()
+        self.pos_embed = parameter((1, positions, channels), ms.float32, ZEROS) if positions else None
         self.norm1 = LayerNorm(channels, _in_fp32(kernels), _IMAGE_NORM_EPS)
         self.ff = DiffusersFeedForward(channels, channels, width, _in_fp32(kernels), exact=True)
         self.norm2 = LayerNorm(width, _in_fp32(kernels), _IMAGE_NORM_EPS)
         self.compute_dtype = kernels.dtype
 
     def construct(self, tokens: Tensor) -> Tensor:
-        return self.norm2(self.ff(self.norm1(tokens.astype(ms.float32)))).astype(self.compute_dtype)
+        tokens = tokens.astype(ms.float32)
+        if self.pos_embed is not None:  # diffusers gives the two images as rows of their own
+            tokens = tokens.reshape(-1, self.pos_embed.shape[1], self.pos_embed.shape[2]) + self.pos_embed
+        return self.norm2(self.ff(self.norm1(tokens))).astype(self.compute_dtype)
 
 
 class _Conditions(nn.Cell):
@@ -249,7 +261,11 @@ class _Conditions(nn.Cell):
             config.width, 6 * config.width, _in_fp32(kernels), draw=normal(0.1 * config.width**-0.5)
         )
         self.text_embedder = _TextEmbedder(config, kernels)
-        self.image_embedder = _ImageEmbedder(config.image_dim, config.width, kernels) if config.image_dim else None
+        self.image_embedder = (
+            _ImageEmbedder(config.image_dim, config.width, config.pos_embed_seq_len, kernels)
+            if config.image_dim
+            else None
+        )
 
 
 def _rotary_table(config: WanConfig) -> np.ndarray:
@@ -320,14 +336,18 @@ class WanTransformer(_Modulated):
             tokens = _add((tokens, block(_cast(tokens, self.compute_dtype), *for_blocks)))
         return self.head(tokens, for_head)
 
+    def patches(self, latents: Tensor, channels: int) -> Tensor:
+        batch, _, _, height, width = latents.shape
+        x = latents.astype(self.compute_dtype).transpose(0, 2, 1, 3, 4)
+        x = x.reshape(-1, channels, height // self.patch[1], self.patch[1], width // self.patch[2], self.patch[2])
+        return x.transpose(0, 2, 4, 1, 3, 5).reshape(batch, -1, channels * self.patch[1] * self.patch[2])
+
     def embed(
         self, latents: Tensor, times: Tensor, text: Tensor, image: Tensor | None, choice: Tensor | None
     ) -> tuple[Tensor, Tensors, Any]:
         batch, _, frames, height, width = latents.shape
         rows, columns = height // self.patch[1], width // self.patch[2]
-        x = latents.astype(self.compute_dtype).transpose(0, 2, 1, 3, 4)
-        x = x.reshape(-1, self.in_channels, rows, self.patch[1], columns, self.patch[2]).transpose(0, 2, 4, 1, 3, 5)
-        patches = x.reshape(batch, -1, self.in_channels * self.patch[1] * self.patch[2])
+        patches = self.patches(latents, self.in_channels)
 
         embedder = self.condition_embedder
         time = embedder.time_embedder(times).reshape(batch, times.shape[1], self.width)

@@ -38,7 +38,7 @@ def ranks_in_blocks(adapters: Sequence[Weights], places: Mapping[str, str]) -> d
         layers = [layer for layer in adapted_layers(adapter) if layer in places]
         if not layers:
             raise UserError(
-                f"{adapter.origin} adapts no layer of a block, so there is nothing to continue.",
+                f"{adapter.origin} adapts no layer of a block that is trained, so there is nothing to continue.",
                 "Give it as base_lora_path.",
             )
         for layer in layers:
