@@ -3,6 +3,8 @@
 import logging
 from itertools import islice
 
+import numpy as np
+
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import DiffusionConfig
@@ -49,7 +51,9 @@ def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> Fill
         folder = store.folder / "decoded"
         for number, view in enumerate(islice(store.entries(dataset, data), decode)):
             latents = model.vae.space.normalise(draw_latents(view.moments[None], None))
-            pixels = model.vae.decode(latents[0], view.bucket[0])
+            frames = view.bucket[0]
+            beside = [clip for each in model.conditions for clip in each.pictures(view.conditions, frames, number)]
+            pixels = np.concatenate([model.vae.decode(latents[0], frames), *beside], 2)
             write_numbered(folder, number, pixels, view.fps, f"{view.name}, from frame {view.start}\n{view.caption}")
         log.info("Wrote the decoded views to %s", folder)
     return summary

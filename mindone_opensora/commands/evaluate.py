@@ -16,6 +16,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig, PreviewConfig
 from mindone_opensora.config.tools import EvaluateConfig, EvaluationConfig
 from mindone_opensora.data.losses import caption_fault
+from mindone_opensora.data.windows import opening_view
 from mindone_opensora.reports.evaluation import Result, claim_folder, write_evaluation
 from mindone_opensora.reports.shortcuts import Way
 from mindone_opensora.reports.students import Column
@@ -48,9 +49,14 @@ def _asked(first: Subject, held_out: Validation, settings: EvaluationConfig, fol
     if asked := asked_for(preview, held_out.data, objective.model):
         return asked
     dataset = objective.with_companions(held_out.dataset, held_out.data)
+    record = first.checkpoints[-1].record["recipe"]
+    usual = first.config.preview.preview_size or (int(record["num_frames"]), *record["image_size"])
+    frames, height, width = settings.preview_size or usual
     distinct = list({dataset.caption(clip): clip for clip in range(len(dataset))}.values())
     for number, clip in enumerate(distinct[:: -(-len(distinct) // _PROMPTS)]):
-        examples = [each.example(dataset, clip, folder, number) for each in objective.model.conditions if each.required]
+        view = opening_view(dataset.options_of(clip, held_out.data), (frames, height, width))
+        directing = (each for each in objective.model.conditions if each.example_share == 1)
+        examples = [each.example(dataset, clip, view, folder, number) for each in directing]
         asked.append(Asked(dataset.caption(clip), {key: files[key] for files in examples for key in files}))
     return asked
 

@@ -21,13 +21,14 @@ from mindone_opensora.config.encoders import RANDOM_PREFIX
 from mindone_opensora.config.load import changed, dump, flat_settings
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.planning.card_model import CARDS, read_card_model
 from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, choose_kept
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
 from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.training.build import has_dynamic_shapes
-from mindone_opensora.training.objectives.objective import open_objective
+from mindone_opensora.training.objectives.objective import Objective, open_objective, open_training_set
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +68,11 @@ def _largest_batch(memory: MemoryModel, setup: Setup, shapes: list[BatchShape], 
     return low
 
 
-def _setups_by_cost(given: Setup, config: TrainConfig) -> Iterator[Setup]:
+def _setups_by_cost(given: Setup, config: TrainConfig, can_stream: bool) -> Iterator[Setup]:
     """Sharding costs least time, then recomputation, splitting samples, streaming blocks, and the host's optimizer."""
     shards = [count for count in range(1, given.cards + 1 if config.splits_samples else 2) if given.cards % count == 0]
     stages = range(4 if given.cards > 1 else 1)
-    streams = list(product((False, True), repeat=2)) if config.can_stream else [(False, False)]
+    streams = list(product((False, True), repeat=2)) if can_stream else [(False, False)]
     for offload, streamed, count, recompute, stage in product((False, True), streams, shards, (False, True), stages):
         setup = Setup(given.cards, stage, recompute, count, offload, given.accumulates)
         if recompute or not any(streamed):
@@ -158,6 +159,15 @@ def _add_times(
     report["time_caveat"] = TIME_CAVEAT.format(card=times.card.title)
 
 
+def _dataset(config: TrainConfig, objective: Objective) -> Dataset | UserError | None:
+    if not (config.data.csv_path or config.data.datasets or flat_settings(config).get("prompt_path")):
+        return None
+    try:
+        return objective.with_companions(open_training_set(config), config.data)
+    except UserError as error:
+        return error
+
+
 def plan(
     given: TrainConfig,
     cards: int,
@@ -187,6 +197,7 @@ def plan(
     config = _without_downloads(given)
     objective, entries = open_objective(config), config.data.batch_shapes()
     shapes = [shape for _, sizes in entries for shape in sizes]
+    dataset = _dataset(config, objective)  # first, since the files beside its clips may add tokens
     memory = objective.memory(shapes)
     setup = Setup.of(config, cards)
     cap = cap_gib(config.runtime, card.usable_gib)
@@ -206,7 +217,9 @@ def plan(
         for row, peak in zip(rows, peaks, strict=True):
             peak += memory.unsimulated_gib
             row.update(dry_run_gib=round(peak, 1), fits=peak <= budget)
-    fitting = (s for s in _setups_by_cost(setup, config) if all(memory.peak_gib(x, s) <= budget for x in shapes))
+    can_stream = config.can_stream and isinstance(memory, DenoiserMemory) and memory.model.can_stream
+    setups = _setups_by_cost(setup, config, can_stream)
+    fitting = (s for s in setups if all(memory.peak_gib(x, s) <= budget for x in shapes))
     cheapest = next(fitting, None)
     report = {
         "cards": cards,
@@ -215,15 +228,17 @@ def plan(
         "encoders": list(memory.encoders),
         "buckets": rows,
         "fits": all(row["fits"] for row in rows),
-        "cheapest": cheapest.options(config.can_stream) if cheapest else None,
+        "cheapest": cheapest.options(can_stream) if cheapest else None,
         "recomputation": setup.kept.describe(),
         "caveat": CAVEAT,
     }
-    if times := objective.times(memory, card, has_dynamic_shapes(config, shapes)):
+    if times := objective.times(memory, card, has_dynamic_shapes(config, shapes, objective.varies_shapes)):
         _add_times(report, config, times, worst, setup)
     try:
-        if config.data.csv_path or config.data.datasets or flat_settings(config).get("prompt_path"):
-            report["job"] = job_report(config, setup, (memory.parameters, memory.trained), times)
+        if isinstance(dataset, UserError):
+            raise dataset
+        if dataset is not None:
+            report["job"] = job_report(config, dataset, setup, (memory.parameters, memory.trained), times)
     except UserError as error:  # the rest needs no table, and is often planned before there is one
         log.warning("The job's length, cache and hours are left out. %s", error)
         report["job_error"] = str(error)

@@ -11,12 +11,12 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, describe_shares
 from mindone_opensora.data.cache import distinct_captions
+from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
-from mindone_opensora.training.objectives.objective import open_training_set
 
 _CHARACTERS_IN_A_TOKEN = 4
 
@@ -32,11 +32,10 @@ def _views(items: Items) -> Counter[Shape]:
 
 def _cache_bytes(model: DiffusionModel, items: Items, has_latents: bool) -> int:
     space, most = model.vae.space, model.architecture.model_max_length
-    values = 0
+    size = 0
     for shape, count in _views(items).items() if has_latents else ():
-        sizes: list[tuple[int, ...]] = [(2, space.channels, *space.latent_size(*shape))]  # the mean and the deviation
-        sizes += [size for each in model.conditions for size in each.encoded_shapes(BatchShape(1, *shape)).values()]
-        values += count * sum(map(math.prod, sizes))
+        moments = 4 * 2 * space.channels * math.prod(space.latent_size(*shape))  # the mean and the deviation
+        size += count * (moments + sum(each.encoded_bytes(BatchShape(1, *shape)) for each in model.conditions))
     captions = distinct_captions(items)
     if model.text.settings.get("attends_to_padding"):
         tokens = most * len(captions)
@@ -44,7 +43,7 @@ def _cache_bytes(model: DiffusionModel, items: Items, has_latents: bool) -> int:
         tokens = sum(
             min(len(caption.encode(errors="replace")) // _CHARACTERS_IN_A_TOKEN + 1, most) for caption in captions
         )
-    return 4 * (values + tokens * model.architecture.caption_channels)
+    return size + 4 * tokens * model.architecture.caption_channels
 
 
 def _epoch_seconds(summary: dict[str, Any], times: DenoiserTime, setup: Setup, replicas: int) -> float:
@@ -58,11 +57,10 @@ def _epoch_seconds(summary: dict[str, Any], times: DenoiserTime, setup: Setup, r
 
 
 def job_report(
-    config: TrainConfig, setup: Setup, parameters: tuple[int, int], times: DenoiserTime | None
+    config: TrainConfig, dataset: Dataset, setup: Setup, parameters: tuple[int, int], times: DenoiserTime | None
 ) -> dict[str, Any]:
     """`parameters` are those that a checkpoint holds, and the trained ones among them."""
     data, run = config.data, config.run
-    dataset = open_training_set(config)
     replicas = setup.cards // config.parallel.sequence_parallel_shards
     group = replicas * config.optimizer.gradient_accumulation_steps
     batcher = Batcher(dataset, data, run.seed, group, FAMILIES[config.family].cost)

@@ -63,7 +63,7 @@ class Scorer:
         held_out.dataset = objective.with_companions(held_out.dataset, held_out.data)
         objective.check_settings(held_out.dataset, shapes)
         objective.check_inputs(held_out.dataset)
-        dynamic = len(set(shapes[1:])) > 1
+        dynamic = len(set(shapes[1:])) > 1 or objective.varies_shapes
         trained, self.frozen = objective.build(shapes, dynamic, ALONE)
         self.trained = {name: trained[name] for name in produced(trained)}
         self.first = next(iter(self.trained.values()))

@@ -51,15 +51,18 @@ def _shapes_vary(data: DataConfig, shapes: Sequence[BatchShape]) -> bool:
     return len(shapes) > 1 or (shapes[0].samples > 1 and not data.drop_remainder)
 
 
-def has_dynamic_shapes(config: TrainConfig, shapes: Sequence[BatchShape]) -> bool:
-    return _shapes_vary(config.data, shapes) if config.runtime.dynamic_shapes is None else config.runtime.dynamic_shapes
+def has_dynamic_shapes(config: TrainConfig, shapes: Sequence[BatchShape], vary_anyway: bool = False) -> bool:
+    chosen = config.runtime.dynamic_shapes
+    return vary_anyway or _shapes_vary(config.data, shapes) if chosen is None else chosen
 
 
-def require_one_graph(config: TrainConfig, shapes: Sequence[BatchShape], replicas: int) -> None:
+def require_one_graph(
+    config: TrainConfig, shapes: Sequence[BatchShape], replicas: int, vary_anyway: bool = False
+) -> None:
     """From stage 2 on the gradient graph holds collectives, and graphs for two shapes may order them differently."""
     runtime, stage = config.runtime, config.parallel.zero_stage
     static = runtime.dynamic_shapes is False and runtime.mode == 0
-    if static and stage >= 2 and replicas > 1 and _shapes_vary(config.data, shapes):
+    if static and stage >= 2 and replicas > 1 and (vary_anyway or _shapes_vary(config.data, shapes)):
         raise UserError(
             f"At zero_stage {stage} all ranks must run one graph, and dynamic_shapes False compiles one per shape.",
             "Leave dynamic_shapes unset, use zero_stage 0 or 1, or train on one bucket with drop_remainder and "
@@ -98,7 +101,7 @@ def build_steps(
     kept: Kept | None = None,
 ) -> dict[str, TrainStep]:
     """Set up the network, sharding, recomputation, optimizer, then the values. The dry run builds its step here too."""
-    dynamic = has_dynamic_shapes(config, shapes)
+    dynamic = has_dynamic_shapes(config, shapes, objective.varies_shapes)
     kept = kept or _kept(config, objective, shapes, topology.world.size)
     trained, frozen = objective.build(shapes, dynamic, topology.sequence)
     seat = None
@@ -237,9 +240,9 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
     if not (config.learns_from_prompts or config.data.cache_folder or in_old_files(config.data, "latent")):
         _require_room_for_batches(batcher)
     shapes = _batch_shapes(batcher)
-    require_one_graph(config, shapes, topology.replicas)
     objective, validation = open_objective(config, resumed), None
     dataset = objective.with_companions(dataset, config.data)
+    require_one_graph(config, shapes, topology.replicas, objective.varies_shapes)
     if found and not config.run.accept_changes and found.record.get("companions", {}) != dataset.companion_digests:
         raise UserError(
             f"This is not the run that wrote {found.path}: the table names other files beside its clips.",

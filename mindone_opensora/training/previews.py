@@ -23,7 +23,7 @@ from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import Generator
 from mindone_opensora.sampling.job import Job
 from mindone_opensora.sampling.prompt_files import prompt_rows
-from mindone_opensora.sampling.prompts import add_suffixes, references_of, split_paths
+from mindone_opensora.sampling.prompts import add_suffixes, files_in_cells, references_of
 from mindone_opensora.sampling.requests import numbered
 from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.weights.formats import Fields
@@ -50,10 +50,8 @@ def _in_file(path: Path) -> list[Asked]:
     asked = []
     for row in prompt_rows(path):
         cells = references_of(row, path)
-        files = {REFERENCES: images} if (images := split_paths(cells.get(REFERENCES, ""))) else {}
-        asked.append(
-            Asked(row.text, files, Layer(f"Row {row.number} of {path}", row.settings), cells.get("mask_strategy", ""))
-        )
+        settings = Layer(f"Row {row.number} of {path}", row.settings)
+        asked.append(Asked(row.text, files_in_cells(cells), settings, cells.get("mask_strategy", "")))
     return asked
 
 
@@ -62,6 +60,12 @@ def _in_lists(config: PreviewConfig, data: DataConfig, model: DiffusionModel) ->
     needs_image = any(REFERENCES in condition.required for condition in model.conditions)
     if images and not any(REFERENCES in condition.accepted for condition in model.conditions):
         raise UserError("preview_images is set, and this model takes no image.", "Unset it.")
+    others = [key for condition in model.conditions for key in condition.required if key != REFERENCES]
+    if others and prompts:
+        raise UserError(
+            f"This model needs {others[0]} with each prompt.",
+            f"Put the prompts into a table with a column {others[0]}, and name that as the file of prompts.",
+        )
     if lists := config.lists():
         prompts = filled_lines(lists[0], data.table_encoding)
         if not prompts:

@@ -12,15 +12,17 @@ import numpy as np
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import atomic_path, write_text
 from mindone_opensora.base.rng import generator
+from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.dataset import Dataset, Part
 from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.data.trigger import has_placeholder, with_trigger
+from mindone_opensora.data.windows import opening_view
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.modeling.diffusion import DiffusionModel
-from mindone_opensora.modeling.request import REFERENCES, SampleRequest
+from mindone_opensora.modeling.request import SampleRequest
 from mindone_opensora.sampling.prompt_files import prompt_rows
-from mindone_opensora.sampling.prompts import add_suffixes, references_of, split_json, split_paths
+from mindone_opensora.sampling.prompts import add_suffixes, files_in_cells, references_of, split_json
 from mindone_opensora.sampling.requests import numbered
 
 log = logging.getLogger(__name__)
@@ -36,15 +38,18 @@ class PromptSet(Dataset):
     requests: Sequence[SampleRequest] = ()
     held_out: Sequence[SampleRequest] = ()
     footage: Dataset | None = None
+    data: DataConfig | None = None  # with which that was read
     seed: int = 0
 
     def with_files(self, request: SampleRequest, model: DiffusionModel, folder: Path) -> SampleRequest:
         """Add what the model's conditions take from the request's clip, which they may write into the folder."""
-        if self.footage is None:
+        if self.footage is None or self.data is None:
             return request
+        frames, height, width = self.sizes[0].tolist()
+        view = opening_view(self.footage.options_of(request.number, self.data), (frames, height, width))
         draw, files = generator(self.seed, "examples", request.number).random(), dict[str, tuple[Path, ...]]()
         for condition in (each for each in model.conditions if draw < each.example_share):
-            files |= condition.example(self.footage, request.number, folder, request.number)
+            files |= condition.example(self.footage, request.number, view, folder, request.number)
         return numbered([request._replace(files=files)])[0]
 
     def write_held_out(self, model: DiffusionModel, output: Path) -> None:
@@ -77,8 +82,7 @@ def _in_file(path: Path, trigger_word: str | None) -> list[SampleRequest]:
             problem = "[trigger], and trigger_word is not set" if text else "no prompt"
             raise UserError(f"Row {row.number} of {path} has {problem}.", "Correct one of them.")
         text = with_trigger(text, trigger_word) if trigger_word else text
-        files = {REFERENCES: images} if (images := split_paths(cells.get(REFERENCES, ""))) else {}
-        requests.append(SampleRequest(text, (text,), files, cells.get("mask_strategy", "")))
+        requests.append(SampleRequest(text, (text,), files_in_cells(cells), cells.get("mask_strategy", "")))
     if names := dict.fromkeys(name for row in rows for name in row.settings):
         log.warning("%s sets %s, but a student learns all prompts with the run's settings.", path, ", ".join(names))
     return numbered(requests)
@@ -136,5 +140,6 @@ def open_prompt_set(config: DiffusionConfig) -> PromptSet:
         requests=requests,
         held_out=held_out,
         footage=footage,
+        data=data,
         seed=config.run.seed,
     )

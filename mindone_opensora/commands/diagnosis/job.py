@@ -25,7 +25,6 @@ from mindone_opensora.modeling.loading import AnyArchitecture
 from mindone_opensora.modeling.request import SampleSettings
 from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights.hubs import is_hub_name, locate
-from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.store import Weights
 
 MOST_TOKENS = 2600  # the CPU holds every score of attention
@@ -96,8 +95,12 @@ def block_shape(model: DiffusionModel, clip: BatchShape) -> BatchShape:
 
 
 def shallow(architecture: AnyArchitecture, layers: int) -> AnyArchitecture:
-    fields = [name for name in _DEPTH_FIELDS if name in architecture.__dataclass_fields__]
-    return dataclasses.replace(architecture, **{name: min(getattr(architecture, name), layers) for name in fields})
+    """A field whose name ends in `_layers` may also list blocks by their numbers."""
+    fields = vars(architecture)
+    depths = {name: min(fields[name], layers) for name in _DEPTH_FIELDS if name in fields}
+    lists = {name: value for name, value in fields.items() if name.endswith("_layers") and isinstance(value, tuple)}
+    shortened = {name: tuple(place for place in places if place < layers) for name, places in lists.items()}
+    return dataclasses.replace(architecture, **depths, **shortened)
 
 
 def _shapes(architecture: loading.Architecture) -> dict[str, tuple[int, ...]]:
@@ -113,11 +116,13 @@ def keep_one_block(objective: Denoising) -> None:
     model, weights = objective.model, objective.start.weights
     model.fit_to_encoders()
     objective.forget_start_loras()
-    whole, model.architecture = model.architecture, shallow(model.architecture, 1)
+    whole = model.architecture
     if weights:
         network = loading.build_network(whole, kernels.PORTABLE)
-        fitted, fresh = known_formats()[whole.kind].fit_to_model(weights, loading.network_shapes(network))
+        fitted, fresh = model.fit_start(weights, loading.network_shapes(network))
         weights = loading.completed(fitted, network, tuple(fresh), objective.seed)
+    model.architecture = shallow(whole, 1)
+    if weights:
         objective.start.weights = _part(weights, _shapes(model.architecture), weights.read)
 
 

@@ -113,7 +113,7 @@ def training_runs(config: DiffusionConfig, resumed: Fields | None) -> tuple[int,
 def sampling_runs(config: SampleConfig, folder: Path) -> tuple[int, list[Run]]:
     opened, runtime = open_generator(config), config.runtime
     model, config = opened.model, opened.defaults.under(config)
-    own = settings_of(config.sampling, config.video, model)
+    own = settings_of(config, model)
     model.architecture = job.shallow(model.architecture, 1)
     shape = trial_shape(model, BatchShape(1, *own.shape))
     settings = SampleSettings(*shape[1:], guidance=0.5)  # the mean of both halves, which magnifies no rounding

@@ -42,7 +42,8 @@ def layout_of(options: LoraConfig, model: DiffusionModel, starts: Sequence[Start
         )
         return Layout(ranks, options.lora_alpha or options.lora_rank or 0, options)
     network = loading.build_network(model.architecture, kernels.PORTABLE)
-    ranks = continuing.ranks_in_blocks(continued, {name: place for name, (place, _) in block_layers(network).items()})
+    places = {name: place for name, (place, _) in block_layers(network).items() if model.adapts(name)}
+    ranks = continuing.ranks_in_blocks(continued, places)
     rank, alpha = max(ranks.values()), abs(continued[0].config["lora_alpha"]) or 1.0
     log.info("The LoRA goes on with its own alphas, ranks (up to %d) and layers: %s.", rank, ", ".join(ranks))
     return Layout(ranks, alpha, LoraConfig(lora_rank=rank, lora_alpha=alpha, lora_targets=list(ranks)))

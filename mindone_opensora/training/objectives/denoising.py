@@ -21,6 +21,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.controls import refuse_unread
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Preserved
 from mindone_opensora.data.old_caches import OldTexts, in_old_files
@@ -48,7 +49,6 @@ from mindone_opensora.training.objectives.preservation import Preservation, chec
 from mindone_opensora.training.previews import Previews, asked_for
 from mindone_opensora.weights.distilled import recorded
 from mindone_opensora.weights.formats import Fields
-from mindone_opensora.weights.identify import known_formats
 from mindone_opensora.weights.lora import kept
 
 log = logging.getLogger(__name__)
@@ -112,8 +112,14 @@ class Denoising(Objective):
         return bool(in_cache) or (kind == "text" and in_old_files(self.config.data, kind))
 
     def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
+        columns = [column for condition in self.model.conditions for column in condition.columns]
+        refuse_unread(dataset, data, columns, self.model.name)
         found = [condition.companions(dataset, data) for condition in self.model.conditions]
         return dataclasses.replace(dataset, companions={name: each[name] for each in found for name in each})
+
+    @property
+    def varies_shapes(self) -> bool:
+        return any(condition.varies_shapes for condition in self.model.conditions)
 
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         config = self.config
@@ -165,7 +171,8 @@ class Denoising(Objective):
         model.vae.check_channels(model.vae.space.channels, model.architecture.latent_channels)
 
     def adapt(self, network: nn.Cell, kernel_set: kernels.Kernels, switched: bool = False) -> Adapters:
-        return attach(network, self.layout.ranks, self.layout.alpha, kernel_set, switched or self._preserves)
+        ranks, alpha, _ = self.layout
+        return attach(network, ranks, alpha, kernel_set, switched or self._preserves, self.model.adapts)
 
     def base_network(self, kernel_set: kernels.Kernels, sequence: Group) -> nn.Cell:
         network = loading.build_network(self.model.architecture, kernel_set, sequence)
@@ -217,7 +224,7 @@ class Denoising(Objective):
         start = loading.random_weights(self.network, self.seed)
         if pretrained:
             merged = kept.merged_into(pretrained, list(loras.merged))
-            fitted, fresh = known_formats()[model.architecture.kind].fit_to_model(merged, start.shapes)
+            fitted, fresh = model.fit_start(merged, start.shapes)
             start = loading.completed(fitted, self.network, tuple(fresh), self.seed)
         config = loading.describe_architecture(model.architecture) | recorded(self.few_steps)
         return Networks({name: Trained(loss, loss.inputs, self.network, start, config, loss.details)})

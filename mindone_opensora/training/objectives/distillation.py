@@ -105,7 +105,7 @@ class Distillation(Denoising):
 
     def _set_size(self, shape: BatchShape) -> None:
         config = self._sampling(shape)
-        self._settings: SampleSettings = settings_of(config.sampling, config.video, self.model)
+        self._settings: SampleSettings = settings_of(config, self.model)
         self._conditioning, self._negative = config.conditioning, negative_prompt_of(config.sampling, self.model)
 
     def record_at(self, typical: BatchShape) -> Fields:

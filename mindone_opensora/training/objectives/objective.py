@@ -114,6 +114,11 @@ class Objective(ABC):
         """Add the files that are to be read with each clip."""
         return dataset
 
+    @property
+    def varies_shapes(self) -> bool:
+        """Whether those files give the batches of one bucket different shapes."""
+        return False
+
     @abstractmethod
     def check_settings(self, dataset: Dataset, shapes: Sequence[BatchShape]) -> None:
         """Refuse all that can be refused before a cache is filled."""
