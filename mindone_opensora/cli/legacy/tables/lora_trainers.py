@@ -12,10 +12,12 @@ BASE_CONFIG = "wan/base"
 _PRESETS = {
     **{"t2v-1.3b": "2.1-t2v-1.3b", "t2v-14b": "2.1-t2v-14b", "t2i-14b": "2.1-t2v-14b"},
     **{"i2v-14b": "2.1-i2v-14b-480p", "t2v-a14b": "2.2-t2v-a14b", "i2v-a14b": "2.2-i2v-a14b"},
+    "flf2v-14b": "2.1-flf2v-14b-720p",
 }
 _LAYERS = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2"}
 _ENCODERS = {"t5": "t5_model_name_or_path", "vae": "vae_checkpoint", "clip": "image_encoder_path"}
 _DIFFSYNTH_SHIFT = 5
+_VACE_COLUMNS = {"vace_video", "vace_video_mask", "vace_reference_image"}
 _ATTENTION = "the device's fused attention is always used"
 _NO_ROOM = "Try --int8 True, or let `plan` name the settings with which the job fits."
 
@@ -169,19 +171,51 @@ def lora_target_modules(value: str, old: Context) -> Settings:
     return {"lora_targets": [_LAYERS.get(name.strip(), name.strip()) for name in value.split(",") if name.strip()]}
 
 
-@rule(str, "dit is not needed, and without `lora_rank` sets DiffSynth's 32; others are refused")
+def _model_names(old: Context) -> list[object]:
+    return [*map(old.values.get, NAME_THE_MODEL), *map(old.current.get, ("model_path", "preset"))]
+
+
+def _require_the_trained_part(value: str, old: Context) -> None:
+    if value not in ("dit", "vace"):
+        raise old.refusal("only the transformer or its VACE branch is trained", "Use dit or vace.")
+    if value == "dit" and any("vace" in PurePosixPath(str(name)).name.lower() for name in _model_names(old)):
+        raise old.refusal("VACE's main blocks are not trained alone", "Use vace, or --branch_only False for both.")
+
+
+@rule(str, "dit and vace are not needed; others are refused")
+def trainable_models(value: str, old: Context) -> Settings:
+    _require_the_trained_part(value, old)
+    return old.say("is not needed: the model says what is trained")
+
+
+@rule(str, "dit and vace are not needed, and without `lora_rank` set DiffSynth's 32; others are refused")
 def lora_base_model(value: str, old: Context) -> Settings:
-    if value != "dit":
-        raise old.refusal("only the transformer is adapted", "Use dit, and choose an expert with --expert.")
+    _require_the_trained_part(value, old)
     return old.say("is not needed: lora_rank asks for a LoRA") if old.current.get("lora_rank") else {"lora_rank": 32}
 
 
-@rule(str, "input_image makes all of the 5B's clips learn image to video, and is otherwise not needed")
+def _listed(value: str) -> set[str]:
+    return {name.strip() for name in value.split(",")}
+
+
+@rule(str, "not needed for video, image and VACE's columns; others are refused")
+def data_file_keys(value: str, old: Context) -> Settings:
+    if others := _listed(value) - {"video", "image", *_VACE_COLUMNS}:
+        raise old.refusal(f"no model here takes {min(others)}", "Leave it out.")
+    return old.say("is not needed: the table's header says which files a row has")
+
+
+@rule(
+    str, "input_image and end_image set `first_frame_probability` and `last_frame_probability`; VACE's are not needed"
+)
 def extra_inputs(value: str, old: Context) -> Settings:
-    if value != "input_image":
-        raise old.refusal("the model decides on its inputs", "Leave it out.")
-    names = [*map(old.values.get, NAME_THE_MODEL), *map(old.current.get, ("model_path", "preset"))]
-    options: Settings = FAMILIES["wan"].options.image_to_video_options(names)
+    if others := _listed(value) - {"input_image", "end_image", *_VACE_COLUMNS}:
+        raise old.refusal(f"no model here takes {min(others)}", "Leave it out.")
+    if "end_image" in _listed(value):
+        return {"last_frame_probability": 1}
+    if "input_image" not in _listed(value):
+        return old.say("is not needed: VACE takes all of these columns that the table has")
+    options: Settings = FAMILIES["wan"].options.image_to_video_options(_model_names(old))
     return options or old.say("has no effect, as no name of the model says TI2V")
 
 
@@ -248,18 +282,18 @@ DIFFSYNTH: Table = {
     "dataset_metadata_path": renamed("csv_path", str),
     "dataset_repeat": renamed("num_repeats", float),
     "dataset_num_workers": workers,
-    "data_file_keys": only(str, ("video", "image", "image,video"), "a row has one file", "Leave it out."),
+    "data_file_keys": data_file_keys,
     "extra_inputs": extra_inputs,
     "model_id_with_origin_paths": model_ids,
     "model_paths": model_paths,
     "max_timestep_boundary": schedule_range,
     "min_timestep_boundary": schedule_range,
-    "trainable_models": only(str, ("dit",), "only the transformer is trained", "Use dit."),
+    "trainable_models": trainable_models,
     "lora_base_model": lora_base_model,
     "lora_target_modules": lora_target_modules,
     "lora_checkpoint": renamed("initial_lora_path", str),
     "preset_lora_path": renamed("base_lora_path", str),
-    "preset_lora_model": only(str, ("dit",), "only the transformer takes LoRAs", "Use dit."),
+    "preset_lora_model": only(str, ("dit", "vace"), "only the transformer takes LoRAs", "Use dit."),
     "remove_prefix_in_ckpt": needless(str, "the files in loras/ have ComfyUI's names"),
     "use_gradient_checkpointing": renamed("use_recompute", bool),
     "use_gradient_checkpointing_offload": renamed("offload_activations", bool),
