@@ -42,11 +42,11 @@ def drawn(rng: np.random.Generator, count: int) -> torch.Tensor:
     return torch.from_numpy(normalise(np.stack(pixels)))
 
 
-def trained_vae(rng: np.random.Generator, draw: Draw = drawn) -> diffusers.AutoencoderKLWan:
+def trained_vae(rng: np.random.Generator, draw: Draw = drawn, steps: int = VAE_STEPS) -> diffusers.AutoencoderKLWan:
     vae = diffusers.AutoencoderKLWan(base_dim=8, z_dim=CHANNELS, dim_mult=[1, 2, 4, 4], num_res_blocks=1)
     optimizer = torch.optim.AdamW(vae.parameters(), betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, VAE_STEPS, pct_start=0.05, cycle_momentum=False)
-    for _ in range(VAE_STEPS):
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, steps, pct_start=0.05, cycle_momentum=False)
+    for _ in range(steps):
         video = draw(rng, 4)
         latents = vae.encode(video).latent_dist.mode()
         restored = vae.decode(latents + 0.1 * latents.std() * torch.randn_like(latents)).sample
@@ -78,14 +78,16 @@ def shorten_text(transformer: Path) -> None:
     config.write_text(json.dumps(json.loads(config.read_text()) | {"text_len": TEXT_LENGTH}))
 
 
-def make_pipeline(folder: Path, rng: np.random.Generator, layers: int = LAYERS, draw: Draw = drawn) -> None:
+def make_pipeline(
+    folder: Path, rng: np.random.Generator, layers: int = LAYERS, draw: Draw = drawn, vae_steps: int = VAE_STEPS
+) -> None:
     torch.manual_seed(0)
     tokenizer = wan_pipelines.tokenizer_of(" ".join(clips.ALL_PROMPTS).split(), tokenizers.pre_tokenizers.Whitespace())
     transformer = new_transformer(layers)
     parts = {"text_encoder": wan_pipelines.text_encoder_of(tokenizer), "scheduler": wan_pipelines.scheduler_of(3.0)}
-    diffusers.WanPipeline(tokenizer, vae=trained_vae(rng, draw), transformer=transformer, **parts).save_pretrained(
-        folder
-    )
+    diffusers.WanPipeline(
+        tokenizer, vae=trained_vae(rng, draw, vae_steps), transformer=transformer, **parts
+    ).save_pretrained(folder)
     shorten_text(folder / "transformer")
 
 
@@ -99,6 +101,10 @@ def train(folder: Path, name: str, prompts: clips.Prompts, options: str) -> None
         rng = np.random.default_rng(len(prompts))
         vague = [(pixels, VAGUE) for pixels, _ in clips.captioned_clips(prompts, 0 if prompts is WHITE else 2, rng)]
         clips.write_dataset(table.parent, [*clips.captioned_clips(prompts, 16, rng), *vague])
+    train_on(table, folder, name, options)
+
+
+def train_on(table: Path, folder: Path, name: str, options: str) -> None:
     shared = f"--family wan --image_size 32 32 --num_frames {clips.FRAMES} --target_fps {clips.FPS} --batch_size 16"
     shared += " --drop_remainder True --scheduler cosine_decay --warmup_steps 20 --betas 0.9 0.95 --use_ema False"
     shared += " --flow_shift 5 --log_interval 100 --ckpt_save_steps None --resume auto"

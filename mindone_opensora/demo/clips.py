@@ -28,7 +28,10 @@ def draw_clip(colour: str, direction: str, rng: np.random.Generator) -> np.ndarr
     heading = np.array(DIRECTIONS[direction])
     room = (SIDE - 1) / 2 - RADIUS - np.abs(heading) * TRAVEL / 2
     middle = (SIDE - 1) / 2 + rng.uniform(-room, room)
-    centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * TRAVEL * heading
+    return draw_ball(colour, middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * TRAVEL * heading)
+
+
+def draw_ball(colour: str, centres: np.ndarray) -> np.ndarray:
     distance = np.linalg.norm(np.indices((SIDE, SIDE)).transpose(1, 2, 0) - centres[:, None, None], axis=-1)
     cover = np.clip(RADIUS + 0.5 - distance, 0, 1)[..., None]
     return np.round(BACKGROUND + cover * (np.array(COLOURS[colour]) - BACKGROUND)).astype(np.uint8)
