@@ -71,6 +71,16 @@ def test_diffsynths_line(script, side, most, least):
         ),
         ("--model_id_with_origin_paths a/Wan2.2-TI2V-5B:* --extra_inputs input_image", {"first_frame_probability": 1}),
         ("--model_id_with_origin_paths a/Wan2.1-I2V-14B:* --extra_inputs input_image", {"first_frame_probability": 0}),
+        (
+            "--model_id_with_origin_paths a/Wan2.2-I2V-A14B:high_noise_model/* --extra_inputs input_image,end_image",
+            {"last_frame_probability": 1},
+        ),
+        (
+            "--model_id_with_origin_paths a/Wan2.1-VACE-1.3B:* --lora_base_model vace "
+            "--data_file_keys video,vace_video,vace_reference_image --extra_inputs vace_video,vace_reference_image",
+            {"lora_rank": 32, "branch_only": True},
+        ),
+        ("--task flf2v-14B", {"preset": "2.1-flf2v-14b-720p"}),
     ],
 )
 def test_what_a_line_leaves_unsaid_is_as_its_trainer_has_it(script, line, expected):
@@ -90,6 +100,8 @@ def test_diffsynths_files_go_to_their_options(script):
         ("--task t2v-1.3B --fp8_base", "fp8_base = True is refused"),
         ("--task t2v-1.3B --optimizer_type prodigy", "AdamW is the only optimizer"),
         ("--task t2v-1.3B-FC", "no such model"),
+        ("--model_id_with_origin_paths a/Wan2.1-VACE-1.3B:* --lora_base_model dit", "main blocks are not trained"),
+        ("--model_id_with_origin_paths a/Wan2.1-T2V-14B:* --extra_inputs camera_control", "takes camera_control"),
         ("--dit a --min_timestep 200", "only an expert trains on a part"),
         ("--task t2v-A14B --min_timestep 200 --max_timestep 800", "reaches to noise or to data"),
         ("--task t2v-1.3B --discrete_flow_shift 3 --flow_shift 5", "--flow_shift sets flow_shift to '5'"),

@@ -128,11 +128,11 @@ def test_a_rows_image_is_its_reference(tmp_path):
     ("name", "text", "cause"),
     [
         ("p.json", '[{"caption": "a", "control_image_path": "b.png"}]', "Row 1 .* sets control_image_path"),
-        ("p.json", '[{"caption": "a", "video_path": "b.mp4"}]', "Row 1 .* sets video_path"),
+        ("p.json", '[{"caption": "a", "video_path": "b.mp4", "control": "c.mp4"}]', "Row 1 .* has both a control"),
         ("p.csv", "prompt,lora_path\na,b", "Row 2 .* sets lora_path"),
         ("p.json", '[{"caption": "a", "height": 32}]', "only one of height and width"),
         ("p.json", '["a kite --w 48"]', "Row 1 .* settings --w"),
-        ("p.txt", "a --w 48 --h 32 --ei b.png", "Line 1 .* sets end_image_path"),
+        ("p.txt", "a --w 48 --h 32 --ci b.png", "Line 1 .* sets control_image_path"),
         ("p.txt", "a --d 1 --x 2", "unknown setting --x"),
         ("p.txt", "a --x 2 --d 1", "unknown setting --x"),
         ("p.txt", "a --d 1 --seed 2", "sets seed twice"),

@@ -205,9 +205,7 @@ def data_file_keys(value: str, old: Context) -> Settings:
     return old.say("is not needed: the table's header says which files a row has")
 
 
-@rule(
-    str, "input_image and end_image set `first_frame_probability` and `last_frame_probability`; VACE's are not needed"
-)
+@rule(str, "input_image and end_image are then taken from every clip; VACE's are not needed")
 def extra_inputs(value: str, old: Context) -> Settings:
     if others := _listed(value) - {"input_image", "end_image", *_VACE_COLUMNS}:
         raise old.refusal(f"no model here takes {min(others)}", "Leave it out.")
