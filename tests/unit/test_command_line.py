@@ -115,7 +115,7 @@ def test_every_count_that_costs_memory_or_time_has_a_limit():
     free = """seed train_steps log_interval ckpt_save_steps ckpt_save_epochs ckpt_max_keep val_steps val_epochs
     disc_start warmup_steps decay_steps scale_window max_skipped_updates max_bad_clips views_per_clip val_batches
     val_videos sequence_parallel_shards vae_tile_size vae_micro_batch_size guidance_channels condition_frame_length
-    align tile_size tile_frames batch_size epochs"""  # the last two are checked with the job
+    new_branch_layers align tile_size tile_frames batch_size epochs"""  # the last two are checked with the job
     fields = {name: each.field for schema in SCHEMAS for name, each in options_of(schema).items()}
     counts = {name: field for name, field in fields.items() if int in (field.annotation, *get_args(field.annotation))}
     assert {name for name, field in counts.items() if "Le(" not in repr(field.metadata)} <= set(free.split())
