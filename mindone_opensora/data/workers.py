@@ -1,4 +1,8 @@
-"""A pool of decoding processes that can be killed one by one. They are started afresh, never forked."""
+"""A pool of decoding processes that can be killed one by one. They are started afresh, never forked.
+
+MindSpore 2.10's `GeneratorDataset` only warns about a hung worker and keeps waiting, and it answers a killed worker by
+terminating the trainer without naming the sample.
+"""
 
 import logging
 import os
