@@ -66,3 +66,13 @@ def test_the_table_of_references_holds(pipe, tmp_path):
         for names, strategy in rows
     ]
     assert len({video.tobytes() for video in videos}) == 5
+
+
+@pytest.mark.long
+def test_the_example_of_directing_a_video_runs(tmp_path, monkeypatch, script):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tests").symlink_to(REPOSITORY / "tests")
+    for _, block in examples("docs/control.md"):
+        for _, command, *words in commands(block):
+            script(command, "", *words)
+    assert [len(read_clip(path)) for path in tmp_path.glob("outputs/directed/*.mp4")] == [13]
