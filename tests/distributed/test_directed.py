@@ -64,9 +64,10 @@ class Runs:
     def further(self):
         job, watched = self.job("further"), {"val_csv_path": self.table, "val_batches": 2, "num_eval_timesteps": 1}
         watched |= {"preview_prompt_path": str(self.folder / "prompts.csv"), "val_steps": STEPS}
-        self.train(job, "resumed", resume=str(checkpoint_path(self.alone / "whole", MIDWAY)), **watched, **self.cached)
+        self.train(job, "resumed", resume=str(checkpoint_path(self.alone / "whole", MIDWAY)), **watched)
         self.train(job, "lora", **self.on_the_whole(lora_rank=2))
         self.train(job, "branch", **self.on_the_whole())
+        self.train(job, "cached", **self.on_the_whole(resume=str(checkpoint_path(job.folder / "branch", MIDWAY))))
         self.sample(job, "sparse", sparsity=0.5)
         self.sample(job, "int8", int8=True)
         return job.run(jobs.alone)
@@ -89,7 +90,8 @@ def test_two_ranks_that_share_samples_with_references_and_read_a_cache_equal_one
 
 
 @long
-def test_it_resumes_bit_for_bit_with_a_cache_a_validation_and_directed_previews(runs):
+def test_it_resumes_bit_for_bit_from_a_cache_and_with_a_validation_and_directed_previews(runs):
+    assert_identical(runs.further / "cached", runs.further / "branch", first=MIDWAY + 1)
     resumed = runs.further / "resumed"
     assert_identical(resumed, runs.alone / "whole", first=MIDWAY + 1)
     assert read_clip(resumed / f"previews/step-{STEPS:08d}/000.mp4").shape == (9, 16, 48, 3)
