@@ -50,16 +50,17 @@ _REFERENCES = "reference_latents"  # [C, references, h, w]
 class ControlVideo(ContinuingCondition):
     """The input `control` has the latents of what is kept and of what is generated, and then the mask's pixels.
 
-    References come before the video's frames, the last one first. `control_scales` has a factor for each of `hints`.
+    References come before the video's frames, the last one first. `control_scales` has a factor for each hint.
     A row of a table that names no file gets a control of each kind in `made`, and a step draws one of them.
     """
 
     columns = Directions._fields
     accepted = (VIDEO, MASK, REFERENCE_IMAGES, REFERENCES, LAST_IMAGE)
 
-    def __init__(self, vae: Autoencoder, hints: int, made: Sequence[str]) -> None:
+    def __init__(self, vae: Autoencoder, count_hints: Callable[[], int], made: Sequence[str]) -> None:
+        """The hints are counted at each use, since a check may cut the network down to one block."""
         super().__init__(vae)
-        self.hints, self.made = hints, list(made)
+        self.count_hints, self.made = count_hints, list(made)
         # Of the tables that it has been shown:
         self._reference_counts: set[int] = set()
         self._makes_none = False
@@ -181,7 +182,7 @@ class ControlVideo(ContinuingCondition):
             inputs.append(self._input(latents[chosen], masks[chosen], own))
         return {
             "control": np.stack(inputs),
-            "control_scales": np.ones(self.hints, np.float32),
+            "control_scales": np.ones(self.count_hints(), np.float32),
             "latents": np.concatenate((references, drawn["latents"]), 2),
             "noise": np.concatenate((rng.standard_normal(references.shape, np.float32), drawn["noise"]), 2),
             "x_mask": np.pad(drawn["x_mask"], ((0, 0), (references.shape[2], 0)), constant_values=True),
@@ -200,10 +201,9 @@ class ControlVideo(ContinuingCondition):
     def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:
         check_files(request, settings, options.make_control)
         check_last_images(request, settings, options.loop, is_required=False)
-        if (count := np.size(options.conditioning_scale)) not in (1, self.hints):
-            raise UserError(
-                f"conditioning_scale has {count} numbers.", f"Give one, or one for each of {self.hints} blocks."
-            )
+        count, hints = np.size(options.conditioning_scale), self.count_hints()
+        if count not in (1, hints):
+            raise UserError(f"conditioning_scale has {count} numbers.", f"Give one, or one for each of {hints} blocks.")
 
     def leading_frames(self, request: SampleRequest) -> int:
         return len(request.files.get(REFERENCE_IMAGES, ()))
@@ -231,7 +231,7 @@ class ControlVideo(ContinuingCondition):
             inputs.append(self._input(self._latents(control), self._sampled(control.mask), references))
             if sources is not None:
                 sources[place, :, : len(images)] = references
-        scales = np.ones(self.hints, np.float32) * np.array(batch.options.conditioning_scale, np.float32)
+        scales = np.full(self.count_hints(), batch.options.conditioning_scale, np.float32)
         return {"control": np.stack(inputs), "control_scales": scales} | (
             {} if sources is None else {"source": sources}
         )

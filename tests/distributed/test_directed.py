@@ -17,7 +17,7 @@ from tests.directed_clips import ROWS, write_directed
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, STEPS, TOLERANCE, Job, assert_equivalent, assert_identical, logged
 from tests.no_zeros import no_zeros
-from tests.virtual_card.cards import assert_follows, cards, latents_in, needs_the_card, relative_error
+from tests.virtual_card.cards import assert_follows, cards, latents_in, needs_the_card, on_card, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("directed")]
 long = pytest.mark.long
@@ -156,3 +156,10 @@ def test_on_the_virtual_card_in_bf16_vace_and_flf2v_follow_the_cpu(runs):
     for name, folder in expected.items():
         assert_follows(card / name, folder)
     assert relative_error(latents_in(card / "sample"), latents_in(runs.alone / "sample")) < 0.05
+
+
+@long
+@needs_the_card
+def test_one_block_of_vace_passes_the_doctor_and_the_trial_of_the_fast_kernels(tmp_path):
+    printed = on_card("mindone-opensora", "doctor", "-c", "wan/tiny-vace", trial=True, XDG_CACHE_HOME=str(tmp_path))
+    assert "they passed their trial" in printed and "ok    block" in printed

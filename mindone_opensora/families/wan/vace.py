@@ -43,7 +43,7 @@ class Vace(Wan):
         if self.expands_timesteps:
             raise UserError("The 5B cannot have a VACE branch.", "Take a text-to-video model of 2.1, or 2.2's A14B.")
         self.branch = branch or BranchConfig()
-        self.control = ControlVideo(self.vae, len(architecture.vace_layers), self.branch.made_controls)
+        self.control = ControlVideo(self.vae, lambda: len(self.architecture.vace_layers), self.branch.made_controls)
         self.conditions = [self.control]
 
     def check_training(self, config: WanTrainConfig) -> None:
