@@ -113,10 +113,10 @@ def test_load_model_gives_vaces_prediction_and_with_zero_scales_the_plain_models
     plain = diffusers.WanTransformer3DModel(**tiny.TRANSFORMER | {"num_layers": 3})
     plain.load_state_dict({k: v for k, v in pair.theirs.transformer.state_dict().items() if "vace_" not in k})
     plain.save_pretrained(tmp_path)
-    unscaled = (*inputs, ms.Tensor(control), ms.Tensor(0 * SCALES))
+    without_branch, unscaled = load_model(tmp_path), (*inputs, ms.Tensor(control), ms.Tensor(0 * SCALES))
     ms.set_context(mode=ms.PYNATIVE_MODE)  # the compiler regroups sums, and so moves the last bit of either network
     try:
-        assert np.array_equal(network(*unscaled).asnumpy(), load_model(tmp_path)(*inputs).asnumpy())
+        assert np.array_equal(network(*unscaled).asnumpy(), without_branch(*inputs).asnumpy())
     finally:
         ms.set_context(mode=ms.GRAPH_MODE)
 
