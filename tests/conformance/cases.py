@@ -56,6 +56,7 @@ class Case:
 
     def config(self, **changes):
         tiny = [path for key, path in shipped_configs().items() if key.startswith(f"{self.name}/tiny")]
+        tiny.sort(key=lambda path: path.stem != "tiny-i2v")  # where a family has several, one with a condition
         layers = read_layers(tiny[0] if tiny else Path(inspect.getfile(self.schema)).with_name("tiny.yaml"))
         smaller = {k: str(ROOT / v) if k.endswith("_path") else v for k, v in SMALLER.get(self.name, {}).items()}
         buckets = {"bucket_config": BUCKETS, "views_per_clip": 1}  # the windows that a cache holds
