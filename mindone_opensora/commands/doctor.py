@@ -124,7 +124,7 @@ def _add(report: Report, result: Comparison) -> None:
 
 
 def _check_part(report: Report, config: TrainConfig, name: str, part: Part) -> None:
-    title = f"{name}, {part.size}, in {part.precision}"
+    title = f"{name}, {part.summary()}"
     if device.current() == "CPU":
         broken = [each for each, values in part.run().items() if not np.isfinite(values).all()]
         outcome = f"not finite: {listing(broken, 3)}" if broken else "its results are finite"

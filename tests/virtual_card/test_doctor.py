@@ -61,6 +61,8 @@ def test_a_job_passes(job, weights):
     assert {source for part in parts for source in part["weights"].values()} == {weights}
     assert parts[-1]["gaps"][-1]["of"].startswith("gradient of")
     assert all(0 < gap["gap"] < gap["allowed"] for gap in parts[-1]["gaps"])
+    if job == WAN:
+        assert "in fp32, decoding in bf16:" in printed
 
 
 @pytest.mark.parametrize(

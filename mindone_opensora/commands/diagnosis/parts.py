@@ -100,6 +100,9 @@ class Part(ABC):
     @abstractmethod
     def run(self) -> Results: ...
 
+    def summary(self) -> str:
+        return f"{self.size}, in {self.precision}"
+
     def precision_of(self, result: str) -> str:
         return self.precision
 
@@ -261,6 +264,10 @@ class Vae(Part):
 
     def precision_of(self, result: str) -> str:
         return kernels.resolve_precision(self.vae.decoding_precision) if result == _DECODED else self.precision
+
+    def summary(self) -> str:
+        decoding = self.precision_of(_DECODED)
+        return super().summary() + ("" if decoding == self.precision else f", decoding in {decoding}")
 
     def run(self) -> Results:
         pixels = made_up_pixels(self.shape)
