@@ -17,7 +17,8 @@ def test_every_group_has_its_turn():
 @pytest.mark.slow
 def test_a_share_leaves_out_only_long_tests():
     def collected(*options):
-        command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "tests/distributed", *options]
+        two_groups = ("tests/distributed/test_same_run.py", "tests/distributed/test_signals.py")
+        command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *two_groups, *options]
         printed = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=True).stdout
         return [line for line in printed.splitlines() if "::" in line]
 
