@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
     "model",
     [
         "cogvideox/tiny-i2v --train_resolution 9x32x48 --transform_name stretch",
-        "opensora-v1-2/tiny --depth 1 --num_frames 9 --image_size 32 48",
+        # With `sample`'s frames in a call, since their number changes the VAE's rounding.
+        "opensora-v1-2/tiny --depth 1 --num_frames 9 --image_size 32 48 --vae_micro_batch_size 4",
     ],
     ids=["cogvideox", "opensora"],
 )
