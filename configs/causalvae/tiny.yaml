@@ -3,7 +3,7 @@ config_version: 1
 family: causalvae
 
 runtime:
-  cpu_threads: 1  # more gain little here, and stall longer beside other programs
+  cpu_threads: 1  # more gain little here
 model:
   preset: tiny
 loss:

@@ -4,7 +4,7 @@ config_version: 1
 family: opensora-v1-1
 
 runtime:
-  cpu_threads: 1  # more gain little here, and stall longer beside other programs
+  cpu_threads: 1  # more gain little here
 model:
   preset: tiny
 vae:

@@ -4,7 +4,7 @@ config_version: 1
 family: opensora-vae
 
 runtime:
-  cpu_threads: 1  # more gain little here, and stall longer beside other programs
+  cpu_threads: 1  # more gain little here
 model:
   preset: tiny
   vae_2d: {block_out_channels: [16, 32, 32], norm_num_groups: 2}

@@ -4,7 +4,7 @@ config_version: 1
 family: wan
 
 runtime:
-  cpu_threads: 1  # more gain little here, and stall longer beside other programs
+  cpu_threads: 1  # more gain little here
 model:
   preset: 2.1-t2v-1.3b
   transformer:

@@ -1,8 +1,10 @@
 """Settings for the CPU: threads that do not stall beside other programs, and fast convolutions.
 
 MindSpore's threads wait for each other by yielding their core. Beside a busy program each yield gives away a whole time
-slice, in every kernel, and a small step takes thirty times as long. With the fewest threads they wait less often.
-Otherwise they are confined to the spare cores, where they mostly yield to each other; that changes no result.
+slice, in every kernel, and a small step takes thirty times as long. So the kernel threads are kept beside the
+actor threads, on the spare cores, where they mostly yield to each other.
+
+The actor threads stay free: oneDNN divides a convolution by the number of their cores, and that changes its rounding.
 """
 
 import os
@@ -17,7 +19,6 @@ import mindspore as ms
 from mindspore._c_expression import RuntimeConf
 
 _INTERVAL = 0.25  # seconds
-_WORKERS = ("ActorThread", "KernelThread")
 _calls = counter()
 _LIMIT = "ONEDNN_MAX_CPU_ISA"
 _OURS_TO_SET = platform.machine() == "x86_64" and _LIMIT not in os.environ
@@ -31,13 +32,13 @@ def _busy_seconds(cores: set[int]) -> dict[int, float]:
     return {core: count / os.sysconf("SC_CLK_TCK") for core, count in ticks.items() if core in cores}
 
 
-def _workers() -> dict[int, int]:
+def _threads(kind: str) -> dict[int, int]:
     """Return the core on which each last ran."""
     found = {}
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):  # the thread has ended
             name, _, fields = (task / "stat").read_text().partition("(")[2].rpartition(")")
-            if name.startswith(_WORKERS):
+            if name.startswith(kind):
                 found[int(task.name)] = int(fields.split()[36])
     return found
 
@@ -54,12 +55,14 @@ def _watch() -> None:
         before = busy - own, then
         busy, own, then = sum(_busy_seconds(allowed).values()), time.process_time(), time.monotonic()
         count = spare_cores(len(allowed), max(busy - own - before[0], 0) / (then - before[1]))
-        if count != len(chosen) and (workers := _workers()):
-            in_use = [core for core in workers.values() if core in allowed]
-            chosen = set(list(dict.fromkeys([*in_use, *sorted(allowed)]))[:count])
-            for thread in workers:
-                with suppress(OSError):
-                    os.sched_setaffinity(thread, chosen)
+        if count == len(chosen) == len(allowed):
+            continue
+        actors, helpers = _threads("ActorThread"), _threads("KernelThread")
+        in_use = [core for core in (*actors.values(), *helpers.values()) if core in allowed]
+        chosen = set(list(dict.fromkeys([*in_use, *sorted(allowed)]))[:count])
+        for thread in helpers:
+            with suppress(OSError):
+                os.sched_setaffinity(thread, chosen)
 
 
 def configure(count: int | None) -> None:
@@ -70,7 +73,7 @@ def configure(count: int | None) -> None:
         ms.device_context.cpu.op_tuning.threads_num(count)
     if count == 1:  # the threads that prepare kernels ahead of their launch would still yield
         os.environ.setdefault("MS_DEV_RUNTIME_CONF", "pipeline:False")
-    elif hasattr(os, "sched_getaffinity") and Path("/proc/stat").exists():
+    if hasattr(os, "sched_getaffinity") and Path("/proc/stat").exists():
         threading.Thread(target=_watch, name="cpu-threads", daemon=True).start()
 
 
