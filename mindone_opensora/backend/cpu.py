@@ -32,15 +32,18 @@ def _busy_seconds(cores: set[int]) -> dict[int, float]:
     return {core: count / os.sysconf("SC_CLK_TCK") for core, count in ticks.items() if core in cores}
 
 
-def _threads(kind: str) -> dict[int, int]:
-    """Return the core on which each last ran."""
-    found = {}
+def _threads() -> tuple[dict[int, int], dict[int, int]]:
+    """Return the actor threads and the kernel threads, with the core on which each last ran."""
+    actors, helpers = {}, {}
     for task in Path("/proc/self/task").iterdir():
         with suppress(OSError):  # the thread has ended
             name, _, fields = (task / "stat").read_text().partition("(")[2].rpartition(")")
-            if name.startswith(kind):
-                found[int(task.name)] = int(fields.split()[36])
-    return found
+            core = int(fields.split()[36])
+            if name.startswith("ActorThread"):
+                actors[int(task.name)] = core
+            elif name.startswith("KernelThread"):
+                helpers[int(task.name)] = core
+    return actors, helpers
 
 
 def spare_cores(allowed: int, used_by_others: float) -> int:
@@ -57,7 +60,7 @@ def _watch() -> None:
         count = spare_cores(len(allowed), max(busy - own - before[0], 0) / (then - before[1]))
         if count == len(chosen) == len(allowed):
             continue
-        actors, helpers = _threads("ActorThread"), _threads("KernelThread")
+        actors, helpers = _threads()
         in_use = [core for core in (*actors.values(), *helpers.values()) if core in allowed]
         chosen = set(list(dict.fromkeys([*in_use, *sorted(allowed)]))[:count])
         for thread in helpers:
