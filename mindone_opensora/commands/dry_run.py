@@ -26,7 +26,8 @@ from mindone_opensora.sampling.experts import Experts
 from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.sampling.generator import LoadingGenerator
 from mindone_opensora.training.build import build_steps
-from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
+from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.embeddings import made_up_captions
 from mindone_opensora.training.objectives.objective import open_objective
 
 

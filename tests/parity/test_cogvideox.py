@@ -26,6 +26,7 @@ from mindone_opensora.modeling.diffusion import Prompts
 from mindone_opensora.modeling.request import REFERENCES, SampleBatch, SampleRequest, SampleSettings
 from mindone_opensora.sampling.sampler import LatentSampler
 from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.embeddings import Embeddings
 from mindone_opensora.weights import lora
 from mindone_opensora.weights.identify import identify, recognise
 from mindone_opensora.weights.lora.files import read_lora
@@ -221,6 +222,7 @@ class BareDenoising(Denoising):
 
     def __init__(self, model):
         self.model, self._dynamic = model, True
+        self._embeddings = Embeddings(model, seed=0)
 
 
 def drawn_from(case, family):

@@ -30,7 +30,8 @@ from mindone_opensora.planning.setup import Kept
 from mindone_opensora.sampling.sampler import Guided, SamplingGraphs
 from mindone_opensora.training.build import has_dynamic_shapes
 from mindone_opensora.training.cached import encode_conditions
-from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
+from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.embeddings import made_up_captions
 from mindone_opensora.training.objectives.objective import Networks, Trained, open_objective
 from mindone_opensora.training.recomputation import recompute_blocks
 from mindone_opensora.training.schedule import LossScale

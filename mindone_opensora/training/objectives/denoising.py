@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from mindspore import communication, nn
+from mindspore import nn
 
-from mindone_opensora.backend import device, fast_kernels, kernels
+from mindone_opensora.backend import fast_kernels, kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.registry import FAMILIES
@@ -44,6 +44,7 @@ from mindone_opensora.planning.setup import Passes
 from mindone_opensora.sampling.few_steps import brought_by
 from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
 from mindone_opensora.training.objectives.adapting import Layout, adapted, layout_of
+from mindone_opensora.training.objectives.embeddings import Embeddings, made_up_captions
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
 from mindone_opensora.training.objectives.preservation import Preservation, check_preservation, preserved_inputs
 from mindone_opensora.training.previews import Previews, asked_for
@@ -52,13 +53,6 @@ from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.lora import kept
 
 log = logging.getLogger(__name__)
-
-SHORT_TEXT = 64  # tokens
-
-
-def made_up_captions(model: DiffusionModel, count: int, tokens: int | None = None) -> list[np.ndarray]:
-    shape = (tokens or model.architecture.model_max_length, model.architecture.caption_channels)
-    return [np.random.default_rng(0).standard_normal(shape, np.float32)] * count
 
 
 class Denoising(Objective):
@@ -76,8 +70,7 @@ class Denoising(Objective):
         self.previews: Previews | None = None
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
         self._exchange = ONE_RANK
-        self._held_out_texts: dict[str, np.ndarray] = {}
-        self._is_alone_on_cpu = device.current() == "CPU" and not communication.GlobalComm.INITED
+        self._embeddings = Embeddings(self.model, self.seed)
 
     @cached_property
     def start_loras(self) -> dict[str, StartLoras]:
@@ -237,39 +230,16 @@ class Denoising(Objective):
             return self.model.vae.moments_from_frames(batch.moments, rng)
         return batch.moments
 
-    def _texts(self, batch: LoadedBatch) -> Sequence[np.ndarray]:
-        if batch.text is None:
-            return self.model.text.embed(batch.captions)
-        for name, rows in zip(batch.names, batch.text, strict=True):
-            self.model.check_embedding(rows, f"The stored embedding of {name}")
-        return batch.text
-
-    def _text_length(self, texts: Sequence[np.ndarray]) -> int | None:
-        """With static shapes each length compiles a graph. That is worth it only for a single process on the CPU."""
-        if self._dynamic:
-            return None
-        most, longest = self.model.architecture.model_max_length, max(map(len, texts))
-        return min(most, SHORT_TEXT) if self._is_alone_on_cpu and longest <= SHORT_TEXT else most
-
-    @cached_property
-    def _empty_text(self) -> np.ndarray:
-        if self.cache and self.cache.encoder_record("text"):
-            return self.cache.empty_text()
-        return self.model.text.embed([""])[0].copy()
-
-    def _with_dropout(self, texts: Sequence[np.ndarray], batch: LoadedBatch) -> list[np.ndarray]:
-        """The draws are a stream of their own, so that the share changes no noise."""
-        draws = generator(self.seed, "captions", batch.micro.epoch, batch.micro.index).random(len(texts))
-        share = self.config.empty_caption_share()
-        return [self._empty_text if draw < share else text for text, draw in zip(texts, draws, strict=True)]
-
     def draw(self, batch: LoadedBatch, rng: np.random.Generator, held_out: bool = False) -> Batch:
         """Return the latents, the noise, the times and the denoiser's inputs. Their order is part of exact resume."""
         model, shape = self.model, batch.micro.bucket
         latents = model.vae.space.normalise(sample_latents(self._moments(batch, rng), rng))
         if added := model.latent_shape(shape)[1] - model.vae.space.latent_frames(shape[0]):
             latents = np.pad(latents, ((0, 0), (0, 0), (added, 0), (0, 0), (0, 0)), "edge")
-        texts = self._texts(batch) if held_out else self._with_dropout(self._texts(batch), batch)
+        if held_out:
+            texts = self._embeddings.of(batch)
+        else:
+            texts = self._embeddings.with_dropout(batch, self.config.empty_caption_share(), self.cache)
         given = dict(batch.conditions)
         if batch.pixels is not None:
             given["pixels"] = batch.pixels
@@ -284,9 +254,8 @@ class Denoising(Objective):
             drawn |= (
                 condition.for_validation(given, drawn, rng) if held_out else condition.for_training(given, drawn, rng)
             )
-        clips = Clips(
-            texts, self._text_length(texts), shape, batch.fps, 0 if held_out else self.config.caption_dropout()
-        )
+        length = self._embeddings.padded_length(texts, self._dynamic)
+        clips = Clips(texts, length, shape, batch.fps, 0 if held_out else self.config.caption_dropout())
         return drawn | model.training_inputs(clips, rng)
 
     def weighted(self, drawn: Batch, batch: LoadedBatch) -> Batch:
@@ -298,8 +267,9 @@ class Denoising(Objective):
         if not self._preserves:
             return inputs
         captions, stored, weights = batch.preserved or Preserved(batch.captions, batch.text, np.ones(len(batch.clips)))
-        texts = self._texts(dataclasses.replace(batch, captions=captions, text=stored))
-        clips = Clips(texts, self._text_length(texts), batch.micro.bucket, batch.fps, caption_dropout=0)
+        texts = self._embeddings.of(dataclasses.replace(batch, captions=captions, text=stored))
+        length = self._embeddings.padded_length(texts, self._dynamic)
+        clips = Clips(texts, length, batch.micro.bucket, batch.fps, caption_dropout=0)
         own_rng = generator(self.seed, "preservation", batch.micro.epoch, batch.micro.index)
         return inputs | preserved_inputs(inputs, self.model.training_inputs(clips, own_rng), weights)
 
@@ -314,19 +284,13 @@ class Denoising(Objective):
         times = np.full(len(drawn["latents"]), self.model.training_times(shape).at(share))
         return loss_inputs(self.model.process, drawn | {"timestep": times})
 
-    def _held_out(self, captions: Sequence[str]) -> list[np.ndarray]:
-        """Each is embedded once, and by itself."""
-        for caption in captions:
-            if caption not in self._held_out_texts:
-                self._held_out_texts[caption] = self.model.text.embed([caption])[0].copy()
-        return [self._held_out_texts[caption] for caption in captions]
-
     def expect_held_out(self, captions: Sequence[str]) -> None:
         if self.is_stored("text"):  # so that validation does not put T5 on the card beside the denoiser
-            self._held_out(captions)
+            self._embeddings.held_out(captions)
 
     def validation_inputs(self, batch: LoadedBatch, rng: np.random.Generator, levels: int) -> list[Batch]:
-        drawn = self.draw(dataclasses.replace(batch, text=self._held_out(batch.captions)), rng, held_out=True)
+        texts = self._embeddings.held_out(batch.captions)
+        drawn = self.draw(dataclasses.replace(batch, text=texts), rng, held_out=True)
         return [self.at_level(drawn, (level + 0.5) / levels, batch.micro.bucket) for level in range(levels)]
 
     @property

@@ -40,7 +40,8 @@ from mindone_opensora.sampling.sampler import guided, starting_point
 from mindone_opensora.sampling.settings import Defaults, negative_prompt_of, settings_of
 from mindone_opensora.training.cached import StoredTexts
 from mindone_opensora.training.objectives.adapting import adapted
-from mindone_opensora.training.objectives.denoising import Denoising, made_up_captions
+from mindone_opensora.training.objectives.denoising import Denoising
+from mindone_opensora.training.objectives.embeddings import made_up_captions
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Trained, under, with_prefix
 from mindone_opensora.training.prompt_loader import PromptBatch, PromptLoader
 from mindone_opensora.training.prompt_sets import PromptSet
