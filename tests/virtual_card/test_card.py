@@ -1,5 +1,8 @@
 """The tool is strict, catches planted faults, and shows what the product does with other chips and sizes."""
 
+import signal
+import sys
+
 import pytest
 
 from tests.virtual_card.cards import ON_THE_CARD, on_card, probe, training
@@ -80,3 +83,9 @@ def test_a_card_that_refuses_unpadded_heads_gets_a_warning_and_the_usual_kernels
     found, printed = probe("fast_kernels_or_not", options=["--narrow_attention"], trial=True)
     assert found == {"lenient": False, "passed": True}
     assert "the fast ones failed their trial" in printed and "not a multiple of 16" in printed
+
+
+def test_a_crash_names_the_native_functions_that_it_came_from():
+    program = "import ctypes; ctypes.CDLL('libascendcl.so').aclrtGetDeviceCount(None)"
+    printed = on_card(sys.executable, "-c", program, status=-signal.SIGSEGV)
+    assert "aclrtGetDeviceCount" in printed.partition("virtual card: the process crashed")[2]
