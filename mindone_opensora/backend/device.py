@@ -16,6 +16,7 @@ from mindspore._c_expression import DeviceContextManager, DeviceManagerConf, Run
 
 from mindone_opensora.backend import cpu, standins
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.host import pause_at_exit
 from mindone_opensora.config.schema import RuntimeConfig
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,9 @@ _CARD_DEFAULTS = {
     "HCCL_CONNECT_TIMEOUT": "6000",  # ranks wait for each other through long compiles,
     "HCCL_EXEC_TIMEOUT": "6000",  # and in a collective while one fills a cache or makes a preview
 }
+# MindSpore tells its callback threads to end, and does not wait for them. They notice within half a second, and one
+# that does so while its library's globals are being destroyed crashes a process that has done all of its work.
+_CALLBACK_THREAD_SECONDS = 0.7
 _spent: list[ms.Tensor] = []
 
 
@@ -107,6 +111,8 @@ def _claim(wanted: str, max_memory: str | None) -> None:
     if target == "Ascend":
         for name, value in _CARD_DEFAULTS.items():
             os.environ.setdefault(name, value)
+        if not is_simulated():
+            pause_at_exit(_CALLBACK_THREAD_SECONDS)
     if not in_use and (target == "Ascend" or target != current()):
         _set_device(target)
     description = f"{target} (virtual card)" if label() else target

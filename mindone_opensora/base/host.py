@@ -1,5 +1,6 @@
 """This process: how much memory it could have, when that is collected, and when it ends."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -44,3 +45,10 @@ def without_collection() -> Iterator[None]:
 
 def signal_when_parent_ends(number: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def pause_at_exit(seconds: float) -> None:
+    """Pause after all of Python's exit handlers, and before the destructors of native libraries."""
+    libc = ctypes.CDLL(None)
+    # C calls its handlers in reverse order, so this one is registered as late as Python can.
+    atexit.register(libc.__cxa_atexit, libc.usleep, ctypes.c_void_p(round(seconds * 1e6)), None)

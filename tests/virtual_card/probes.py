@@ -1,5 +1,6 @@
 """Programs for the card, one for each run of this script. Each prints what it found."""
 
+import ctypes
 import json
 import logging
 import math
@@ -15,7 +16,7 @@ import numpy as np
 from mindspore import nn
 
 from mindone_opensora import Pipeline, UserError
-from mindone_opensora.backend import card, device, fast_kernels, kernels
+from mindone_opensora.backend import card, device, fast_kernels, kernels, standins
 from mindone_opensora.backend.graph import Field, Graph, from_array, to_array, to_device
 from mindone_opensora.backend.kernels import flash_attention
 from mindone_opensora.cli.main import main
@@ -241,6 +242,16 @@ def one_slow_rank():
     exchange.numbers([1])
     time.sleep(5 * exchange.group.rank)
     return {"sum": float(exchange.numbers([1]).sum()), "HCCL_EXEC_TIMEOUT": os.environ["HCCL_EXEC_TIMEOUT"]}
+
+
+def threads_at_exit():
+    """A shell counts them when the C library is about to destroy MindSpore's globals."""
+    device.start(RuntimeConfig())
+    doctor.compare_compiled_operators()
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = ctypes.c_void_p
+    libc.__cxa_atexit(libc.system, ctypes.c_void_p(libc.strdup(b"grep Threads /proc/$PPID/status")), None)
+    ctypes.CDLL(standins.LIBRARY).aclrtLaunchCallback(libc.getpid, None)  # so that one thread's wait begins just now
 
 
 if __name__ == "__main__":

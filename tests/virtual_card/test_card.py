@@ -89,3 +89,7 @@ def test_a_crash_names_the_native_functions_that_it_came_from():
     program = "import ctypes; ctypes.CDLL('libascendcl.so').aclrtGetDeviceCount(None)"
     printed = on_card(sys.executable, "-c", program, status=-signal.SIGSEGV)
     assert "aclrtGetDeviceCount" in printed.partition("virtual card: the process crashed")[2]
+
+
+def test_no_thread_is_left_to_use_mindspores_globals_while_the_process_destroys_them():
+    assert probe("threads_at_exit")[1].rpartition("Threads:")[2].split() == ["1"]
