@@ -7,6 +7,7 @@ import os
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
@@ -47,8 +48,9 @@ def signal_when_parent_ends(number: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
+@cache
 def pause_at_exit(seconds: float) -> None:
-    """Pause after all of Python's exit handlers, and before the destructors of native libraries."""
+    """Pause once, after all of Python's exit handlers, and before the destructors of native libraries."""
     libc = ctypes.CDLL(None)
     # C calls its handlers in reverse order, so this one is registered as late as Python can.
     atexit.register(libc.__cxa_atexit, libc.usleep, ctypes.c_void_p(round(seconds * 1e6)), None)
