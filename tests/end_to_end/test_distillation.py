@@ -17,7 +17,6 @@ from mindone_opensora.config.load import Layer, dump, resolve_training
 from mindone_opensora.diffusion.loss import Denoiser
 from mindone_opensora.weights.model import open_model
 from mindone_opensora.weights.run import Checkpoint, checkpoint_path
-from tests import wan_pipelines
 from tests.distributed import jobs
 from tests.distributed.jobs import MIDWAY, STEPS, Job, assert_equivalent, assert_identical, logged, tensors_of
 from tests.everyday import odd_lora, pair_of_experts
@@ -162,7 +161,7 @@ def test_a_teacher_without_guidance_gives_a_new_student_nothing_to_learn(done, t
 @pytest.mark.parametrize("kind", ["i2v", "ti2v"])
 def test_image_to_video_learns_from_its_images_and_is_evaluated_after_a_move(kind, script, tmp_path, graph_mode):
     """The images are wider than the videos."""
-    wan_pipelines.saved(kind, tmp_path / "teacher")
+    pytest.importorskip("tests.wan_pipelines").saved(kind, tmp_path / "teacher")
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
         for number in range(20):
