@@ -1,4 +1,4 @@
-"""Sums, means and the softmax."""
+"""Sums, means, maxima and the softmax."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -41,6 +41,12 @@ def reduce_sum(x: AnyTensor, axes: Ints, keep: bool, dtype: Int32, out: AnyTenso
 def mean(x: AnyTensor, axes: Ints, keep: bool, dtype: Int32, out: Floats) -> None:
     require(TYPES.get(dtype) == out.dtype, "the output must have the type that is asked for")
     write(out, x.to(out.dtype).float().mean(_every_axis_if_none(x, axes), keep))
+
+
+@kernel("aclnnAmax")
+def largest(x: Floats, axes: Ints, keep: bool, out: Floats) -> None:
+    same_type(x, out)
+    write(out, x.amax(_every_axis_if_none(x, axes), keep))
 
 
 @kernel("ReduceSum")
