@@ -13,8 +13,10 @@ from safetensors.numpy import load_file
 from mindone_opensora import Pipeline, UserError, load_model
 from mindone_opensora.backend.graph import Graph
 from mindone_opensora.commands.convert import convert
+from mindone_opensora.config.encoders import VaeConfig
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.diffusion.solvers import SOLVERS, Problem
+from mindone_opensora.families.wan.autoencoder import WanAutoencoder
 from mindone_opensora.families.wan.denoiser import WanDenoiser
 from mindone_opensora.families.wan.model import Wan, sampling_schedule
 from mindone_opensora.families.wan.releases import NEGATIVE_PROMPT
@@ -211,8 +213,10 @@ def test_the_loss_and_every_gradient(both, kind):
 
 @pytest.mark.parametrize(("kind", "tile"), [("i2v", None), ("i2v", 32), ("ti2v", None)])
 def test_the_vae_in_chunks_and_tiles(both, kind, tile):
-    """On a card it is fp32, but convolutions round their operands about as fp16 does."""
-    codec, video = both(kind).model.vae.codec, np.tanh(noise(1, 3, 13, 48, 64))
+    """In fp32 a card's convolutions round their operands about as fp16 does. By default it decodes in bf16."""
+    usual, folder = both(kind).model.vae.codec, both(kind).folder / "vae"
+    codec = WanAutoencoder(VaeConfig(vae_checkpoint=str(folder), vae_dtype="fp32")).codec if IN_BF16 else usual
+    video = np.tanh(noise(1, 3, 13, 48, 64))
     latents = noise(1, tiny.CHANNELS, 4, *(side // both(kind).model.vae.downscale for side in (48, 64)))
 
     @torch.no_grad()
@@ -222,9 +226,12 @@ def test_the_vae_in_chunks_and_tiles(both, kind, tile):
         pixels, codes = tensors(dtype, video, latents)
         return {"moments": vae.encode(pixels).latent_dist.parameters, "video": vae.decode(codes).sample.clamp(-1, 1)}
 
-    expected = expected_results(both_ways, tiny.build(kind).vae, both(kind).folder / "vae", torch.float16)
-    assert_close(codec.encode(video, tile), expected["moments"])
+    expected = expected_results(both_ways, tiny.build(kind).vae, folder, torch.float16)
+    assert_close(usual.encode(video, tile), expected["moments"])
     assert_close(codec.decode(latents, tile).clip(-1, 1), expected["video"])
+    if IN_BF16:
+        expected = expected_results(both_ways, tiny.build(kind).vae, folder)
+        assert_close(usual.decode(latents, tile).clip(-1, 1), expected["video"])
 
 
 def test_the_new_vae_has_tiles_too(both):
