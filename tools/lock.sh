@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Writes constraints.txt from pyproject.toml. It needs uv, and keeps the present versions unless given `--upgrade`.
+# Most Ascend hosts have aarch64 processors. This command checks that every dependency has a wheel for them:
+#   uv pip compile pyproject.toml --python-version 3.11 --python-platform aarch64-manylinux_2_28 --only-binary :all:
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # MindSpore must match the host's CANN, and PyTorch's build its processor, so neither is pinned here.
