@@ -1,6 +1,7 @@
 """The boundary between named host arrays and a graph's positional tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -11,6 +12,8 @@ from mindspore.common.initializer import initializer
 
 from mindone_opensora.backend import device, interrupts, transfers
 from mindone_opensora.backend.compile_cache import CompileCache, cached_compilation
+from mindone_opensora.base import pulse
+from mindone_opensora.base.stopwatch import spent_on
 from mindone_opensora.base.waiting import note_compilation
 
 Batch = dict[str, np.ndarray]
@@ -142,11 +145,13 @@ class Graph:
         inputs = [_as_tensor(batch[field.name], field.dtype) for field in self.fields]
         interrupts.raise_if_interrupted()
         device.free_spent()
-        if (key := () if self.dynamic else tuple(lengths.values())) not in self._compiled:
-            note_compilation(self.title and (f"{self.title} for another size" if self._compiled else self.title))
-            self._compiled.add(key)
-        if self.cache:
-            cache, self.cache = self.cache, None
-            with cached_compilation(cache, self.dynamic or lengths):
-                return self.cell(*inputs)
-        return self.cell(*inputs)
+        pulse.note_launch((id(self), *lengths.values()))
+        with spent_on("graph"), ExitStack() as stack:
+            if (key := () if self.dynamic else tuple(lengths.values())) not in self._compiled:
+                note_compilation(self.title and (f"{self.title} for another size" if self._compiled else self.title))
+                stack.enter_context(pulse.working(f"Compiling {self.title or 'a graph'}", compiles=True))
+                self._compiled.add(key)
+            if self.cache:
+                cache, self.cache = self.cache, None
+                stack.enter_context(cached_compilation(cache, self.dynamic or lengths))
+            return self.cell(*inputs)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mindone_opensora.backend import device
+from mindone_opensora.base import pulse
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def profiled(steps: Iterable[Step], count: int, folder: Path) -> Iterator[Step]:
         activities.append(ProfilerActivity.NPU)
     remaining = iter(steps)
     yield from islice(remaining, min(SKIPPED_STEPS, count - 1))
-    with profile(activities=activities, on_trace_ready=tensorboard_trace_handler(str(folder))) as recording:
+    handler = tensorboard_trace_handler(str(folder))
+    with pulse.working("Recording a profile"), profile(activities=activities, on_trace_ready=handler) as recording:
         yield from islice(remaining, RECORDED_STEPS)
         recording.step()
     log.info("Wrote a profile to %s", folder)

@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mindone_opensora.base import pulse
+
 log = logging.getLogger(__name__)
 
 _PATIENCE = 4.0  # seconds
@@ -18,12 +20,13 @@ _compilations = 0
 
 @contextmanager
 def doing(work: str) -> Iterator[None]:
-    """Name the block's work once it has taken a few seconds."""
+    """Name the block's work once it has taken a few seconds. However long it takes, the rank is not stuck."""
     timer = threading.Timer(_PATIENCE, log.info, ("%s...", work))
     timer.daemon = True
     timer.start()
     try:
-        yield
+        with pulse.working(work):
+            yield
     finally:
         timer.cancel()
 
@@ -44,6 +47,7 @@ class ProgressBar(tqdm):
         super().__init__(**options)
 
     def update(self, n: float | None = 1) -> bool | None:
+        pulse.note()
         if self._seen == _compilations or self.disable:
             return super().update(n)
         self._seen = _compilations

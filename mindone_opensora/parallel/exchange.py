@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Tensor, communication, nn
 
 from mindone_opensora.backend.graph import Field, Graph, to_array
+from mindone_opensora.base import pulse
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.stopwatch import spent_on
 from mindone_opensora.parallel.collectives import all_gather
 from mindone_opensora.parallel.topology import ALONE, Group
 from mindone_opensora.parallel.watchdog import SharedError
@@ -32,13 +34,19 @@ class Exchange:
     def _gather_any(self) -> Graph:
         return Graph(all_gather(self.group), [Field("x", "float32", ("N",))])
 
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        with spent_on("waiting"), pulse.meeting(self.group.name == communication.GlobalComm.WORLD_COMM_GROUP):
+            yield
+
     def numbers(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Every rank's values, as fp32 [ranks, len(values)]."""
         if self.group.size == 1:
             return np.array([values], np.float32)
         message = np.zeros((1, _WIDTH), np.float32)
         message[0, : len(values)] = values
-        return to_array(self._gather(Tensor(message)))[:, : len(values)]
+        with self._meeting():
+            return to_array(self._gather(Tensor(message)))[:, : len(values)]
 
     def texts(self, text: str) -> list[str]:
         if self.group.size == 1:
@@ -60,7 +68,8 @@ class Exchange:
 
     def arrays(self, own: np.ndarray) -> np.ndarray:
         """Every rank's array of this shape, as fp32 [ranks, ...]."""
-        return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape)
+        with self._meeting():
+            return to_array(self._gather_any({"x": own.reshape(-1)})).reshape(-1, *own.shape)
 
     def side_by_side(self, own: np.ndarray, widths: Sequence[int] | np.ndarray) -> np.ndarray:
         """Join every rank's strip of uint8 [T, H, width, 3]. A pixel travels as one whole number, which fp32 holds."""

@@ -16,6 +16,7 @@ from typing import Any
 from mindone_opensora.backend import device
 from mindone_opensora.backend.interrupts import collecting_stop_requests
 from mindone_opensora.backend.profiler import profiled
+from mindone_opensora.base import pulse
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
@@ -115,7 +116,7 @@ class Trainer:
         settings, topology, progress, saved_at = self.config.run, self.topology, self.progress, time.monotonic()
         if settings.profile and topology.is_rank_zero:
             updates = profiled(updates, progress.last_step - progress.step, self.output / "profile")
-        for update in updates:
+        for update in pulse.steps(updates):
             entry = self.train_once(batches, skipped)
             progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
             overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
@@ -165,6 +166,7 @@ class Trainer:
                     for step in due.values():
                         step.accumulate(step.trained.inputs_for(number, prepared.inputs))
         self.can_save = False
+        pulse.note_launch()
         with naming_the_bucket(batch):
             outcomes = {name: step.update(rates[name]) for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
