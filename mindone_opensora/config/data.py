@@ -131,6 +131,9 @@ class DataConfig(DatasetOptions, TableConfig):
     cache_folder: str | None = option(
         None, "Train from the embeddings and latents that `cache` stored here.", Trait.NOTED
     )
+    cache_dtype: Literal["half", "fp32"] = option(
+        "half", "Precision of a cache's entries; half keeps fp32 for those that it would harm.", Trait.NOTED
+    )
     text_embed_folder: str | None = option(None, "Read embeddings from the old port's .npz files in this folder.")
     vae_latent_folder: str | None = option(
         None, "Read per-frame latents from the old port's .npz files in this folder."
