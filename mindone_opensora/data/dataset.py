@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import USUAL, Details, Directions
 from mindone_opensora.data.table import clip_file, labelled, locate
@@ -19,6 +20,7 @@ from mindone_opensora.data.trigger import as_class
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
+from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
 
 _DIGEST_ROWS = 10_000
@@ -107,6 +109,27 @@ class Dataset:
 
     def path(self, clip: int) -> Path:
         return locate(self.root, self.names[clip])
+
+    def address(self, clip: int) -> str:
+        return str(self.path(clip))
+
+    def stamp(self, clip: int) -> str | None:
+        """Return a text that changes with the bytes of the clip's file, or None if that is missing."""
+        return stamp(self.path(clip))
+
+    def stamps(self, clips: Sequence[int]) -> list[str | None]:
+        """Return the stamps of many clips, with few requests to a server."""
+        return [self.stamp(clip) for clip in clips]
+
+    def content_digest(self, clip: int) -> str | None:
+        """Return the SHA-256 of the clip's file wherever it lies, or None if that cannot be read."""
+        path = self.path(clip)
+        try:
+            if os.path.isdir(path):
+                return value_digest([file_digest(frame) for frame in frame_files(path)])
+            return file_digest(path) if os.path.isfile(path) else None
+        except OSError:
+            return None
 
     def file(self, clip: int) -> ClipFile:
         if clip in self.leaders:
