@@ -9,6 +9,7 @@ import pytest
 
 from tests import shares
 from tests.flags import overridden
+from tests.object_storage import proxy, storage  # noqa: F401
 from tests.reference_cases import IN_BF16
 
 os.environ.setdefault("GLOG_v", "3")

@@ -45,3 +45,15 @@ def overlay(*requirements):
         subprocess.run([sys.executable, *PIP_INSTALL, "--no-deps", "--target", folder, *requirements], check=True)
 
     return _made_once(("overlay", requirements), install)
+
+
+def conda_package(requirement):
+    """A folder with a program from conda-forge in its bin/."""
+
+    def install(folder):
+        if not (manager := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)):
+            raise RuntimeError(f"This test needs {requirement}. Install micromamba, which fetches it.")
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run([manager, "create", "--yes", "--quiet", "--prefix", folder, *channel, requirement], check=True)
+
+    return _made_once(("conda", requirement), install)

@@ -9,10 +9,12 @@ import yaml
 from pydantic import ValidationError, create_model
 from pydantic.fields import FieldInfo
 
+from mindone_opensora.base.addresses import check_address, is_address
 from mindone_opensora.base.errors import UserError, suggest
 from mindone_opensora.base.registry import DEFAULTS, FAMILIES, OBJECTIVES, Registry
 from mindone_opensora.config.aliases import SIDES, STEP_REUSE, option_hint, option_named
 from mindone_opensora.config.dataset_files import read_datasets
+from mindone_opensora.config.datasets import PLACES, under_our_names
 from mindone_opensora.config.python_file import read_python_config
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.section import Section, Trait, spelt_as
@@ -22,6 +24,8 @@ from mindone_opensora.config.yaml_file import read_yaml
 _SHIPPED = Path(__file__).with_name("shipped")
 Config = TypeVar("Config", bound=Section)
 COMMAND_LINE = "The command line"
+_MAY_BE_REMOTE = (*PLACES, "val_csv_path", "val_video_folder", "cache_folder")
+_LOCAL = ("output_path", "resume", "dataset_config", "data_root", "text_embed_folder", "vae_latent_folder")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -162,17 +166,37 @@ def flatten(layer: Layer, options: dict[str, Option]) -> dict[str, Any]:
     return flat
 
 
+def _check_addresses(settings: Mapping[str, Any], origin: str) -> None:
+    """This comes before validation, whose errors show the value."""
+    for name, value in settings.items():
+        if name == "datasets" and isinstance(value, list):
+            for entry in (entry for entry in value if isinstance(entry, dict)):
+                for key, own in entry.items():
+                    _check_addresses(under_our_names({key: own}), origin)
+        for text in (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)):
+            if name in _MAY_BE_REMOTE:
+                check_address(text, f"{origin}: {name}")
+            elif name in _LOCAL and is_address(text):
+                raise UserError(
+                    f"{origin}: {name} is an address, and must be a local path.",
+                    "Only csv_path, its clips and masks, and cache_folder may be in object storage.",
+                )
+
+
 def _flat_layers(layers: list[Layer], options: dict[str, Option]) -> Iterator[Layer]:
     """A file of datasets is read here, so that a run's config holds all that it says."""
     flags = {name: value for each in layers if each.origin == COMMAND_LINE for name, value in each.settings.items()}
     for layer in layers:
         settings = flatten(layer, options)
+        _check_addresses(settings, layer.origin)
         path = settings.pop("dataset_config", None)
         yield Layer(layer.origin, settings)
         if path:
             if other := next((name for name in ("csv_path", "datasets", "data_root") if settings.get(name)), None):
                 raise UserError(f"{layer.origin} has both dataset_config and {other}.", "Keep one.")
-            yield Layer(str(path), {"datasets": read_datasets(Path(str(path)).expanduser(), flags)})
+            listed = {"datasets": read_datasets(Path(str(path)).expanduser(), flags)}
+            _check_addresses(listed, str(path))
+            yield Layer(str(path), listed)
 
 
 def resolve(schema: type[Config], layers: list[Layer]) -> Config:
