@@ -134,6 +134,11 @@ class DataConfig(DatasetOptions, TableConfig):
     cache_dtype: Literal["half", "fp32"] = option(
         "half", "Precision of a cache's entries; half keeps fp32 for those that it would harm.", Trait.NOTED
     )
+    use_recorded_table: bool = option(
+        False,
+        "Train from the table that the cache recorded, without the footage; implied if no table is given or found.",
+        Trait.FREE,
+    )
     text_embed_folder: str | None = option(None, "Read embeddings from the old port's .npz files in this folder.")
     vae_latent_folder: str | None = option(
         None, "Read per-frame latents from the old port's .npz files in this folder."

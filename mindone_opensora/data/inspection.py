@@ -152,6 +152,10 @@ def _from_root(name: str, own_root: Path, root: Path) -> str:
     return os.path.join(own_root.relative_to(root), name).removeprefix("./") if name else ""
 
 
+def part_settings(options: DataConfig, entry: dict[str, Any]) -> str:
+    return value_digest(options.model_dump(mode="json", include=entry.keys() - PLACES))
+
+
 def joined(datasets: Sequence[Dataset], config: DataConfig) -> Dataset:
     """Make one of a run's datasets. They are in the order of `each_dataset`."""
     if not config.datasets:
@@ -170,8 +174,7 @@ def joined(datasets: Sequence[Dataset], config: DataConfig) -> Dataset:
         whole.directions.update({first + clip: each.renamed(rename) for clip, each in own.directions.items()})
         rejected = [(rename(name), reason) for name, reason in own.rejected]
         whole.rejected.extend(rejected)
-        settings = value_digest(options.model_dump(mode="json", include=entry.keys() - PLACES))
-        parts.append(Part(options, range(first, len(whole)), rejected, settings))
+        parts.append(Part(options, range(first, len(whole)), rejected, part_settings(options, entry)))
     return replace(whole, rows=np.concatenate([each.rows for each in datasets]), parts=tuple(parts))
 
 

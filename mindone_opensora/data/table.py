@@ -261,6 +261,10 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
     return delimited_rows(path, wanted, encoding)
 
 
+def table_exists(csv_path: str) -> bool:
+    return os.path.exists(os.path.expanduser(csv_path))
+
+
 def read_table(config: DataConfig, need_captions: bool = True, with_details: bool = True) -> Table:
     """The details are what only training reads: repeats, weights, loss masks and controls."""
     if not config.csv_path:
