@@ -3,50 +3,38 @@
 import logging
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import lock_folder
+from mindone_opensora.base.files import value_digest
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.preparation import PrepareConfig
+from mindone_opensora.config.schema import ParallelConfig, RuntimeConfig
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.media.source import BadClip
+from mindone_opensora.parallel import launcher
 from mindone_opensora.preparation import review
-from mindone_opensora.preparation.analysis import STORE, analyse
+from mindone_opensora.preparation.analysis import STORE
 from mindone_opensora.preparation.captions import with_listed_captions
-from mindone_opensora.preparation.clips import MAX_CLIPS, Clip, clips_of, drop_unsuited
+from mindone_opensora.preparation.contents import with_contents
+from mindone_opensora.preparation.cutting import find_clips
 from mindone_opensora.preparation.edits import read_tables
-from mindone_opensora.preparation.footage import Footage, PassedOver, find_footage, fits_a_table, relative_name
+from mindone_opensora.preparation.footage import find_footage, fits_a_table, relative_name
+from mindone_opensora.preparation.lease import holding
+from mindone_opensora.preparation.messages import remove_mailboxes
 from mindone_opensora.preparation.rows import ORPHANED, Result, make_rows, write_tables
-from mindone_opensora.preparation.sources import Seen, adopt_first_format, recognise, with_contents
+from mindone_opensora.preparation.sources import adopt_first_format, recognise
 from mindone_opensora.preparation.state import load_state
 from mindone_opensora.preparation.tables import DROPPED, TABLE, TRAIN, VAL
 from mindone_opensora.preparation.target import Target
+from mindone_opensora.preparation.team import Team
 
 log = logging.getLogger(__name__)
 
 _NAMED = 20
-
-
-def _find_clips(
-    files: Sequence[Footage], output: Path, config: PrepareConfig, target: Target | None
-) -> tuple[list[Clip], list[Seen], list[PassedOver]]:
-    clips: list[Clip] = []
-    readable, unreadable = [], []
-    for footage, analysis in analyse(files, output / STORE, config):
-        if isinstance(analysis, BadClip):
-            caption = f"; {footage.caption_file.name} is its caption" if footage.caption_file else ""
-            unreadable.append(PassedOver(footage.path, "unreadable", analysis.reason + caption))
-        else:
-            readable.append(Seen.of(footage, analysis, output))
-            clips += clips_of(footage, analysis, config, target)
-        if len(clips) > MAX_CLIPS:
-            raise UserError(f"The footage gives more than {MAX_CLIPS:,} clips.", "Prepare it in parts.")
-    if target:
-        drop_unsuited(clips, target)
-    return clips, readable, unreadable
+_PATIENCE_SECONDS = 86_400
 
 
 def _warn(result: Result, output: Path, config: PrepareConfig) -> None:
@@ -77,8 +65,7 @@ def _warn(result: Result, output: Path, config: PrepareConfig) -> None:
         )
 
 
-def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = None) -> None:
-    """With `training`, the clips are made to suit its buckets."""
+def _prepare(folder: Path, config: PrepareConfig, training: DataConfig | None, team: Team) -> None:
     target = Target(training, config.scenes) if training else None
     shown = Path(str(config.output_path))
     if not os.path.isdir(folder.expanduser()):
@@ -92,7 +79,8 @@ def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = N
     if not files:
         raise UserError(f"{printable(str(folder))} holds no videos or images.", "Check the path.")
     files, unlisted = with_listed_captions(files, tables, config.table_encoding)
-    with lock_folder(output):
+    with holding(output) as check_hold:
+        remove_mailboxes(output)
         review.check_page_is_ours(output)
         state = load_state(output)
         if not config.discard_edits:
@@ -100,13 +88,14 @@ def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = N
         log.info("Looking at %d file(s) in %s.", len(files), printable(str(folder)))
         if not state.versions:
             state.save(output)  # marks the folder, so that its pictures are never taken for footage
-        files = list(with_contents(files, output))
+        files = with_contents(files, output, team)
         adopt_first_format(state, files, output, config.scenes.border_level)
         if config.discard_edits:
             state.edits, state.deleted = {}, {}
-        clips, readable, unreadable = _find_clips(files, output, config, target)
+        clips, readable, unreadable = find_clips(files, output, config, target, team)
         found = recognise(state, readable)
-        result = make_rows(clips, found, unreadable + others + unlisted, output, state, config)
+        result = make_rows(clips, found, unreadable + others + unlisted, output, state, config, team)
+        check_hold()
         write_tables(result, found, output, state)
         review.write_review(result, readable, output)
     _warn(result, output, config)
@@ -117,3 +106,43 @@ def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = N
         has_val = any(row[TABLE] == VAL for _, row in result.kept)
         flags = ["--csv_path", str(shown / TRAIN), *(["--val_csv_path", str(shown / VAL)] if has_val else [])]
         print(f"Train with {shlex.join(flags)}")
+
+
+def prepare_as_rank(
+    folder: Path, config: PrepareConfig, training: DataConfig | None, rank: int, gather: Callable[[Any], list[Any]]
+) -> None:
+    """All ranks end together, and with the same error. `gather` returns a value of each."""
+    output = Path(str(config.output_path)).resolve()
+    settings = config.model_dump_json(exclude={"output_path"}), training and training.model_dump_json()
+    digests = gather(value_digest([str(folder.expanduser().resolve()), str(output), settings])[:16])
+    if others := [str(rank) for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise UserError(
+            f"The folders or options of rank {listing(others)} are not those of the first rank.",
+            "Run the same command on every host, with paths that are the same on all of them.",
+        )
+    team = Team(output, rank, gather)
+    if rank:
+        team.follow()
+        return
+    with team.leading():
+        _prepare(folder, config, training, team)
+
+
+def prepare(folder: Path, config: PrepareConfig, training: DataConfig | None = None) -> None:
+    """With `training`, the clips are made to suit its buckets. The ranks of a launcher divide the work."""
+    if not launcher.detect():
+        return _prepare(folder, config, training, Team(Path(str(config.output_path))))
+    from mindone_opensora.backend import device
+    from mindone_opensora.parallel.exchange import Exchange
+    from mindone_opensora.parallel.topology import join
+    from mindone_opensora.parallel.watchdog import SharedError, failure_ends_the_job
+
+    # The others wait in a collective for as long as the first rank works alone.
+    os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(_PATIENCE_SECONDS))
+    with failure_ends_the_job():
+        device.start(RuntimeConfig(device_target="CPU", cpu_threads=1))  # the ranks only talk, and leave the cards free
+        world = join(ParallelConfig()).world
+        try:
+            prepare_as_rank(folder, config, training, world.rank, Exchange(world).gather)
+        except UserError as error:
+            raise SharedError(error.message, error.remedy) from error

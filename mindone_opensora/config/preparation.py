@@ -51,7 +51,7 @@ class CaptionsConfig(Section):
     caption_max_tokens: int = option(1024, "Most tokens of a reply, with a reasoning model's thoughts.", ge=1, le=2**17)
     caption_timeout: float = option(120, "Seconds to wait for the whole of a reply.", gt=0, le=3600)
     caption_retries: int = option(3, "Further tries after a timeout, a rate limit or an empty reply.", ge=0, le=20)
-    caption_requests: int = option(4, "Requests under way at once.", ge=1, le=256)
+    caption_requests: int = option(4, "Requests under way at once from each host.", ge=1, le=256)
 
     @field_validator("caption", "trigger_word", "caption_model", "caption_prompt")
     @classmethod
@@ -81,7 +81,7 @@ class PrepareConfig(Section):
     val_fraction: float = option(0.1, "Share of the source files that is held out. 0 holds out none.", ge=0, lt=1)
     discard_edits: bool = option(False, "Forget what you have changed, added and deleted in the tables.")
     table_encoding: Encoding = option(None, "Encoding of the tables and captions that are not UTF-8, as in gbk.")
-    num_parallel_workers: int | None = option(None, "Decoding processes; by default one for each core.", ge=1, le=1024)
+    num_parallel_workers: int | None = option(None, "Decoders of each host; by default one a core.", ge=1, le=1024)
     decode_timeout: float = option(120, "Seconds without progress after which a file is given up.", gt=0, le=86_400)
 
     scenes: ScenesConfig = ScenesConfig()

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.preparation import pieces
-from mindone_opensora.preparation.footage import Footage
+from mindone_opensora.preparation.footage import Footage, size_of
 from mindone_opensora.preparation.measure import measure, piece_file
 
 STORE = "analysis"
@@ -44,8 +45,16 @@ class Analysis(NamedTuple):
         return int.from_bytes(hashes.tobytes(), "little")
 
 
+class Part(NamedTuple):
+    """Of a file's pieces, those whose number leaves one of these remainders when it is divided by `of`."""
+
+    remainders: frozenset[int] = frozenset([0])
+    of: int = 1
+
+
 class _Job(NamedTuple):
     footage: Footage
+    part: Part
     folder: Path
     size: int  # bytes of the file, by which progress is shown
 
@@ -55,32 +64,40 @@ def reply_file(store: Path, footage: Footage, question: str) -> Path:
     return store / "captions" / f"{footage.content}-{question[:_KEY_LENGTH]}.txt"
 
 
-def _job(footage: Footage, store: Path, border_level: int) -> _Job:
-    size = footage.path.stat().st_size if os.path.exists(footage.path) else 0  # the decoder says what is wrong
-    key = value_digest([SCORES_VERSION, footage.content, border_level])[:_KEY_LENGTH]
-    return _Job(footage, store / key, size)
+def scores_folder(footage: Footage, store: Path, border_level: int) -> Path:
+    return store / value_digest([SCORES_VERSION, footage.content, border_level])[:_KEY_LENGTH]
 
 
-def _finished(value: Any) -> Future:
+def refresh(store: Path) -> None:
+    """See the folders that other hosts have made. NFS remembers that a name was missing until its folder is opened."""
+    with suppress(FileNotFoundError):
+        os.close(os.open(store, os.O_RDONLY))
+
+
+def finished(value: Any) -> Future:
     future: Future = Future()
     future.set_result(value)
     return future
 
 
-def _pieces_to_do(path: Path, folder: Path, piece_frames: int) -> tuple[list[pieces.Piece], int]:
+def _pieces_to_do(path: Path, part: Part, folder: Path, piece_frames: int) -> tuple[list[pieces.Piece], int]:
     """Those without stored scores, and how many there are in all."""
     found = pieces.survey(path, piece_frames)
     facts = {"height": found.height, "width": found.width, "is_still": found.is_still, "lag": found.pieces[0].lag}
     write_json(folder / _FACTS, facts | {"rate": found.rate, "pieces": [piece.first for piece in found.pieces]})
-    return [piece for piece in found.pieces if not piece_file(folder, piece.first).exists()], len(found.pieces)
+    own = [piece for number, piece in enumerate(found.pieces) if number % part.of in part.remainders]
+    return [piece for piece in own if not piece_file(folder, piece.first).exists()], len(found.pieces)
 
 
-def _is_complete(folder: Path) -> bool:
-    facts = folder / _FACTS
-    return facts.exists() and all(piece_file(folder, first).exists() for first in read_json(facts)["pieces"])
+def share_left(folder: Path) -> float:
+    """The share of a file's pieces that have no stored scores."""
+    if not (folder / _FACTS).exists():
+        return 1
+    firsts = read_json(folder / _FACTS)["pieces"]
+    return sum(not piece_file(folder, first).exists() for first in firsts) / len(firsts)
 
 
-def _load(folder: Path) -> Analysis:
+def load(folder: Path) -> Analysis:
     facts, frames, samples = read_json(folder / _FACTS), [], []
     try:
         for first in facts.pop("pieces"):
@@ -92,28 +109,29 @@ def _load(folder: Path) -> Analysis:
     return Analysis(folder, **facts, frames=np.concatenate(frames), samples=np.concatenate(samples))
 
 
-def _prune(store: Path, jobs: Sequence[_Job]) -> None:
+def prune(store: Path, files: Sequence[Footage], border_level: int) -> None:
     """Remove the scores of files that have changed or gone."""
-    used = {job.folder for job in jobs}
+    used = {scores_folder(footage, store, border_level) for footage in files}
     for folder in store.glob("*"):
         if folder not in used and re.fullmatch(f"[0-9a-f]{{{_KEY_LENGTH}}}", folder.name):
             shutil.rmtree(folder)
 
 
-def analyse(
-    files: Sequence[Footage], store: Path, config: PrepareConfig
-) -> Iterator[tuple[Footage, Analysis | BadClip]]:
-    """Each file in order, while later ones are being decoded."""
+def decode(
+    files: Sequence[tuple[Footage, Part]], store: Path, config: PrepareConfig, workers: int
+) -> Generator[Path | BadClip, None, None]:
+    """The folder with each file's scores, in order, while later files are being decoded."""
+    refresh(store)
     level = config.scenes.border_level
-    jobs = [_job(footage, store, level) for footage in files]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = WorkerPool(config.num_parallel_workers or cores, config.decode_timeout)
+    jobs = [_Job(each, part, scores_folder(each, store, level), size_of(each.path)) for each, part in files]
+    pool = WorkerPool(workers, config.decode_timeout)
     bar = tqdm(desc="Decoding", total=sum(job.size for job in jobs), unit="B", unit_scale=True, disable=None)
 
     def start_survey(job: _Job) -> Future:
-        if _is_complete(job.folder):
-            return _finished(([], 1))
-        return pool.submit(job.footage.name, _pieces_to_do, job.footage.path, job.folder, pieces.PIECE_FRAMES)
+        footage, part, folder, _ = job
+        if part.of == 1 and not share_left(folder):  # another host may be replacing a divided file's facts
+            return finished(([], 1))
+        return pool.submit(footage.name, _pieces_to_do, footage.path, part, folder, pieces.PIECE_FRAMES)
 
     def steps() -> Iterator[tuple[_Job, pieces.Piece | BadClip | None, int]]:
         """What is left to do for each file, with its share of the file's bytes."""
@@ -126,7 +144,7 @@ def analyse(
         job, piece, _ = step
         if isinstance(piece, pieces.Piece):
             return pool.submit(job.footage.name, measure, piece, job.folder, level)
-        return _finished(piece)
+        return finished(piece)
 
     with pool, bar:
         for job, results in groupby(in_order(steps(), start_step, 16 * pool.size), lambda done: done[0][0]):
@@ -134,5 +152,4 @@ def analyse(
             for (_, _, size), result in results:
                 failure = failure or result
                 bar.update(size)
-            yield job.footage, failure or _load(job.folder)
-    _prune(store, jobs)
+            yield failure or job.folder

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,7 @@ class Captioner:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._client.close()
 
-    def captions(self, clips: Sequence[Clip]) -> Iterator[str | NoCaption]:
+    def captions(self, clips: Sequence[Clip]) -> Generator[str | NoCaption, None, None]:
         """One for each clip, or fewer if the server stays away. Each is stored, and never asked for again."""
         failures, lasting, has_worked = 0, 0, False
         loop = asyncio.new_event_loop()

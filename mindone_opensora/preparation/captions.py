@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 from mindone_opensora.base.errors import UserError
@@ -13,9 +15,12 @@ from mindone_opensora.data.columns import MissingColumn
 from mindone_opensora.data.table import locate, read_table
 from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, UnknownEncoding, is_utf8, printable, read_lines
 from mindone_opensora.media.excerpt import Cut, Moment
+from mindone_opensora.preparation.analysis import refresh
 from mindone_opensora.preparation.clips import Clip
 from mindone_opensora.preparation.footage import Footage, PassedOver
+from mindone_opensora.preparation.shares import per_host
 from mindone_opensora.preparation.tables import FROM_MODEL, Row
+from mindone_opensora.preparation.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +82,25 @@ def _listed_caption(clip: Clip) -> str:
     return ""
 
 
-def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> None:
+def _replies(
+    config: CaptionsConfig, clips: Sequence[Clip], requests: int
+) -> Generator[str | Exception | None, None, None]:
+    """Each clip's caption, or why it has none, or None if it was not sent."""
     from mindone_opensora.preparation.captioner import Captioner  # the client takes a second to import
 
+    if clips:
+        refresh(clips[0].folder.parent)
+    with closing(Captioner(config.model_copy(update={"caption_requests": requests})).captions(clips)) as replies:
+        yield from islice(chain(replies, repeat(None)), len(clips))
+
+
+def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig, team: Team) -> None:
+    requests = per_host(team.places, config.caption_requests)
+    replies = team.map("Captioning", partial(_replies, config), [clip for clip, _ in rows], workers=requests)
     answered = failed = 0
-    for reply, (clip, row) in zip(Captioner(config).captions([clip for clip, _ in rows]), rows, strict=False):
+    for reply, (clip, row) in zip(replies, rows, strict=True):
+        if reply is None:
+            continue
         answered += 1
         if isinstance(reply, str):
             row.update(text=reply, caption_source=f"{FROM_MODEL}{config.caption_model}")
@@ -95,28 +114,32 @@ def _ask_model(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig) -> None
         )
 
 
-def fill_captions(rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig, encoding: str | None) -> list[PassedOver]:
+def _from_file(encoding: str | None, path: Path) -> str | PassedOver:
+    try:
+        return _read_caption(path, encoding)
+    except UnknownEncoding:
+        raise  # the caption is there, and no other should take its place
+    except UserError as error:
+        return PassedOver(path, "unreadable caption", error.message.rstrip("."))
+
+
+def fill_captions(
+    rows: Sequence[tuple[Clip, Row]], config: CaptionsConfig, encoding: str | None, team: Team
+) -> list[PassedOver]:
     """Fill the rows, and return the caption files that are of no use."""
-    problems = []
-
-    @cache
-    def from_file(path: Path) -> str:
-        try:
-            return _read_caption(path, encoding)
-        except UnknownEncoding:
-            raise  # the caption is there, and no other should take its place
-        except UserError as error:
-            problems.append(PassedOver(path, "unreadable caption", error.message.rstrip(".")))
-            return ""
-
+    files = list(dict.fromkeys(clip.footage.caption_file for clip, _ in rows if clip.footage.caption_file))
+    read = team.each("Reading the captions", partial(_from_file, encoding), files)
+    texts: dict[Path | None, str] = {
+        path: text for path, text in zip(files, read, strict=True) if isinstance(text, str)
+    }
     for_model = []
     for clip, row in rows:
-        if text := (clip.footage.caption_file and from_file(clip.footage.caption_file)) or _listed_caption(clip):
+        if text := texts.get(clip.footage.caption_file) or _listed_caption(clip):
             row.update(text=text, caption_source="file")
         elif config.caption:
             row.update(text=config.caption, caption_source="option")
         elif config.caption_url:
             for_model.append((clip, row))
     if for_model:
-        _ask_model(for_model, config)
-    return problems
+        _ask_model(for_model, config, team)
+    return [problem for problem in read if isinstance(problem, PassedOver)]

@@ -33,6 +33,13 @@ def relative_name(path: Path, start: Path) -> str:
     return os.fsencode(os.path.relpath(path, start)).decode(errors="surrogateescape")
 
 
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # the decoder says what is wrong
+        return 0
+
+
 def fits_a_table(name: str) -> bool:
     return not any(c < " " or "\ud800" <= c <= "\udfff" for c in name)
 

@@ -32,6 +32,7 @@ from mindone_opensora.preparation.tables import (
     table_path,
     write_rows,
 )
+from mindone_opensora.preparation.team import Team
 
 log = logging.getLogger(__name__)
 ORPHANED = "edit without a clip"
@@ -169,6 +170,7 @@ def make_rows(
     output: Path,
     state: State,
     config: PrepareConfig,
+    team: Team,
 ) -> Result:
     """Also brings `state` up to date, but for the rows themselves."""
     rows = _rows(clips, found, output)
@@ -189,7 +191,7 @@ def make_rows(
         for key, (clip, row) in rows.items()
         if not clip.reason and key not in state.deleted and key not in edited
     ]
-    others = [*others, *fill_captions(wanted, config.captions, config.table_encoding)]
+    others = [*others, *fill_captions(wanted, config.captions, config.table_encoding, team)]
 
     own = read_edits()  # again, since the user may have gone on editing while a model wrote captions
     for row in (*state.edits.values(), *state.former.values(), *own):

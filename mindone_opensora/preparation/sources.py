@@ -3,17 +3,12 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from mindone_opensora.base.errors import listing
-from mindone_opensora.base.files import file_digest, stamp, value_digest
-from mindone_opensora.base.waiting import SLOW_BAR
-from mindone_opensora.data.memo import FileMemo
+from mindone_opensora.base.files import value_digest
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.preparation.analysis import STORE, Analysis, reply_file
 from mindone_opensora.preparation.duplicates import HASH_BITS
@@ -23,8 +18,6 @@ from mindone_opensora.preparation.tables import table_path
 
 log = logging.getLogger(__name__)
 
-_DIGESTS = "digests.jsonl"
-_DIGEST_LENGTH = 24
 _ALIKE_BITS = 10
 _ALIKE_SECONDS = 0.1
 
@@ -45,19 +38,6 @@ class Seen(NamedTuple):
         look, seconds = analysis.look(0, len(analysis.frames)), float(analysis.frames["end"][-1])
         path = table_path(footage.path, output)
         return cls(path, footage.content, look, seconds, analysis.rate, analysis.height, analysis.width)
-
-
-def with_contents(files: Sequence[Footage], output: Path) -> Iterator[Footage]:
-    """A file is read for its digest only if it is new or has changed."""
-    with FileMemo(output / _DIGESTS, ()) as memo:
-        for footage in tqdm(files, "Reading", unit="file", **SLOW_BAR):
-            when = stamp(footage.path)
-            content = memo.get(footage.name, when)
-            if not content and os.path.isfile(footage.path):
-                with suppress(OSError):  # the decoder says what is wrong
-                    content = file_digest(footage.path)[:_DIGEST_LENGTH]
-                    memo.put(footage.name, when, content)
-            yield footage._replace(content=content or value_digest(footage.name)[:_DIGEST_LENGTH])
 
 
 def _looks_alike(source: Source, seen: Seen) -> bool:

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from mindone_opensora.preparation import sources
+from mindone_opensora.preparation import contents
 from mindone_opensora.preparation.rows import split
 from tests.unit.test_prepare import FAST, film, rows, shots
 from tests.unit.test_prepare_edits import all_cores, decoded, model, out, run, save, stopped_after, texts  # noqa: F401
@@ -123,7 +123,7 @@ def test_a_new_file_joins_the_rows_that_the_user_wrote_for_it(run, out):
 def test_a_file_is_read_for_its_digest_only_once(script, run, out, monkeypatch):
     run()
     read = []
-    monkeypatch.setattr(sources, "file_digest", lambda path: read.append(path.name) or "0" * 64)
+    monkeypatch.setattr(contents, "file_digest", lambda path: read.append(path.name) or "0" * 64)
     folder = out.with_name("in").rename(out.with_name("shots"))
     (folder / "new.bin").write_bytes(b"x")
     script("prepare", "", folder, "--output_path", out)
