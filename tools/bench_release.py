@@ -53,7 +53,8 @@ def their_step(code: str, asked: dict[str, Any]) -> Report:
     arguments = ["-c", _THEIR_IMPORTS + _THEIR_STEP, code, json.dumps(asked)]
     with dryrun.simulated_process(arguments, asked["ranks"], trace=True) as folder:
         kernels, launches = dryrun.launched_kernels(folder), dryrun.traced_launches(folder)
-        return Report(kernels=dict(kernels), launches=launches, **json.loads((folder / "report.json").read_text()))
+        figures = json.loads((folder / "report.json").read_text())
+        return Report(dict(kernels), dryrun.launched_collectives(folder), launches, **figures)
 
 
 def their_workload(code: str, name: str) -> dict[str, Any]:

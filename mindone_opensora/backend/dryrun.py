@@ -46,13 +46,26 @@ def simulated_process(arguments: Sequence[str], ranks: int, trace: bool = False)
         yield folder
 
 
-def launched_kernels(folder: Path) -> Counter[str]:
-    """How often each kernel was launched, views included."""
-    kernels: Counter[str] = Counter()
+def _executed(folder: Path) -> Iterator[tuple[str, str]]:
+    """Each launch's kernel, with its group of ranks if it is a collective."""
     for path in folder.rglob("execute_order.csv"):
         with path.open() as file:
-            kernels.update(re.sub(r".*/|-op\d+$", "", row["node_name"]) for row in csv.DictReader(file))
-    return kernels
+            for row in csv.DictReader(file):
+                yield re.sub(r".*/|-op\d+$", "", row["node_name"]), row.get("group") or ""
+
+
+def launched_kernels(folder: Path) -> Counter[str]:
+    """How often each kernel was launched, views included."""
+    return Counter(kernel for kernel, _ in _executed(folder))
+
+
+def launched_collectives(folder: Path) -> dict[str, Counter[str]]:
+    """The same for the collectives, by the name of their group."""
+    groups: dict[str, Counter[str]] = {}
+    for kernel, group in _executed(folder):
+        if group:
+            groups.setdefault(group, Counter())[kernel] += 1
+    return groups
 
 
 _LAUNCH = re.compile(r"^\((.*)\) = \S*?(\w+)-op\d+\(([^,)]*).*\n(.*) <- (.*)", re.MULTILINE)

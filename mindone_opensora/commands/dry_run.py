@@ -19,7 +19,7 @@ from mindone_opensora.config.load import Layer, flat_settings, resolve, train_sc
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.modeling import loading
-from mindone_opensora.parallel.topology import Topology, connect
+from mindone_opensora.parallel.topology import Topology, connect, zero_group_size
 from mindone_opensora.planning.card_model import kind_of
 from mindone_opensora.planning.setup import Kept
 from mindone_opensora.sampling.experts import Experts
@@ -34,6 +34,7 @@ from mindone_opensora.training.objectives.objective import open_objective
 class Report(NamedTuple):
     peaks_gib: list[float]  # for each shape, without kernel workspace and communication buffers
     kernels: dict[str, int]  # launches of each
+    collectives: dict[str, Counter[str]]  # launches of each, by the name of their group
     launches: list[dryrun.Launch]  # if traced
     cpu_s: float  # from the first batch on, so mostly compilation
     host_gib: float
@@ -70,7 +71,10 @@ def dry_run(
     request |= {"ranks": ranks, "with_vae": with_vae, "sampling": sampling, "kept": kept}
     with dryrun.simulated_process(["-m", __name__, json.dumps(request)], ranks, trace) as folder:
         kernels, launches = dryrun.launched_kernels(folder), dryrun.traced_launches(folder)
-        return Report(kernels=dict(kernels), launches=launches, **read_json(folder / "report.json"))
+        collectives = dryrun.launched_collectives(folder)
+        return Report(
+            kernels=dict(kernels), collectives=collectives, launches=launches, **read_json(folder / "report.json")
+        )
 
 
 def _train(
@@ -120,7 +124,8 @@ def _simulate(request: dict[str, Any]) -> None:
     config = train_schema([Layer("The config", request["config"])]).model_validate(request["config"])
     device.start(config.runtime.model_copy(update={"device_target": "Ascend"}), simulated=True)
     fast_kernels.use(config.runtime.fast_kernels)  # as on a card that passes their trial
-    topology = connect(config.parallel.sequence_parallel_shards) if request["ranks"] > 1 else Topology()
+    shards, ranks = config.parallel.sequence_parallel_shards, request["ranks"]
+    topology = connect(shards, group_size=zero_group_size(config.parallel, ranks)) if ranks > 1 else Topology()
     shapes = [BatchShape(*shape) for shape in request["shapes"]]
     arguments = (config, shapes, topology, request["with_vae"])
     kept = request["kept"] and Kept(*request["kept"])

@@ -55,6 +55,12 @@ class ShardingConfig(ParallelConfig):
     zero_stage: int = option(
         0, "Split the optimizer (1), also the gradients (2), also the weights (3).", Trait.NOTED, ge=0, le=3
     )
+    zero_group_size: int | None = option(
+        None,
+        "Split the gradients and weights only among this many neighbouring ranks, such as a node's; by default all.",
+        Trait.NOTED,
+        ge=1,
+    )
     offload_optimizer: bool = option(
         False, "Keep master weights and moments in host memory, and update them there.", Trait.NOTED
     )

@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Tensor, communication, nn, ops
 
 from mindone_opensora.backend import device
-from mindone_opensora.parallel.topology import Group
+from mindone_opensora.parallel.topology import ZERO, Group
 
 
 class _Unchanged(nn.Cell):
@@ -28,7 +28,8 @@ class _Native(nn.Cell):
 def _place(group: Group) -> Tensor:
     """Equal constants are merged, which would happen on some ranks only. So its shape and type set it apart."""
     is_subgroup = group.size > 1 and group.name != communication.GlobalComm.WORLD_COMM_GROUP
-    return Tensor(np.array([[group.rank]], np.int64 if is_subgroup else np.int32))
+    shape = (1, 1, 1) if group.name.startswith(ZERO) else (1, 1)  # it shares a graph with the sequence's group
+    return Tensor(np.full(shape, group.rank, np.int64 if is_subgroup else np.int32))
 
 
 class OwnPart(nn.Cell):
@@ -54,7 +55,7 @@ class _ComposedGather(nn.Cell):
         self.place = _place(group)
 
     def construct(self, x: Tensor) -> Tensor:
-        among_zeros = ops.unsorted_segment_sum(x.reshape(1, 1, -1), self.place, self.ranks)
+        among_zeros = ops.unsorted_segment_sum(x.reshape(self.place.shape + (-1,)), self.place, self.ranks)
         return self.sum(among_zeros).reshape((self.ranks * x.shape[0],) + x.shape[1:])
 
 

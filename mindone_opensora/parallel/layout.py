@@ -50,28 +50,39 @@ class FlatBuffer(NamedTuple):
     """Tensors that travel and are updated as one vector.
 
     Whole members are joined and the result is cut evenly. Scattered members are each cut first, and a rank's part
-    joins its shares; the last shares end in zeros if the ranks do not divide the member.
+    joins its shares; the last shares end in zeros if the ranks do not divide the member. If several groups of ranks
+    hold copies of the shares, the joined shares are cut evenly among the copies. Parts are numbered share by share.
     """
 
     members: tuple[Member, ...]
     ranks: int
     # If all members are matrices of this many columns, the device holds the buffer as one too, and never reshapes it:
     width: int = 0
+    copies: int = 1
 
     @property
     def scattered(self) -> bool:
         return self.members[0].scattered
 
     @property
+    def _shares(self) -> int:
+        """Of each member."""
+        return self.ranks // self.copies if self.scattered else 1
+
+    @property
+    def _parts(self) -> int:
+        """Of what one rank's network holds."""
+        return self.ranks // self._shares
+
+    @property
     def local_sizes(self) -> list[int]:
         """The elements that each member has in one rank's network."""
-        return [-(-member.size // self.ranks) if self.scattered else member.size for member in self.members]
+        return [-(-member.size // self._shares) for member in self.members]
 
     @property
     def part_length(self) -> int:
-        parts = 1 if self.scattered else self.ranks
         unit = math.lcm(ROW, self.width or 1)
-        return -(-sum(self.local_sizes) // (parts * unit)) * unit
+        return -(-sum(self.local_sizes) // (self._parts * unit)) * unit
 
     def shaped(self, part: np.ndarray) -> np.ndarray:
         """As the device holds it."""
@@ -79,31 +90,31 @@ class FlatBuffer(NamedTuple):
 
     @property
     def padding(self) -> int:
-        return self.part_length * (1 if self.scattered else self.ranks) - sum(self.local_sizes)
+        return self.part_length * self._parts - sum(self.local_sizes)
 
-    def pieces(self, rank: int) -> Iterator[Piece]:
-        position = 0
-        first = 0 if self.scattered else rank * self.part_length
+    def pieces(self, number: int) -> Iterator[Piece]:
+        share, part = divmod(number, self._parts)
+        position, first = 0, part * self.part_length
         for member, size in zip(self.members, self.local_sizes, strict=True):
             low, high = max(position, first), min(position + size, first + self.part_length)
-            base = (rank * size if self.scattered else 0) - position
+            base = share * size - position
             start, stop = base + low, min(base + high, member.size)
             if start < stop:
                 yield Piece(member.name, start, stop, low - first)
             position += size
 
-    def fill(self, read: Reader, ranks: Iterable[int]) -> np.ndarray:
-        """The parts of the given ranks, joined, in fp32."""
-        wanted = list(ranks)
+    def fill(self, read: Reader, numbers: Iterable[int]) -> np.ndarray:
+        """The parts with these numbers, joined, in fp32."""
+        wanted = list(numbers)
         parts = np.zeros((len(wanted), self.part_length), np.float32)
-        for part, rank in zip(parts, wanted, strict=True):
-            for piece in self.pieces(rank):
+        for part, number in zip(parts, wanted, strict=True):
+            for piece in self.pieces(number):
                 part[piece.place] = read(piece.name, piece.start, piece.stop)
         return parts.reshape(-1)
 
 
 def make_buffers(
-    members: Iterable[Member], ranks: int, limit: int = BUFFER_ELEMENTS, by_width: bool = False
+    members: Iterable[Member], ranks: int, limit: int = BUFFER_ELEMENTS, by_width: bool = False, copies: int = 1
 ) -> list[FlatBuffer]:
     """A buffer's members agree in type, weight decay and scattering. `by_width` also parts common widths."""
     members, totals = list(members), Counter[int]()
@@ -117,4 +128,4 @@ def make_buffers(
         if buffers[-1] and (elements > limit or len(buffers[-1]) == BUFFER_MEMBERS):
             buffers.append([])
         buffers[-1].append(member)
-    return [FlatBuffer(tuple(buffer), ranks, kind[-1]) for kind, buffers in kinds.items() for buffer in buffers]
+    return [FlatBuffer(tuple(buffer), ranks, kind[-1], copies) for kind, buffers in kinds.items() for buffer in buffers]

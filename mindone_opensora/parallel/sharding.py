@@ -5,10 +5,15 @@
 | 1     |                  | reduce-scatter  | all-gathered |
 | 2     | reduce-scatter   |                 | all-gathered |
 | 3     | as stage 2, but large weights stay scattered and each layer gathers its own when it runs |
+
+With zero_group_size, all that happens for each batch stays within a group of neighbouring ranks, and the other groups
+hold copies. Once per update the copies reduce-scatter their gradients and all-gather their new weights. So the
+optimizer is split among all ranks even then, and no two of them save the same values.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import accumulate
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -107,11 +112,12 @@ class _Pack(nn.Cell):
 class _Reduce(nn.Cell):
     """Finishes the sum over ranks, and gives the squared norm of the whole gradient."""
 
-    def __init__(self, stage: int, world: Group) -> None:
+    def __init__(self, stage: int, world: Group, copies: Group) -> None:
         super().__init__()
-        self.reduce = all_reduce(world) if stage == 0 else reduce_scatter(world if stage == 1 else ALONE)
+        unsummed = world if stage < 2 else copies
+        self.reduce = all_reduce(unsummed) if stage == 0 else reduce_scatter(unsummed)
         self.total = all_reduce(ALONE if stage == 0 else world)
-        self.changes_vectors = stage < 2 and world.size > 1
+        self.changes_vectors = unsummed.size > 1
 
     def squares_by_row(self, vector: Tensor) -> Tensor:
         wide = vector.astype(ms.float32)
@@ -129,22 +135,30 @@ class _Reduce(nn.Cell):
 class _Publish(nn.Cell):
     """One buffer's. The time to compile a graph grows faster than the number of parameters that it assigns."""
 
-    def __init__(self, buffer: FlatBuffer, parameters: dict[str, Parameter], group: Group) -> None:
+    def __init__(self, buffer: FlatBuffer, parameters: dict[str, Parameter], group: Group, copies: Group) -> None:
         super().__init__(auto_prefix=False)
         self.weights = ParameterTuple(parameters[member.name] for member in buffer.members)
         sizes = (*buffer.local_sizes, buffer.padding) if buffer.padding else buffer.local_sizes
         self.sizes = tuple(size // (buffer.width or 1) for size in sizes)
         self.ends, self.splits = tuple(accumulate(self.sizes)), device.has_uneven_split()
-        self.gather = all_gather(ALONE if buffer.scattered else group)
+        self.from_copies, self.gather = all_gather(copies), all_gather(ALONE if buffer.scattered else group)
 
     def construct(self, part: Tensor) -> bool:
-        whole = self.gather(part)
+        whole = self.gather(self.from_copies(part))
         if self.splits:
             values = ms.mint.split(whole, self.sizes)
         else:
             values = _each(ops.partial(_slice, whole), self.ends, self.sizes)
         _each(_assign, self.weights, values[: len(self.weights)])
         return True
+
+
+def _run_on_card(graph: Callable[[Tensor], Any], part: Tensor) -> Any:
+    uploaded = to_device(part) if part.device == "CPU" else part
+    result = graph(uploaded)
+    if part.dtype != ms.float32:  # in fp32 it may be the master weights
+        device.discard_later([uploaded])
+    return result
 
 
 class Sharding:
@@ -157,23 +171,27 @@ class Sharding:
         self._streamed = streamed
         self.world = world
         self.owners = ALONE if stage == 0 else world  # the group among which the optimizer is split
+        self.group, copies = world.grid if world.grid and stage >= 2 else (world, ALONE)
+        self.own_part = self.group.rank * copies.size + copies.rank  # of each buffer; this rank averages and saves it
         whole_shapes = {name: tuple(value.shape) for name, value in network.parameters_and_names()}
-        scattered = self._scatter(network) if stage == 3 and (world.size > 1 or offload) else set()
+        scattered = self._scatter(network) if stage == 3 and (self.group.size > 1 or offload) else set()
         self.parameters: dict[str, Parameter] = dict(network.parameters_and_names())
         self.members = {
             name: Member(name, whole_shapes[name], str(value.dtype), name in scattered)
             for name, value in self.parameters.items()
         }
         learns = [member for name, member in self.members.items() if self.parameters[name].requires_grad]
-        self.buffers = make_buffers(learns, world.size, by_width=device.current() == "Ascend")
+        self.buffers = make_buffers(learns, world.size, by_width=device.current() == "Ascend", copies=copies.size)
         frozen = [member for name, member in self.members.items() if not self.parameters[name].requires_grad]
-        self.frozen_buffers = make_buffers(frozen, world.size)
+        self.frozen_buffers = make_buffers(frozen, world.size, copies=copies.size)
         self.trainable = [self.parameters[member.name] for buffer in self.buffers for member in buffer.members]
-        self.pack = _Pack(self.buffers, world if stage >= 2 else ALONE)
-        self.reduce = without_waiting(_Reduce(stage, world))
+        self.pack = _Pack(self.buffers, self.group if stage >= 2 else ALONE)
+        self.reduce = without_waiting(_Reduce(stage, world, copies))
         self._offloaded = [self.parameters[name] for name in sorted(scattered)] if offload else []
+        self._from_copies = all_gather(copies) if copies.size > 1 else None
+        within = ALONE if stage == 0 else self.group
         self._publishers = [
-            None if offload and buffer.scattered else without_waiting(_Publish(buffer, self.parameters, self.owners))
+            None if offload and buffer.scattered else without_waiting(_Publish(buffer, self.parameters, within, copies))
             for buffer in self.buffers
         ]
 
@@ -186,12 +204,9 @@ class Sharding:
         """Give the network new weights: this rank's part of each buffer, in the network's types."""
         for buffer, part, on_card in zip(self.buffers, parts, self._publishers, strict=True):
             if on_card is not None:
-                uploaded = to_device(part) if part.device == "CPU" else part
-                on_card(uploaded)
-                if part.dtype != ms.float32:  # in fp32 it may be the master weights
-                    device.discard_later([uploaded])
+                _run_on_card(on_card, part)
                 continue
-            values = to_array(part)
+            values = to_array(_run_on_card(self._from_copies, part) if self._from_copies is not None else part)
             shares = np.split(values, list(accumulate(buffer.local_sizes)))  # the last is the buffer's padding
             for member, share in zip(buffer.members, shares[:-1], strict=True):
                 self.parameters[member.name].set_data(from_array(share, part.dtype))
@@ -199,7 +214,7 @@ class Sharding:
     @property
     def owned_parts(self) -> range:
         """The parts of each buffer that this rank updates: all at stage 0, otherwise its own."""
-        return range(self.world.size) if self.owners.size == 1 else range(self.world.rank, self.world.rank + 1)
+        return range(self.world.size) if self.owners.size == 1 else range(self.own_part, self.own_part + 1)
 
     def _scatter(self, network: nn.Cell) -> set[str]:
         names = set()
@@ -208,9 +223,9 @@ class Sharding:
             if whole is None or whole.size < SMALLEST_SCATTERED:
                 continue
             with nn.no_init_parameters():
-                share = Parameter(initializer("zeros", (-(-whole.size // self.world.size),), whole.dtype))
+                share = Parameter(initializer("zeros", (-(-whole.size // self.group.size),), whole.dtype))
             share.requires_grad = whole.requires_grad
-            layer.weight, layer.fetch = share, _GatherWeight(self.world, whole)
+            layer.weight, layer.fetch = share, _GatherWeight(self.group, whole)
             share.name = whole.name
             names.add(f"{path}.weight" if path else "weight")
         return names
@@ -222,7 +237,7 @@ class Sharding:
 
     def _load_one(self, name: str, read: Reader) -> None:
         parameter = self.parameters[name]
-        start = self.world.rank * parameter.size if self.members[name].scattered else 0
+        start = self.group.rank * parameter.size if self.members[name].scattered else 0
         stop = min(start + parameter.size, self.members[name].size)
         values = read(name, min(start, stop), stop)
         if len(values) < parameter.size:

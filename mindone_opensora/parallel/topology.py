@@ -11,7 +11,7 @@ from mindspore import communication, runtime
 from mindone_opensora.backend import card, device
 from mindone_opensora.base.errors import UserError, logging_only_errors
 from mindone_opensora.base.waiting import doing
-from mindone_opensora.config.schema import ParallelConfig
+from mindone_opensora.config.schema import ParallelConfig, ShardingConfig
 from mindone_opensora.parallel import launcher, watchdog
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,12 @@ class Group(NamedTuple):
     name: str
     size: int
     rank: int  # this process's place in the group
+    # If ZeRO divides it into groups: this rank's, and the ranks that have the same place in each of them.
+    grid: "tuple[Group, Group] | None" = None
 
 
 ALONE = Group("", 1, 0)
+ZERO = "zero"  # begins the names of ZeRO's groups
 
 
 class Topology(NamedTuple):
@@ -63,6 +66,18 @@ class Topology(NamedTuple):
 ONE_PROCESS = Topology()
 
 
+def zero_group_size(config: ParallelConfig, ranks: int) -> int | None:
+    """Return the size of ZeRO's groups, or None if the ranks form only one."""
+    if not isinstance(config, ShardingConfig) or not (size := config.zero_group_size) or config.zero_stage < 2:
+        return None
+    if ranks % size:
+        raise UserError(
+            f"zero_group_size is {size}, which does not divide the job's {ranks} rank(s).",
+            f"Use a multiple of {size} ranks, or set it to the ranks of one node, or to None for one group of all.",
+        )
+    return size if size < ranks else None
+
+
 def join(config: ParallelConfig, split_guidance: bool = False) -> Topology:
     """Join the other ranks, once the device is chosen. The scheduler runs the same command line, and exits here."""
     launched = launcher.detect()
@@ -85,12 +100,15 @@ def join(config: ParallelConfig, split_guidance: bool = False) -> Topology:
             f"split_guidance needs {2 * shards} ranks for each video, and the job has {ranks}.",
             f"Start a multiple of {2 * shards} ranks with scripts/launch.sh.",
         )
+    group_size = zero_group_size(config, ranks)
     if launched and launched.schedules:
         if ranks > 1:
             watchdog.schedule()
         raise SystemExit(0)
     with card.explaining_the_cap(), doing("Waiting for the other ranks"):
-        topology = connect(shards, split_guidance) if ranks > 1 else ONE_PROCESS
+        topology = connect(shards, split_guidance, group_size) if ranks > 1 else ONE_PROCESS
+    if isinstance(config, ShardingConfig) and config.zero_group_size and config.zero_stage < 2:
+        log.warning("zero_group_size has no effect: zero_stage %d splits no gradients or weights.", config.zero_stage)
     card.open_card()
     return topology
 
@@ -133,14 +151,21 @@ def _neighbours(count: int) -> range:
     return range(first, first + count)
 
 
+def _in_groups(size: int, sequence: Group) -> Group:
+    world = _world()
+    log.info("ZeRO works in %d groups of %d neighbouring ranks", world.size // size, size)
+    neighbours = sequence if sequence.size == size else _group(ZERO, _neighbours(size))  # each takes HCCL's buffers
+    return world._replace(grid=(neighbours, _group("copies", range(world.rank % size, world.size, size))))
+
+
 @cache
-def connect(shards: int, split_guidance: bool = False) -> Topology:
+def connect(shards: int, split_guidance: bool = False, group_size: int | None = None) -> Topology:
     world, halves = _world(), 2 if split_guidance else 1
     guidance = " x 2 halves of guidance" if split_guidance else ""
     log.info("Joined %d ranks: %d data%s x %d sequence", world.size, world.size // shards // halves, guidance, shards)
     sequence = _group("sequence", _neighbours(shards))
     if not split_guidance:
-        return Topology(world, sequence)
+        return Topology(_in_groups(group_size, sequence) if group_size else world, sequence)
     members = _neighbours(2 * shards)
     pair = _group("halves", members[sequence.rank :: shards])
     return Topology(world, sequence, pair, _group("sample", members) if shards > 1 else pair)

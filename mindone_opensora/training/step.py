@@ -156,7 +156,7 @@ class TrainStep:
 
     def load(self, readers: dict[str, Reader]) -> None:
         """Fill the network and the optimizer. Slots that have no reader start as in a new run."""
-        weights, own = readers["weights"], [self.world.rank]
+        weights, own = readers["weights"], [self.sharding.own_part]
         self.sharding.load(weights)
         self._frozen = [buffer.fill(weights, own) for buffer in self.sharding.frozen_buffers]
         for name, shape in self.trained.start.shapes.items() if self.world.rank == 0 else ():
@@ -280,7 +280,7 @@ class TrainStep:
 
     def _own_place(self, index: int) -> slice:
         length = self.sharding.buffers[index].part_length
-        start = self.sharding.owned_parts.index(self.world.rank) * length
+        start = self.sharding.owned_parts.index(self.sharding.own_part) * length
         return slice(start, start + length)
 
     @property
@@ -296,7 +296,7 @@ class TrainStep:
         if slot in ("weights", "ema"):
             sources += [(b, partial(self._frozen.__getitem__, i)) for i, b in enumerate(self.sharding.frozen_buffers)]
         for buffer, part in sources:
-            for piece in buffer.pieces(self.world.rank):
+            for piece in buffer.pieces(self.sharding.own_part):
                 yield piece, partial(_cut, part, piece)
         for name, values in self._carried.items() if slot in ("weights", "ema") else ():
             yield Piece(name, 0, len(values), 0), values.view
