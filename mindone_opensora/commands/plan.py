@@ -22,10 +22,12 @@ from mindone_opensora.config.load import changed, dump, flat_settings
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.parallel.topology import zero_group_size
 from mindone_opensora.planning.card_model import CARDS, read_card_model
 from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, choose_kept
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Setup
+from mindone_opensora.planning.zero_groups import Grouping, best_grouping
 from mindone_opensora.sampling.settings import Defaults
 from mindone_opensora.training.build import has_dynamic_shapes
 from mindone_opensora.training.objectives.objective import Objective, open_objective, open_training_set
@@ -122,6 +124,10 @@ def _print(report: dict[str, Any]) -> None:
     if on_the_link := [row["estimated_link_seconds"] for row in report["buckets"] if "estimated_link_seconds" in row]:
         print(f"A step keeps the link to the host busy for up to {max(on_the_link)} s, beside the card's work.")
         print(f"Each rank locks {report['offloaded_gib']} GiB of the host's memory.")
+    if groups := report.get("zero_groups"):
+        size, peak = groups["zero_group_size"], groups["peak_gib"]
+        seconds = f"an estimated {groups['estimated_seconds']} s instead of {groups['estimated_seconds_as_given']} s"
+        print(f"With --zero_group_size {size}, the buckets' mean step takes {seconds}, and the peak is {peak} GiB.")
     if report["cheapest"]:
         print("Cheapest settings that fit:", *(f"--{name} {value}" for name, value in report["cheapest"].items()))
     else:
@@ -145,8 +151,7 @@ def _add_times(
     model, batches = times.model, config.optimizer.gradient_accumulation_steps
     steps = Defaults.of(model).under(SampleConfig()).sampling.sampling_steps
     for row, shape in zip(report["buckets"], worst, strict=True):
-        seconds = batches * times.batch_seconds(shape, setup) + times.update_seconds(setup)
-        row["estimated_seconds"] = round(seconds, 2)
+        row["estimated_seconds"] = round(times.step_seconds(shape, setup, batches), 2)
         if setup.streams:
             row["estimated_link_seconds"] = round(batches * times.link(shape, setup).busy, 2)
         row["estimated_seconds_per_video"] = round(steps * times.sampling_seconds(shape), 1)
@@ -157,6 +162,15 @@ def _add_times(
         "estimated_seconds": longest["estimated_seconds_per_video"],
     }
     report["time_caveat"] = TIME_CAVEAT.format(card=times.card.title)
+
+
+def _describe(groups: Grouping) -> dict[str, Any]:
+    return {
+        "zero_group_size": groups.size,
+        "peak_gib": round(groups.peak_gib, 1),
+        "estimated_seconds": round(groups.seconds, 2),
+        "estimated_seconds_as_given": round(groups.seconds_before, 2),
+    }
 
 
 def _dataset(config: TrainConfig, objective: Objective) -> Dataset | UserError | None:
@@ -185,6 +199,7 @@ def plan(
     if cards < 1 or cards % given.parallel.sequence_parallel_shards:
         shards = given.parallel.sequence_parallel_shards
         raise UserError(f"--cards is {cards}.", f"Use a positive multiple of sequence_parallel_shards, {shards}.")
+    zero_group_size(given.parallel, cards)
     if write_buckets and given.data.image_size:
         raise UserError("There is only one bucket, so nothing to balance.", "Leave out --write_buckets.")
     if write_buckets and given.data.batch_shapes() != _of_the_buckets_alone(given):
@@ -221,7 +236,7 @@ def plan(
     setups = _setups_by_cost(setup, config, can_stream)
     fitting = (s for s in setups if all(memory.peak_gib(x, s) <= budget for x in shapes))
     cheapest = next(fitting, None)
-    report = {
+    report: dict[str, Any] = {
         "cards": cards,
         "cap_gib": cap,
         "budget_gib": math.floor(budget * 100) / 100,
@@ -232,8 +247,16 @@ def plan(
         "recomputation": setup.kept.describe(),
         "caveat": CAVEAT,
     }
+    if cheapest and setup.zero_group_size:  # the flags must undo the config's
+        report["cheapest"]["zero_group_size"] = None
     if times := objective.times(memory, card, has_dynamic_shapes(config, shapes, objective.varies_shapes)):
         _add_times(report, config, times, worst, setup)
+        if groups := best_grouping(config, memory, times, worst, cap, least):
+            report["zero_groups"] = _describe(groups)
+        if cheapest:
+            suggested = changed(config, "plan", {"use_recompute": cheapest.use_recompute})
+            if groups := best_grouping(suggested, memory, times, worst, cap, cheapest):
+                report["cheapest"]["zero_group_size"] = groups.size
     try:
         if isinstance(dataset, UserError):
             raise dataset

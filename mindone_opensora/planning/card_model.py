@@ -42,15 +42,17 @@ class CardModel(NamedTuple):
         """Return the seconds of the forward kernel's arithmetic."""
         return scores * (4 * head_size / self.product_flops + self.score_seconds)
 
-    def collective(self, whole_bytes: float, ranks: int) -> float:
-        """Return the seconds to gather, scatter or exchange so much."""
+    def collective(self, whole_bytes: float, ranks: int, apart: int = 1) -> float:
+        """Return the seconds to gather, scatter or exchange so much, among ranks that are so far `apart`."""
         if ranks == 1:
             return 0
-        in_node, nodes = min(ranks, self.cards_in_a_node), max(ranks / self.cards_in_a_node, 1)
+        in_node = min(ranks, max(self.cards_in_a_node // apart, 1))
+        nodes = ranks / in_node
+        between_nodes = self.collective_seconds + whole_bytes / in_node * (nodes - 1) / nodes / self.network_bytes
+        if in_node == 1:
+            return between_nodes
         in_a_node = self.link_bytes * (self.cards_in_a_node - 1) / (in_node - 1) if self.has_switch else self.link_bytes
-        return self.collective_seconds + whole_bytes / in_node * (
-            1 / in_a_node + (nodes - 1) / nodes / self.network_bytes
-        )
+        return whole_bytes / in_node / in_a_node + between_nodes
 
 
 _A2 = CardModel()

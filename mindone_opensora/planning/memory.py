@@ -163,9 +163,9 @@ class DenoiserMemory:
         gradients = 4 * self.trained / setup.parts_from(2)
         accumulated = gradients if setup.accumulates else 0
         encoding = self.model.vae.working_bytes(shape, setup.sequence_parallel_shards) if self.simulates_vae else 0
-        packed = gradients if setup.zero_stage == 2 and setup.cards > 1 else gradients / 2
+        packed = gradients if setup.zero_stage == 2 and setup.parts_from(2) > 1 else gradients / 2
         batch = max(self._activations(shape, setup), self._packing(setup) + packed, encoding)
-        summed = gradients / setup.parts_from(1) if setup.cards > 1 and setup.zero_stage < 2 else 0
+        summed = 4 * self.trained / setup.parts_from(1) if setup.cards > setup.parts_from(2) else 0
         between = max(3 * accumulated, gradients + summed)
         base = float(self._base_weights)
         if setup.offload_parameters:  # one block runs while the next arrives

@@ -119,7 +119,12 @@ class DenoiserTime:
         """The host's own work, with offload_optimizer, is not counted."""
         seconds = UPDATE_BYTES * self.trained / setup.parts_from(1) / self.card.vector_bytes
         by_value = (8, 6, 2, 0)[setup.zero_stage]  # all-reduce; scatter and gather; gather; nothing
-        return seconds + self.card.collective(by_value * self.trained, setup.cards) * bool(by_value)
+        group = setup.cards // setup.copies
+        seconds += self.card.collective(6 * self.trained / group, setup.copies, apart=group)  # scatter and gather
+        return seconds + self.card.collective(by_value * self.trained, group) * bool(by_value)
+
+    def step_seconds(self, shape: BatchShape, setup: Setup, batches: int) -> float:
+        return batches * self.batch_seconds(shape, setup) + self.update_seconds(setup)
 
     def sampling_seconds(self, shape: BatchShape) -> float:
         """Estimate one step of denoising one video on one card, with both halves of guidance."""

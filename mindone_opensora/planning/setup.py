@@ -35,6 +35,7 @@ class Setup(NamedTuple):
     # With either of these, a LoRA's blocks run one at a time, and all are recomputed:
     offload_parameters: bool = False
     offload_activations: bool = False
+    zero_group_size: int | None = None
 
     @classmethod
     def of(cls, config: TrainConfig, cards: int) -> "Setup":
@@ -42,6 +43,7 @@ class Setup(NamedTuple):
         shards, recomputes = parallel.sequence_parallel_shards, bool(config.run.use_recompute)
         accumulates = config.optimizer.gradient_accumulation_steps > 1 or config.preserves
         setup = cls(cards, parallel.zero_stage, recomputes, shards, parallel.offload_optimizer, accumulates)
+        setup = setup._replace(zero_group_size=parallel.zero_group_size)
         offloads = {name: getattr(parallel, name) for name in _STREAMING}
         return setup._replace(use_recompute=True, **offloads) if config.streams else setup
 
@@ -53,12 +55,19 @@ class Setup(NamedTuple):
         return self._replace(use_recompute=kept.whole < 1, kept=kept)
 
     def options(self, can_stream: bool) -> dict[str, int | bool]:
-        left_out = ["cards", "accumulates", "kept", *(() if can_stream else _STREAMING)]
+        left_out = ["cards", "accumulates", "kept", "zero_group_size", *(() if can_stream else _STREAMING)]
         return {name: value for name, value in self._asdict().items() if name not in left_out}
 
     def parts_from(self, stage: int) -> int:
         """Count the cards that share what ZeRO splits from this stage on."""
-        return self.cards if self.zero_stage >= stage else 1
+        if self.zero_stage < stage:
+            return 1
+        return min(self.zero_group_size or self.cards, self.cards) if stage >= 2 else self.cards
+
+    @property
+    def copies(self) -> int:
+        """Count the groups that sum their gradients only once per update."""
+        return self.cards // self.parts_from(2) if self.zero_stage >= 2 else 1
 
 
 class Passes(NamedTuple):
