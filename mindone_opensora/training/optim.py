@@ -10,6 +10,7 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from mindone_opensora.backend import device
 from mindone_opensora.backend.graph import device_parameter, from_array, to_array, without_waiting
+from mindone_opensora.base.stopwatch import spent_on
 from mindone_opensora.config.schema import OptimizerConfig
 
 SLOTS = ("weights", "exp_avg", "exp_avg_sq")
@@ -136,15 +137,16 @@ class HostAdamW:
         with np.errstate(over="ignore"):
             one, norm = np.float32(1), np.sqrt(to_array(squares).sum(keepdims=True)) * scale
         scale *= min(one, max_norm / (norm[0] + np.float32(CLIP_EPS))) if np.isfinite(norm) else 0
-        for index, part in enumerate(self._parts if np.isfinite(norm) else ()):
-            vectors = (to_array(gradients[index]).reshape(-1), *(self._state[slot][index] for slot in SLOTS))
-            for start in range(0, len(vectors[0]), HOST_BLOCK):
-                gradient, weight, mean, square = (vector[start : start + HOST_BLOCK] for vector in vectors)
-                gradient *= scale
-                mean += (gradient - mean) * (one - beta1)
-                square += (gradient * gradient - square) * (one - beta2)
-                direction = mean / (np.sqrt(square) + eps)
-                weight -= rate * (direction + decay * weight if part.decays and decay else direction)
+        with spent_on("work"):
+            for index, part in enumerate(self._parts if np.isfinite(norm) else ()):
+                vectors = (to_array(gradients[index]).reshape(-1), *(self._state[slot][index] for slot in SLOTS))
+                for start in range(0, len(vectors[0]), HOST_BLOCK):
+                    gradient, weight, mean, square = (vector[start : start + HOST_BLOCK] for vector in vectors)
+                    gradient *= scale
+                    mean += (gradient - mean) * (one - beta1)
+                    square += (gradient * gradient - square) * (one - beta2)
+                    direction = mean / (np.sqrt(square) + eps)
+                    weight -= rate * (direction + decay * weight if part.decays and decay else direction)
         pairs = zip(self._state["weights"], self._parts, strict=True)
         return Update(Tensor(norm), [from_array(part.shaped(weights), part.dtype) for weights, part in pairs])
 
