@@ -38,11 +38,14 @@ PHASES = {
     "caching": "mindone_opensora.data.cache_filling:write_entry",
     "step": "mindone_opensora.training.loop:Trainer.train_once",
     "save": "mindone_opensora.training.loop:Trainer.save",
+    "writing": "mindone_opensora.training.checkpoint:write_share",
+    "commit": "mindone_opensora.training.checkpoint:commit",
     "pruning": "mindone_opensora.training.checkpoint:prune",
     "validation": "mindone_opensora.training.loop:Trainer.validate",
 }
 STEPS_PER_KILL = 5  # more than a job gets through on average, so that the run outlasts all kills
-TIMES = ("step_s", "data_wait_s", "samples_per_s")
+TIMES = ("step_s", "data_wait_s", "samples_per_s", "time", "peak_gib", "tokens_per_s", "tflops", "utilisation")
+TIMES += ("slowest_rank", "slowest_delay_s")
 SETTINGS = [
     *("-c", "wan/tiny-t2v", f"--model_path={ROOT}/tests/inputs/pipeline", "--lora_rank=2", "--use_ema=True"),
     *("--vae_checkpoint=None", "--t5_model_name_or_path=None", "--device_target=CPU", "--zero_stage=2"),
@@ -132,14 +135,14 @@ def run_job(folder: Path, arguments: Sequence[str], ranks: int, kill: Kill | Non
 
 
 def planned_kills(count: int, ranks: int, rng: random.Random, notes: Path) -> list[Kill]:
-    """Up to five fall while the cache is filled, the next in a save, and the last in the last step's validation."""
+    """Up to five fall as the cache is filled, the next as a save is written, and the last in the final validation."""
     seconds = {phase: list(map(float, (notes / phase).read_text().split())) for phase in PHASES}
-    phases = ["caching"] * min(count // 10, 5) + ["save"]
+    phases = ["caching"] * min(count // 10, 5) + ["writing"]
     while len(phases) < count:
         phases += rng.sample(list(PHASES)[1:], len(PHASES) - 1)
     kills = []
     for phase in phases[: count - 1]:
-        rank = 0 if phase in ("caching", "pruning") else rng.randrange(ranks)
+        rank = 0 if phase in ("caching", "commit", "pruning") else rng.randrange(ranks)
         turn = rng.randrange(1, 4) if phase == "step" else rng.randrange(2)  # a job's first step is its compilation
         kills.append(Kill(phase, rank, turn, rng.random() * statistics.median(seconds[phase])))
     return [*kills, Kill("validation", 0, 0, rng.random() * min(seconds["validation"]) / 2, at_last_step=True)]

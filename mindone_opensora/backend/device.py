@@ -5,6 +5,7 @@ import gc
 import logging
 import mmap
 import os
+import resource
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -161,6 +162,15 @@ def current() -> str:
 def peak_memory() -> int:
     """The most bytes in use on the card since the last call."""
     ms.runtime.synchronize()
+    return _take_peak()
+
+
+def recent_peak() -> int:
+    """As `peak_memory`, without waiting for the card. On the CPU it is the most that the process has ever held."""
+    return _take_peak() if current() == "Ascend" else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _take_peak() -> int:
     peak = int(ms.runtime.max_memory_allocated())
     ms.runtime.reset_peak_memory_stats()
     return peak

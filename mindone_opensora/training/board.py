@@ -27,10 +27,10 @@ class Board:
     def _write(self, **fields: Any) -> None:
         self._file.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
-    def add(self, values: dict[str, Any]) -> None:
+    def add(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
-            if isinstance(value, float) and math.isfinite(value):
-                self._write(step=values["step"], summary=scalar(name, value))
+            if math.isfinite(value):
+                self._write(step=step, summary=scalar(name, value))
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.flush()
 

@@ -1,6 +1,5 @@
-"""Saves, prunes and finds checkpoints. Their format is described in weights/run.py."""
+"""Writes, prunes and finds checkpoints. Their format is described in weights/run.py."""
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Mapping
@@ -12,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import flush_to_disk, write_json
+from mindone_opensora.base.files import flush_to_disk, read_json, write_json
 from mindone_opensora.base.tensorfile import write_tensors
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.training.best import read_best
-from mindone_opensora.training.metrics import writing
+from mindone_opensora.training.snapshot import Share, Vector
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights import run
 from mindone_opensora.weights.lora import of_runs
@@ -28,8 +27,9 @@ log = logging.getLogger(__name__)
 _BASES_ARE_KEPT = "loras_keep_their_base"  # absent from the records of releases whose LoRAs did not
 
 
-def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.ndarray:
-    values = readers[key]()
+def _finite(vectors: Mapping[str, Vector], check_in: Callable[[], None], key: str) -> np.ndarray:
+    check_in()
+    values = vectors[key].read()
     if not np.isfinite(values).all():
         raise UserError(
             f"The run's state is no longer finite ({key}), so it was not saved.",
@@ -38,44 +38,36 @@ def _finite(key: str, readers: Mapping[str, Callable[[], np.ndarray]]) -> np.nda
     return values
 
 
-def _write_share(folder: Path, steps: Mapping[str, TrainStep], rank: int) -> dict[str, str]:
-    """Write this rank's files, and return their checksums."""
+def _receipt(rank: int) -> str:
+    """Name the file by which a rank tells rank 0 that its share is on the disk. It holds their checksums."""
+    return f"rank-{rank:05d}.json"
+
+
+def write_share(staging: Path, share: Share, rank: int, check_in: Callable[[], None]) -> None:
+    """Write a rank's files and then its receipt, emptying `share` on the way. `check_in` may raise to end this."""
     checksums = {}
-    for kind in dict.fromkeys(run.FILE_OF_SLOT.values()):
-        specs, readers = {}, {}
-        for network, step in steps.items():
-            for slot in (slot for slot in step.slots if run.FILE_OF_SLOT[slot] == kind):
-                for piece, read in step.pieces(slot):
-                    key = run.piece_key(network, slot, piece.name, piece.start)
-                    specs[key], readers[key] = ((piece.stop - piece.start,), np.dtype(np.float32)), read
-        if specs:
-            name = f"{kind}-{rank:05d}.safetensors"
-            checksums[name] = write_tensors(folder / name, specs, partial(_finite, readers=readers))
-    return checksums
+    for name in list(share):
+        specs = {key: ((vector.length,), np.dtype(np.float32)) for key, vector in share[name].items()}
+        checksums[name] = write_tensors(staging / name, specs, partial(_finite, share.pop(name), check_in))
+    write_json(staging / _receipt(rank), checksums)
 
 
-def save(
-    output: Path, record: dict[str, Any], steps: Mapping[str, TrainStep], exchange: Exchange, keep: int | None
-) -> Path:
-    """Save, and prune unless `keep` is None. The folder gets its name only when all ranks' files are on the disk."""
-    target, is_rank_zero = run.checkpoint_path(output, record["step"]), exchange.group.rank == 0
-    staging = run.unfinished_path(output, target.name)
-    try:
-        with exchange.fail_together(), writing(target):
-            own = _write_share(staging, steps, exchange.group.rank)
-        files = {name: digest for text in exchange.texts(json.dumps(own)) for name, digest in json.loads(text).items()}
-        with exchange.fail_together(), writing(target):
-            if is_rank_zero:
-                networks = {name: step.record() for name, step in steps.items()}
-                _commit(staging, target, {**record, "objectives": networks, _BASES_ARE_KEPT: True}, files)
-    except UserError:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    log.info("Saved %s", target)
-    with exchange.fail_together(), writing(target.parent):
-        if is_rank_zero and keep:
-            prune(output, keep)
-    return target
+def missing_ranks(staging: Path, ranks: int) -> list[int]:
+    # Listing the folder, unlike a look-up by name, refreshes a network file system's view of it.
+    names = {path.name for path in staging.iterdir()}
+    return [rank for rank in range(ranks) if _receipt(rank) not in names]
+
+
+def commit(staging: Path, target: Path, record: dict[str, Any], ranks: int) -> None:
+    """Give the folder its record and its name. No rank's share may be missing."""
+    files: dict[str, str] = {}
+    for receipt in (staging / _receipt(rank) for rank in range(ranks)):
+        files |= read_json(receipt)
+        receipt.unlink()
+    write_json(staging / run.RECORD, run.sealed({**record, _BASES_ARE_KEPT: True, "files": files}))
+    flush_to_disk(staging)
+    staging.rename(target)
+    flush_to_disk(target.parent)
 
 
 def _files_that_a_lora_may_need(path: Path) -> list[str]:
@@ -112,18 +104,6 @@ def prune(output: Path, keep: int) -> None:
                 file.unlink()
             log.info("Removed the optimizer state of %s, as ckpt_max_keep is %d. Its LoRA stays.", old, keep)
     remove_unfinished(output)
-
-
-def _commit(staging: Path, target: Path, record: dict[str, Any], files: dict[str, str]) -> None:
-    # Listing the folder, unlike a look-up by name, refreshes a network file system's view of it.
-    if missing := sorted(files.keys() - {path.name for path in staging.iterdir()}):
-        raise UserError(
-            f"Rank 0 cannot see {missing[0]} in {staging}.", "Put output_path on storage that all nodes share."
-        )
-    write_json(staging / run.RECORD, run.sealed({**record, "files": files}))
-    flush_to_disk(staging)
-    staging.rename(target)
-    flush_to_disk(target.parent)
 
 
 def remove_unfinished(output: Path) -> None:

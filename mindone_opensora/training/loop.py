@@ -15,9 +15,11 @@ from typing import Any
 
 from mindone_opensora.backend import device
 from mindone_opensora.backend.interrupts import collecting_stop_requests
+from mindone_opensora.backend.peak_rate import peak_flops
 from mindone_opensora.backend.profiler import profiled
 from mindone_opensora.base import pulse
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.stopwatch import spent_on
 from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, Update
@@ -25,19 +27,20 @@ from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import ONE_RANK, Exchange
 from mindone_opensora.parallel.topology import Topology
 from mindone_opensora.parallel.watchdog import SharedError
-from mindone_opensora.training import best, checkpoint, recovery, resume
+from mindone_opensora.training import best, recovery, resume
 from mindone_opensora.training.agreement import SkippedClips, failing_together, load_in_agreement
 from mindone_opensora.training.lookahead import Lookahead
-from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, writing
+from mindone_opensora.training.meter import Meter
+from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics
 from mindone_opensora.training.objectives.objective import Objective
 from mindone_opensora.training.outcomes import averaged, results_of, suspect_clips
+from mindone_opensora.training.saving import Saver, State, saves_on_the_way
 from mindone_opensora.training.schedule import Progress, is_due, learning_rates
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.training.trackers import tracking
 from mindone_opensora.training.trial import naming_the_bucket
 from mindone_opensora.training.validating import Validating
 from mindone_opensora.training.validation import Validation
-from mindone_opensora.weights.lora.of_runs import write_lora_files
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +57,17 @@ class Trainer:
     topology: Topology
     exchange: Exchange
     progress: Progress
-    saved_step: int = 0
+    saved_step: int = 0  # of the latest save, which may still be under way
     can_save: bool = True  # False in the middle of an update or of a save
+    marked: best.Best | None = None  # this job's best, which best.json names only once its checkpoint is whole
+
+    @cached_property
+    def saver(self) -> Saver:
+        return Saver(self.output, self.exchange)
+
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self.objective, self.topology, self.config.parallel.zero_stage, peak_flops())
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -90,9 +102,11 @@ class Trainer:
                     recovery.forget_previews(self.output, progress.step + (not validates_first))
                     stack.enter_context(tracking(self.config, self.output))
             stop_requests = stack.enter_context(collecting_stop_requests(topology.world.size == 1 and os.isatty(0)))
+            stack.enter_context(self.saver)
             if validates_first:
                 self.validate(metrics)
             if progress.step >= progress.last_step:
+                self.finish_saving()
                 return 0
             updates, ahead = tee(islice(self.batcher.updates(progress.cursor), progress.last_step - progress.step))
             own = (micro for update in ahead for micro in update.micro_batches[topology.replica :: topology.replicas])
@@ -120,18 +134,22 @@ class Trainer:
             entry = self.train_once(batches, skipped)
             progress.step, progress.cursor, self.can_save = progress.step + 1, update.next, True
             overdue = time.monotonic() - saved_at > 60 * (settings.ckpt_save_minutes or math.inf)
-            news = [max(stops, default=0), overdue, len(skipped.pending)]
-            stop, overdue, failures = self.exchange.numbers(news).max(0)
+            news = [max(stops, default=0), overdue, len(skipped.pending), self.saver.state]
+            heard = self.exchange.numbers([*news, *self.meter.reading()])
+            stop, overdue, failures, saving = heard[:, : len(news)].max(0)
             if failures:
                 skipped.gather(progress.step)
             stopping = stop and progress.step < progress.last_step
             if metrics:
                 metrics.advance(entry.get("loss"), entry["samples_per_s"])
             if self.is_due(settings.log_interval) or "skipped" in entry:
-                self.log(metrics, entry)
+                self.log(metrics, entry | self.meter.figures(heard[:, len(news) :], entry["step_s"]))
+            self.saver.hear(State(int(saving)))
             self.limit_skips(entry)
+            if saves_on_the_way(self.config, progress, bool(self.validation or self.objective.has_previews)):
+                self.saver.reserve(self.steps)  # only after an update, since compiling needs the host's memory too
             if stop or overdue or self.is_due(settings.ckpt_save_steps, settings.ckpt_save_epochs):
-                self.save(metrics)
+                self.save(metrics, is_last=bool(stop))
                 saved_at = time.monotonic()
             if self.is_due(self.config.validation.val_steps, self.config.validation.val_epochs) and not stopping:
                 self.validate(metrics)
@@ -139,12 +157,14 @@ class Trainer:
                 name = "Ctrl-C or SIGTERM" if stop == signal.SIGTERM else signal.Signals(int(stop)).name
                 log.info("Stopped at step %d by %s. Continue with --resume auto.", progress.step, name)
                 return int(stop)
+        self.finish_saving()
         return 0
 
     def is_due(self, interval: int | None, epochs: int | None = None) -> bool:
         return is_due(self.progress.step, self.progress.last_step, self.progress.cursor, interval, epochs)
 
     def train_once(self, batches: Lookahead, skipped: SkippedClips) -> dict[str, Any]:
+        self.meter.start()
         started, waited = time.perf_counter(), 0.0
         names: list[list[str]] = []
         number = self.progress.step + 1
@@ -162,12 +182,12 @@ class Trainer:
                 batch, waited = prepared.batch, waited + prepared.waited
                 names.append(list(batch.names))
                 skipped.note(batch.failures)
-                with naming_the_bucket(batch):
+                with naming_the_bucket(batch), self.meter.passing(batch, prepared.inputs):
                     for step in due.values():
                         step.accumulate(step.trained.inputs_for(number, prepared.inputs))
         self.can_save = False
         pulse.note_launch()
-        with naming_the_bucket(batch):
+        with naming_the_bucket(batch), spent_on("waiting"):  # it begins by summing all ranks' gradients
             outcomes = {name: step.update(rates[name]) for name, step in due.items()}
         entry = averaged(outcomes, self.steps, sum(map(len, names)), self.topology.replicas, self.exchange)
         seconds = time.perf_counter() - started
@@ -217,7 +237,8 @@ class Trainer:
 
     def keep_if_best(self, metrics: Metrics | None, latest: best.Best) -> None:
         with self.exchange.fail_together():
-            wins = self.topology.is_rank_zero and latest.step > 0 and latest.beats(best.read_best(self.output))
+            competes = self.topology.is_rank_zero and latest.step > 0
+            wins = competes and latest.beats(self.marked or best.read_best(self.output))
         if self.topology.is_rank_zero:
             rank = ", the best of any checkpoint" if wins else ""
             log.info("At step %d, %s is %.5g%s.", latest.step, latest.measure, latest.value, rank)
@@ -225,24 +246,29 @@ class Trainer:
             return
         if self.saved_step != latest.step:
             self.save(metrics)
-        with self.exchange.fail_together(), writing(self.output / best.FILE):
-            if wins:
-                best.mark(self.output, latest)
-                checkpoint.prune(self.output, self.config.run.ckpt_max_keep)
+        self.marked = latest
+        self.saver.mark(latest, self.config.run.ckpt_max_keep)
 
     def save_before_ending(self, metrics: Metrics | None) -> None:
-        if self.can_save and self.progress.step - self.progress.skipped_in_a_row > self.saved_step:
+        is_new = self.progress.step - self.progress.skipped_in_a_row > self.saved_step
+        if self.can_save and is_new and not self.saver.has_failed:
             for step in self.steps.values():
                 step.forget_gradients()
             with suppress(UserError):  # it may be the logs that have failed
                 if metrics:
                     metrics.flush()
+                    metrics.flush_to_disk()
             try:
-                self.save(None)
+                self.save(None, is_last=True)
             except UserError as error:  # the first error is the one to end with
                 log.warning("Step %d could not be saved before the job ends: %s", self.progress.step, error.message)
 
-    def save(self, metrics: Metrics | None) -> None:
+    def finish_saving(self) -> None:
+        with doing("Saving a checkpoint"):
+            self.saver.finish()
+
+    def save(self, metrics: Metrics | None, is_last: bool = False) -> None:
+        """Training goes on once the state is copied. The job's last save needs no copy, and is whole on return."""
         self.can_save = False
         with self.exchange.fail_together():
             if metrics:
@@ -260,9 +286,7 @@ class Trainer:
         }
         has_diverged = self.progress.skipped_in_a_row >= self.config.optimizer.max_skipped_updates
         keep = None if has_diverged else self.config.run.ckpt_max_keep  # such weights must not replace sound ones
+        waits = is_last or self.progress.step >= self.progress.last_step
         with doing("Saving a checkpoint"):
-            path = checkpoint.save(self.output, record, self.steps, self.exchange, keep)
+            self.saver.save(record, self.steps, keep, waits, metrics.flush_to_disk if metrics else None)
         self.saved_step, self.can_save = self.progress.step, True
-        with self.exchange.fail_together(), writing(self.output):
-            for file in write_lora_files(path, self.output) if self.topology.is_rank_zero else ():
-                log.info("Wrote %s", file)

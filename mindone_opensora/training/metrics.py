@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import flush_to_disk, write_text
+from mindone_opensora.base.files import atomic_path, flush_to_disk
 from mindone_opensora.base.waiting import ProgressBar
 
 FILE = "metrics.jsonl"
@@ -30,13 +30,42 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _whole_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(entry, dict) and isinstance(entry.get("step"), int):
+                yield line, entry
+
+
+def each_entry(path: Path) -> Iterator[dict[str, Any]]:
+    """The entries of a file, one at a time. A line that a killed job or a full disk left unfinished is passed over."""
+    return (entry for _, entry in _whole_lines(path))
+
+
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The entries of a file. A line that a killed job or a full disk left unfinished is passed over."""
-    entries = []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
-        with suppress(ValueError):
-            entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("step"), int)]
+    return list(each_entry(path))
+
+
+def _forget_after(path: Path, step: int) -> dict[str, Any] | None:
+    """Return the entry of that step."""
+    found = None
+    with atomic_path(path) as temporary, temporary.open("wb") as kept:
+        for line, entry in _whole_lines(path):
+            if entry["step"] <= step:
+                kept.write(line)
+                found = entry if entry["step"] == step else found
+    return found
+
+
+def curves_of(entry: dict[str, Any]) -> dict[str, float]:
+    """The values that TensorBoard and the trackers draw."""
+    return {name: value for name, value in entry.items() if isinstance(value, float) or name == "slowest_rank"}
 
 
 def json_line(values: dict[str, Any]) -> str:
@@ -57,16 +86,15 @@ class Metrics:
         repeats = validates_first or first_step == 0
         last_validated = first_step - 1 if repeats else first_step
         with writing(output / FILE):
-            for name, last in ((FILE, first_step), (VALIDATION_FILE, last_validated)):
-                if name == FILE or (output / name).exists():
-                    kept = (entry for entry in read_metrics(output / name) if entry["step"] <= last)
-                    write_text(output / name, "".join(map(json_line, kept)))
-                    for listener in listeners:
-                        listener(output / name, None)
+            latest = _forget_after(output / FILE, first_step)
+            if (output / VALIDATION_FILE).exists():
+                _forget_after(output / VALIDATION_FILE, last_validated)
+            for path in filter(Path.exists, (output / FILE, output / VALIDATION_FILE)):
+                for listener in listeners:
+                    listener(path, None)
             self._board = Board(output / "tensorboard", last_validated + 1)
-            for entry in read_metrics(output / FILE) if repeats else ():
-                if entry["step"] == first_step:  # TensorBoard can only hide whole steps
-                    self._board.add(entry)
+            if repeats and latest:  # TensorBoard can only hide whole steps
+                self._board.add(first_step, curves_of(latest))
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = ProgressBar(total=last_step, initial=first_step, bar_format=layout, smoothing=0.1, mininterval=1)
 
@@ -78,7 +106,7 @@ class Metrics:
 
     def log(self, values: dict[str, Any], file: str = FILE) -> None:
         with writing(self.output / "tensorboard"):
-            self._board.add(values)
+            self._board.add(values["step"], curves_of(values))
             if file == VALIDATION_FILE:  # no save may follow, and a validation that has its line is not repeated
                 self._board.flush()
         with writing(self.output / file), (self.output / file).open("a", encoding="utf-8") as stream:
@@ -87,12 +115,14 @@ class Metrics:
             listener(self.output / file, values)
 
     def flush(self) -> None:
-        """Flush the logs. Call before a checkpoint, so that even after a power cut no saved step lacks its line."""
-        with writing(self.output / FILE):
-            for name in (FILE, VALIDATION_FILE):
-                if (self.output / name).exists():
-                    flush_to_disk(self.output / name)
+        with writing(self.output / "tensorboard"):
             self._board.flush()
+
+    def flush_to_disk(self) -> None:
+        """Call before a checkpoint is whole, from any thread, so that a power cut costs no saved step its line."""
+        for path in filter(Path.exists, (self.output / FILE, self.output / VALIDATION_FILE)):
+            with writing(path):
+                flush_to_disk(path)
 
     def close(self) -> None:
         self._bar.close()

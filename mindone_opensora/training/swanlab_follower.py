@@ -18,9 +18,9 @@ def follow(paths: list[Path]) -> Iterator[dict[str, Any]]:
         for path in filter(Path.exists, paths):
             with path.open("rb") as file:
                 file.seek(offsets[path])
-                lines = file.read().split(b"\n")[:-1]  # the rest is still being written
-            offsets[path] += sum(len(line) + 1 for line in lines)
-            yield from map(json.loads, lines)
+                while (line := file.readline()).endswith(b"\n"):  # the rest is still being written
+                    offsets[path] += len(line)
+                    yield json.loads(line)
 
 
 def main() -> None:
@@ -28,7 +28,8 @@ def main() -> None:
 
     run = swanlab.init(**json.loads(sys.stdin.readline()))
     for entry in follow([Path(name) for name in sys.argv[1:]]):
-        run.log({key: value for key, value in entry.items() if isinstance(value, float)}, step=entry["step"])
+        curves = {name: value for name, value in entry.items() if isinstance(value, float) or name == "slowest_rank"}
+        run.log(curves, step=entry["step"])
     run.finish()
 
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from heapq import merge
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,7 @@ def require_trackers(run: RunConfig) -> None:
 
 
 def _send(run: Any, entry: dict[str, Any]) -> None:
-    run.log({key: value for key, value in entry.items() if isinstance(value, float)}, step=entry["step"])
+    run.log(metrics.curves_of(entry), step=entry["step"])
 
 
 def _start(name: str, config: TrainConfig, output: Path) -> Any:
@@ -89,7 +89,7 @@ def _start(name: str, config: TrainConfig, output: Path) -> Any:
     if name == "wandb":
         run = import_module(name).init(name=title, dir=str(output), **shared)
         files = (output / metrics.FILE, output / metrics.VALIDATION_FILE)
-        for entry in sorted(chain(*map(metrics.read_metrics, files)), key=itemgetter("step")):  # it cannot go back
+        for entry in merge(*map(metrics.each_entry, files), key=itemgetter("step")):  # it cannot go back
             _send(run, entry)
         return run
     return _SwanLabProcess(output, name=title, log_dir=str(output / "swanlog"), **shared)

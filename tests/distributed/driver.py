@@ -24,9 +24,11 @@ from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.media.source import BadClip
 from mindone_opensora.parallel.watchdog import SharedError
+from mindone_opensora.training import checkpoint
 from mindone_opensora.training.loop import Trainer
-from mindone_opensora.training.step import TrainStep
-from tests.distributed.one_layer import one_layer_objective
+from mindone_opensora.training.step import TrainStep, _Gradients
+from tests.distributed.jobs import DELAY_SECONDS
+from tests.distributed.one_layer import OneLayer, one_layer_objective
 from tests.no_zeros import no_zeros
 from tests.virtual_card import faults
 
@@ -37,10 +39,10 @@ def before_calls(owner, name, numbers, action):
     """Patch a method so that `action` gets its arguments before the given calls, counted from 1."""
     original, calls = getattr(owner, name), count(1)
 
-    def method(*arguments):
+    def method(*arguments, **named):
         if next(calls) in numbers:
             action(*arguments)
-        return original(*arguments)
+        return original(*arguments, **named)
 
     return patch.object(owner, name, method)
 
@@ -58,7 +60,7 @@ def broken_weights(saves):
 
 def full_disk(saves):
     limit = (100_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
-    return before_calls(Trainer, "save", saves, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    return before_calls(checkpoint, "write_share", saves, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
 
 
 def sigterm(calls):
@@ -111,6 +113,18 @@ def failing_validation(passes):
     return before_calls(TrainStep, "score", passes, refuse)
 
 
+def slow_batch(calls):
+    return before_calls(OneLayer, "prepare", calls, lambda *_: time.sleep(DELAY_SECONDS))
+
+
+def slow_before_pass(calls):
+    return before_calls(TrainStep, "accumulate", calls, lambda *_: time.sleep(DELAY_SECONDS))
+
+
+def slow_card(calls):
+    return before_calls(_Gradients, "__call__", calls, lambda *_: time.sleep(DELAY_SECONDS))
+
+
 def _reducing_wrongly(updates, takes_part):
     """From the first of these updates on, this rank goes on with its own gradients in place of their sum."""
 
@@ -136,6 +150,7 @@ def no_reduction(updates):
 
 FAULTS = {f.__name__: f for f in (infinite_batch, broken_weights, full_disk, sigterm, out_of_memory, dead_decoder)}
 FAULTS |= {f.__name__: f for f in (unreadable_once, own_gradient, no_reduction, lost_entry, failing_validation)}
+FAULTS |= {f.__name__: f for f in (slow_batch, slow_before_pass, slow_card)}
 # Each holds for the whole of a scenario that names it.
 PATCHES = {"one_layer": one_layer_objective, "no_zeros": no_zeros, **faults.FAULTS}
 PATCHES["small_shards"] = lambda: patch("mindone_opensora.parallel.sharding.SMALLEST_SCATTERED", 64)

@@ -26,6 +26,7 @@ PLUGIN = ROOT / "tests/conformance/plugin"
 TABLE = ROOT / "tests/footage/all.csv"
 TOLERANCE = 1e-5
 HANG_SECONDS = 3000  # only so that a deadlock ends
+DELAY_SECONDS = 1.0  # of a rank that is slowed on purpose
 STEPS, MIDWAY = 5, 3  # an epoch has 4 updates of 2 batches
 TRAINING = {
     **flatten(read_layers(TINY)[-1], options_of(OpenSoraConfig)),

@@ -10,9 +10,10 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.layout import Piece
 from mindone_opensora.parallel.topology import ALONE
-from mindone_opensora.training import checkpoint, resume
+from mindone_opensora.training import resume
 from mindone_opensora.training.ema import MovingAverage
 from mindone_opensora.training.metrics import FILE, Metrics, read_metrics
+from mindone_opensora.training.saving import Saver
 from mindone_opensora.weights import run
 
 EXCHANGE = Exchange(ALONE)
@@ -32,7 +33,10 @@ class State:
 
 
 def save(output, step, keep=3, value=None):
-    return checkpoint.save(output, {"step": step}, {"net": State(value or step)}, EXCHANGE, keep)
+    with Saver(output, EXCHANGE) as saver:
+        saver.save({"step": step}, {"net": State(value or step)}, keep)
+        saver.finish()
+    return run.checkpoint_path(output, step)
 
 
 def start(output, source="auto"):

@@ -14,6 +14,7 @@ from mindone_opensora.training.metrics import FILE, VALIDATION_FILE, Metrics, re
 from mindone_opensora.training.trackers import PYTHON_VARIABLE, REQUIREMENT
 from tests import environments
 
+OF_RANKS = {"time": "2026-01-01T00:00:00.000+08:00", "utilisation": None, "slowest_rank": 3, "slowest_delay_s": 0.5}
 PROGRAM = """
 import sys
 from pathlib import Path
@@ -28,7 +29,7 @@ def log_two_steps(output, name):
         trackers.require_trackers(config.run)
     with trackers.tracking(config, output):
         for step in (1, 2):
-            metrics.log({"step": step, "odd_measure": step / 7, "bucket": "1x8x8"})
+            metrics.log({"step": step, "odd_measure": step / 7, "bucket": "1x8x8", **OF_RANKS})
         # SwanLab's follower reads one file after the other, so its steps can go back.
         metrics.log({"step": 1 if name == "swanlab" else 2, "val_measure": 0.123}, VALIDATION_FILE)
     metrics.close()
@@ -48,6 +49,7 @@ def test_it_gets_the_metrics(tmp_path, monkeypatch, name, pattern):
     assert done.returncode == 0 and "goes on without" not in done.stderr, done.stderr
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob(pattern) if path.is_file())
     assert stored.count(b"odd_measure") >= 2 and b"val_measure" in stored and b"balls" in stored
+    assert b"slowest_rank" in stored and b"slowest_delay_s" in stored and b"utilisation" not in stored
     assert name == "wandb" or all(struct.pack("<d", value) in stored for value in (1 / 7, 2 / 7, 0.123))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from mindone_opensora.backend import device
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import unwritable, write_text
+from mindone_opensora.base.files import atomic_path, unwritable, write_text
 from mindone_opensora.commands import sample as sampling
 from mindone_opensora.commands import train as training
 from mindone_opensora.commands.diagnosis import kernel_trial
@@ -84,8 +84,9 @@ def keep_old_log(config: TrainConfig, source: Path, entry: dict[str, Any] | None
     if entry is None and source.name == metrics.FILE:
         write_text(source.with_name("args.yaml"), dump(config, flat=True))
     if entry is None or not path.exists():
-        rows = (_row(each, columns.values()) for each in metrics.read_metrics(source))
-        write_text(path, "\t".join(columns) + "\n" + "".join(rows))
+        with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8") as stream:
+            stream.write("\t".join(columns) + "\n")
+            stream.writelines(_row(each, columns.values()) for each in metrics.each_entry(source))
     else:
         with metrics.writing(path), path.open("a", encoding="utf-8") as stream:
             stream.write(_row(entry, columns.values()))
