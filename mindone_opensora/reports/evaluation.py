@@ -10,8 +10,9 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import write_json
+from mindone_opensora.reports.charts import chart, embedded
+from mindone_opensora.reports.curves import Curve
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
-from mindone_opensora.reports.report import chart, embedded
 from mindone_opensora.weights.places import for_display, told_apart
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,9 @@ def write_evaluation(folder: Path, results: Sequence[Result], facts: dict[str, A
     write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, **facts, "results": rows})
     levels = (np.arange(len(results[0].loss_by_level)) + 0.5) / len(results[0].loss_by_level)
     in_order = sorted(rows, key=lambda row: row["number"])
-    curves = {f"#{row['number']}": np.stack([levels, np.nan_to_num(row["loss_by_level"])], 1) for row in in_order}
+    curves = {
+        f"#{row['number']}": Curve(zip(levels, np.nan_to_num(row["loss_by_level"]), strict=True)) for row in in_order
+    }
     picture = embedded(chart(curves, "held-out loss", "noise level, from data (0) to noise (1)"), "image/svg+xml")
     caveat = INCOMPARABLE if has_groups else ""
     names = told_apart([result.run for result in results])  # the page is passed on, so it names no folder

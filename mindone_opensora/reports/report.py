@@ -1,130 +1,92 @@
 """`report`: one page about a run, which needs no other file. It only reads, so the run may still be going."""
 
-import io
 import logging
-import math
-import statistics
-from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
-
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.yaml_file import read_yaml
+from mindone_opensora.reports.charts import Series, chart, embedded, rank_chart
+from mindone_opensora.reports.curves import Curve
 from mindone_opensora.reports.pages import is_ours_or_free, write_page
+from mindone_opensora.reports.stragglers import Delays
+from mindone_opensora.reports.summary import Bucket, Rows, Summary
 from mindone_opensora.training.best import read_best
-from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, read_metrics
+from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, each_entry
 from mindone_opensora.weights.places import told_apart, without_folders
 
 log = logging.getLogger(__name__)
 
-Entries = Sequence[dict[str, Any]]
-Series = Mapping[str, np.ndarray]  # each [points, 2]: step and value
-_MOST_POINTS = 400
-_FEW_POINTS = 40
 _KIND = "report"
 PREVIEW_BYTES = 30 << 20
 _MEDIA_TYPES = {".mp4": "video/mp4", ".png": "image/png"}
-_BOOKKEEPING = {"step", "epoch", "samples", "samples_per_s", "step_s", "data_wait_s"}
 _TITLES = {"loss": "Loss", "grad_norm": "Gradient norm, before clipping", "lr": "Learning rate"}
-
-
-def _colour(name: str) -> str | None:
-    """A numbered series has its colour in every chart."""
-    return f"C{int(name[1:]) - 1}" if name.startswith("#") else None
-
-
-def embedded(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{b64encode(content).decode()}"
-
-
-def chart(series: Series, unit: str = "", along: str = "step") -> bytes:
-    """Draw the series. A long one is the means of stretches, in a band of their extremes, so no spike is lost."""
-    figure = Figure(figsize=(5.4, 2.7), layout="constrained")
-    axes = figure.subplots()
-    for name, points in series.items():
-        stretches = np.array_split(points, min(len(points), _MOST_POINTS))
-        steps, means = np.array([stretch.mean(0) for stretch in stretches]).T
-        (line,) = axes.plot(
-            steps, means, "o-" if len(points) <= _FEW_POINTS else "-", lw=1.2, ms=3, label=name, color=_colour(name)
-        )
-        if len(points) > _MOST_POINTS:
-            low, high = ([extreme(stretch[:, 1]) for stretch in stretches] for extreme in (np.min, np.max))
-            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, lw=0)
-    values = np.concatenate([points[:, 1] for points in series.values()])
-    if values.min() > 0 and values.max() > 30 * values.min():
-        axes.set_yscale("log")
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
-    if len(series) > 1 or next(iter(series)).startswith("#"):
-        axes.legend(frameon=False, ncols=-(-len(series) // 6))
-    axes.set(xlabel=along, ylabel=unit)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "step", min_n_ticks=1))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    stream = io.BytesIO()
-    figure.savefig(stream, format="svg", metadata={"Date": None})
-    return stream.getvalue()
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _series(entries: Entries) -> dict[str, np.ndarray]:
-    points = defaultdict(list)
-    for entry in entries:
-        for name, value in entry.items():
-            if name not in _BOOKKEEPING and _is_number(value):
-                points[name].append((entry["step"], value))
-    return {name: np.array(pairs, float) for name, pairs in points.items()}
+_TIMES = {"step_s": "whole update", "data_wait_s": "waiting for data", "slowest_delay_s": "slowest rank's delay"}
+_RATES = {
+    "tokens_per_s": "Tokens a second",
+    "utilisation": "Utilisation, as a share of the cards' peak rate",
+    "peak_gib": "Peak memory of any rank, GiB",
+}
 
 
 def _charts(charts: Mapping[str, Series], unit: str = "") -> dict[str, str]:
     return {title: embedded(chart(series, unit), "image/svg+xml") for title, series in charts.items()}
 
 
-def _training(entries: Entries) -> dict[str, str]:
-    series = _series(entries)
-    names = [*(name for name in _TITLES if name in series), *(name for name in series if name not in _TITLES)]
-    return _charts({_TITLES.get(name, name): {"": series[name]} for name in names})
+def _training(curves: Series) -> dict[str, str]:
+    names = [*(name for name in _TITLES if name in curves), *(name for name in curves if name not in _TITLES)]
+    return _charts({_TITLES.get(name, name): {"": curves[name]} for name in names})
 
 
-def _waiting_share(entries: Entries) -> str:
-    return f"{sum(entry['data_wait_s'] for entry in entries) / sum(entry['step_s'] for entry in entries):.1%}"
+def _waiting_share(buckets: Collection[Bucket]) -> str:
+    return f"{sum(bucket.waited for bucket in buckets) / sum(bucket.total for bucket in buckets):.1%}"
 
 
-def _speed(entries: Entries) -> dict[str, Any] | None:
-    keys = ("step_s", "data_wait_s", "samples_per_s")
-    timed = [e for e in entries if all(_is_number(e.get(key)) for key in keys) and e["step_s"] > 0 and e["step"] > 1]
-    if not timed:
+def _speed(summary: Summary) -> dict[str, Any] | None:
+    if not summary.buckets:
         return None
-    buckets = defaultdict(list)
-    for entry in timed:
-        buckets[str(entry.get("bucket"))].append(entry)
-    rows = []
-    for bucket, own in sorted(buckets.items(), key=lambda item: -sum(entry["step_s"] for entry in item[1])):
-        medians = (f"{statistics.median(entry[key] for entry in own):.4g}" for key in ("step_s", "samples_per_s"))
-        rows.append((bucket, f"{len(own):,}", *medians, _waiting_share(own)))
-    times = {
-        title: np.array([(entry["step"], entry[key]) for entry in timed])
-        for title, key in (("whole update", "step_s"), ("waiting for data", "data_wait_s"))
+    rows = [
+        (name, f"{own.seconds.count:,}", f"{own.seconds.value:.4g}", f"{own.rate.value:.4g}", _waiting_share([own]))
+        for name, own in sorted(summary.buckets.items(), key=lambda item: -item[1].total)
+    ]
+    curves = summary.speed
+    times = {title: curves[name] for name, title in _TIMES.items() if name in curves}
+    rates = {title: {"": curves[name]} for name, title in _RATES.items() if name in curves}
+    charts = _charts({"Time of an update": times}, "seconds") | _charts(rates)
+    return {"waiting": _waiting_share(summary.buckets.values()), "rows": rows, "charts": charts}
+
+
+def _ranks(delays: Delays) -> dict[str, Any] | None:
+    if not delays.whole.updates:
+        return None
+    recent = delays.recent()
+    now = recent.stragglers()
+    earlier = [each for each in delays.whole.stragglers() if each.rank not in {other.rank for other in now}]
+    drawn = rank_chart(*delays.grid(), [each.rank for each in (*now, *earlier)])
+    return {
+        "stragglers": [(each, f"the last {recent.updates:,}") for each in now]
+        + [(each, f"all {delays.whole.updates:,}") for each in earlier],
+        "rows": [(each.rank, f"{each.slowest_in:.1%}", f"{each.cost:.1%}") for each in delays.whole.ranking()[:8]],
+        "charts": {"Delay that each rank caused": embedded(drawn, "image/svg+xml")},
     }
-    return {"waiting": _waiting_share(timed), "rows": rows, "charts": _charts({"Time of an update": times}, "seconds")}
 
 
-def _validation(entries: Entries) -> dict[str, Any]:
-    series = _series(entries)
-    charts: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, points in series.items():
-        charts[name.replace("val_ema_", "val_")]["EMA" if name.startswith("val_ema_") else "plain"] = points
-    latest = [(name, f"{points[-1, 1]:.5g}", int(points[-1, 0])) for name, points in series.items()]
+def _validation(curves: Series) -> dict[str, Any]:
+    charts: dict[str, dict[str, Curve]] = defaultdict(dict)
+    for name, curve in curves.items():
+        charts[name.replace("val_ema_", "val_")]["EMA" if name.startswith("val_ema_") else "plain"] = curve
+    latest = [(name, f"{curve.last[1]:.5g}", int(curve.last[0])) for name, curve in curves.items()]
     return {"rows": latest, "charts": _charts(charts)}
+
+
+def _skipped_clips(path: Path) -> Rows:
+    rows = Rows()
+    for clip in each_entry(path):
+        rows.add((clip["step"] or "left out", *(without_folders(str(clip.get(key))) for key in ("clip", "reason"))))
+    return rows
 
 
 def _preview(path: Path, step_folder: Path) -> dict[str, str]:
@@ -167,12 +129,12 @@ def _settings(run: Path) -> dict[str, Any]:
     return {name: value for part in sections for name, value in part.items()}
 
 
-def _overlaid(runs: Sequence[Path], file: str) -> dict[str, str]:
+def _overlaid(summaries: Sequence[Summary]) -> dict[str, str]:
     """Legends hold numbers, since a run's name may have characters that the charts' font lacks."""
-    charts: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for number, run in enumerate(runs, 1):
-        for name, points in _series(read_metrics(run / file)).items():
-            charts[_TITLES.get(name, name)][f"#{number}"] = points
+    charts: dict[str, dict[str, Curve]] = defaultdict(dict)
+    for number, summary in enumerate(summaries, 1):
+        for name, curve in summary.curves.items():
+            charts[_TITLES.get(name, name)][f"#{number}"] = curve
     return _charts(charts)
 
 
@@ -189,14 +151,15 @@ def compare(runs: Sequence[Path], page: Path | None = None) -> Path:
     page, settings = _free_page(runs, page or runs[0] / "comparison.html", "comparison"), list(map(_settings, runs))
     rows = [[name, *(str(each.get(name, "")) for each in settings)] for name in dict.fromkeys(chain(*settings))]
     names = told_apart(list(map(str, runs)))
-    steps = [max((entry["step"] for entry in read_metrics(run / FILE)), default=0) for run in runs]
+    summaries = [Summary(run / FILE) for run in runs]
+    steps = [summary.last_step or 0 for summary in summaries]
     write_page(
         page,
         "comparison",
         title="Runs compared",
         runs=[(f"#{place + 1}", names[place], f"{steps[place]:,}", _best(run)) for place, run in enumerate(runs)],
-        training=_overlaid(runs, FILE),
-        validation=_overlaid(runs, VALIDATION_FILE),
+        training=_overlaid(summaries),
+        validation=_overlaid([Summary(run / VALIDATION_FILE) for run in runs]),
         differences=[list(map(without_folders, row)) for row in rows if len(set(row[1:])) > 1],
     )
     log.info("Wrote %s", page)
@@ -205,27 +168,20 @@ def compare(runs: Sequence[Path], page: Path | None = None) -> Path:
 
 def report(run: Path, page: Path | None = None) -> Path:
     page = _free_page([run], page or run / "report.html", _KIND)
-    entries, clips, config = read_metrics(run / FILE), read_metrics(run / SKIPPED_FILE), run / "config.yaml"
+    summary, config = Summary(run / FILE), run / "config.yaml"
     previews, previews_left_out = _previews(run / "previews")
     write_page(
         page,
         _KIND,
         title=run.resolve().name,
-        entries=entries,
+        summary=summary,
         checkpoints=sorted(path.name for path in run.glob("checkpoints/step-*")),
         best=_best(run),
-        training=_training(entries),
-        speed=_speed(entries),
-        validation=_validation(read_metrics(run / VALIDATION_FILE)),
-        skipped_clips=[
-            (clip["step"] or "left out", *(without_folders(str(clip.get(key))) for key in ("clip", "reason")))
-            for clip in clips
-        ],
-        skipped_updates=[
-            (e["step"], ", ".join(without_folders(str(clip)) for clip in e.get("clips", ())))
-            for e in entries
-            if "skipped" in e
-        ],
+        training=_training(summary.curves),
+        speed=_speed(summary),
+        ranks=_ranks(summary.delays),
+        validation=_validation(Summary(run / VALIDATION_FILE).curves),
+        skipped_clips=_skipped_clips(run / SKIPPED_FILE),
         previews=previews,
         previews_left_out=previews_left_out,
         settings=without_folders(config.read_text("utf-8", "replace")) if config.is_file() else None,

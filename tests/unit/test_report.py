@@ -1,5 +1,8 @@
 import base64
+import random
+import tracemalloc
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +11,11 @@ from mindone_opensora.media.write import write_numbered
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import ALONE
 from mindone_opensora.reports import report
+from mindone_opensora.reports.charts import chart
+from mindone_opensora.reports.curves import Curve, Median
+from mindone_opensora.reports.summary import Summary
 from mindone_opensora.training.agreement import SkippedClips
-from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, json_line, read_metrics
+from mindone_opensora.training.metrics import FILE, SKIPPED_FILE, VALIDATION_FILE, Metrics, json_line, read_metrics
 
 MARKUP = '</td><script>alert("x")</script><img src=//a onerror=b> & 猫'
 
@@ -76,8 +82,83 @@ def test_previews_beyond_the_limit_are_counted_and_the_newest_stay(run, monkeypa
 def test_a_spike_in_a_long_run_is_drawn():
     points = np.stack([np.arange(100_000), np.ones(100_000)], 1)
     points[54_321, 1] = 25
-    drawn = report.chart({"": points})
+    drawn = chart({"": Curve(points.tolist())})
     assert b"<!-- 25 -->" in drawn and len(drawn) < 100_000
+
+
+def test_the_stretches_of_a_long_curve_are_its_means_and_extremes():
+    values = np.random.default_rng(0).random(3000)
+    curve = Curve(enumerate(values))
+    stretches = values.reshape(-1, curve.stretch_length)
+    expected = [np.arange(3000).reshape(stretches.shape).mean(1), stretches.mean(1), stretches.min(1), stretches.max(1)]
+    assert curve.stretch_length == 8
+    np.testing.assert_allclose(curve.outline(), expected)
+
+
+def test_the_median_of_a_long_series_is_drawn_from_all_of_it():
+    median = Median(random.Random(0))
+    for value in range(50_000):
+        median.add(value)
+    assert median.value == pytest.approx(25_000, rel=0.1)
+
+
+def write_delays(folder, ranks, updates, slow=lambda step: None):
+    """Any rank may hold an update of 10 s up by as much as 4 s. `slow` names one that does so by 3 s."""
+    rng, lines = random.Random(0), []
+    for step in range(1, updates + 1):
+        rank, delay = (rng.randrange(ranks), 4 * rng.random()) if slow(step) is None else (slow(step), 3.0)
+        lines.append(update(step, "1x8x8", 10, 0, ranks=ranks, slowest_rank=rank, slowest_delay_s=delay))
+    (folder / FILE).write_text("".join(lines))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ranks", "updates", "slow", "named"),
+    [
+        (2, 12, lambda step: 1, [1]),
+        (64, 5000, lambda step: 37 if step > 4900 else None, [37]),
+        (64, 1000, lambda step: 5 if step < 500 else None, [5]),
+        (64, 400, lambda step: 8 + step % 8, list(range(8, 16))),
+        (2, 500, lambda step: None, []),
+        (64, 20, lambda step: None, []),
+    ],
+    ids=["always", "lately", "earlier", "a node", "by turns", "too few to tell"],
+)
+def test_a_straggler_is_named_before_the_first_chart(tmp_path, ranks, updates, slow, named):
+    page = report.report(write_delays(tmp_path, ranks, updates, slow))
+    opening = Page(page).texts[: Page(page).texts.index("Training")]
+    assert sorted(int(text.split()[1]) for text in opening if "holds the others up" in text) == named
+    assert ("No rank stands out" in page.read_text()) == (not named)
+
+
+def test_the_chart_of_ranks_has_the_delay_in_its_row_and_at_its_steps(tmp_path):
+    delays = Summary(write_delays(tmp_path, 4, 1000, lambda step: 2 if step > 601 else 0) / FILE).delays
+    edges, shares = delays.grid()
+    assert (edges[0], edges[-1]) == (2, 1001) and not shares[[1, 3]].any()
+    np.testing.assert_allclose(shares[2], 0.3 * (np.array(edges[:-1]) > 601))
+
+
+def test_ten_times_the_log_takes_no_more_memory(tmp_path):
+    def peak(lines):
+        figures = {"ranks": 8, "slowest_delay_s": 0.5, "skipped": True, "clips": ["a.mp4"]}
+        text = "".join(update(step, "1x8x8", step, 0, slowest_rank=step % 8, **figures) for step in range(1, lines))
+        (tmp_path / FILE).write_text(text)
+        tracemalloc.start()
+        Summary(tmp_path / FILE)
+        Metrics(tmp_path, lines, lines).close()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(2)  # for the imports
+    assert 1.3 * peak(800) > peak(8000)
+    assert any("7,799 more are in" in text for text in Page(report.report(tmp_path)).texts)
+
+
+@pytest.mark.parametrize("stored", sorted(Path(__file__).parents[1].glob(f"releases/*/runs/causalvae/{FILE}")))
+def test_the_log_of_a_release_has_a_page(tmp_path, stored):
+    texts = Page(report.report(stored.parent, tmp_path / "report.html")).texts
+    assert "Time of an update" in texts and "Ranks" not in texts
 
 
 def test_a_run_that_has_just_begun_has_a_page(tmp_path):
