@@ -13,6 +13,7 @@ from mindone_opensora.preparation.borders import common_crop
 from mindone_opensora.preparation.duplicates import NearHashes, motion_profile, move_alike
 from mindone_opensora.preparation.footage import Footage
 from mindone_opensora.preparation.measure import picture_file
+from mindone_opensora.preparation.neighbours import neighbourhoods
 from mindone_opensora.preparation.target import Target
 
 MAX_CLIPS = 1_000_000
@@ -130,6 +131,18 @@ def drop_unsuited(clips: Sequence[Clip], target: Target) -> None:
         kept[number].drop(reason, None, detail)
 
 
+def _drop_later_copies(clips: Sequence[Clip], distance: int) -> None:
+    seen = NearHashes(distance)
+    for number, clip in enumerate(clips):
+        for bits, other in ((bits, clips[index]) for bits, index in seen.near(clip.hash)):
+            # Before a fixed camera all parts of a scene look alike, and dropping them would cut it short.
+            if (other.footage, other.scene) != (clip.footage, clip.scene) and move_alike(clip.profile, other.profile):
+                clip.drop("duplicate", bits, f"like {other.label}")
+                break
+        else:
+            seen.add(clip.hash, number)
+
+
 def drop_duplicates(
     clips: Sequence[Clip], config: FiltersConfig, edited: Collection[str], used: Collection[str]
 ) -> None:
@@ -146,13 +159,6 @@ def drop_duplicates(
         return name not in edited, -height * width, name not in used, -clip.scores.get("sharpness", 0)
 
     kept = sorted((clip for clip in clips if not clip.reason), key=rank)
-    images, videos = NearHashes(config.duplicate_distance), NearHashes(config.duplicate_distance)
-    for number, clip in enumerate(kept):
-        seen = images if clip.start is None else videos
-        for bits, other in ((bits, kept[index]) for bits, index in seen.near(clip.hash)):
-            # Before a fixed camera all parts of a scene look alike, and dropping them would cut it short.
-            if (other.footage, other.scene) != (clip.footage, clip.scene) and move_alike(clip.profile, other.profile):
-                clip.drop("duplicate", bits, f"like {other.label}")
-                break
-        else:
-            seen.add(clip.hash, number)
+    for kind in ([clip for clip in kept if clip.start is None], [clip for clip in kept if clip.start is not None]):
+        for numbers in neighbourhoods([clip.hash for clip in kind], config.duplicate_distance):
+            _drop_later_copies([kind[number] for number in numbers], config.duplicate_distance)

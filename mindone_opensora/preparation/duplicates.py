@@ -1,4 +1,4 @@
-"""Perceptual hashes, and a search for near ones whose time grows in step with their number."""
+"""Perceptual hashes, and a search for near ones among some thousands."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 HASH_BITS = 192  # of a clip: three frames
-_MOST_IN_BUCKET = 64
+MOST_IN_BUCKET = 64  # so that a crowd of like hashes costs no more than any others
 _STRETCHES = 8
 _NOISE = 0.2  # of motion, which compression alone causes
 _ALIKE_SHARE = 0.2
@@ -56,7 +56,7 @@ class NearHashes:
     def add(self, value: int, number: int) -> None:
         entry = (value, number)
         for key in self._keys(value):
-            if len(self._buckets[key]) < _MOST_IN_BUCKET:
+            if len(self._buckets[key]) < MOST_IN_BUCKET:
                 self._buckets[key].append(entry)
 
     def near(self, value: int) -> list[tuple[int, int]]:
