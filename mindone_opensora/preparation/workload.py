@@ -3,17 +3,13 @@
 import math
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import av
-from PIL import Image
-
 from mindone_opensora.config.preparation import PrepareConfig
 from mindone_opensora.data.workers import WorkerPool, in_order
-from mindone_opensora.media.container import open_video
-from mindone_opensora.media.source import MAX_FRAMES, BadClip
+from mindone_opensora.media.headers import begins_interlaced, read_header
+from mindone_opensora.media.source import BadClip
 from mindone_opensora.preparation.analysis import finished, scores_folder, share_left
 from mindone_opensora.preparation.footage import Footage, size_of
 
@@ -23,7 +19,6 @@ _STILL = 10  # for each pixel of an image, which is also converted and sampled
 _BYTE = 50  # of a file that does not say how long it is
 _CUTTING = 2_000_000  # for a file whose scores are stored
 _PARTS_OF_A_SHARE = 8
-_STILL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 
 
 class Workload(NamedTuple):
@@ -42,17 +37,11 @@ class Workload(NamedTuple):
 def _from_header(path: Path, left: float, piece_frames: int) -> Workload:
     if not path.is_file():
         return Workload()
-    with suppress(Exception), Image.open(path, formats=_STILL_FORMATS) as image:  # its parsers raise many types
-        return Workload(left * _STILL * image.width * image.height)
-    with open_video(path) as (container, stream):
-        frames = stream.frames or (container.duration or 0) / av.time_base * float(stream.guessed_rate or 0)
-        if not 0 < frames <= MAX_FRAMES:
-            return Workload(left * _BYTE * size_of(path))
-        cost = left * frames * (stream.codec_context.width * stream.codec_context.height + _FRAME)
-        if frames < 2 * piece_frames:
-            return Workload(cost)
-        first = next(container.decode(stream), None)
-        return Workload(cost, 1 if first is None or first.interlaced_frame else int(frames // piece_frames))
+    pixels, frames = read_header(path)
+    if frames < 2:
+        return Workload(left * (_STILL * pixels if frames else _BYTE * size_of(path)))
+    is_divisible = frames >= 2 * piece_frames and not begins_interlaced(path)
+    return Workload(left * frames * (pixels + _FRAME), frames // piece_frames if is_divisible else 1)
 
 
 def workloads(
