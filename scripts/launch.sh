@@ -13,7 +13,9 @@ usage: launch.sh [OPTION ...] [--] COMMAND [ARGUMENT ...]
   --node_rank N            [VC_TASK_INDEX, or SLURM_NODEID]
   --master_addr HOST       [the first host]
   --master_port PORT       [a free one on one node; otherwise one from the Slurm job's number, or 8118]
-  --host_timeout SECONDS   [600] For msrun on several nodes: how long to wait for --master_addr to resolve.
+  --host_timeout SECONDS   [600] How long to wait for --master_addr to resolve, and for a lost node before a restart.
+  --max_restarts N         [0] Start a job that has failed again, on all nodes. Training resumes its newest checkpoint.
+  --stuck_after SECONDS    [60] The least silence after which a rank is named as stuck and the job ends; 0 is never.
   --log_dir DIR            [logs/<date, time and port>] For msrun, which writes a file for each rank.
   --launcher_arg ARG       Passed on to the launcher, as in --launcher_arg=--bind_core=True. May be repeated.
   --print                  Print the variables and the launcher's command line, and start nothing.
@@ -49,7 +51,7 @@ await_name() { # host, seconds
 }
 
 launcher=msrun ranks_per_node='' hosts='' nodes='' node_rank='' master_addr='' master_port='' log_dir='' print=''
-host_timeout=600 launcher_args=()
+host_timeout=600 max_restarts=0 stuck_after=60 launcher_args=()
 while [[ ${1-} == -* ]]; do
   word=$1 option=${1%%=*}
   shift
@@ -58,6 +60,7 @@ while [[ ${1-} == -* ]]; do
     -h | --help) usage && exit ;;
     --print) print=1 && continue ;;
     --launcher | --launcher_arg | --ranks_per_node | --hosts | --nodes | --node_rank | --master_addr | --master_port | --host_timeout | --log_dir) ;;
+    --max_restarts | --stuck_after) ;;
     *) fail "The option $option is unknown. See --help." ;;
   esac
   if [[ $word == *=* ]]; then
@@ -111,6 +114,8 @@ fi
 require_number node_rank "$node_rank" 0
 require_number master_port "$master_port" 1
 require_number host_timeout "$host_timeout" 0
+require_number max_restarts "$max_restarts" 0
+require_number stuck_after "$stuck_after" 0
 ((node_rank < nodes)) || fail "--node_rank is $node_rank, and the $nodes node(s) are counted from 0."
 ((master_port < 65536)) || fail "--master_port must be below 65536, and it is $master_port."
 
@@ -123,6 +128,7 @@ defaults=(
   MS_ENABLE_NUMA=0
   MS_MEMORY_STATISTIC=0
 )
+unset MINDONE_OPENSORA_PULSE # of a rank that has called this script
 for setting in "${defaults[@]}"; do
   name=${setting%%=*}
   export "$name=${!name-${setting#*=}}"
@@ -150,16 +156,18 @@ else
   # CPU ranks start a scheduler there. Under MindSpore's own names, the address would keep cards from joining by MPI.
   export MINDONE_OPENSORA_SCHED_HOST=$master_addr MINDONE_OPENSORA_SCHED_PORT=$master_port
   unset MS_SCHED_HOST MS_SCHED_PORT
+  export MINDONE_OPENSORA_LAUNCH= # each attempt sets it
   start=(mpirun -n "$((nodes * ranks_per_node))" --host "${hosts//,/:$ranks_per_node,}:$ranks_per_node" --bind-to none)
   if ((EUID == 0)); then start+=(--allow-run-as-root); fi
   # Other nodes get only the variables that are named. mpirun reads their values, so no token is on a command line.
   for name in $(compgen -e); do
     case $name in
-      HCCL_IF_IP) continue ;; # this node's own address
+      HCCL_IF_IP | MS_WORKER_IP) continue ;; # this node's own address
       PATH | LD_* | PYTHON* | GLIBC_TUNABLES | LANG | LC_* | TZ | XDG_CACHE_HOME | OPENSORA_* | MINDONE_OPENSORA_*) ;;
       GLOG_* | MS_* | ASCEND_* | HCCL_* | ACLNN_* | ATB_* | TE_* | TBE_* | TOOLCHAIN_HOME) ;;
       OMP_* | OPENBLAS_* | ONEDNN_* | DNNL_* | OPENCV_* | TOKENIZERS_* | RAYON_* | TQDM_*) ;;
       HF_* | HUGGING* | MODELSCOPE_* | WANDB_* | SWANLAB_* | DO_NOT_TRACK) ;;
+      AWS_* | FSSPEC_* | CAPTION_API_KEY) ;;
       *_proxy | *_PROXY | SSL_CERT_* | *_CA_BUNDLE | NETRC) ;;
       *) continue ;;
     esac
@@ -182,58 +190,12 @@ if [[ $launcher == msrun ]] && ((nodes > 1)); then
   await_name "$master_addr" "$host_timeout"
 fi
 
-# msrun passes no signal on and gives each rank a session of its own, so its processes are found by this mark.
-mark="MINDONE_OPENSORA_LAUNCH=$$-$RANDOM$RANDOM"
-
-marked() { # the ids of this launch's processes with the given MS_ROLE
-  local path
-  for path in $(grep -lzxFs -- "$mark" /proc/[0-9]*/environ); do
-    if grep -qzxFs "MS_ROLE=$1" "$path"; then echo "${path//[^0-9]/}"; fi
-  done
-}
-
-ranks() { # msrun's `tail` has the same variables, but leads no session
-  local id status session
-  for id in $(marked MS_WORKER); do
-    status=$(cat "/proc/$id/stat" 2>/dev/null) || continue
-    read -r _ _ _ session _ <<<"${status##*) }"
-    if [[ $session == "$id" ]]; then echo "$id"; fi
-  done
-}
-
-stop_msrun() {
-  kill -TERM "$job" $(ranks) 2>/dev/null || true
-  while [[ $(ranks) ]]; do sleep 0.5; done
-  # Other nodes' ranks may still be taking leave of the scheduler.
-  for _ in {1..20}; do if [[ $(marked MS_SCHED) ]]; then sleep 0.5; fi; done
-  kill -KILL $(marked MS_SCHED) $(marked MS_WORKER) 2>/dev/null || true
-}
-
-stop() { # exit status
-  trap '' TERM USR1 HUP
-  echo "Asking the ranks to save and stop." >&2
-  if [[ $launcher == msrun ]]; then
-    trap 'kill -KILL $(ranks) 2>/dev/null || true' INT # a second Ctrl-C does not wait for the save
-    stop_msrun
-  else
-    trap 'kill -TERM "$job" 2>/dev/null || true' INT
-    kill -USR1 "$job" 2>/dev/null || true # mpirun passes this one on, to every node
-  fi
-  while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
-  exit "$1"
-}
-
-set -m # keeps Ctrl-C from the launcher, which would kill the ranks before they have saved
-env "$mark" "${start[@]}" </dev/null &
-job=$!
-set +m
-trap 'stop 143' TERM USR1 HUP
-trap 'stop 130' INT
-status=0
-wait "$job" || status=$?
-if [[ $launcher == msrun ]] && ((status > 128)); then stop "$status"; fi # msrun is gone, and its ranks are not
-if [[ $launcher == msrun ]] && ((status)); then
-  echo "The job failed. Its logs are in $log_dir." >&2
-  grep -Has '^error: ' -- "$log_dir"/*.log >&2 || true
-fi
-exit "$status"
+# From here on Python runs the launcher, passes on signals, watches the ranks and restarts them.
+rules=("--nodes=$nodes" "--node_rank=$node_rank" "--ranks=$((nodes * ranks_per_node))" "--hosts=$hosts")
+rules+=("--master_addr=$master_addr" "--port=$master_port" "--host_timeout=$host_timeout")
+rules+=("--max_restarts=$max_restarts" "--stuck_after=$stuck_after")
+if [[ $launcher == msrun ]]; then rules+=("--log_dir=$log_dir"); fi
+exec "$python" -c 'import sys
+sys.path[0] = sys.argv.pop(1)  # the package beside this script, or else the installed one, and no file of the user
+from mindone_opensora.parallel.supervision.node import main
+sys.exit(main(sys.argv[1:]))' "$(dirname -- "$(readlink -f -- "$0")")/.." "${rules[@]}" -- "${start[@]}"

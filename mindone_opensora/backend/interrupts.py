@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+from mindone_opensora.base import pulse
+
 # mpirun passes SIGUSR1 on to every rank, whereas it follows SIGTERM with SIGKILL a second later.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _pending = threading.Event()
@@ -58,6 +60,7 @@ def collecting_stop_requests(at_a_terminal: bool) -> Iterator[list[int]]:
         if is_second and number != signal.SIGHUP:  # both the shell and the kernel may send that
             raise KeyboardInterrupt
         received.append(number)
+        pulse.note(was_asked_to_stop=True)
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

@@ -33,6 +33,7 @@ class Pulse:
     usual_seconds: float | None = None  # of a step; None before the second and after the last
     expected_seconds: float | None = None  # of this step; None if it runs a shape that has not been timed
     checkpoints: str = ""  # a pattern for their paths
+    was_asked_to_stop: bool = False
     outcome: Outcome = ""
     error: str = ""
 

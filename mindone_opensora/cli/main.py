@@ -15,6 +15,7 @@ from mindone_opensora.base.errors import UserError, is_out_of_memory, suggest
 from mindone_opensora.cli.commands import COMMANDS
 from mindone_opensora.cli.flags import CommandParser
 from mindone_opensora.config.aliases import USE_FAST
+from mindone_opensora.parallel.supervision import rank
 
 
 class _AboveProgressBar(logging.Handler):
@@ -55,11 +56,23 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
     return COMMANDS[name](CommandParser(name, COMMANDS[name].__doc__ or "", arguments[1:]), arguments[1:])
 
 
+def _watched(action: Callable[[], int | None]) -> int:
+    """Under launch.sh, the way in which a rank ends decides whether the job is restarted."""
+    rank.start_watcher()
+    try:
+        status = action() or 0
+    except (Exception, KeyboardInterrupt) as error:
+        rank.note_error(error)
+        raise
+    rank.note_status(status)
+    return status
+
+
 def run(action: Callable[[], int | None]) -> int:
     """The exit status: 2 for a user's mistake, and 128 plus the signal's number for a run that was stopped."""
     _set_up_output()
     try:
-        return action() or 0
+        return _watched(action)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
     except BrokenPipeError:

@@ -119,7 +119,7 @@ def imitate_msrun() -> None:
         raise UserError(f"Cannot find the scheduler's node {host}: {error.strerror}.", _REMEDY) from error
     if os.environ["MS_NODE_ID"] == "0":
         environment = {name: value for name, value in os.environ.items() if name != "MS_NODE_ID"}
-        command = [sys.executable, "-c", f"from {__package__}.watchdog import schedule; schedule()"]
+        command = [sys.executable, "-c", f"from {__package__} import watchdog; watchdog.schedule_cpu_ranks()"]
         root = Path(__file__).parents[2]  # Python imports from here: this very package, and none of the user's files
         subprocess.Popen(command, cwd=root, env=environment | {"MS_ROLE": "MS_SCHED"}, stdin=subprocess.DEVNULL)
 

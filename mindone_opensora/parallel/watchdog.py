@@ -1,7 +1,7 @@
 """Makes the processes of a job end together: none is given up for being slow, and none waits for a dead one.
 
 MindSpore's scheduler hears a heartbeat from every rank, and exits some seconds after it has missed one for
-MS_NODE_TIMEOUT (30 s by default).
+MS_NODE_TIMEOUT: 30 s by default, and longer under launch.sh, whose `supervision` also notices a rank that hangs.
 """
 
 import atexit
@@ -18,10 +18,13 @@ from mindspore import communication
 from mindspore.communication._comm_helper import set_cluster_exit_with_exception
 
 from mindone_opensora.backend import device
+from mindone_opensora.base import pulse
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.base.host import signal_when_parent_ends
+from mindone_opensora.config.schema import RuntimeConfig
 from mindone_opensora.parallel import launcher
+from mindone_opensora.parallel.supervision import rank
 
 _PATIENCE_SECONDS = 6000  # as for HCCL; ranks wait for each other through compiles and previews
 _MSRUN_JOIN_SECONDS = "600"
@@ -49,6 +52,7 @@ def schedule() -> None:
             return
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
+        rank.start_watcher()
         _wait_longer_to_join()
         try:
             communication.init()
@@ -57,8 +61,15 @@ def schedule() -> None:
             raise SystemExit(f"error: The scheduler at {address} gave up: {cause}") from error
 
 
+def schedule_cpu_ranks() -> None:
+    """For a scheduler that runs no command. On a host with cards it would otherwise start HCCL."""
+    device.start(RuntimeConfig(device_target="CPU"))
+    schedule()
+
+
 def prepare_rank() -> None:
     """Lengthen the collectives' timeout, and tie this rank to its msrun. Call before joining."""
+    rank.start_watcher()
     os.environ.setdefault("MS_CPU_COMM_OP_TIMEOUT", str(_PATIENCE_SECONDS))  # or a CPU collective gives up after 30 s
     _wait_longer_to_join()
     with suppress(OSError):
@@ -82,7 +93,9 @@ def watch_scheduler() -> None:
                 pass
         if not leaving.is_set():
             message = "Another process of this job died or failed; the scheduler's log names it."
-            print(f"\nerror: {message} Checkpoints are intact; continue with --resume auto.", file=sys.stderr)
+            remedy = "What was saved is intact. Start the job again, and `train` with --resume auto."
+            pulse.note_outcome("abandoned")
+            print(f"\nerror: {message} {remedy}", file=sys.stderr)
             sys.stderr.flush()
             os._exit(1)
 
@@ -92,9 +105,11 @@ def watch_scheduler() -> None:
 @contextmanager
 def failure_ends_the_job() -> Iterator[None]:
     """Keep a rank that fails alone from taking leave of the scheduler, or the others would go on waiting for it."""
+    rank.start_watcher()
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
         if communication.GlobalComm.INITED and not isinstance(error, SharedError):
+            rank.note_error(error)
             set_cluster_exit_with_exception()
         raise

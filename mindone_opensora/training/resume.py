@@ -1,12 +1,15 @@
 """Claims the output folder and decides where a run starts."""
 
+import glob
 import logging
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from mindone_opensora.base import pulse
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import lock_folder
 from mindone_opensora.config.load import options_with
@@ -16,7 +19,7 @@ from mindone_opensora.config.stored import stored_options
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.watchdog import SharedError
-from mindone_opensora.training import checkpoint, sources
+from mindone_opensora.training import checkpoint, restarts, sources
 from mindone_opensora.training.metrics import writing
 from mindone_opensora.weights import run
 from mindone_opensora.weights.run import Checkpoint
@@ -38,6 +41,8 @@ def claim(output: Path, exchange: Exchange) -> Iterator[None]:
 def _choose_source(resume: str | None, output: Path) -> Path | None:
     """Return a checkpoint or a run's folder; None starts afresh."""
     existing = run.list_checkpoints(output)
+    if existing and restarts.is_own(output):
+        return output
     if resume is None and existing:
         raise UserError(
             f"{output} holds a run already.", "Continue it with --resume auto, or choose another output_path."
@@ -63,6 +68,10 @@ def find_start(resume: str | None, output: Path, exchange: Exchange) -> Checkpoi
         raise SharedError(
             f"The ranks do not see the same checkpoints in {source or output}.", "Use storage that all nodes share."
         )
+    with exchange.fail_together(), writing(output):
+        if exchange.group.rank == 0:
+            restarts.sign(output)
+    pulse.note(checkpoints=os.path.join(glob.escape(str(output.absolute() / run.FOLDER)), "step-*"))
     if source is None:
         return None
     if (source / run.RECORD).is_file():

@@ -36,7 +36,8 @@ AWKWARD = ["a b", "$(touch x); `touch y`", "*", "", 'it\'s "so"', "line\nbreak",
 MODELARTS = {"MA_NUM_HOSTS": "2", "MA_NUM_GPUS": "8", "VC_TASK_INDEX": "1", "VC_WORKER_HOSTS": "a.job,b.job"}
 OF_LIBRARIES = """MODELSCOPE_CACHE MODELSCOPE_API_TOKEN HF_TOKEN HUGGINGFACE_HUB_CACHE HUGGING_FACE_HUB_TOKEN
     https_proxy HTTP_PROXY no_proxy ALL_PROXY SSL_CERT_FILE REQUESTS_CA_BUNDLE WANDB_API_KEY SWANLAB_MODE
-    OPENSORA_SWANLAB_PYTHON OMP_NUM_THREADS ONEDNN_MAX_CPU_ISA TOKENIZERS_PARALLELISM TE_PARALLEL_COMPILER"""
+    OPENSORA_SWANLAB_PYTHON OMP_NUM_THREADS ONEDNN_MAX_CPU_ISA TOKENIZERS_PARALLELISM TE_PARALLEL_COMPILER
+    AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_ENDPOINT_URL FSSPEC_S3_ENDPOINT_URL CAPTION_API_KEY"""
 SLURM = {"SLURM_JOB_NODELIST": "n[1-3]", "SLURM_NODEID": "2", "SLURM_JOB_ID": "70123"}
 
 
@@ -81,7 +82,7 @@ def test_the_topology_comes_from_flags_or_the_platform(launch, flags, variables,
 
 
 def test_mpirun_gets_the_hosts_and_the_variables(launch):
-    given = {"HCCL_IF_IP": "this node's", "HCCL_SOCKET_IFNAME": "eth", "HOSTNAME": "a"}
+    given = {"HCCL_IF_IP": "this node's", "MS_WORKER_IP": "too", "HCCL_SOCKET_IFNAME": "eth", "HOSTNAME": "a"}
     done = launch("--launcher=mpirun", "--hosts=a,b", "--ranks_per_node=8", "a.py", **given)
     assert done.words[:4] == ["-n", "16", "--host", "a:8,b:8"] and done.words[-2:] == ["python", "a.py"]
     assert {*given, "HCCL_CONNECT_TIMEOUT"} & set(done.words) == {"HCCL_SOCKET_IFNAME", "HCCL_CONNECT_TIMEOUT"}
@@ -91,7 +92,7 @@ def test_mpirun_passes_on_what_the_product_and_its_libraries_read_by_name_alone(
     source = "".join(path.read_text(encoding="utf-8") for path in (SCRIPTS.parent / "mindone_opensora").rglob("*.py"))
     ours = set(re.findall(r'(?:environ(?:\.get\(|\.setdefault\(|\[)|_VARIABLE = (?:"\S+", )?)"([A-Z]\w+)"', source))
     assert {"OPENSORA_HUB", "XDG_CACHE_HOME"} <= ours
-    set_by_the_launcher = ("OMPI_", "MS_SCHED_", "RANK_ID")
+    set_by_the_launcher = ("OMPI_", "MS_SCHED_", "RANK_ID", "MINDONE_OPENSORA_PULSE")
     names = {name for name in ours if not name.startswith(set_by_the_launcher)} | set(OF_LIBRARIES.split())
     done = launch("--launcher=mpirun", "--hosts=a,b", "--ranks_per_node=1", "a.py", **dict.fromkeys(names, "secret"))
     assert not names - {name for flag, name in pairwise(done.words) if flag == "-x"}
@@ -144,7 +145,7 @@ def test_of_modelarts_starts_for_each_card_only_a_nodes_first_launches(launch):
 
 def test_a_node_waits_for_the_first_hosts_name(launch):
     done = launch("a.py", **MODELARTS, UNKNOWN_FOR="2")
-    assert done.lookups == ["a.job"] * 3 and done.stderr.count("Waiting up to 600 s for the name a.job") == 1
+    assert done.lookups == ["a.job"] * 4 and done.stderr.count("Waiting up to 600 s for the name a.job") == 1
     assert done.returncode == 0 and "--master_addr=a.job" in done.words
 
 
@@ -155,8 +156,8 @@ def test_the_wait_for_a_name_ends(launch):
 
 @pytest.mark.parametrize("flags", [["--print"], ["--nodes=1"], ["--launcher=mpirun", "--node_rank=0"]])
 def test_no_name_is_awaited_that_the_launch_does_not_need(launch, flags):
-    done = launch(*flags, "a.py", **MODELARTS, UNKNOWN_FOR="2")
-    assert done.returncode == 0 and done.lookups == []
+    done = launch(*flags, "a.py", **MODELARTS, UNKNOWN_FOR="100")
+    assert done.returncode == 0 and "Waiting" not in done.stderr
 
 
 def test_a_failure_ends_with_its_status_and_its_cause(launch, tmp_path):
@@ -179,6 +180,8 @@ def test_print_starts_nothing(launch):
         (["--launcher=srun", "a.py"], "msrun or mpirun"),
         (["--ranks_per_node=a[$(touch x)]", "a.py"], "whole number"),
         (["--ranks_per_node=1", "--host_timeout=soon", "a.py"], "--host_timeout must be a whole number"),
+        (["--ranks_per_node=1", "--max_restarts=-1", "a.py"], "--max_restarts must be a whole number"),
+        (["--ranks_per_node=1", "--stuck_after=1m", "a.py"], "--stuck_after must be a whole number"),
         (["--ranks_per_node=1", "no-such-program"], "was not found"),
         (["--ranks_per_node=1", "--nodes=2", "--master_addr=m", "a.py"], "--node_rank"),
         (["--ranks_per_node=1", "--nodes=2", "--node_rank=0", "a.py"], "--master_addr"),

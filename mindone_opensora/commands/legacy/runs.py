@@ -22,7 +22,7 @@ from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.training import metrics
+from mindone_opensora.training import metrics, restarts
 from mindone_opensora.weights.run import list_checkpoints
 
 _START_TIME = "%Y-%m-%dT%H-%M-%S"
@@ -56,7 +56,8 @@ def _new_folder(parent: Path) -> str:
 def _start_time_folder(parent: Path, exchange: Exchange) -> Iterator[Path]:
     """Rank 0 names it, as the ranks start at different times. It goes again if the job put nothing into it."""
     with exchange.fail_together():
-        name = _new_folder(parent) if exchange.group.rank == 0 else ""
+        own = (path.name for path in parent.glob("*") if restarts.is_own(path))  # of an earlier attempt
+        name = (next(own, None) or _new_folder(parent)) if exchange.group.rank == 0 else ""
     folder = parent / exchange.texts(name)[0]
     try:
         yield folder
