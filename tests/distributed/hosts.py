@@ -69,3 +69,21 @@ def on_hosts(hosts, ranks_per_node=1, options=()):
         ]
 
     return launch
+
+
+def by_mpirun(hosts, folder, options=()):
+    """A launch with launch.sh on the first host. A script in `folder` stands in for ssh, and enters the second."""
+    first, second = hosts
+    shell = folder / "remote-shell"
+    shell.write_text(
+        f"#!/bin/sh\nshift\nexport MS_WORKER_IP={second.address}\n"
+        f'exec ip netns exec {second.name} unshare --uts sh -c "hostname second; $*"\n'
+    )
+    shell.chmod(0o755)
+
+    def launch(command):
+        flags = ["--launcher=mpirun", f"--hosts={first.address},{second.address}", "--ranks_per_node=1", *options]
+        words, variables = first.running([LAUNCH, *flags, *command])
+        return [(words, variables | {"OMPI_MCA_plm_rsh_agent": str(shell), "OMPI_MCA_oob_tcp_if_include": INTERFACE})]
+
+    return launch
