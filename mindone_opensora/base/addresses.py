@@ -32,6 +32,14 @@ def check_address(text: str, subject: str = "An address") -> None:
         raise UserError(f"{subject} has `..` in it, which object storage does not follow.", "Write it out.")
 
 
+def without_credentials(text: str) -> str:
+    """Return the text, or only the scheme of an address that may hold any."""
+    scheme = _ANY_SCHEME.match(text)
+    if not scheme or not (_SIGNED.search(text) or ("@" in text and not _ADDRESS.fullmatch(text))):
+        return text
+    return f"{scheme[1]}://..."
+
+
 def bucket_and_key(address: str) -> tuple[str, str]:
     bucket, _, key = address.removeprefix(SCHEME).partition("/")
     if not _ADDRESS.fullmatch(address):

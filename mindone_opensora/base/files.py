@@ -18,7 +18,7 @@ from mindone_opensora.base.waiting import doing
 log = logging.getLogger(__name__)
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
+def unreadable(path: object, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror or error}.", "Check the path and its permissions.")
 
 

@@ -8,8 +8,9 @@ import errno
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,8 +26,10 @@ TIMEOUT = "OPENSORA_STORAGE_TIMEOUT"
 _LONGEST_PAUSE = 5.0  # seconds between two tries
 _LEAST_TRIES = 3  # compiling holds Python's lock for minutes, in which no try is made
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "NoSuchUpload", "IncompleteBody")
+_THREADS = 16
 _own = threading.local()
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class StorageError(UserError):
@@ -53,6 +56,22 @@ def patience() -> float:
 def give_up_when(closed: threading.Event) -> None:
     """Once the event is set, this thread's calls raise CancelledError instead of waiting. For a pool's initializer."""
     _own.closed = closed
+
+
+def in_threads(work: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+    """Yield the results in order, while a few later ones are under way."""
+    closed, pending = threading.Event(), deque[Future[T]]()
+    pool = ThreadPoolExecutor(_THREADS, "storage", give_up_when, (closed,))
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * _THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        closed.set()
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _passing_cause(error: Exception, address: str, link: Connection) -> str:
@@ -91,6 +110,8 @@ def _patiently(address: str, request: Callable[[Any], T]) -> T:
     link, closed, first_failure = connection(), getattr(_own, "closed", None) or threading.Event(), 0.0
     with doing(f"Waiting for the storage at {link.server}"):
         for tries in itertools.count(1):
+            if closed.is_set():
+                raise CancelledError
             try:
                 return request(link.files)
             except Exception as error:
@@ -98,8 +119,7 @@ def _patiently(address: str, request: Callable[[Any], T]) -> T:
             first_failure = first_failure or time.monotonic()
             if tries >= _LEAST_TRIES and time.monotonic() - first_failure >= patience():
                 break
-            if closed.wait(min(0.05 * 2 ** min(tries, 10), _LONGEST_PAUSE)):
-                raise CancelledError
+            closed.wait(min(0.05 * 2 ** min(tries, 10), _LONGEST_PAUSE))
     raise StorageAway(
         f"The storage at {link.server} has not served {address} for {patience():g} s ({cause}).",
         f"Check the server and AWS_ENDPOINT_URL, and run the command again. {TIMEOUT} sets how long it waits.",

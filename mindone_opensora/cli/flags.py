@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 Complete = Callable[[list[Layer]], list[Layer]]
 _CONFIG_HELP = f"A YAML or Python file, or a name such as {DEFAULTS['family']}/tiny; flags override it."
 _REMEDIES = {
-    "csv_path": "List the tables in a --dataset_config, or name a folder that holds all the clips.",
+    "csv_path": "Put a pattern of shards in quotes, list the tables in a --dataset_config, or name a folder that holds "
+    "all the clips.",
     "config": "Keep one. A config can name another as its `base`.",
 }
 

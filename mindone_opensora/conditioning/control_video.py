@@ -22,7 +22,6 @@ from mindone_opensora.config.sampling import ConditioningConfig
 from mindone_opensora.data.columns import UNDIRECTED, Directions
 from mindone_opensora.data.controls import control_files, reference_counts, reference_name, require_directions
 from mindone_opensora.data.dataset import Companion, Dataset, presence_of, stacked
-from mindone_opensora.data.table import locate
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.media.transforms import normalise, on_white_canvas
 from mindone_opensora.media.video import probe_clip
@@ -195,7 +194,7 @@ class ControlVideo(ContinuingCondition):
         control, written = controls[number % len(controls)](), {}
         for key, pixels in ((VIDEO, to_pixels(control.video)), (MASK, control.mask[..., None].repeat(3, -1))):
             written[key] = (write_lossless(folder / "controls" / f"{number:03d}-{key}", pixels),)
-        images = tuple(locate(dataset.root, name) for name in dataset.directions.get(clip, UNDIRECTED).references)
+        images = tuple(dataset.local_path(name, folder) for name in dataset.directions.get(clip, UNDIRECTED).references)
         return written | ({REFERENCE_IMAGES: images} if images else {})
 
     def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:

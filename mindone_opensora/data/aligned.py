@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.places import Place, Stored, as_place, is_folder, real_path, relative_name
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.folders import MEDIA_SUFFIX
@@ -22,33 +23,43 @@ _RATIO_TOLERANCE = 0.02
 Size = Sequence[int]  # frames, height and width
 
 
+def _files_in(folder: Place) -> Sequence[Place]:
+    if isinstance(folder, Path):
+        return sorted(folder.rglob("[!.]*"))
+    return [parent / name for parent, _, names in folder.listed().walk() for name in names if name[0] != "."]
+
+
 class NamedFiles:
     """A folder in which a clip's file has the clip's name."""
 
     def __init__(self, folder: str, option: str) -> None:
-        self._files: dict[str, list[Path]] = {}  # by their paths within the folder, without the suffix
-        if not (root := Path(folder).expanduser()).is_dir():
+        self._files: dict[str, list[Place]] = {}  # by their paths within the folder, without the suffix
+        if not is_folder(root := as_place(folder)):
             raise UserError(f"{option} {printable(folder)} is not a folder.", "Check its path.")
-        for path in sorted(root.rglob("[!.]*")):
+        for path in _files_in(root):
             if MEDIA_SUFFIX.fullmatch(path.suffix):
-                self._files.setdefault(path.relative_to(root).with_suffix("").as_posix(), []).append(path)
+                self._files.setdefault(relative_name(path, root).removesuffix(path.suffix), []).append(path)
         for parent in {paths[0].parent for paths in self._files.values()} - {root}:  # which may hold a clip's frames
-            self._files.setdefault(parent.relative_to(root).as_posix(), [parent])
+            self._files.setdefault(relative_name(parent, root), [parent])
 
-    def of(self, clip: Path) -> Path | None:
+    def of(self, file: Stored) -> Place | None:
         """Return the one whose path has the most in common with the end of the clip's."""
+        clip = PurePosixPath(str(file))
         for name in (clip, clip.with_suffix("")):  # a.mp4.png tells the file of a.mp4 from that of a.jpg
             for depth in range(1, len(name.parts)):
                 match self._files.get("/".join(name.parts[depth:])):
                     case [only]:
                         return only
                     case [first, second, *_]:
-                        raise UserError(f"Both {first} and {second} belong to {clip}.", "Keep one.")
+                        raise UserError(f"Both {first} and {second} belong to {file}.", "Keep one.")
         return None
 
 
-def name_in(dataset: Dataset, path: Path | str) -> str:
-    return os.path.relpath(os.path.realpath(path), dataset.root)
+def name_in(dataset: Dataset, path: Place | str) -> str:
+    place = as_place(path) if isinstance(path, str) else path
+    if isinstance(place, Path) and isinstance(dataset.root, Path):
+        return os.path.relpath(real_path(place), dataset.root)
+    return real_path(place).removeprefix(f"{dataset.root}/")
 
 
 def misfit(own: Size, clip: Size, may_be_still: bool = True) -> str | None:

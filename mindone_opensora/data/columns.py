@@ -46,6 +46,7 @@ REFERENCES: Extras = (
     ("reference_path", ("ref", "reference", "referencepath")),
     ("mask_strategy", ("maskstrategy",)),
 )
+FAULT = "fault"  # the label under which a row's extras say why its file must not be opened
 
 # Earlier groups win over later ones. Two names of one group in the same table are ambiguous.
 _PATH_NAMES = (("path", "video"), ("videopath", "filepath", "filename", "file"), ("image", "imagepath"))
@@ -161,6 +162,10 @@ def find_columns(header: Sequence[str], wanted: Wanted, where: str) -> Columns:
 def has_paths(header: Sequence[str], wanted: Wanted) -> bool:
     names = [plain_name(wanted.video_column)] if wanted.video_column else [*chain(*_PATH_NAMES)]
     return any(plain_name(name) in names for name in header)
+
+
+def names_a_caption(name: str) -> bool:
+    return plain_name(name) in chain(*_CAPTION_NAMES)
 
 
 def mention_unread(names: Iterable[str], path: object) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindone_opensora.base.files import file_digest, stamp, value_digest
+from mindone_opensora.base.files import atomic_path, file_digest, value_digest
+from mindone_opensora.base.places import Place, Stored
+from mindone_opensora.base.stored_files import local_copy, stamp_of, stamps_of
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import USUAL, Details, Directions
-from mindone_opensora.data.table import clip_file, labelled, locate
+from mindone_opensora.data.locations import stored_file
+from mindone_opensora.data.table import clip_file, labelled
 from mindone_opensora.data.trigger import as_class
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool
@@ -61,8 +65,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    root: Path
-    names: list[str]
+    root: Place
+    names: list[str]  # from the root, or whole paths or addresses; `a.tar/b.mp4` is a member of a shard
     captions: list[str]
     sizes: np.ndarray  # int32 [clips, 3]: frames, height, width
     rejected: list[tuple[str, str]] = field(default_factory=list)  # the name and reason of each row left out
@@ -107,33 +111,45 @@ class Dataset:
             else None
         )
 
-    def path(self, clip: int) -> Path:
-        return locate(self.root, self.names[clip])
+    def path(self, clip: int) -> Stored:
+        return stored_file(self.root, self.names[clip])
+
+    def local_path(self, name: str, folder: Path) -> Path:
+        """Return a file for `sample`, which reads only plain ones. Any other is copied into the folder."""
+        if isinstance(file := stored_file(self.root, name), Path):
+            return file
+        path = folder / "given" / f"{value_digest(name)[:16]}{Path(file.name).suffix}"
+        with local_copy(file) as copy:
+            if copy.is_dir():
+                return Path(shutil.copytree(copy, path, dirs_exist_ok=True))
+            with atomic_path(path) as temporary:
+                shutil.copyfile(copy, temporary)
+        return path
 
     def address(self, clip: int) -> str:
         return str(self.path(clip))
 
     def stamp(self, clip: int) -> str | None:
         """Return a text that changes with the bytes of the clip's file, or None if that is missing."""
-        return stamp(self.path(clip))
+        return stamp_of(self.path(clip))
 
     def stamps(self, clips: Sequence[int]) -> list[str | None]:
         """Return the stamps of many clips, with few requests to a server."""
-        return [self.stamp(clip) for clip in clips]
+        return stamps_of([self.path(clip) for clip in clips])
 
     def content_digest(self, clip: int) -> str | None:
         """Return the SHA-256 of the clip's file wherever it lies, or None if that cannot be read."""
-        path = self.path(clip)
         try:
-            if os.path.isdir(path):
-                return value_digest([file_digest(frame) for frame in frame_files(path)])
-            return file_digest(path) if os.path.isfile(path) else None
+            with local_copy(self.path(clip)) as path:
+                if os.path.isdir(path):
+                    return value_digest([file_digest(frame) for frame in frame_files(path)])
+                return file_digest(path) if os.path.isfile(path) else None
         except OSError:
             return None
 
     def file(self, clip: int) -> ClipFile:
         if clip in self.leaders:
-            return Excerpt(self.path(clip), self.cuts.get(clip, Cut()), locate(self.root, self.leaders[clip]))
+            return Excerpt(self.path(clip), self.cuts.get(clip, Cut()), stored_file(self.root, self.leaders[clip]))
         return clip_file(self.path(clip), self.cuts.get(clip))
 
     def read_companions(self, clip: int, view: View, pool: WorkerPool | None, cached: bool) -> dict[str, np.ndarray]:

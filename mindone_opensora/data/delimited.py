@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from operator import itemgetter
-from pathlib import Path
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.places import Place
 from mindone_opensora.data.columns import Columns, MissingColumn, Row, Wanted, find_columns, mention_unread, plain_name
 from mindone_opensora.data.text_files import printable, read_lines
 
@@ -41,7 +41,7 @@ def from_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and is_formula(cell) else cell
 
 
-def _find_header(path: Path, lines: list[str], wanted: Wanted) -> Header:
+def _find_header(path: Place, lines: list[str], wanted: Wanted) -> Header:
     candidates = []
     for number, line in enumerate(lines, 1):
         separator = max(_SEPARATORS, key=line.strip().count)
@@ -60,7 +60,7 @@ def _find_header(path: Path, lines: list[str], wanted: Wanted) -> Header:
     return max(candidates, key=lambda header: min(len(header.names), 2))
 
 
-def _records(path: Path, lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
+def _records(path: Place, lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, str, list[str]]]:
     """The first line of each record, as its number and its text, and the record's cells."""
     taken: list[str] = []  # the lines of the record being read
 
@@ -94,12 +94,12 @@ def _is_quoted(cell: str) -> bool:
     return len(cell) > 1 and cell[0] == cell[-1] == '"'
 
 
-def read_header(path: Path, wanted: Wanted, encoding: str | None) -> tuple[Header, Columns]:
+def read_header(path: Place, wanted: Wanted, encoding: str | None) -> tuple[Header, Columns]:
     header = _find_header(path, list(islice(read_lines(path, encoding), _HEADER_SEARCH_LINES)), wanted)
     return header, find_columns(header.names, wanted, f"The header of {path} (line {header.line})")
 
 
-def delimited_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Row]]:
+def delimited_rows(path: Place, wanted: Wanted, encoding: str | None) -> Iterator[tuple[int, Row]]:
     """Each row with the number of its line."""
     lines = read_lines(path, encoding)
     head = list(islice(lines, _HEADER_SEARCH_LINES))

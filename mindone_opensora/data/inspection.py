@@ -12,16 +12,20 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from mindone_opensora.base.addresses import is_remote
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import stamp, user_cache_folder, value_digest
+from mindone_opensora.base.files import user_cache_folder, value_digest
+from mindone_opensora.base.places import Place
+from mindone_opensora.base.stored_files import stamps_of
 from mindone_opensora.base.waiting import SLOW_BAR, doing
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.datasets import PLACES
 from mindone_opensora.data.columns import MissingColumn
 from mindone_opensora.data.dataset import Companion, Dataset, Part
+from mindone_opensora.data.locations import stored_file
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import OldLatents, in_old_files
-from mindone_opensora.data.table import Table, clip_file, locate, read_table
+from mindone_opensora.data.table import Table, clip_file, read_table
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.trigger import has_placeholder
 from mindone_opensora.data.workers import WorkerPool, in_order
@@ -49,9 +53,9 @@ def look_at_files(
     names = [table.names[row] for row in rows]
     with FileMemo(journal, names) as memo, WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
         unknown: dict[tuple[ClipFile, str | None], list[int]] = {}
-        for row in rows:
-            path = locate(table.root, table.names[row])
-            file, when = clip_file(path, table.cuts.get(row)), stamp(path)
+        paths = [stored_file(table.root, name) for name in names]
+        for row, path, when in zip(rows, paths, stamps_of(paths), strict=True):
+            file = clip_file(path, table.cuts.get(row))
             if (remembered := memo.get(file, when)) is not None:
                 yield row, remembered
             else:
@@ -98,7 +102,7 @@ def inspect_table(
 ) -> tuple[np.ndarray, dict[int, str]]:
     """The size of every row, and the reason against each row that cannot be used."""
     sizes = table.sizes.copy()
-    reasons = {row: "the row has no path" for row, name in enumerate(table.names) if not name}
+    reasons = {row: "the row has no path" for row, name in enumerate(table.names) if not name} | table.faults
     pixels = sizes[:, 1].astype(np.int64) * sizes[:, 2]
     doubtful = (sizes == 0).any(axis=1) | (pixels > MAX_PIXELS) | (sizes[:, 0] > MAX_FRAMES)
     doubtful[list(table.cuts)] = True  # their sizes may be those of the whole file
@@ -147,9 +151,13 @@ def usable_clips(table: Table, sizes: np.ndarray, reasons: dict[int, str]) -> Da
     return Dataset(table.root, names, captions, sizes, rejected, cuts, rows, details=details, directions=directions)
 
 
-def _from_root(name: str, own_root: Path, root: Path) -> str:
-    """The name by which a dataset's file is found from the folder that all datasets share."""
-    return os.path.join(own_root.relative_to(root), name).removeprefix("./") if name else ""
+def _from_root(name: str, own_root: Place, root: Place) -> str:
+    """The name by which a dataset's file is found from the root that all datasets share."""
+    if not name or is_remote(name):
+        return name
+    if isinstance(own_root, Path) and isinstance(root, Path):
+        return os.path.join(own_root.relative_to(root), name).removeprefix("./")
+    return name if own_root == root else os.path.join(str(own_root), name)
 
 
 def part_settings(options: DataConfig, entry: dict[str, Any]) -> str:
@@ -160,7 +168,8 @@ def joined(datasets: Sequence[Dataset], config: DataConfig) -> Dataset:
     """Make one of a run's datasets. They are in the order of `each_dataset`."""
     if not config.datasets:
         return datasets[0]
-    root = Path(os.path.commonpath([each.root for each in datasets]))
+    buckets = [each.root for each in datasets if not isinstance(each.root, Path)]
+    root = buckets[0] if buckets else Path(os.path.commonpath([str(each.root) for each in datasets]))
     whole = Dataset(root, [], [], np.concatenate([each.sizes for each in datasets]))
     parts = []
     for own, options, entry in zip(datasets, config.each_dataset(), config.datasets, strict=True):
@@ -186,10 +195,15 @@ def companion_in_column(dataset: Dataset, config: DataConfig, column: str) -> Co
             table = read_table(own.model_copy(update={"video_column": column}), need_captions=False)
         except MissingColumn as error:
             raise UserError(error.message, f"This model needs a file for each clip in the column {column}.") from None
+        for row in (row for row in dataset.rows[clips.start : clips.stop].tolist() if row in table.faults):
+            raise UserError(
+                f"In {own.csv_path}, the {column} {table.names[row]!r} cannot be used: {table.faults[row]}.",
+                "Correct it, or remove the row.",
+            )
         names += [_from_root(table.names[dataset.rows[clip]], table.root, dataset.root) for clip in clips]
     files = replace(dataset, names=names)
-    for clip, name in enumerate(files.names):
-        if not name or not files.path(clip).exists():
+    for clip, (name, when) in enumerate(zip(names, files.stamps(range(len(names))), strict=True)):
+        if not (name and when):
             raise UserError(
                 f"In {dataset.options_of(clip, config).csv_path}, the {column} of {printable(dataset.name(clip))} "
                 f"is {name!r}, which is no file.",

@@ -4,18 +4,19 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import unreadable
+from mindone_opensora.base.places import Place
+from mindone_opensora.base.stored_files import local_copy
 from mindone_opensora.data.text_files import MAX_LINE_LENGTH, read_lines
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_JSON_BYTES = 1 << 30
 
 
-def _parse(text: str, line: int, path: Path, checks_keys: bool = False) -> Any:
+def _parse(text: str, line: int, path: Place, checks_keys: bool = False) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -34,12 +35,12 @@ def _is_one_object(line: str) -> bool:
     return line.startswith("{") and line.endswith("}")
 
 
-def _check_size(path: Path) -> None:
+def _check_size(path: Place) -> None:
     """Refuse from its first bytes a large file that would have to be parsed whole."""
     try:
-        if path.stat().st_size <= MAX_JSON_BYTES:
-            return
-        with path.open("rb") as file:
+        with local_copy(path) as copy, copy.open("rb") as file:
+            if copy.stat().st_size <= MAX_JSON_BYTES:
+                return
             head = file.read(4 * MAX_LINE_LENGTH)
     except OSError as error:
         raise unreadable(path, error) from error
@@ -49,7 +50,7 @@ def _check_size(path: Path) -> None:
         raise UserError(f"{path} is a JSON array or object of more than 1 GiB.", "Write one object per line instead.")
 
 
-def json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def json_records(path: Place, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Yield each row with its number. finetrainers keeps the array under the key `data`."""
     _check_size(path)
     lines, is_first = enumerate(read_lines(path, encoding, longest=MAX_JSON_BYTES), 1), True

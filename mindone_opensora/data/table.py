@@ -2,10 +2,8 @@
 
 import logging
 import os
-import re
-import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import chain, islice, product
@@ -14,16 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from mindone_opensora.base.addresses import is_address, without_credentials
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.places import Place, Stored, as_place, is_file, is_folder, names_in, real_path, relative_name
+from mindone_opensora.base.stored_files import local_copy
 from mindone_opensora.config import dataset_files
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.columns import (
     DETAILS,
     DIRECTIONS,
+    FAULT,
     RANGES,
     UNDIRECTED,
     USUAL,
-    Columns,
     Details,
     Directions,
     MissingColumn,
@@ -37,9 +38,13 @@ from mindone_opensora.data.columns import (
     parse_directions,
 )
 from mindone_opensora.data.delimited import delimited_rows
-from mindone_opensora.data.folders import MEDIA_SUFFIX, find_clips, is_of_kind
+from mindone_opensora.data.folders import MEDIA_SUFFIX, find_clips, is_of_kind, read_captions
 from mindone_opensora.data.json_records import JSON_SUFFIXES, json_records
-from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_lines
+from mindone_opensora.data.locations import Bounds
+from mindone_opensora.data.locations import locate as locate
+from mindone_opensora.data.records import Rows, record_rows, renamed_files
+from mindone_opensora.data.shards import Shards, named_shards, names_shards, shard_rows
+from mindone_opensora.data.text_files import MAX_CAPTION_LENGTH, filled_lines, printable, read_caption
 from mindone_opensora.data.variants import caption_variants
 from mindone_opensora.media.excerpt import ClipFile, Cut, Excerpt
 
@@ -49,12 +54,10 @@ MAX_ROWS = 50_000_000
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt")
 _CLIP_LISTS = ("videos.txt", "images.txt")
 
-Rows = Iterator[tuple[int, Row]]
-
 
 @dataclass(frozen=True)
 class Table:
-    root: Path
+    root: Place
     names: list[str]  # as written
     captions: list[str]
     sizes: np.ndarray  # int32 [rows, 3]: frames, height and width, or 0 where unknown
@@ -62,6 +65,7 @@ class Table:
     cuts: dict[int, Cut] = field(default_factory=dict)  # of the rows that take a part of their file
     details: dict[int, Details] = field(default_factory=dict)
     directions: dict[int, Directions] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)  # of the rows whose files must not be opened
 
     def all_captions(self) -> Iterator[tuple[int, str]]:
         """Yield each with its row."""
@@ -76,19 +80,8 @@ def labelled(name: str, cut: Cut | None) -> str:
     return f"{name} [{cut}]" if cut else name
 
 
-def clip_file(path: Path, cut: Cut | None) -> ClipFile:
+def clip_file(path: Stored, cut: Cut | None) -> ClipFile:
     return Excerpt(path, cut) if cut else path
-
-
-def locate(root: Path, name: str) -> Path:
-    """The file that a name means, which may have been written on Windows, or on macOS with decomposed accents."""
-    slashed = name.replace("\\", "/")
-    if slashed == name and name.isascii():
-        return root / name
-    spellings = (name, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
-    # Names on disk are UTF-8 even under a locale that says otherwise.
-    paths = [root / os.fsdecode(spelling.encode("utf-8", "surrogateescape")) for spelling in spellings]
-    return next((path for path in paths if os.path.exists(path)), paths[1])
 
 
 @lru_cache(1 << 14)  # a large table repeats the same few numbers
@@ -98,37 +91,11 @@ def _size(cell: str) -> int:
     return int(cell) if cell.isdecimal() and len(cell) < 10 else 0
 
 
-def _record_rows(records: Iterable[tuple[int, Any]], wanted: Wanted, path: Path) -> Rows:
-    layouts: dict[tuple[str, ...], Columns] = {}
-    for number, record in records:
-        if not isinstance(record, dict):
-            raise UserError(f"Row {number} of {path} is not an object.", 'Write {"path": "a.mp4", "text": "A cat."}.')
-        keys, values = tuple(record), list(record.values())
-        if keys not in layouts:
-            layouts[keys] = find_columns(keys, wanted._replace(captions=False), f"Row {number} of {path}")
-        columns = layouts[keys]
-        positions = (columns.path, columns.caption, *columns.sizes)
-        name, caption, *size_values = (None if position is None else values[position] for position in positions)
-        further: list[str] = []
-        if isinstance(caption, list) and len(caption) == 1:
-            caption = caption[0]
-        elif isinstance(caption, list) and all(isinstance(each, str) for each in caption):
-            caption, *further = [each.strip() for each in caption if each.strip()] or [""]
-        if any(isinstance(cell, list | dict | bytes) for cell in (name, caption)):
-            raise UserError(f"The path or caption in row {number} of {path} is not one text.", "Give each its own row.")
-        name, caption, *sizes = ("" if cell is None else str(cell).strip() for cell in (name, caption, *size_values))
-        if re.search(r"[\ud800-\udfff]", "".join([name, caption, *further])):
-            raise UserError(f"Row {number} of {path} holds half of a Unicode escape pair.", "Correct the text.")
-        extras = {label: str(values[position]).strip() for label, position in columns.extras.items()}
-        yield number, Row(name, None if columns.caption is None else caption, sizes, extras, further)
-    mention_unread(dict.fromkeys(name for columns in layouts.values() for name in columns.unread), path)
-
-
-def _mapped_records(mapping: dict[str, Any], folder: Path, wanted: Wanted) -> list[dict[str, Any]] | None:
+def _mapped_records(mapping: dict[str, Any], folder: Place, wanted: Wanted) -> list[dict[str, Any]] | None:
     """A row for each caption of an object from files' names to captions. None for any other object."""
     files = {key: [key] for key in mapping if MEDIA_SUFFIX.fullmatch(Path(key).suffix)}
     if not files and not has_paths(list(mapping), wanted):  # sd-scripts may leave out the suffixes
-        for name in sorted(os.listdir(folder)):
+        for name in sorted(names_in(folder)):
             if MEDIA_SUFFIX.fullmatch(Path(name).suffix) and Path(name).stem in mapping:
                 files.setdefault(Path(name).stem, []).append(name)
     if not files:
@@ -141,21 +108,21 @@ def _mapped_records(mapping: dict[str, Any], folder: Path, wanted: Wanted) -> li
     return records
 
 
-def _json_rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
+def _json_rows(path: Place, wanted: Wanted, encoding: str | None) -> Rows:
     records = json_records(path, encoding)
     head = list(islice(records, 2))
     if len(head) == 1 and isinstance(head[0][1], dict) and (mapped := _mapped_records(head[0][1], path.parent, wanted)):
         head = list(enumerate(mapped, 1))
-    yield from _record_rows(chain(head, records), wanted, path)
+    yield from record_rows(chain(head, records), wanted, path)
 
 
-def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
+def _parquet_records(path: Place, wanted: Wanted) -> Iterator[tuple[int, Any]]:
     try:
         import pyarrow.parquet
     except ImportError as error:
         raise UserError(f"Reading {path} needs pyarrow ({error}).", "Install the `parquet` extra.") from None
     try:
-        with path.open("rb") as file:
+        with local_copy(path) as copy, copy.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file)
             header = table.schema_arrow.names
             columns = find_columns(header, wanted, str(path))
@@ -167,7 +134,7 @@ def _parquet_records(path: Path, wanted: Wanted) -> Iterator[tuple[int, Any]]:
         raise UserError(f"{path} cannot be read as Parquet ({error}).", "Restore or export it again.") from error
 
 
-def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None = None) -> Rows:
+def _list_rows(clip_list: Place, encoding: str | None, prompt_list: Place | None = None) -> Rows:
     """The rows of two lists: line n of the prompts belongs to line n of the clips."""
     names = filled_lines(clip_list, encoding)
     prompt_list = prompt_list or _first_file(clip_list.parent, _PROMPT_LISTS)
@@ -177,23 +144,29 @@ def _list_rows(clip_list: Path, encoding: str | None, prompt_list: Path | None =
             f"{clip_list} lists {len(names)} clips, but {prompt_list} has {len(captions)} prompts.",
             "Give each clip exactly one line in both files.",
         )
-    if clip_list.name == "videos.txt" and clip_list.with_name("images.txt").exists():
+    if clip_list.name == "videos.txt" and (clip_list.parent / "images.txt").exists():
         logger.info("Taking the clips from videos.txt; images.txt is read only if image_column names it.")
     for number, name in enumerate(names):
         yield number + 1, Row(name, captions[number] if captions else None)
 
 
-def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
+def _folder_rows(folder: Place, wanted: Wanted, encoding: str | None) -> Rows:
     """Yield the rows of the folder's tables, and then the clips that none of them lists. A .txt goes before a table."""
-    found, tables = find_clips(folder, wanted)
-    own = {name: "".join(read_lines(text, encoding)).strip() for name, text in found.items() if text}
+    folder = folder if isinstance(folder, Path) else folder.listed()
+    found, tables, shards = find_clips(folder, wanted)
+    if shards and not (found or tables):
+        yield from shard_rows(Shards(folder.resolve(), shards), wanted, encoding)
+        return
+    if shards:
+        logger.warning("%s has clips or a table, so its tar files are not read as shards.", printable(str(folder)))
+    own = read_captions(folder, found, encoding)
     number, listed, details, beside_clips = 0, set(), {}, set[str]()
     for table in (table for table in tables if _lists_clips(table, wanted, encoding)):
         logger.info("Taking the captions from %s", printable(str(table)))
         overruled: dict[str, None] = {}
-        asked = wanted._replace(captions=wanted.captions and not own)
+        asked, within = wanted._replace(captions=wanted.captions and not own), partial(_within, folder, table)
         for number, row in _rows(table, asked, encoding):
-            name, (extras, files) = _within(folder, table, row.path), _files_within(folder, table, number, row.extras)
+            name, (extras, files) = within(row.path), renamed_files(row.extras, within, f"Row {number} of {table}")
             beside_clips |= files
             if "/" in name and not wanted.subfolders:
                 continue
@@ -211,24 +184,14 @@ def _folder_rows(folder: Path, wanted: Wanted, encoding: str | None) -> Rows:
         yield later, Row(name, own.get(name), extras=details.get(name, {}))
 
 
-def _within(folder: Path, table: Path, name: str) -> str:
+def _within(folder: Place, table: Place, name: str) -> str:
     """Turn a path that starts from a table into one that starts from the folder."""
-    return name and os.path.normpath(table.parent.relative_to(folder) / name.replace("\\", "/"))
+    if not name or is_address(name):
+        return name.removeprefix(f"{folder}/")
+    return os.path.normpath(os.path.join(relative_name(table.parent, folder), name.replace("\\", "/")))
 
 
-def _files_within(folder: Path, table: Path, number: int, cells: Mapping[str, str]) -> tuple[dict[str, str], set[str]]:
-    """Return a row's cells with their paths turned so, and those paths."""
-    within = partial(_within, folder, table)
-    try:
-        control, mask, references = parse_directions(cells).renamed(within)
-    except ValueError as error:
-        raise UserError(f"Row {number} of {table} cannot be used: {error}.", "Correct it.") from None
-    loss_mask = within(parse_details({"loss_mask": cells.get("loss_mask", "")}, ()).mask)
-    turned = {"control": control, "mask": mask, "references": ";".join(references), "loss_mask": loss_mask}
-    return {label: turned.get(label, cell) for label, cell in cells.items()}, {control, mask, loss_mask, *references}
-
-
-def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
+def _lists_clips(table: Place, wanted: Wanted, encoding: str | None) -> bool:
     try:
         return bool(next(_rows(table, wanted._replace(captions=False), encoding), None))
     except MissingColumn as error:
@@ -236,24 +199,25 @@ def _lists_clips(table: Path, wanted: Wanted, encoding: str | None) -> bool:
         return False
 
 
-def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
+def _first_file(folder: Place, names: Iterable[str]) -> Place | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
-    if path.is_dir() or path.name in _PROMPT_LISTS:
-        clip_list = _first_file(path if path.is_dir() else path.parent, _CLIP_LISTS)
+def _rows(path: Place, wanted: Wanted, encoding: str | None) -> Rows:
+    is_dir = path.is_dir()
+    if is_dir or path.name in _PROMPT_LISTS:
+        clip_list = _first_file(path if is_dir else path.parent, _CLIP_LISTS)
         if clip_list:
             return _list_rows(clip_list, encoding)
-    if path.is_dir():
+    if is_dir:
         return (each for each in _folder_rows(path, wanted, encoding) if is_of_kind(each[1].path, wanted.media))
     if MEDIA_SUFFIX.fullmatch(path.suffix):
         text = _first_file(path.parent, (name + wanted.caption_extension for name in (path.name, path.stem)))
-        return iter([(1, Row(path.name, "".join(read_lines(text, encoding)).strip() if text else None))])
+        return iter([(1, Row(path.name, read_caption(text, encoding) if text else None))])
     if path.name in _CLIP_LISTS:
         return _list_rows(path, encoding)
     if path.suffix.lower() in (".parquet", ".pq"):
-        return _record_rows(_parquet_records(path, wanted), wanted, path)
+        return record_rows(_parquet_records(path, wanted), wanted, path)
     if path.suffix.lower() in dataset_files.SUFFIXES:
         raise UserError(f"{path} is no table of clips.", "If it lists datasets, give it as --dataset_config.")
     if path.suffix.lower() in JSON_SUFFIXES:
@@ -262,19 +226,32 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Rows:
 
 
 def table_exists(csv_path: str) -> bool:
-    return os.path.exists(os.path.expanduser(csv_path))
+    path = as_place(csv_path)
+    if names_shards(path):
+        root, names = named_shards(path)
+        return bool(names) and is_file(root / names[0])
+    return is_file(path) or is_folder(path)
+
+
+def _root(path: Place, config: DataConfig) -> Place:
+    if not (is_file(path) or is_folder(path)):
+        raise UserError(f"The table {printable(str(path))} does not exist, or is no regular file.", "Check its path.")
+    if not config.video_folder:
+        return (path if path.is_dir() else path.parent).resolve()
+    if not is_folder(root := as_place(config.video_folder)):
+        raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
+    return root.resolve()
 
 
 def read_table(config: DataConfig, need_captions: bool = True, with_details: bool = True) -> Table:
     """The details are what only training reads: repeats, weights, loss masks and controls."""
     if not config.csv_path:
         raise UserError("No table of clips is given.", "Set csv_path.")
-    path = Path(config.csv_path).expanduser()
-    if not (os.path.isfile(path) or os.path.isdir(path)):
-        raise UserError(f"The table {printable(str(path))} does not exist, or is no regular file.", "Check its path.")
-    root = Path(config.video_folder or (path if path.is_dir() else path.parent)).expanduser()
-    if not os.path.isdir(root):
-        raise UserError(f"video_folder {printable(str(root))} is not a folder.", "Check its path.")
+    path = as_place(config.csv_path)
+    shards = named_shards(path) if names_shards(path) else None
+    if shards and config.video_folder:
+        raise UserError(f"The shards {path} hold their clips, and video_folder names another place.", "Unset it.")
+    root = shards.root if shards else _root(path, config)
     details_read = (*DETAILS, *(DIRECTIONS if config.use_controls else ())) if config.data_rules > 2 else ()
     beside_clips = (config.loss_mask_folder, config.loss_mask_path, config.control_folder)
     wanted = Wanted(
@@ -286,7 +263,7 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
         caption_extension=config.caption_extension,
         media=config.media,
         subfolders=config.subfolders,
-        masks=tuple(os.path.realpath(each) for each in beside_clips if each),
+        masks=tuple(real_path(as_place(each)) for each in beside_clips if each),
     )
     names: list[str] = []
     cuts: dict[int, Cut] = {}
@@ -294,7 +271,11 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
     directions: dict[int, Directions] = {}
     captions, sizes, has_captions = [], array("i"), config.keep_uncaptioned
     prompts, encoding = config.prompt_list, config.table_encoding
-    rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
+    if shards:
+        rows = shard_rows(shards, wanted, encoding)
+    else:
+        rows = _list_rows(path, encoding, prompts) if prompts else _rows(path, wanted, encoding)
+    bounds, faults = Bounds(root, path), {}
     for number, (name, caption, size, extras, further) in rows:
         if (length := max(map(len, [caption or "", *further]))) > MAX_CAPTION_LENGTH:
             raise UserError(
@@ -321,6 +302,11 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
                 "Correct it, or rename a column that means something else.",
             ) from None
         has_captions = has_captions or caption is not None
+        row = len(names)
+        if fault := extras.get(FAULT) or bounds.fault(name, details.get(row), directions.get(row)):
+            faults[row], name = fault, without_credentials(name)
+            details.pop(row, None)
+            directions.pop(row, None)
         names.append(name)
         captions.append(first)
         sizes.extend(map(_size, size))
@@ -340,4 +326,4 @@ def read_table(config: DataConfig, need_captions: bool = True, with_details: boo
             f"{path} has loss masks or several captions, which the old port's .npz files lack.", "Use cache_folder."
         )
     by_row = np.array(sizes, np.int32).reshape(-1, 3)
-    return Table(root.resolve(), names, captions, by_row, has_captions, cuts, details, directions)
+    return Table(root, names, captions, by_row, has_captions, cuts, details, directions, faults)

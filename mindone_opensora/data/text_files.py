@@ -1,17 +1,20 @@
 """Reads text files in the encodings that people save them in, and makes their text safe to print."""
 
 import codecs
+import io
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import chardet
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import unreadable
+from mindone_opensora.base.places import Place
+from mindone_opensora.base.stored_files import local_copy
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +34,25 @@ codecs.register_error(__name__, lambda error: (_BAD_BYTE, error.end))
 
 class UnknownEncoding(UserError):
     """A command that lacks table_encoding catches this, and gives its own remedy."""
+
+
+class InMemory(NamedTuple):
+    """A small file that has been fetched already."""
+
+    address: str
+    data: bytes
+
+    def __str__(self) -> str:
+        return self.address
+
+
+@contextmanager
+def _opened(path: Place | InMemory) -> Iterator[io.BufferedReader]:
+    if isinstance(path, InMemory):
+        yield io.BufferedReader(io.BytesIO(path.data))
+        return
+    with local_copy(path) as copy, copy.open("rb") as file:
+        yield file
 
 
 def printable(text: str) -> str:
@@ -56,9 +78,9 @@ def _likeliest(sample: bytes, encodings: tuple[str, ...]) -> str:
     return found["encoding"] or "utf-8"
 
 
-def _encoding(path: Path, given: str | None) -> str:
+def _encoding(path: Place | InMemory, given: str | None) -> str:
     """The encoding to read a file in. What cannot be told is read as UTF-8, and so fails at its first bad line."""
-    with path.open("rb") as file:
+    with _opened(path) as file:
         head = file.peek()
         if head.startswith(_BINARY_STARTS):
             raise UserError(f"{path} is not a text file.", "Save a spreadsheet as CSV, and unpack an archive.")
@@ -81,10 +103,10 @@ def _encoding(path: Path, given: str | None) -> str:
     return "utf-8"
 
 
-def read_lines(path: Path, encoding: str | None, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:
+def read_lines(path: Place | InMemory, encoding: str | None, longest: int = MAX_LINE_LENGTH) -> Iterator[str]:
     """The lines of a file, each ending in LF whatever the file has, without byte-order marks."""
     try:
-        with path.open(encoding=_encoding(path, encoding), errors=__name__) as file:
+        with _opened(path) as data, io.TextIOWrapper(data, _encoding(path, encoding), __name__) as file:
             for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
                 if len(line) > longest:
                     raise UserError(f"Line {number} of {path} is longer than {longest:,} characters.", "Shorten it.")
@@ -101,5 +123,9 @@ def read_lines(path: Path, encoding: str | None, longest: int = MAX_LINE_LENGTH)
         raise UnknownEncoding(f"{path} cannot be decoded ({error}).", _REMEDY) from error
 
 
-def filled_lines(path: Path, encoding: str | None) -> list[str]:
+def read_caption(path: Place | InMemory, encoding: str | None) -> str:
+    return "".join(read_lines(path, encoding)).strip()
+
+
+def filled_lines(path: Place, encoding: str | None) -> list[str]:
     return [text for line in read_lines(path, encoding) if (text := line.strip())]

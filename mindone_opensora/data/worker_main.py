@@ -4,8 +4,10 @@ import contextlib
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Iterator
 
 from mindone_opensora.base.host import signal_when_parent_ends
 
@@ -13,19 +15,40 @@ from mindone_opensora.base.host import signal_when_parent_ends
 def serve(channel: socket.socket, pulse_seconds: float) -> None:
     from mindone_opensora.base.errors import UserError
     from mindone_opensora.data.workers import receive, send
-    from mindone_opensora.media.source import progress_listeners
+    from mindone_opensora.media.source import progress_listeners, wait_listeners
     from mindone_opensora.media.transforms import cv2
 
-    last_pulse = time.monotonic()
+    last_pulse, is_waiting = time.monotonic(), False
 
     def pulse() -> None:
         nonlocal last_pulse
-        if time.monotonic() - last_pulse > pulse_seconds:
+        if not is_waiting and time.monotonic() - last_pulse > pulse_seconds:
             send(channel, ("alive", None))
             last_pulse = time.monotonic()
 
+    @contextlib.contextmanager
+    def waiting(work: str) -> Iterator[None]:
+        """A thread gives the pulse meanwhile, so a process that is frozen is still found out."""
+        nonlocal is_waiting
+        done, is_waiting = threading.Event(), True
+
+        def beat() -> None:
+            while not done.wait(min(pulse_seconds, 1)):
+                send(channel, ("waiting", work))
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            is_waiting = False
+            send(channel, ("alive", None))
+
     cv2.setNumThreads(1)
     progress_listeners.append(pulse)
+    wait_listeners.append(waiting)
     send(channel, ("ready", None))
     while True:
         function, arguments = receive(channel)

@@ -16,13 +16,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.media.source import BadClip
 
@@ -95,9 +96,12 @@ class _Worker:
                 self._receive(_START_SECONDS)
                 self.ready = True
             send(self.channel, (function, arguments))
-            kind = "alive"
-            while kind == "alive":
-                kind, value = self._receive(self.timeout)
+            kind, value = self._receive(self.timeout)
+            while kind in ("alive", "waiting"):
+                with doing(value) if kind == "waiting" else nullcontext():
+                    state = kind
+                    while kind == state:
+                        kind, value = self._receive(self.timeout)
         except BlockingIOError:
             self.stop()
             raise _Lost(f"its decoder made no progress for {self.timeout:g} s (decode_timeout)") from None

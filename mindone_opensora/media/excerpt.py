@@ -1,11 +1,11 @@
 """A part of a clip: a range of its frames, and a rectangle of its picture."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mindone_opensora.base.places import Stored
 from mindone_opensora.media.source import BadClip, Source, check_limits
 
 _ROUNDING = 0.0005  # seconds; a frame's time may have been written with three decimals
@@ -47,15 +47,15 @@ class Cut(NamedTuple):
 
 
 class Excerpt(NamedTuple):
-    path: Path
+    path: Stored
     cut: Cut
-    timed_by: Path | None = None  # a video with as many frames, whose times they take
+    timed_by: Stored | None = None  # a video with as many frames, whose times they take
 
     def __str__(self) -> str:
         return f"{self.path} [{self.cut}]"
 
 
-ClipFile = Path | Excerpt
+ClipFile = Stored | Excerpt
 
 
 class CutSource:

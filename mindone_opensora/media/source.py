@@ -1,7 +1,7 @@
 """What every decoder offers, and the limits that all of them apply."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
@@ -17,12 +17,14 @@ COLOURS, DEINTERLACING, WHOLE_HEIF = "colours", "deinterlacing", "whole HEIF"
 
 # Called whenever a decoder gets further, so that a watcher can tell a long file from a hung one.
 progress_listeners: list[Callable[[], None]] = []
+# Each encloses a wait for object storage, which has a limit of its own, and is told what to call it.
+wait_listeners: list[Callable[[str], AbstractContextManager]] = []
 
 
 class BadClip(UserError):
     """A file that cannot be used. `lasting` is False where a second try could succeed on the same bytes."""
 
-    def __init__(self, path: Path | str, reason: str, lasting: bool = True) -> None:
+    def __init__(self, path: object, reason: str, lasting: bool = True) -> None:
         super().__init__(f"Cannot use {str(path)!r}: {reason}.", "Check the path, or replace the file.")
         self.args = (path, reason, lasting)
         self.reason = reason
@@ -54,7 +56,7 @@ def report_progress() -> None:
         listener()
 
 
-def check_limits(path: Path, height: int = 0, width: int = 0, frames: int = 0) -> None:
+def check_limits(path: object, height: int = 0, width: int = 0, frames: int = 0) -> None:
     if height * width > MAX_PIXELS:
         raise BadClip(path, f"{height}x{width} is above the limit of {MAX_PIXELS:,} pixels")
     if max(height, width) > MAX_ELONGATION * min(height, width) > 0:  # covering a bucket would blow it up

@@ -2,21 +2,26 @@
 
 import math
 import stat
+import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import UnidentifiedImageError
 
+from mindone_opensora.base.addresses import is_remote
 from mindone_opensora.base.errors import UserError
+from mindone_opensora.base.places import Stored
+from mindone_opensora.base.stored_files import local_copy
 from mindone_opensora.media.excerpt import ClipFile, CutSource, Excerpt
 from mindone_opensora.media.frame_folder import FrameFolder
 from mindone_opensora.media.movie import DecordMovie, Movie
 from mindone_opensora.media.pictures import Picture
-from mindone_opensora.media.source import BadClip, Source
+from mindone_opensora.media.source import BadClip, Source, report_progress, wait_listeners
 from mindone_opensora.media.transforms import fit_frames
 
 _SLACK = 1e-6  # for times that are equal but for rounding
@@ -94,7 +99,28 @@ def open_clip(
     return _Resampled(source, fps, source_fps) if fps and source.num_frames > 1 else source
 
 
-def _open(path: Path, backend: str, keeps_index: bool = False) -> Source:
+def _open_copy(file: Stored, backend: str, keeps_index: bool) -> Source:
+    """The local cache keeps the copy for as long as the source lives."""
+    with ExitStack() as held:
+        try:
+            with ExitStack() as waits:
+                for listener in wait_listeners if is_remote(str(file)) else ():
+                    waits.enter_context(listener(f"Waiting for the storage, to read {str(file)!r}"))
+                copy = held.enter_context(local_copy(file, report_progress))
+            source = _open(copy, backend, keeps_index)
+        except FileNotFoundError:
+            raise BadClip(file, "the file does not exist", lasting=False) from None
+        except OSError as error:
+            raise BadClip(file, f"it cannot be read ({error.strerror})", lasting=False) from error
+        except BadClip as error:
+            raise BadClip(file, error.reason, error.lasting) from error
+        weakref.finalize(source, held.pop_all().close)
+    return source
+
+
+def _open(path: Stored, backend: str, keeps_index: bool = False) -> Source:
+    if not isinstance(path, Path):
+        return _open_copy(path, backend, keeps_index)
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):

@@ -75,7 +75,8 @@ class Condition:
 
     def example(self, dataset: Dataset, clip: int, view: View, folder: Path, number: int) -> Files:
         """Return the files with which to ask for a video like this view. It may write them into the folder."""
-        return {key: (dataset.companions[key].clips.path(clip),) for key in self.accepted if key in self.columns}
+        names = {key: dataset.companions[key].clips.names[clip] for key in self.accepted if key in self.columns}
+        return {key: (dataset.local_path(name, folder),) for key, name in names.items()}
 
     def check(self, request: SampleRequest, settings: SampleSettings, options: ConditioningConfig) -> None:
         """Refuse a bad file or setting, before any card time is spent."""

@@ -62,14 +62,6 @@ def test_faults_that_pass_are_waited_out(stored, proxy, tmp_path):
         remote.upload(tmp_path / "a", stored)
 
 
-def test_a_restart_is_waited_out_aloud(stored, storage, monkeypatch, caplog):
-    monkeypatch.setattr(waiting, "_PATIENCE", 0.1)
-    storage.restart()
-    with caplog.at_level(logging.INFO):
-        assert remote.read_bytes(stored) == DATA
-    assert f"Waiting for the storage at {storage.endpoint}" in caplog.text
-
-
 @pytest.mark.parametrize(("fault", "words"), [(503, "has not served .* for 0.1 s .HTTP 503"), (403, "refuses")])
 def test_an_error_is_clear_and_holds_no_credentials(stored, proxy, monkeypatch, caplog, fault, words):
     monkeypatch.setenv(remote.TIMEOUT, "0.1")
@@ -106,3 +98,11 @@ def test_an_upload_that_fails_leaves_the_old_object(stored, proxy, monkeypatch, 
     proxy.fault = lambda *_: None
     remote.upload(tmp_path / "a", stored)
     assert remote.status(stored).size == 101 << 20
+
+
+def test_a_restart_is_waited_out_aloud(stored, storage, monkeypatch, caplog):
+    monkeypatch.setattr(waiting, "_PATIENCE", 0.1)
+    storage.restart()
+    with caplog.at_level(logging.INFO):
+        assert remote.read_bytes(stored) == DATA
+    assert f"Waiting for the storage at {storage.endpoint}" in caplog.text

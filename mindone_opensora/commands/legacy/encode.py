@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing, overflow_remedy
+from mindone_opensora.base.places import Stored, as_place
 from mindone_opensora.commands.shares import all_ranks, own_share
 from mindone_opensora.config.tools import EmbedConfig, EncodeConfig, EncodingConfig
 from mindone_opensora.data.captions import clean_caption
@@ -28,7 +29,8 @@ log = logging.getLogger(__name__)
 
 
 def _table_folder(csv_path: str) -> Path:
-    table = Path(csv_path).expanduser()
+    if not isinstance(table := as_place(csv_path), Path):
+        raise UserError("The files cannot be written beside a table in object storage.", "Pass --output_path.")
     return table if table.is_dir() else table.parent
 
 
@@ -36,7 +38,9 @@ def _captions(config: EmbedConfig, folder: Path) -> dict[Path, str]:
     table = read_table(config.table.as_data(), with_details=False)
     texts: dict[Path, str] = {}
     for row, (name, caption) in enumerate(zip(table.names, table.captions, strict=True), 1):
-        if not (name and caption):
+        if fault := table.faults.get(row - 1):
+            log.warning("Leaving out %s: %s.", printable(name), printable(fault))
+        elif not (name and caption):
             log.warning("Leaving out %s: it has no path or no caption.", printable(name) or f"row {row}")
         elif texts.setdefault(path := stored_path(folder, name), caption) != caption:
             raise UserError(
@@ -82,14 +86,14 @@ def embed(config: EmbedConfig) -> None:
     log.info("Wrote %d embedding(s) to %s", len(paths), folder)
 
 
-def _targets(dataset: Dataset, folder: Path) -> dict[Path, Path]:
+def _targets(dataset: Dataset, folder: Path) -> dict[Path, Stored]:
     """The clip of each file to write."""
     if dataset.cuts:
         raise UserError(
             f"{dataset.name(min(dataset.cuts))!r} is a part of a file, and this script stores whole ones.",
             "Use `mindone-opensora cache`, or remove the columns of ranges.",
         )
-    clips: dict[Path, Path] = {}
+    clips: dict[Path, Stored] = {}
     for number, name in enumerate(dataset.names):
         path, clip = stored_path(folder, name), dataset.path(number)
         if clips.setdefault(path, clip) != clip:
@@ -99,7 +103,7 @@ def _targets(dataset: Dataset, folder: Path) -> dict[Path, Path]:
     return clips
 
 
-def _encode_clip(clip: Path, path: Path, codec: FrameCodec, settings: EncodingConfig) -> None:
+def _encode_clip(clip: Stored, path: Path, codec: FrameCodec, settings: EncodingConfig) -> None:
     source = open_clip(clip)
     indices = range(0, source.num_frames, settings.frame_stride)
     frames, parts = iter(source.frames(indices)), []
