@@ -39,6 +39,8 @@ class StorageError(UserError):
 class StorageAway(StorageError):
     """A later try may succeed."""
 
+    may_pass = True
+
 
 class Changed(StorageError):
     """An object was replaced while it was being read."""
