@@ -11,4 +11,5 @@
 #SBATCH --requeue
 
 source /usr/local/Ascend/ascend-toolkit/set_env.sh
+export MAX_RESTARTS=${MAX_RESTARTS:-3}  # after a rank has died or is stuck
 srun --cpu-bind=none scripts/cluster/stage2.sh "$@"
