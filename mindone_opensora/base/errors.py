@@ -14,6 +14,8 @@ def overflow_remedy(option: str) -> str:
 class UserError(Exception):
     """A mistake in the input or the environment. The command line prints it without a traceback and exits with 2."""
 
+    may_pass = False  # by itself, so that launch.sh may restart the job
+
     def __init__(self, message: str, remedy: str = "") -> None:
         super().__init__(message, remedy)
         self.message = message

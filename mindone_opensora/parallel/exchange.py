@@ -20,6 +20,12 @@ from mindone_opensora.parallel.watchdog import SharedError
 _WIDTH = 256  # every message has this length, so that one graph serves all
 
 
+def _shared(message: str, remedy: str, may_pass: bool) -> SharedError:
+    error = SharedError(message, remedy)
+    error.may_pass = may_pass
+    return error
+
+
 class Exchange:
     """Gathers values from all ranks of a group. Each must make the same calls in the same order."""
 
@@ -106,13 +112,13 @@ class Exchange:
             yield
         except UserError as error:
             own = error
-        reports = self.texts(json.dumps([own.message, own.remedy]) if own else "")
+        reports = self.texts(json.dumps([own.message, own.remedy, own.may_pass]) if own else "")
         if own:
-            raise SharedError(own.message, own.remedy) from own
+            raise _shared(own.message, own.remedy, own.may_pass) from own
         for rank, report in enumerate(reports):
             if report:
-                message, remedy = json.loads(report)
-                raise SharedError(f"Rank {rank} failed: {message}", remedy)
+                message, remedy, may_pass = json.loads(report)
+                raise _shared(f"Rank {rank} failed: {message}", remedy, may_pass)
 
 
 ONE_RANK = Exchange(ALONE)

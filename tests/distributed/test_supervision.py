@@ -68,7 +68,7 @@ def test_work_on_purpose_is_never_taken_for_stuck(tmp_path):
 
 @pytest.mark.long
 def test_a_failure_is_tried_again_only_after_a_new_checkpoint(tmp_path):
-    statuses, attempts, said = outcome(tmp_path, mpirun, "kill", "save+kill", "crash", "crash", "nothing")
+    statuses, attempts, said = outcome(tmp_path, mpirun, "kill", "lose_the_storage", "save+kill", "kill", "nothing")
     assert all(statuses) and attempts == 4 and "has failed in this way before" in said, said
 
 

@@ -61,6 +61,12 @@ def refuse():
     raise UserError("The table has no captions.")
 
 
+def lose_the_storage():
+    error = UserError("The storage is away.")
+    error.may_pass = True
+    raise error
+
+
 def exhaust_memory():
     raise RuntimeError("Device(id:0) memory isn't enough and alloc failed")
 

@@ -68,7 +68,7 @@ def note_error(error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt):
         pulse.note_outcome("stopped")
     elif isinstance(error, UserError):
-        pulse.note_outcome("refused", error.message)
+        pulse.note_outcome("failed" if error.may_pass else "refused", error.message)
     elif is_out_of_memory(error):
         pulse.note_outcome("refused", "Out of memory.")
     elif isinstance(error, OSError) and error.errno in _LASTING:
