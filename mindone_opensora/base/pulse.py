@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +43,7 @@ class _Step:
     shapes: set[Hashable] = field(default_factory=set)
     excused_seconds: float = 0
     has_compiled: bool = False
+    is_excused: bool = False
 
 
 _pulse = Pulse()
@@ -81,23 +82,33 @@ def has_outcome() -> bool:
     return bool(_pulse.outcome)
 
 
+def is_a_wait(work: str) -> bool:
+    return work.startswith("Waiting")
+
+
+def foremost(works: Sequence[str]) -> str:
+    """A wait, since that excuses the most, or else the latest."""
+    return max(reversed(works), key=is_a_wait, default="")
+
+
 @contextmanager
 def working(work: str, compiles: bool = False) -> Iterator[None]:
-    """The block may take any time."""
-    work, started, step = work[:_LONGEST_TEXT], time.monotonic(), _step
-    excused = step.excused_seconds if step else 0
+    """The block may take any time while it computes or uses the disk. Work named "Waiting ..." need do neither."""
+    work, started = work[:_LONGEST_TEXT], time.monotonic()
+    step = _step if _step and threading.current_thread() is threading.main_thread() else _Step()
+    was_excused, step.is_excused = step.is_excused, True
+    step.has_compiled |= compiles and not was_excused
     with _lock:
         _works.append(work)
-        note(work=work)
+        note(work=foremost(_works))
     try:
         yield
     finally:
         with _lock:
             _works.remove(work)
-            note(work=_works[-1] if _works else "")
-        if step and threading.current_thread() is threading.main_thread():
-            step.excused_seconds = excused + time.monotonic() - started
-            step.has_compiled |= compiles
+            note(work=foremost(_works))
+        step.is_excused = was_excused
+        step.excused_seconds += 0 if was_excused else time.monotonic() - started
 
 
 @contextmanager
@@ -114,7 +125,7 @@ def meeting(of_all_ranks: bool) -> Iterator[None]:
 def note_launch(shape: Hashable = None) -> None:
     """Work goes to the device. Launches with an equal `shape` take about as long."""
     expected = _pulse.expected_seconds
-    if _step and shape is not None:
+    if _step and not _step.is_excused and shape is not None:
         _step.shapes.add(shape)
         known = _seconds_of_shape.get(shape)
         expected = None if expected is None or known is None else max(expected, known)

@@ -20,7 +20,7 @@ _compilations = 0
 
 @contextmanager
 def doing(work: str) -> Iterator[None]:
-    """Name the block's work once it has taken a few seconds. However long it takes, the rank is not stuck."""
+    """Name the block's work once it has taken a few seconds. See `pulse.working` for how long it may take."""
     timer = threading.Timer(_PATIENCE, log.info, ("%s...", work))
     timer.daemon = True
     timer.start()

@@ -75,7 +75,7 @@ class Hub:
         self.attempt.seconds += seconds
         # mpirun's hosts have only their watchers to speak for them.
         present = (node.node_id for n, node in self._nodes.items() if self._now - self._heard_at[n] < SILENT_SECONDS)
-        self.attempt.roll.tick(seconds, set(present) if self.rules.launcher == "msrun" else set())
+        self.attempt.roll.tick(seconds, set(present) if self.rules.launcher == "msrun" else None)
         if self.attempt.action == "run":
             self._watch(seconds)
         if self.attempt.action == "wait" and not self._needs_time():
@@ -157,7 +157,8 @@ class Hub:
             return not have_ended and (attempt.seconds < _ORDERLY_SECONDS or may_save)
         if failure and failure.stacks:
             return attempt.seconds < _SHORT_WAIT and not all(report.stack for report in self._shown())
-        return self.rules.launcher == "mpirun" and not have_ended and attempt.seconds < _SHORT_WAIT
+        is_ending = self.rules.launcher == "mpirun" and bool(failure and failure.likeness)  # its status is needed
+        return is_ending and not have_ended and attempt.seconds < _SHORT_WAIT
 
     def _shown(self) -> list[RankReport]:
         ranks = self.attempt.failure.stacks if self.attempt.failure else ()

@@ -4,6 +4,7 @@ Each message holds its sender's whole state and is repeated, so any may be lost,
 They travel by UDP, under the number of the scheduler's TCP port, so a job needs no second one.
 """
 
+import json
 import os
 import socket
 import time
@@ -85,14 +86,14 @@ ORDER = TypeAdapter(Order)
 
 
 def encode(message: BaseModel) -> bytes:
-    return zlib.compress(message.model_dump_json().encode())
+    return zlib.compress(json.dumps(message.model_dump()).encode())  # unlike pydantic, it takes any file's name
 
 
 def decode(data: bytes, kind: TypeAdapter[Message]) -> Message | None:
     """None for what some other program has sent."""
     try:
-        return kind.validate_json(zlib.decompressobj().decompress(data, _LARGEST))
-    except (zlib.error, ValueError):
+        return kind.validate_python(json.loads(zlib.decompressobj().decompress(data, _LARGEST)))
+    except (zlib.error, ValueError, RecursionError):
         return None
 
 

@@ -104,7 +104,7 @@ class Node:
         for text in order.news[self.printed :]:
             log.info("\n%s", text)  # a progress bar may have left its line open
             if self.log_dir and self.log_dir.is_dir():
-                with suppress(OSError), (self.log_dir / "failure.txt").open("a", encoding="utf-8") as file:
+                with suppress(OSError), (self.log_dir / "failure.txt").open("a", errors="backslashreplace") as file:
                     print(time.strftime("%F %T"), text, file=file)
         self.printed = max(self.printed, len(order.news))
         if self.attempt and order.action in ("end", "leave") and order.has_failed:

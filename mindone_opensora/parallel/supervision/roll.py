@@ -37,13 +37,16 @@ class Roll:
         self.ranks.setdefault(report.rank, Seen(report)).report = report
         self._unheard_seconds[report.rank] = 0
 
-    def tick(self, seconds: float, present_nodes: Collection[str]) -> None:
-        """A silent watcher on a node that answers has only died itself."""
+    def tick(self, seconds: float, present_nodes: Collection[str] | None) -> None:
+        """A silent watcher has only died itself if its node answers, or without nodes, another watcher of its host."""
+        hosts = {report.host for report in self.heard}
         counted = seconds if any(not report.is_stopped for report in self.heard) else 0
         for rank, seen in self.ranks.items():
             self._unheard_seconds[rank] += seconds
             seen.is_heard = self._unheard_seconds[rank] < SILENT_SECONDS
-            is_reachable = seen.is_heard or seen.report.node_id in present_nodes
+            is_reachable = seen.is_heard or (
+                seen.report.host in hosts if present_nodes is None else seen.report.node_id in present_nodes
+            )
             seen.lost_seconds = 0 if is_reachable else seen.lost_seconds + counted
             seen.stopped_seconds = seen.stopped_seconds + counted if seen.report.is_stopped else 0
         self._stepping_seconds += seconds * any(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mindone_opensora.parallel.supervision.messages import Place
 
-SIGNAL = signal.SIGRTMIN + 7  # the usual ones stop a run, or are the program's own
+SIGNAL = signal.SIGURG  # the usual ones stop a run, and this one is harmless where nothing handles it
 _FRAME = re.compile(r'  File "(.*)", line (\S+) in (.*)')
 _SHOWN_FRAMES = 30
 _WITHOUT_TENSORS = ("base", "config", "data", "media")

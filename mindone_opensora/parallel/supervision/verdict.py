@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindone_opensora.base.errors import listing
+from mindone_opensora.base.pulse import is_a_wait
 from mindone_opensora.parallel.supervision.messages import RankReport
 
 _USUAL_STEPS = 5
-_PATIENT = 10  # times the short limit
+_PATIENT, _VERY_PATIENT = 10, 30  # times the short limit
 
 
 @dataclass
@@ -44,7 +45,7 @@ def _short_limit(report: RankReport, stuck_after: int) -> float:
 def is_late(report: RankReport, stuck_after: int) -> bool:
     """Whether the rank has been silent for so long that its stack must tell why."""
     if report.work:
-        return False
+        return not is_a_wait(report.work) and report.idle_seconds >= _VERY_PATIENT * stuck_after
     if report.pulse.usual_seconds is None:
         return report.idle_seconds >= _PATIENT * stuck_after
     return report.quiet_seconds >= _short_limit(report, stuck_after)
@@ -55,7 +56,7 @@ def _has_no_excuse(report: RankReport, stuck_after: int) -> bool:
     pulse, limit = report.pulse, _short_limit(report, stuck_after)
     if not is_late(report, stuck_after) or report.place in ("", "compiler"):
         return False
-    if pulse.usual_seconds is None or pulse.is_meeting:
+    if pulse.usual_seconds is None or pulse.is_meeting or report.work:
         return True
     if report.place == "helpers":
         return report.quiet_seconds >= _PATIENT * limit
@@ -84,7 +85,8 @@ def _stuck(culprits: list[RankReport], how: str) -> Failure:
 def _silence(report: RankReport) -> str:
     usual = report.pulse.usual_seconds
     pace = "" if usual is None else f", where a step takes {usual:.2g} s"
-    return f"no sign of life for {report.idle_seconds if usual is None else report.quiet_seconds:.0f} s{pace}"
+    seconds = report.idle_seconds if usual is None or report.work else report.quiet_seconds
+    return f"no sign of life for {seconds:.0f} s{pace}"
 
 
 def judge(ranks: Collection[Seen], count: int, stuck_after: int) -> Failure | None:
@@ -96,6 +98,10 @@ def judge(ranks: Collection[Seen], count: int, stuck_after: int) -> Failure | No
     reports = [seen.report for seen in living if seen.is_heard and not seen.report.is_stopped]
     if lost and all(report.quiet_seconds >= stuck_after / 2 for report in reports):
         return Failure(f"{named(lost)} could not be reached for {stuck_after} s. A host or its link is down.")
+    for report in reports:  # MindSpore may hang as it shuts down
+        is_over = report.pulse.outcome in ("failed", "refused") and not report.work
+        if is_over and report.quiet_seconds >= stuck_after:
+            return failure_of(report)
     alone = [report for report in reports if report.place == "own code" and not report.pulse.is_meeting]
     if hung := [report for report in alone if is_late(report, stuck_after)]:
         return _stuck(hung, _silence(hung[0]))
@@ -110,7 +116,7 @@ def judge(ranks: Collection[Seen], count: int, stuck_after: int) -> Failure | No
 
 
 def failure_of(report: RankReport) -> Failure | None:
-    """Of a rank that is gone."""
+    """Of a rank that has ended."""
     pulse, name = report.pulse, named([report])
     # Commands without checkpoints go on where they ended, so one that fails again at the same point has gained nothing.
     point = () if pulse.checkpoints else (pulse.launches, pulse.meetings * (pulse.outcome != "failed"))

@@ -78,7 +78,7 @@ class Watcher:
             elif found := pulse.read(path) or before.get(process):
                 self.pulses[process] = found
         self.report.pulse = self.pulses.get(self.report.process, self.report.pulse)
-        self.report.work = next((each.work for each in (self.report.pulse, *self.pulses.values()) if each.work), "")
+        self.report.work = pulse.foremost([each.work for each in self.pulses.values() if each.work])
         self.report.was_asked_to_stop = self.report.pulse.was_asked_to_stop or os.fstat(self.stops).st_size > 0
         return self.pulses != before
 
