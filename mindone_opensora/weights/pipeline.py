@@ -139,7 +139,11 @@ class PipelineConfig(StartConfig):
             return str(given)
         if not self.model_path:
             raise UserError(f"Neither model_path nor {option} is set.", "Name a diffusers pipeline with --model_path.")
-        return self.model_path if is_all_in_one(self.model_path) else part_source(self.model_path, part)
+        if is_all_in_one(self.model_path):
+            return self.model_path
+        folder = Path(self.model_path).expanduser()
+        # It is missed only when it is loaded, which a run from a cache may never do.
+        return str(folder.resolve() / part) if folder.exists() else part_source(self.model_path, part)
 
     def text_stand_in(self) -> dict[str, str | None]:
         """Return the setting that spares `plan` the download of the text encoder."""

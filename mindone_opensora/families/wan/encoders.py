@@ -20,6 +20,7 @@ from mindone_opensora.families.wan import clip
 from mindone_opensora.families.wan.pipelines import Folder
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.encoders import ImageTokenizer
+from mindone_opensora.weights.hubs import is_hub_name
 from mindone_opensora.weights.parts import is_all_in_one
 
 _TINY_UMT5 = t5.UMT5Config(4096, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)
@@ -117,7 +118,7 @@ class ImageEncoder(ImageTokenizer):
     def __init__(self, source: str, precision: str, folder: Folder, channels: int) -> None:
         self._stated = folder.settings("image_processor/preprocessor_config.json")
         # A cache knows local weights by their contents, wherever they lie.
-        super().__init__(source, precision, {"clip": None if Path(source).exists() else source, **self._stated})
+        super().__init__(source, precision, {"clip": source if is_hub_name(source) else None, **self._stated})
         self._origin, self._channels = f"The image processor of {folder.path}", channels
 
     @cached_property
