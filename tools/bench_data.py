@@ -18,7 +18,7 @@ import numpy as np
 
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, Update
-from mindone_opensora.data.cache_store import CacheKey, Entry, write_entry
+from mindone_opensora.data.cache_entries import CacheKey, Entry, pack
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.inspection import load_dataset
@@ -140,8 +140,8 @@ def memory(folder: Path) -> None:
 
 def text(folder: Path) -> None:
     key = CacheKey("text", "a caption", "an encoder")
-    write_entry(folder, key, Entry(np.ones((40, 4096), np.float32), {}))
-    print(f"text: 40 tokens of 4096 channels take {key.path(folder).stat().st_size / 1e6:.3f} MB")
+    packed = pack(key, Entry(np.random.default_rng(0).standard_normal((40, 4096), np.float32), {}), may_round=True)
+    print(f"text: 40 tokens of 4096 channels take {len(packed.data) / 1e6:.3f} MB")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Each command's arguments. Jobs are imported last, so that help and config errors need no MindSpore."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,14 @@ def _require_folders(config: Section) -> None:
             require_folder(Path(path), name)
 
 
+def _with_recorded_table(config: Any) -> Any:
+    if not (isinstance(config, TrainConfig) and (config.data.cache_folder or config.data.use_recorded_table)):
+        return config
+    from mindone_opensora.data.cache_tables import with_recorded_table
+
+    return with_recorded_table(config)
+
+
 def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: Any, complete: Complete = list) -> Any:
     """None once --print_config has been served."""
     parser.add_argument("--print_config", action="store_true", help="Print the resolved config as YAML, and stop.")
@@ -52,8 +61,9 @@ def _printable_config(parser: Parser, arguments: Sequence[str], choose_schema: A
     if others["print_config"]:
         print(dump(config), end="")
         return None
-    config.check_complete()
     _require_folders(config)
+    config = _with_recorded_table(config)
+    config.check_complete()
     return config
 
 
@@ -277,6 +287,8 @@ def plan(parser: Parser, arguments: Sequence[str]) -> None:
     with doing("Loading MindSpore"):
         from mindone_opensora.commands import plan
 
+    with suppress(UserError):  # a job may be planned before its cache is filled
+        config = _with_recorded_table(config)
     flags = ("cards", "write_buckets", "dry_run", "json", "card_constants", "card")
     plan.plan(config, *(others[name] for name in flags))
 

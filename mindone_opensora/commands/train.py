@@ -7,6 +7,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.stored import as_it_began
+from mindone_opensora.data.cache_tables import with_recorded_table
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
@@ -19,6 +20,7 @@ from mindone_opensora.training.trial import try_shape
 @failure_ends_the_job()
 def train(config: TrainConfig) -> int:
     """Return the number of the signal that stopped the run early, or 0."""
+    config = with_recorded_table(config)
     config.check_complete()
     require_trackers(config.run)
     output = Path(str(config.run.output_path))

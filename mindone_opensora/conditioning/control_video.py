@@ -78,10 +78,12 @@ class ControlVideo(ContinuingCondition):
         return max(self._reference_counts, default=0)
 
     def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
-        files = control_files(dataset, data)
+        return control_files(dataset, data)
+
+    def expect(self, dataset: Dataset, data: DataConfig) -> None:
+        files = {name: each for name, each in dataset.companions.items() if each.is_optional}
         self._makes_none = not require_directions(dataset, data, files, self.made)
         self._reference_counts |= reference_counts(dataset, data)
-        return files
 
     def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
         still = shape._replace(frames=1)

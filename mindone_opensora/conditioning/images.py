@@ -14,6 +14,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.sampling import ConditioningConfig
 from mindone_opensora.data.dataset import Companion, Dataset
+from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.data.windows import View
@@ -97,6 +98,13 @@ class NoisedImage(StartImage):
             return {"start_image": Companion(listed, _listed_image, is_cached=False)}
         # Without a cache, the clips' own pixels hold the first frame already.
         return {"start_image": Companion(dataset, _start_of_window, is_cached=False)} if data.cache_folder else {}
+
+    def expect(self, dataset: Dataset, data: DataConfig) -> None:
+        if isinstance(dataset, RecordedDataset) and "start_image" not in dataset.companions:
+            raise UserError(
+                f"The cache {data.cache_folder} lacks the images that this model starts from.",
+                "Run `cache` with this config.",
+            )
 
     def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
         return {"start_image": pixels_of(shape._replace(frames=1))}

@@ -22,8 +22,10 @@ class LossMask(Condition):
 
     def companions(self, dataset: Dataset, data: DataConfig) -> dict[str, Companion]:
         masks = loss_masks(dataset, data)
-        self.is_used |= masks is not None
         return {LOSS_MASK: masks} if masks else {}
+
+    def expect(self, dataset: Dataset, data: DataConfig) -> None:
+        self.is_used |= LOSS_MASK in dataset.companions
 
     def encode(self, media: Batch) -> Batch:
         if LOSS_MASK not in media:

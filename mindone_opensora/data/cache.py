@@ -1,9 +1,11 @@
 """The cache of prompt embeddings and VAE posteriors, and what a data set needs from it."""
 
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
+import json
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,29 +13,28 @@ import numpy as np
 from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError, listing
-from mindone_opensora.base.files import file_digest, read_json, stamp, value_digest, write_json
-from mindone_opensora.base.waiting import SLOW_BAR
+from mindone_opensora.base.files import value_digest
+from mindone_opensora.base.places import as_place
+from mindone_opensora.base.waiting import SLOW_BAR, doing
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.cache_store import (
-    CACHE_VERSION,
-    CacheKey,
-    claim,
-    delete_unclaimed,
-    has_entry,
-    read_entry,
-)
+from mindone_opensora.data.cache_claims import Claim, DamagedClaim, arrays_of, claimed_entries, read_claim, write_claim
+from mindone_opensora.data.cache_entries import KEY_VERSION, CacheKey
+from mindone_opensora.data.cache_files import CacheFiles
+from mindone_opensora.data.cache_footage import CLIPS, Footage, Survey
+from mindone_opensora.data.cache_pruning import delete_unclaimed
+from mindone_opensora.data.cache_store import Store
 from mindone_opensora.data.captions import has_words_at_risk
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.inspection import file_corrections
 from mindone_opensora.data.items import Items
-from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import OLD_FOLDERS, OldLatents, OldTexts, in_old_files
+from mindone_opensora.data.recorded import Inventory, Needed, RecordedDataset, inventory_of, reading_options, to_arrays
 from mindone_opensora.data.windows import Shape, View, Window, view_of
-from mindone_opensora.data.workers import in_order
-from mindone_opensora.media.frame_folder import frame_files
 from mindone_opensora.media.source import BadClip
 
+CACHE_VERSION = 2
 REFILL = "Run `cache` with this config and table; it redoes only what is needed. All nodes must share its folder."
+WITHOUT_FOOTAGE = "To train from the cache alone, pass --use_recorded_table True."
+UNREADABLE = "the file does not exist, or cannot be read"
 
 # The options that decide which entries a table needs.
 _CLAIMED_BY = {
@@ -69,19 +70,11 @@ class CachedView(NamedTuple):
     conditions: dict[str, np.ndarray]
 
 
-def _content_digest(path: Path) -> str | None:
-    try:
-        if os.path.isdir(path):
-            return value_digest([file_digest(frame) for frame in frame_files(path)])
-        return file_digest(path) if os.path.isfile(path) else None
-    except OSError:
-        return None
-
-
 class Cache:
     def __init__(self, folder: Path | str, needs: TextNeeds | None = None) -> None:
-        self.folder, self.needs = Path(folder).expanduser(), needs or TextNeeds()
+        self.files, self.needs = CacheFiles(folder), needs or TextNeeds()
         self._pinned: dict[str, tuple[str, dict] | None] = {}
+        self._checked: Contents | None = None
 
     def pin(self) -> None:
         """Keep to the present encoders' entries, even if another job fills the folder with other encoders."""
@@ -91,13 +84,12 @@ class Cache:
         """The digest and info of the encoder that last filled the "text" or "latent" entries."""
         if kind in self._pinned:
             return self._pinned[kind]
-        path = self.folder / f"{kind}.json"
-        if not path.exists():
+        if (text := self.files.read(f"{kind}.json")) is None:
             return None
-        record = read_json(path)
-        if record.get("version") != CACHE_VERSION or not {"digest", "info"} <= record.keys():
-            raise UserError(f"{path} is not a cache record of version {CACHE_VERSION}.", REFILL)
-        return record["digest"], record["info"]
+        with suppress(ValueError, KeyError, TypeError):
+            if (record := json.loads(text))["version"] in range(1, CACHE_VERSION + 1):
+                return record["digest"], record["info"]
+        raise UserError(f"{self.files / kind}.json is not a cache record that this release can read.", REFILL)
 
     def encoder_digest(self, kind: str) -> str:
         """It is empty if the cache holds no entries of that kind."""
@@ -106,77 +98,51 @@ class Cache:
 
     def record_encoder(self, kind: str, encoder: Encoder) -> None:
         record = {"version": CACHE_VERSION, "digest": encoder.digest, "info": encoder.info}
-        try:
-            write_json(self.folder / f"{kind}.json", record)
-        except OSError as error:
-            raise self.unwritable(error) from error
-
-    def unwritable(self, error: OSError) -> UserError:
-        return UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.", "Check its path.")
+        with self.files.writing(f"{kind}.json") as path:
+            path.write_text(json.dumps(record, indent=2) + "\n")
 
     def text_key(self, caption: str, encoder: str) -> CacheKey:
         differs = self.needs.keeps_words and has_words_at_risk(caption)
         return CacheKey("text", caption, encoder, ("all words",) if differs else ())
 
     def empty_text(self) -> np.ndarray:
-        entry = read_entry(self.folder, self.text_key("", self.encoder_digest("text")))
-        if not entry:
-            raise UserError(f"The cache {self.folder} lacks the empty caption, for class_dropout_prob.", REFILL)
-        return entry.values
+        """Call it after `check`."""
+        assert self._checked
+        return self._checked.empty_text()
 
-    def clip_digests(
-        self, dataset: Dataset, clips: list[int], threads: int
-    ) -> dict[int, tuple[str | None, str | None]]:
-        """The digest of each clip's file, or None where it cannot be read, and the file's stamp at that time."""
-        digests = {}
-        unknown: dict[tuple[Path, str | None], list[int]] = {}  # many clips may be parts of one file
-        journal = self.folder / f"digests-v{CACHE_VERSION}.jsonl"
-        with FileMemo(journal, [dataset.name(clip) for clip in clips]) as memo, ThreadPoolExecutor(threads) as pool:
-            for clip in clips:
-                path = dataset.path(clip)
-                when = stamp(path)
-                digests[clip] = (memo.get(path, when), when)
-                if digests[clip][0] is None:
-                    unknown.setdefault((path, when), []).append(clip)
-            results = in_order(unknown, lambda file: pool.submit(_content_digest, file[0]), 4 * threads)
-            for (path, when), digest in tqdm(results, "Hashing clips", len(unknown), **SLOW_BAR):
-                digests |= dict.fromkeys(unknown[path, when], (digest, when))
-                memo.put(path, when, digest)
-        return digests
+    def contents(self, dataset: Dataset, config: DataConfig) -> "Contents":
+        """Those that were checked serve again, since a large table takes a while to look at."""
+        checked = self._checked
+        is_same = checked and checked.dataset is dataset and checked.config == config
+        return checked if checked and is_same else Contents(self, dataset, config)
 
-    def check(self, dataset: Dataset, config: DataConfig) -> None:
-        """Stop unless everything that any epoch can ask for is there and up to date."""
+    def check(self, dataset: Dataset, config: DataConfig, claims: bool = True) -> None:
+        """Stop unless everything that any epoch can ask for is there and up to date. It reads no entry."""
         contents = Contents(self, dataset, config)
-        missing = {
-            "embeddings": [
-                c for text, c in contents.captions().items() if not has_entry(self.folder, contents.text_key(text))
-            ],
-            "latents": [c for c, _, key in contents.views() if key and not has_entry(self.folder, key)],
-        }
-        for kind, clips in missing.items():
-            if clips:
-                raise contents.stale(kind, list(dict.fromkeys(clips)))
-        if contents.text_encoder and self.needs.drops_captions:
-            self.empty_text()
-        with suppress(UserError):  # a complete cache may be read-only
-            contents.claim()
+        contents.check()
+        self._checked = contents
+        if claims and contents.survey:
+            with suppress(UserError):  # a complete cache may be read-only
+                # Files that are away for the moment must not spoil the record of the whole table.
+                if not ((contents.survey.missing or lacks_files(dataset)) and contents.earlier_claim()):
+                    contents.claim()
 
     def prune(self, dataset: Dataset, config: DataConfig) -> tuple[int, int]:
         """Delete the entries that no table uses. Return their number and their bytes."""
         contents = Contents(self, dataset, config)
-        for clip, _, key in contents.views():
-            if key is None:
-                raise UserError(
-                    f"{dataset.name(clip)!r} cannot be read, so its entries cannot be told from unused ones.",
-                    "Restore the file, or remove its row. Nothing was deleted.",
-                )
-        return delete_unclaimed(self.folder, contents.claim())
+        for clip in contents.unreadable():
+            raise UserError(
+                f"{dataset.name(clip)!r} cannot be read, so its entries cannot be told from unused ones.",
+                "Restore the file, or remove its row. Nothing was deleted.",
+            )
+        contents.claim()
+        return delete_unclaimed(self.files, lambda: claimed_entries(self.files, contents.inventory.numbers()))
 
     def entries(self, dataset: Dataset, config: DataConfig) -> Iterator[CachedView]:
         """Every cached view that training can be fed, in table order."""
         contents = Contents(self, dataset, config)
         if not contents.latent_encoder:
-            raise UserError(f"The cache {self.folder} holds no latents.", REFILL)
+            raise UserError(f"The cache {self.files} holds no latents.", REFILL)
         for clip, view, _ in contents.views():
             window = contents.window(clip, view)
             if not isinstance(window, BadClip):
@@ -184,20 +150,35 @@ class Cache:
                 yield CachedView(name, caption, view.shape, window.fps, window.values, view.start, conditions)
 
 
+def lacks_files(dataset: Dataset) -> bool:
+    """Whether rows were left out because their files are not there."""
+    return any("exist" in reason for _, reason in dataset.rejected)
+
+
+def _captions_of(items: Items, clip: int) -> Iterator[str]:
+    for caption in items.dataset.captions_of(clip):
+        yield caption
+        if (as_class := items.dataset.class_caption(clip, caption, items.config)) is not None:
+            yield as_class
+
+
 def distinct_captions(items: Items) -> dict[str, int]:
     """Return each caption that training can draw, with one of its clips."""
-    dataset, found = items.dataset, {}
-    for clip in items.drawable().tolist():
-        for caption in dataset.captions_of(clip):
-            found[caption] = clip
-            if (as_class := dataset.class_caption(clip, caption, items.config)) is not None:
-                found[as_class] = clip
-    return found
+    return {caption: clip for clip in items.drawable().tolist() for caption in _captions_of(items, clip)}
 
 
-def _claiming_options(config: DataConfig) -> dict[str, Any]:
+def claiming_options(config: DataConfig) -> dict[str, Any]:
     own = set(config.changed_options())
     return config.model_dump(mode="json", include=_CLAIMED_BY | own - set(_UNCLAIMED_OPTIONS))
+
+
+def _needed(keys: Iterable[tuple[CacheKey | None, int]]) -> Needed:
+    numbers, clips = array("Q"), array("i")
+    for key, clip in tqdm(keys, "Listing entries", **SLOW_BAR):
+        if key:
+            numbers.append(key.number)
+            clips.append(clip)
+    return Needed(np.array(numbers, np.uint64), np.array(clips, np.int32))
 
 
 class Contents:
@@ -206,48 +187,143 @@ class Contents:
     def __init__(
         self, cache: Cache, dataset: Dataset, config: DataConfig, encoders: tuple[str, str] | None = None
     ) -> None:
-        self.cache, self.folder, self.dataset, self.config = cache, cache.folder, dataset, config
+        self.cache, self.files, self.dataset, self.config = cache, cache.files, dataset, config
         self.text_encoder, self.latent_encoder = encoders or map(cache.encoder_digest, ("text", "latent"))
         if not (self.text_encoder or self.latent_encoder):
-            raise UserError(f"{self.folder} holds no cache.", REFILL)
+            raise UserError(f"{self.files} holds no cache.", REFILL)
         for kind, encoder in (("text", self.text_encoder), ("latent", self.latent_encoder)):
             if encoder and in_old_files(config, kind):
                 raise UserError(
-                    f"Both {OLD_FOLDERS[kind]} and the cache {self.folder} would supply the same data.", "Unset one."
+                    f"Both {OLD_FOLDERS[kind]} and the cache {self.files} would supply the same data.", "Unset one."
                 )
         self.items = Items(dataset, config)
-        self.clips = self.items.drawable().tolist()
-        clips, threads = self.clips if self.latent_encoder else [], config.num_parallel_workers
-        self._digests = cache.clip_digests(dataset, clips, threads) if clips else {}
-        cached = {name: each.clips for name, each in dataset.companions.items() if each.is_cached}
-        self._companion_digests = {
-            name: cache.clip_digests(files, [clip for clip in clips if files.names[clip]], threads)
-            for name, files in cached.items()
+        self.drawable = self.items.drawable()
+        self._views: dict[tuple[int, bytes], list[View]] = {}  # by dataset and size
+        self.survey: Survey | None = None  # unless the table is a recorded one
+        self._recorded: Inventory | None
+        if isinstance(dataset, RecordedDataset):
+            self._recorded = dataset.inventory
+        else:
+            clips = self.drawable.tolist() if self.latent_encoder else []
+            self.survey = Survey(dataset, clips, config, self.files.on_disk)
+            self._recorded = self._claimed_inventory(self.survey)
+        self.footage: Footage = self._recorded.footage if self._recorded else self._read_footage()
+
+    def _read_footage(self) -> Footage:
+        assert self.survey
+        return self.survey.read()
+
+    @cached_property
+    def store(self) -> Store:
+        with doing(f"Reading the indices of {self.files}"):
+            return Store(self.files, may_round=self.config.cache_dtype == "half")
+
+    @cached_property
+    def _job(self) -> tuple[str, str]:
+        """Its first table, and a name that is the same for all jobs that need the same entries of it."""
+        configs = [part.config for part in self.items.parts]
+        options = [claiming_options(config) for config in configs]
+        further: list[Any] = [[config.csv_path for config in configs[1:]], options[1:]] if options[1:] else []
+        further += [*self._pictured, *(config.trigger_word for config in configs if config.trigger_word)]
+        table = str(as_place(str(configs[0].csv_path)).resolve())
+        settings = [options[0], self.cache.needs, self.text_encoder, self.latent_encoder, *further]
+        return table, value_digest([table, settings])[:16]
+
+    @cached_property
+    def _description(self) -> Claim:
+        assert self.survey
+        dataset, configs = self.dataset, [part.config for part in self.items.parts]
+        options = reading_options(self.config) | self.config.model_dump(mode="json", include={"datasets"})
+        tables, windows = list(map(reading_options, configs)), list(map(claiming_options, configs))
+        rows = [dataset.digest, dataset.rejected, dataset.companion_digests]
+        fingerprint = value_digest([KEY_VERSION, options, tables, rows, self.survey.fingerprint()])
+        encoders, keeps_words = [self.text_encoder, self.latent_encoder], self.cache.needs.keeps_words
+        return Claim(self._job[0], len(dataset), encoders, keeps_words, options, tables, windows, fingerprint)
+
+    def earlier_claim(self) -> Claim | None:
+        try:
+            return read_claim(self.files, self._job[1])
+        except DamagedClaim:  # it is written anew
+            return None
+
+    def _claimed_inventory(self, survey: Survey) -> Inventory | None:
+        """Return what this job has worked out before, if nothing has changed since."""
+        claim = self.earlier_claim()
+        if claim and claim.fingerprint == self._description.fingerprint:
+            with suppress(DamagedClaim), arrays_of(self.files, claim) as arrays:
+                inventory = inventory_of(arrays)
+                return inventory if survey.is_covered_by(inventory.footage) else None
+        return None
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        if self._recorded:
+            return self._recorded
+        pictures = ((self.picture_key(clip, view), clip) for clip, view, _ in (self.views() if self._pictured else ()))
+        needed = {
+            "embeddings": _needed(self.text_keys().items()),
+            "latents": _needed((key, clip) for clip, _, key in self.views()),
+            "pictures": _needed(pictures),
         }
-        is_corrected = self.latent_encoder and config.data_rules > 1
-        self._corrections = file_corrections(dataset, self.clips, config, self.folder) if is_corrected else {}
+        return Inventory(self.footage, self.drawable, needed)
+
+    def claim(self) -> None:
+        """Record the table and its entries, unless the cache has that record already."""
+        if self._recorded:
+            return
+        contents = hashlib.sha256(self._description.fingerprint.encode() + self.inventory.numbers().tobytes())
+        claim = self._description._replace(arrays=f"{self._job[1]}-{contents.hexdigest()[:16]}.npz")
+        with doing("Recording the table"):
+            write_claim(self.files, self._job[1], claim, to_arrays(self.dataset, self.inventory))
+
+    def unreadable(self) -> list[int]:
+        is_read = self.footage.digests[CLIPS][self.drawable].any(axis=1)
+        return self.drawable[~is_read].tolist() if self.latent_encoder else []
+
+    def require_some_footage(self) -> None:
+        if (lost := self.unreadable()) and len(lost) == len(self.drawable):
+            raise UserError(
+                f"None of the table's clips can be read; the first is {self.dataset.address(lost[0])!r}.",
+                f"Check video_folder. {WITHOUT_FOOTAGE}",
+            )
+
+    def check(self) -> None:
+        if self.survey:
+            self.require_some_footage()
+        for kind, (numbers, clips) in self.inventory.needed.items():
+            if kind == "pictures" and self.survey:  # they are read from the footage
+                continue
+            if len(lacking := clips[~self.store.holds(numbers) & (clips >= 0)]):
+                raise self.stale(kind, list(dict.fromkeys(lacking.tolist())))
+        if self.text_encoder and self.cache.needs.drops_captions:
+            self.empty_text()
+
+    def is_within_record(self) -> bool:
+        """Whether other options than the recorded ones need no further entries. Clips of one size need the same."""
+        if not np.isin(self.drawable, self.inventory.drawable).all():
+            return False
+        keys: list[tuple[CacheKey | None, int]] = []
+        for clip, *_ in self.items.alike():
+            keys += [(self.latent_key(clip, view), clip) for view in self._views_of(clip)]
+            keys += [(self.text_key(caption), clip) for caption in _captions_of(self.items, clip)]
+        return bool(np.isin(_needed(keys).numbers, self.inventory.numbers()).all())
 
     def text_key(self, caption: str) -> CacheKey:
         return self.cache.text_key(caption, self.text_encoder)
 
-    def text_keys(self) -> list[CacheKey]:
-        has_empty = bool(self.text_encoder) and self.cache.needs.drops_captions
-        keys = list(map(self.text_key, self.captions()))
-        return list(dict.fromkeys([*keys, self.text_key("")])) if has_empty else keys
+    def text_keys(self) -> dict[CacheKey, int]:
+        """Return each with one of its clips, or with -1."""
+        if not self.text_encoder:
+            return {}
+        empty = {"": -1} if self.cache.needs.drops_captions else {}
+        return {self.text_key(caption): clip for caption, clip in (empty | distinct_captions(self.items)).items()}
 
-    def claim(self) -> Path:
-        keys = [*self.text_keys(), *(key for _, _, key in self.views() if key)]
-        configs = [part.config for part in self.items.parts]
-        options = [_claiming_options(config) for config in configs]
-        further = [[config.csv_path for config in configs[1:]], options[1:]] if options[1:] else []
-        settings = [options[0], self.cache.needs, self.text_encoder, self.latent_encoder, *further]
-        try:
-            return claim(self.folder, Path(str(configs[0].csv_path)).resolve(), settings, (key.digest for key in keys))
-        except OSError as error:
-            raise self.cache.unwritable(error) from error
+    @cached_property
+    def _pictured(self) -> list[str]:
+        """The companions that no encoder can stand in for, so that their pixels are stored."""
+        return [name for name, each in self.dataset.companions.items() if not each.is_cached]
 
-    def latent_key(self, clip: int, view: View) -> CacheKey | None:
-        digest, _ = self._digests[clip]
+    def _key(self, kind: str, clip: int, view: View, encoder: str, cached: bool) -> CacheKey | None:
         fields: tuple = (view.shape, view.start, view.stride, view.transform, view.backend)
         if clip in self.dataset.cuts:
             fields = (*fields, view.fps, self.dataset.cuts[clip])
@@ -255,33 +331,44 @@ class Contents:
             fields = (*fields, view.fps)
         if view.source_fps:
             fields = (*fields, "source_fps", view.source_fps)
-        if clip in self._corrections:  # an entry without them may hold the pixels as they are stored
-            fields = (*fields, *self._corrections[clip])
-        for name, digests in self._companion_digests.items():
-            fields = (*fields, name, digests[clip][0] if clip in digests else "white")
-        return CacheKey("latent", digest, self.latent_encoder, fields) if digest else None
+        # An entry without them may hold the pixels as they are stored.
+        fields = (*fields, *self.footage.corrections.get(clip, ()))
+        for name, each in self.dataset.companions.items():
+            if each.is_cached == cached:
+                fields = (*fields, name, self.footage.digest(name, clip) if each.clips.names[clip] else "white")
+        digest = self.footage.digest(CLIPS, clip)
+        return CacheKey(kind, digest, encoder, fields) if digest else None
 
-    def has_changed(self, clip: int) -> bool:
-        sources = [(self.dataset, self._digests)]
-        sources += [(self.dataset.companions[name].clips, digests) for name, digests in self._companion_digests.items()]
-        return any(stamp(files.path(clip)) != digests[clip][1] for files, digests in sources if clip in digests)
+    def latent_key(self, clip: int, view: View) -> CacheKey | None:
+        return self._key("latent", clip, view, self.latent_encoder, cached=True)
 
-    def captions(self) -> dict[str, int]:
-        return distinct_captions(self.items) if self.text_encoder else {}
+    def picture_key(self, clip: int, view: View) -> CacheKey | None:
+        return self._key("pictures", clip, view, "", cached=False) if self._pictured else None
+
+    def _views_of(self, clip: int) -> list[View]:
+        """Of a clip that can be drawn."""
+        kind = (self.dataset.part_number(clip), self.dataset.sizes[clip].tobytes())
+        if kind not in self._views:
+            config, windows = self.dataset.options_of(clip, self.config), self.items.windows(clip)
+            self._views[kind] = [view_of(config, shape, start, config.frame_stride) for shape, start in windows]
+        return self._views[kind]
 
     def views(self) -> Iterator[tuple[int, View, CacheKey | None]]:
-        for clip in self.clips if self.latent_encoder else []:
-            config = self.dataset.options_of(clip, self.config)
-            for shape, start in self.items.windows(clip):
-                view = view_of(config, shape, start, config.frame_stride)
+        for clip in self.drawable.tolist() if self.latent_encoder else []:
+            for view in self._views_of(clip):
                 yield clip, view, self.latent_key(clip, view)
 
     def stale(self, kind: str, clips: list[int]) -> UserError:
         names = listing([repr(self.dataset.name(clip)) for clip in clips], 5)
-        return UserError(f"In the cache {self.folder}, the {kind} of {names} are missing, stale or damaged.", REFILL)
+        return UserError(f"In the cache {self.files}, the {kind} of {names} are missing, stale or damaged.", REFILL)
+
+    def empty_text(self) -> np.ndarray:
+        if not (entry := self.store.read(self.text_key(""))):
+            raise UserError(f"The cache {self.files} lacks the empty caption, for class_dropout_prob.", REFILL)
+        return entry.values
 
     def text(self, clip: int, caption: str) -> np.ndarray:
-        entry = read_entry(self.folder, self.text_key(caption))
+        entry = self.store.read(self.text_key(caption))
         if entry is None:
             raise self.stale("embeddings", [clip])
         return entry.values
@@ -289,20 +376,29 @@ class Contents:
     def window(self, clip: int, view: View) -> Window | BadClip:
         key = self.latent_key(clip, view)
         if key is None:
-            return BadClip(self.dataset.name(clip), "the file does not exist, or cannot be read")
-        entry = read_entry(self.folder, key)
+            return BadClip(self.dataset.name(clip), UNREADABLE)
+        entry = self.store.read(key)
         if entry is None:
             raise self.stale("latents", [clip])
-        if "failure" in entry.facts:
+        if entry.is_failure:
             return BadClip(self.dataset.name(clip), entry.facts["failure"])
         return Window(entry.values, **entry.facts, conditions=entry.extras)
+
+    def pictures(self, clip: int, view: View) -> dict[str, np.ndarray]:
+        if (key := self.picture_key(clip, view)) is None:
+            return {}
+        if (entry := self.store.read(key)) is None:
+            raise self.stale("pictures", [clip])
+        if entry.is_failure:
+            raise BadClip(self.dataset.name(clip), entry.facts["failure"])
+        return entry.extras or {}
 
 
 def open_stores(
     cache: Cache | None, dataset: Dataset, config: DataConfig
 ) -> tuple[Contents | OldTexts | None, Contents | OldLatents | None]:
     """Return what supplies the embeddings and the latents in place of their encoders."""
-    contents = Contents(cache, dataset, config) if cache else None
+    contents = cache.contents(dataset, config) if cache else None
     texts: Contents | OldTexts | None = contents if contents and contents.text_encoder else None
     latents: Contents | OldLatents | None = contents if contents and contents.latent_encoder else None
     if in_old_files(config, "text"):
@@ -315,4 +411,5 @@ def open_stores(
 
 
 def without_stores(config: DataConfig) -> DataConfig:
-    return config.model_copy(update=dict.fromkeys(("cache_folder", *OLD_FOLDERS.values())))
+    unset = dict.fromkeys(("cache_folder", *OLD_FOLDERS.values()))
+    return config.model_copy(update={**unset, "use_recorded_table": False})

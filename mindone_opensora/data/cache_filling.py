@@ -1,10 +1,8 @@
 """Writes the entries that a cache lacks."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,14 @@ from tqdm import tqdm
 from mindone_opensora.base.errors import UserError, overflow_remedy
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.cache import REFILL, Cache, Contents, Encoder
-from mindone_opensora.data.cache_store import (
-    CacheKey,
-    Entry,
-    read_entry,
-    write_entry,
-)
+from mindone_opensora.data.cache import REFILL, UNREADABLE, Cache, Contents, Encoder
+from mindone_opensora.data.cache_entries import CacheKey, Entry
+from mindone_opensora.data.cache_footage import Survey
+from mindone_opensora.data.cache_store import ShardWriter, Store
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.text_files import printable
-from mindone_opensora.data.windows import read_window
+from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool, in_order
 from mindone_opensora.media.source import BadClip
 
@@ -59,26 +55,74 @@ def is_share_of(rank: int, ranks: int, key: CacheKey) -> bool:
     return int(key.digest[:8], 16) % ranks == rank
 
 
-def fill_texts(folder: Path, keys: Sequence[CacheKey], encoder: Encoder, summary: FillSummary) -> None:
-    due = [key for key in keys if read_entry(folder, key) is None]
-    summary.texts_kept, summary.texts_written = len(keys) - len(due), len(due)
-    for start in tqdm(range(0, len(due), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
-        batch = due[start : start + _CAPTIONS_PER_CALL]
+def _lacking(store: Store, keys: Iterable[CacheKey], verifies: bool) -> list[CacheKey]:
+    """A clip that failed is tried again."""
+    return [
+        key
+        for key in tqdm(keys, "Checking entries", **SLOW_BAR)
+        if (verifies or not store.holds_values(key)) and ((entry := store.read(key)) is None or entry.is_failure)
+    ]
+
+
+def fill_texts(writer: ShardWriter, keys: Sequence[CacheKey], encoder: Encoder) -> None:
+    for start in tqdm(range(0, len(keys), _CAPTIONS_PER_CALL), "Encoding captions", **SLOW_BAR):
+        batch = keys[start : start + _CAPTIONS_PER_CALL]
         for key, values in zip(batch, encoder.encode([key.source for key in batch]), strict=True):
-            write_entry(folder, key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
+            writer.write(key, Entry(_finite(values, key.source[:60], "t5_dtype"), {}))
 
 
-def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey], bool], summary: FillSummary) -> None:
-    dataset, config = contents.dataset, contents.config
-    needed = {}
-    for clip, view, key in contents.views():
-        if key is None:
-            summary.failures[dataset.name(clip)] = "the file does not exist, or cannot be read"
-        elif mine(key):
-            needed[key] = (clip, view)
-    due = [key for key in needed if (entry := read_entry(contents.folder, key)) is None or "failure" in entry.facts]
-    summary.latents_kept = len(needed) - len(due)
-    with WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
+class _Filling:
+    """One rank's share."""
+
+    def __init__(self, contents: Contents, writer: ShardWriter, rank: int, ranks: int, verifies: bool) -> None:
+        self.contents, self.dataset, self.writer, self.summary = contents, contents.dataset, writer, FillSummary()
+        self._rank, self._ranks, self._verifies = rank, ranks, verifies
+
+    def _is_own(self, key: CacheKey) -> bool:
+        return is_share_of(self._rank, self._ranks, key)
+
+    def texts(self, encoder: Encoder) -> None:
+        keys = list(filter(self._is_own, self.contents.text_keys()))
+        due = _lacking(self.contents.store, keys, self._verifies)
+        self.summary.texts_kept, self.summary.texts_written = len(keys) - len(due), len(due)
+        fill_texts(self.writer, due, encoder)
+
+    def clips(self, encoder: Encoder) -> None:
+        contents, config = self.contents, self.contents.config
+        latents, pictures = {}, {}
+        for clip, view, key in tqdm(contents.views(), "Listing entries", **SLOW_BAR):
+            if key is None:
+                self.summary.failures[self.dataset.name(clip)] = UNREADABLE
+            elif self._is_own(key):
+                latents[key] = (clip, view)
+            if (key := contents.picture_key(clip, view)) and self._is_own(key):
+                pictures[key] = (clip, view)
+        with WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
+            self._latents(latents, encoder, pool)
+            for key in tqdm(_lacking(contents.store, pictures, self._verifies), "Storing pictures", **SLOW_BAR):
+                clip, view = pictures[key]
+                try:
+                    pixels = self.dataset.read_companions(clip, view, pool, cached=False)
+                except BadClip as error:
+                    self._note_failure(key, clip, error)
+                else:
+                    self._require_unchanged(clip)
+                    self.writer.write(key, Entry(np.zeros(1), {}, pixels))
+
+    def _require_unchanged(self, clip: int) -> None:
+        if self.contents.survey and self.contents.survey.has_changed(clip):
+            raise UserError(f"{self.dataset.name(clip)!r} changed while the cache was being filled.", REFILL)
+
+    def _note_failure(self, key: CacheKey, clip: int, error: BadClip) -> None:
+        """Record it, so that cached training replaces the clip just as uncached training would."""
+        self._require_unchanged(clip)
+        self.summary.failures[self.dataset.name(clip)] = error.reason
+        if self.contents.store.read(key) is None:
+            self.writer.write(key, Entry(np.zeros(1), {"failure": error.reason}))
+
+    def _latents(self, needed: dict[CacheKey, tuple[int, View]], encoder: Encoder, pool: WorkerPool) -> None:
+        dataset, due = self.dataset, _lacking(self.contents.store, needed, self._verifies)
+        self.summary.latents_kept = len(needed) - len(due)
 
         def start(key: CacheKey) -> Any:
             clip, view = needed[key]
@@ -91,20 +135,23 @@ def _fill_latents(contents: Contents, encoder: Encoder, mine: Callable[[CacheKey
                 media = dataset.read_companions(clip, view, pool, cached=True)
             except BadClip as error:
                 window = error
-            if contents.has_changed(clip):
-                raise UserError(f"{name!r} changed while the cache was being filled.", REFILL)
             if isinstance(window, BadClip):
-                # Recorded, so that cached training replaces the clip just as uncached training would.
-                summary.failures[name] = window.reason
-                write_entry(contents.folder, key, Entry(np.zeros(1), {"failure": window.reason}))
+                self._note_failure(key, clip, window)
                 continue
+            self._require_unchanged(clip)
             moments = _finite(encoder.encode(window.values[None])[0], name)
             media = {label: pixels[None] for label, pixels in (media | {"pixels": window.values}).items()}
             conditions = encoder.conditions(media) if encoder.conditions else {}
             extras = {label: _finite(rows[0], name) for label, rows in conditions.items()}
             facts = {"fps": window.fps, "source_frames": window.source_frames}
-            write_entry(contents.folder, key, Entry(moments, facts, extras))
-            summary.latents_written += 1
+            self.writer.write(key, Entry(moments, facts, extras))
+            self.summary.latents_written += 1
+
+
+def _read_own_files(dataset: Dataset, config: DataConfig, cache: Cache, rank: int, ranks: int) -> None:
+    """Every rank needs the digests of all files. Each works out its share first, and then finds the others'."""
+    own = np.array_split(Items(dataset, config).drawable(), ranks)[rank].tolist()
+    Survey(dataset, own, config, cache.files.on_disk).read()
 
 
 def fill_cache(
@@ -116,22 +163,30 @@ def fill_cache(
     video: Encoder | None,
     rank: int = 0,
     ranks: int = 1,
+    verifies: bool = True,
 ) -> FillSummary:
-    """Write this rank's share of the entries that are missing or damaged. An encoder with none to do is not called."""
+    """Write this rank's share of the entries that are missing, or, if it `verifies` each, damaged.
+
+    An encoder with none to do is not called.
+    """
     if not (text or video):
         raise UserError("There is nothing to cache.", "Ask for embeddings, latents or both.")
-    mine = partial(is_share_of, rank, ranks)
+    if video and ranks > 1:
+        _read_own_files(dataset, config, cache, rank, ranks)
     contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
-    summary = FillSummary()
-    contents.claim()
-    # Both records come first: an interrupted run then fails `check`, instead of passing with the previous encoder's.
-    for kind, encoder in (("text", text), ("latent", video)):
-        if encoder:
-            cache.record_encoder(kind, encoder)
-    if text:
-        fill_texts(contents.folder, list(filter(mine, contents.text_keys())), text, summary)
-    if video:
-        _fill_latents(contents, video, mine, summary)
-    for name, reason in summary.failures.items():
+    contents.require_some_footage()
+    if rank == 0:
+        contents.claim()
+        # These come first: an interrupted run then fails `check`, instead of passing with the previous encoder's.
+        for kind, encoder in (("text", text), ("latent", video)):
+            if encoder:
+                cache.record_encoder(kind, encoder)
+    with contents.store.writer() as writer:
+        filling = _Filling(contents, writer, rank, ranks, verifies)
+        if text:
+            filling.texts(text)
+        if video:
+            filling.clips(video)
+    for name, reason in filling.summary.failures.items():
         logger.warning("No latents for %s: %s.", printable(name), printable(reason))
-    return summary
+    return filling.summary

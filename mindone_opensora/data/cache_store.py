@@ -1,160 +1,172 @@
-"""A cache's files: its entries, and the claims that tell which of them are in use.
+"""A cache's entries, in shards that each belong to one writer.
 
-A claim is a text file: a line of JSON that names the table, and then the name of one entry on each line.
+`shards/NAME.data` holds entries end to end, and `shards/NAME.index` a heading and then a row for each of them. Both
+only grow, so a kill tears at most the last entry. Format 1 had a file for each entry, and those are read too.
 """
 
-import json
-import logging
-import zlib
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+import re
+import threading
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.base.files import atomic_path, value_digest, write_text
-from mindone_opensora.data.text_files import printable
+from mindone_opensora.base.files import flush_to_disk
+from mindone_opensora.data.cache_entries import CacheKey, Entry, Packed, number_of, pack, unpack
+from mindone_opensora.data.cache_files import CacheFiles
 
-log = logging.getLogger(__name__)
-
-
-CACHE_VERSION = 1  # raise it whenever the layout changes, or the pixels of an ordinary clip's view
-CLAIM_VERSION = 1
-_CLAIMS, _UNCLAIMED = "claims", "unclaimed.txt"
-
-
-class CacheKey(NamedTuple):
-    kind: str  # "text" or "latent"
-    source: str  # the caption, or the digest of the clip's file
-    encoder: str
-    view: tuple = ()
-    version: int = CACHE_VERSION
-
-    @property
-    def digest(self) -> str:
-        return value_digest(self)
-
-    def path(self, folder: Path) -> Path:
-        digest = self.digest
-        return folder / self.kind / digest[:2] / f"{digest}.safetensors"
+SHARDS = "shards"
+SHARD_BYTES = 16 << 30  # so that a million clips of 480p make about a thousand files
+REMOTE_SHARD_BYTES = 2 << 30  # each rank keeps one on its disk until it is full, and a kill loses that one
+_HEADING, _VERSION = b"cache shard ", b"0002"
+_ROW = np.dtype([("number", "<u8"), ("start", "<u8"), ("length", "<u8"), ("is_rounded", "?"), ("is_failure", "?")])
+_LOOSE = re.compile(r"(?:text|latent)/[0-9a-f]{2}/([0-9a-f]{64})\.safetensors")
+_READERS = 8
 
 
-class Entry(NamedTuple):
-    values: np.ndarray
-    facts: dict[str, Any]
-    extras: dict[str, np.ndarray] | None = None
+class ShardWriter:
+    def __init__(self, files: CacheFiles, may_round: bool = False) -> None:
+        self._files, self._may_round = files, may_round
+        self._limit = REMOTE_SHARD_BYTES if files.is_remote else SHARD_BYTES
+        self._open = ExitStack()
+        self._shard: tuple[BinaryIO, BinaryIO] | None = None
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finish()
+
+    def _begin(self) -> tuple[BinaryIO, BinaryIO]:
+        stem = f"{SHARDS}/{uuid.uuid4().hex}"
+        (self._files.on_disk / SHARDS).mkdir(parents=True, exist_ok=True)
+        # They close in the other order, so that no index is published before its entries.
+        index, data = self._new_file(f"{stem}.index"), self._new_file(f"{stem}.data")
+        index.write(_HEADING + _VERSION)
+        return data, index
+
+    def _new_file(self, name: str) -> BinaryIO:
+        path = self._files.on_disk / name
+        file = path.open("xb")
+        self._open.callback(self._files.publish, name)
+        self._open.callback(flush_to_disk, path)
+        return self._open.enter_context(file)
+
+    def _finish(self) -> None:
+        self._shard = None
+        with self._files.changing():
+            self._open.close()
+
+    def write(self, key: CacheKey, entry: Entry) -> None:
+        self.append(key.number, pack(key, entry, self._may_round))
+
+    def append(self, number: int, packed: Packed) -> None:
+        with self._files.changing():
+            data, index = self._shard = self._shard or self._begin()
+            row = np.array((number, data.tell(), len(packed.data), packed.is_rounded, packed.is_failure), _ROW)
+            for file, written in ((data, packed.data), (index, row.tobytes())):
+                file.write(written)
+                file.flush()
+        if data.tell() >= self._limit:
+            self._finish()
 
 
-def _checksum(key: CacheKey, values: np.ndarray, facts: str, extras: dict[str, np.ndarray]) -> str:
-    """A CRC that covers the key too, so that a file under the wrong name counts as damaged."""
-    crc = zlib.crc32(values.tobytes(), zlib.crc32(f"{key.digest}{values.dtype}{values.shape}{facts}".encode()))
-    for name in sorted(extras):
-        crc = zlib.crc32(extras[name].tobytes(), zlib.crc32(f"{name}{extras[name].shape}".encode(), crc))
-    return str(crc)
+def shard_rows(files: CacheFiles) -> dict[str, np.ndarray]:
+    """Return the rows of each shard's whole entries, by the name of the file that holds them."""
+    sizes = files.sizes(SHARDS)
+    stems = sorted(name.removesuffix(".index") for name in sizes if name.endswith(".index"))
+
+    def rows_of(stem: str) -> np.ndarray:
+        index = files.read(f"{SHARDS}/{stem}.index") or b""
+        heading, body = index[: len(_HEADING + _VERSION)], index[len(_HEADING + _VERSION) :]
+        if body and heading.startswith(_HEADING) and heading != _HEADING + _VERSION:
+            raise UserError(f"{files / SHARDS}/{stem}.index is of a later release.", "Upgrade this package.")
+        rows: np.ndarray = np.frombuffer(body, _ROW, len(body) // _ROW.itemsize)
+        size = sizes.get(f"{stem}.data", 0)
+        return rows[(rows["length"] > 0) & (rows["length"] <= size) & (rows["start"] <= size - rows["length"])]
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return {f"{SHARDS}/{stem}.data": rows for stem, rows in zip(stems, pool.map(rows_of, stems), strict=True)}
 
 
-def write_entry(folder: Path, key: CacheKey, entry: Entry) -> None:
-    values, facts = np.ascontiguousarray(entry.values, np.float32), json.dumps(entry.facts)
-    extras = {
-        name: np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
-        for name, array in (entry.extras or {}).items()
-    }
-    metadata = {"version": str(key.version), "facts": facts, "crc32": _checksum(key, values, facts, extras)}
-    try:
-        with atomic_path(key.path(folder), durable=False) as temporary:
-            temporary.write_bytes(save({"values": values, **extras}, metadata))
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to the cache {folder}: {error.strerror}.", "Make room, and run `cache` again to continue."
-        ) from error
+def loose_files(files: CacheFiles) -> Iterator[tuple[int, str]]:
+    """Yield the number and the name of each entry of format 1."""
+    for name in (*files.names_below("text"), *files.names_below("latent")):
+        if match := _LOOSE.fullmatch(name):
+            yield number_of(match[1]), name
 
 
-def read_entry(folder: Path, key: CacheKey) -> Entry | None:
-    """The entry, or None if it is missing or damaged."""
-    try:
-        with safe_open(key.path(folder), "numpy") as file:
-            values, metadata = file.get_tensor("values"), file.metadata() or {}
-            extras = {name: file.get_tensor(name) for name in file.offset_keys() if name != "values"}
-    except (OSError, SafetensorError, TypeError):
-        return None
-    facts = metadata.get("facts", "")
-    if metadata.get("crc32") != _checksum(key, values, facts, extras):
-        return None
-    return Entry(values, json.loads(facts), extras or None)
+class _Index(NamedTuple):
+    names: list[str]
+    numbers: np.ndarray  # rising; of one number, those come first that are read first
+    shards: np.ndarray  # positions in `names`; one beyond them stands for a file of format 1
+    rows: np.ndarray
 
 
-def has_entry(folder: Path, key: CacheKey) -> bool:
-    """Whether the entry exists. Only its header is read, which tells a cut file but not a changed value."""
-    try:
-        with safe_open(key.path(folder), "numpy"):
-            return True
-    except (OSError, SafetensorError):
-        return False
+class Store:
+    """Where `may_round` is False, the entries that were rounded count as missing."""
+
+    def __init__(self, files: CacheFiles, may_round: bool) -> None:
+        self.files, self._may_round = files, may_round
+        self._lock = threading.Lock()
+        self._index = self._read_index()
+
+    def _read_index(self) -> _Index:
+        by_shard = shard_rows(self.files)
+        numbers = np.fromiter((number for number, _ in loose_files(self.files)), np.uint64)
+        loose = np.zeros(len(numbers), _ROW)
+        loose["number"] = numbers
+        parts = [*by_shard.values(), loose]
+        rows = np.concatenate(parts)
+        shards = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts])
+        # A run keeps to its rounded entries, even after another has added exact ones.
+        order = np.lexsort((~rows["is_rounded"], rows["is_failure"], rows["number"]))
+        order = order if self._may_round else order[~rows["is_rounded"][order]]
+        return _Index(list(by_shard), rows["number"][order], shards[order], rows[order])
+
+    def writer(self) -> ShardWriter:
+        return ShardWriter(self.files, self._may_round)
+
+    def holds(self, numbers: np.ndarray) -> np.ndarray:
+        """Tell from the indices alone, which show an entry that is cut short but not a changed value."""
+        stored = self._index.numbers
+        return np.searchsorted(stored, numbers, "right") > np.searchsorted(stored, numbers, "left")
+
+    def holds_values(self, key: CacheKey) -> bool:
+        """Whether it is in a shard, and not as a failure. Of a file of format 1 only reading tells that."""
+        index = self._index
+        return any(
+            index.shards[place] < len(index.names) and not index.rows[place]["is_failure"]
+            for place in _places(index, key)
+        )
+
+    def _copies(self, index: _Index, key: CacheKey) -> Iterator[bytes | None]:
+        for place in _places(index, key):
+            if (shard := index.shards[place]) < len(index.names):
+                row = index.rows[place]
+                yield self.files.read(index.names[shard], int(row["start"]), int(row["length"]))
+            else:
+                yield self.files.read(f"{key.kind}/{key.digest[:2]}/{key.digest}.safetensors")
+
+    def read(self, key: CacheKey) -> Entry | None:
+        """Return the entry, or None if it is missing or damaged."""
+        index, has_moved = self._index, False
+        for data in self._copies(index, key):
+            if data and (entry := unpack(key, data)):
+                return entry
+            has_moved |= data is None
+        if not has_moved:
+            return None
+        with self._lock:  # another job has pruned the cache, which rewrites shards
+            if self._index is index:
+                self._index = self._read_index()
+        return next(filter(None, (unpack(key, data) for data in self._copies(self._index, key) if data)), None)
 
 
-def _all_entries(folder: Path) -> list[Path]:
-    name = "[0-9a-f]" * 64
-    return [path for kind in ("text", "latent") for path in folder.glob(f"{kind}/??/{name}.safetensors")]
-
-
-def _write_claim(path: Path, table: Path | None, entries: Iterable[str]) -> None:
-    header = json.dumps({"version": CLAIM_VERSION, "table": table and str(table)})
-    write_text(path, "\n".join([header, *entries, ""]))
-
-
-def _read_claim(path: Path) -> tuple[Path | None, list[str]]:
-    try:
-        first, *entries = path.read_text(encoding="utf-8").splitlines()
-        header = json.loads(first)
-        if header["version"] == CLAIM_VERSION:
-            return header["table"] and Path(header["table"]), entries
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UserError(
-        f"{path} is not a claim of version {CLAIM_VERSION}, so it is unknown which entries are in use.",
-        "Delete it, and run `cache` for that job again. Nothing was deleted.",
-    )
-
-
-def predates_claims(folder: Path) -> bool:
-    """Whether a release that kept no claims has filled this cache."""
-    is_filled = any((folder / f"{kind}.json").exists() for kind in ("text", "latent"))
-    return (folder / _UNCLAIMED).exists() or (is_filled and not (folder / _CLAIMS).exists())
-
-
-def claim(folder: Path, table: Path, settings: Any, entries: Iterable[str]) -> Path:
-    """Record that this table uses these entries, in place of those that it used with the same settings before."""
-    if predates_claims(folder) and not (folder / _UNCLAIMED).exists():
-        _write_claim(folder / _UNCLAIMED, None, (path.stem for path in _all_entries(folder)))
-    names, job = sorted(set(entries)), value_digest([str(table), settings])[:16]
-    path = folder / _CLAIMS / f"{job}-{value_digest(names)[:16]}.txt"
-    if not path.exists():
-        _write_claim(path, table, names)
-    for outdated in set(path.parent.glob(f"{job}-*.txt")) - {path}:
-        outdated.unlink(missing_ok=True)
-    return path
-
-
-def delete_unclaimed(folder: Path, own_claim: Path) -> tuple[int, int]:
-    """Delete the entries that no table uses. Return their number and their bytes."""
-    stored = _all_entries(folder)  # before the claims are read, as a job claims an entry and then writes it
-    own, others = set(_read_claim(own_claim)[1]), set()
-    for path in sorted({*folder.glob(f"{_CLAIMS}/*.txt"), *folder.glob(_UNCLAIMED)} - {own_claim}):
-        table, entries = _read_claim(path)
-        # A table whose whole folder is away may lie on another machine.
-        if table and table.parent.exists() and not table.exists():
-            log.info("%s is gone, so its entries are no longer kept.", printable(str(table)))
-            path.unlink()
-        elif further := set(entries) - own:
-            user = f"a job on {printable(str(table))}" if table else "the unknown jobs of an earlier release"
-            log.info("Keeping %d entries for %s. Delete %s if they may go.", len(further), user, path)
-            others |= further
-    sizes = []
-    for path in stored:
-        if path.stem not in own and path.stem not in others:
-            sizes.append(path.stat().st_size)
-            path.unlink()
-    return len(sizes), sum(sizes)
+def _places(index: _Index, key: CacheKey) -> range:
+    number = np.uint64(key.number)
+    return range(np.searchsorted(index.numbers, number, "left"), np.searchsorted(index.numbers, number, "right"))

@@ -1,6 +1,7 @@
 """Turns planned micro-batches into arrays, ahead of their use. A batch depends only on the seed and its plan."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mindone_opensora.base.errors import UserError, listing
+from mindone_opensora.base.remote import give_up_when
 from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import MicroBatch
@@ -19,6 +21,7 @@ from mindone_opensora.data.dataset import Dataset, stacked
 from mindone_opensora.data.items import ANY_START, Items
 from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.old_caches import OldTexts
+from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order
@@ -83,13 +86,15 @@ class Loader:
         self._drawn = lru_cache(2)(lambda epoch: self._items.draw(seed, epoch))
         self._preserves = any(part.config.preservation_weight for part in dataset.parts_under(config))
         self.pool = WorkerPool(config.num_parallel_workers, config.decode_timeout)
-        self._assemblers = ThreadPoolExecutor(config.prefetch_size + 1, "assemble")
-        self._readers = ThreadPoolExecutor(config.num_parallel_workers, "read")
+        self._closed = threading.Event()
+        self._assemblers = ThreadPoolExecutor(config.prefetch_size + 1, "assemble", give_up_when, (self._closed,))
+        self._readers = ThreadPoolExecutor(config.num_parallel_workers, "read", give_up_when, (self._closed,))
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed.set()
         self.pool.close()
         self._readers.shutdown(cancel_futures=True)
         self._assemblers.shutdown(cancel_futures=True)
@@ -172,6 +177,8 @@ class Loader:
 
     def _conditions(self, clip: int, view: View, window: Window) -> dict[str, np.ndarray]:
         read = partial(self.dataset.read_companions, clip, view, self.pool)
+        if isinstance(self._latents, Contents) and isinstance(self.dataset, RecordedDataset):
+            return self._latents.pictures(clip, view) | (window.conditions or {})
         return read(cached=False) | ((window.conditions or {}) if self._is_cached else read(cached=True))
 
     def _finish(self, micro: MicroBatch, slot: int, clip: int, read: Future, failures: Failures) -> _Sample | None:

@@ -42,6 +42,9 @@ class Condition:
         """Return the files that the loader reads with each clip. The contents of cached ones are part of the key."""
         return {column: companion_in_column(dataset, data, column) for column in self.columns}
 
+    def expect(self, dataset: Dataset, data: DataConfig) -> None:
+        """Take note of a table with its companions. It opens no file, since the table may be a cache's record."""
+
     def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
         return {column: pixels_of(shape) for column in self.columns}
 

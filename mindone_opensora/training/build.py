@@ -203,7 +203,7 @@ def outline_run(config: TrainConfig, found: Checkpoint | None, topology: Topolog
     """
     dataset = open_training_set(config)
     group = topology.replicas * config.optimizer.gradient_accumulation_steps
-    if topology.is_rank_zero:
+    if topology.is_rank_zero and not config.data.use_recorded_table:  # or else `cache` has warned
         warn_of_caption_losses(dataset, config)
     _mention_unused_options(config.data)
     if config.parallel.offload_parameters and not config.streams:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +12,13 @@ from mindone_opensora.backend import kernels
 from mindone_opensora.backend.graph import Batch
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
+from mindone_opensora.base.remote import StorageError
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
+from mindone_opensora.data.cache_claims import predates_claims
 from mindone_opensora.data.cache_filling import FillSummary, fill_cache, fill_texts, is_share_of
-from mindone_opensora.data.cache_store import predates_claims, read_entry
+from mindone_opensora.data.cache_store import Store
+from mindone_opensora.data.cache_tables import cache_of
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import in_old_files
@@ -24,8 +27,13 @@ from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.encoders import FrozenEncoder
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.weights.formats import Fields
+from mindone_opensora.weights.hubs import is_hub_name
 
 log = logging.getLogger(__name__)
+
+
+def _is_away(encoder: FrozenEncoder) -> bool:
+    return not (encoder.is_random or is_hub_name(encoder.source) or Path(encoder.source).exists())
 
 
 class _Maker(NamedTuple):
@@ -51,7 +59,7 @@ class _Maker(NamedTuple):
         """Of the architecture, the weights and the tokenizer. A file is hashed again only when it has changed."""
         main = self.main
         digests: list[Any] = [loading.describe_architecture(main.architecture), main.is_random and main.source]
-        with FileMemo(cache.folder / "encoder-digests-v1.jsonl", [main.source]) as memo:
+        with FileMemo(cache.files.on_disk / "encoder-digests-v1.jsonl", [main.source]) as memo:
             for path in (path for encoder in self.encoders for path in encoder.files()):
                 when = stamp(path)
                 if (digest := memo.get(path, when)) is None:
@@ -77,18 +85,16 @@ class _Maker(NamedTuple):
         for name, value in settings.items():
             if (before := {**info["settings"], "precision": info["precision"]}.get(name)) != value:
                 return f"{name} {before}, not {value}"
-        if main.is_random or Path(main.source).exists():
+        if main.is_random or (Path(main.source).exists() and not any(map(_is_away, self.encoders))):
             same = self.contents_digest(cache) == info["contents"]
-        else:  # a hub name, or weights that this machine lacks: only the name can be compared
+        elif is_hub_name(main.source):
             same = Path(main.source).resolve() == Path(info["source"]).resolve()
+        else:  # this machine lacks the weights, and may keep its models in another folder than the one that cached
+            same = Path(main.source).parts[-2:] == Path(info["source"]).parts[-2:]
         return None if same else f"other weights ({info['source']}) than {main.source} holds now"
 
 
-def cache_of(config: DiffusionConfig) -> Cache:
-    return Cache(str(config.data.cache_folder), TextNeeds(config.keeps_words(), config.empty_caption_share() > 0))
-
-
-def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig) -> Cache:
+def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, claims: bool = True) -> Cache:
     """A cache that is complete and made by the model's encoders. They take their architecture from its record."""
     cache = cache_of(config)
     cache.pin()
@@ -97,11 +103,11 @@ def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig)
             maker, (_, info) = _Maker.of(model, kind), record
             if difference := maker.difference(info, cache):
                 raise UserError(
-                    f"The cache {cache.folder} was made by a {maker.main.title} with {difference}.",
-                    "Run `cache` with this config.",
+                    f"The cache {cache.files} was made by a {maker.main.title} with {difference}.",
+                    f"Run `cache` with this config, or give --{maker.main.option} as it was then.",
                 )
-            maker.main.assume(info["architecture"], str(cache.folder))
-    cache.check(dataset, config.data)
+            maker.main.assume(info["architecture"], str(cache.files))
+    cache.check(dataset, config.data, claims)
     return cache
 
 
@@ -109,7 +115,9 @@ def encode_conditions(model: DiffusionModel, media: Batch) -> Batch:
     return {name: rows for condition in model.conditions for name, rows in condition.encode(media).items()}
 
 
-def fill(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> FillSummary:
+def fill(
+    model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group, verifies: bool = True
+) -> FillSummary:
     """Write this rank's share of what is missing."""
 
     def encode_video(pixels: np.ndarray) -> np.ndarray:
@@ -121,48 +129,62 @@ def fill(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world
         text = _Maker.of(model, "text").for_cache(cache, model.text.embed)
     if not in_old_files(config.data, "latent"):
         video = _Maker.of(model, "latent").for_cache(cache, encode_video, partial(encode_conditions, model))
-    return fill_cache(dataset, config.data, cache, text=text, video=video, rank=world.rank, ranks=world.size)
+    return fill_cache(
+        dataset, config.data, cache, text=text, video=video, rank=world.rank, ranks=world.size, verifies=verifies
+    )
 
 
-def fill_before_training(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group) -> None:
-    """Fill it, and leave no encoder on the card. A complete cache needs neither weights nor a writable folder.
+def fill_before_training(
+    model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group
+) -> Cache | None:
+    """Fill it, and leave no encoder on the card. A complete one is returned, and needs no weights or writable folder.
 
     A family that leaves the filling to `cache` still fills one of an earlier release, or for a run of one.
     """
     data = config.data
-    if not data.cache_folder:
-        return
-    if not (config.fills_cache or data.data_rules == 1 or predates_claims(Path(data.cache_folder))):
-        return
+    if not data.cache_folder or data.use_recorded_table:
+        return None
+    if not (config.fills_cache or data.data_rules == 1 or predates_claims(cache_of(config).files)):
+        return None
     try:
-        found = open_cache(model, dataset, config)
+        found = open_cache(model, dataset, config, claims=world.rank == 0)
         if not config.fills_cache or (found.encoder_record("text") and found.encoder_record("latent")):
-            return
+            return found
+    except StorageError:
+        raise
     except UserError as error:
         log.info("Filling the cache first. %s", error.message)
-    log.info("%s", fill(model, dataset, config, world))
+    log.info("%s", fill(model, dataset, config, world, verifies=False))
     for encoder in (model.text, *model.video_encoders()):
         encoder.release()
+    return None
 
 
 class StoredTexts:
     """Embeddings alone, for a run without clips. The text encoder would not fit the card beside its networks."""
 
-    def __init__(self, model: DiffusionModel, folder: Path, config: DiffusionConfig) -> None:
+    def __init__(self, model: DiffusionModel, folder: str, config: DiffusionConfig) -> None:
         self._model, self._cache = model, Cache(folder, TextNeeds(config.keeps_words()))
         self._encoder = _Maker.of(model, "text").for_cache(self._cache, model.text.embed)
 
     def fill(self, texts: Iterable[str], world: Group) -> None:
         """Write this rank's share of what is missing, and leave no encoder on the card."""
         keys = (self._cache.text_key(text, self._encoder.digest) for text in dict.fromkeys(texts))
-        own = [key for key in keys if is_share_of(world.rank, world.size, key)]
-        fill_texts(self._cache.folder, own, self._encoder, FillSummary())
+        store = Store(self._cache.files, may_round=False)
+        due = [key for key in keys if is_share_of(world.rank, world.size, key) and store.read(key) is None]
+        with store.writer() as writer:
+            fill_texts(writer, due, self._encoder)
         self._model.text.release()
 
+    @cached_property
+    def _filled(self) -> Store:
+        """It is first used when all ranks have written their shares."""
+        return Store(self._cache.files, may_round=False)
+
     def read(self, text: str) -> np.ndarray:
-        if entry := read_entry(self._cache.folder, self._cache.text_key(text, self._encoder.digest)):
+        if entry := self._filled.read(self._cache.text_key(text, self._encoder.digest)):
             return entry.values
         raise UserError(
-            f"In {self._cache.folder}, the embedding of {text[:60]!r} is missing or damaged.",
+            f"In {self._cache.files}, the embedding of {text[:60]!r} is missing or damaged.",
             "Continue with --resume auto, which writes it again. All nodes must share that folder.",
         )

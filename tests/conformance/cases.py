@@ -52,7 +52,7 @@ class Case:
     def __init__(self, name, folder):
         self.name, self.folder, self.schema = name, folder, FAMILIES[name].options
         self.is_diffusion = is_diffusion(name)
-        self.cached = {"cache_folder": str(folder / "cache")} if self.is_diffusion else {}
+        self.cached = {"cache_folder": str(folder / "cache"), "cache_dtype": "fp32"} if self.is_diffusion else {}
 
     def config(self, **changes):
         tiny = [path for key, path in shipped_configs().items() if key.startswith(f"{self.name}/tiny")]
@@ -103,13 +103,22 @@ class Case:
         if self.is_diffusion:
             self.train(job, "cache", "cache", **self.cached)
             self.train(job, "lora", **self.lora())
-            self.train(job, "lora-resumed", resume=str(checkpoint_path(job.folder / "lora", MIDWAY)), **self.lora())
+            saved = str(checkpoint_path(job.folder / "lora", MIDWAY))
+            self.train(job, "lora-resumed", resume=saved, csv_path=None, **self.lora())
             self.sample(job, "sample", job.folder / "whole")
             self.sample(job, "plain", job.folder / "whole", **LATENTS, batch_size=1)
             self.sample(job, "fast", job.folder / "whole", **FAST)
             for name, strength in (("kept", 0.04), ("changed", 0.8)):
                 changing = {"video": [self.video], "strength": strength, "sampling_steps": 25, "guidance_scale": 2}
                 self.sample(job, name, job.folder / "whole", **LATENTS, **changing, fast=name == "changed")
+        return job.run(jobs.alone)
+
+    @cached_property
+    def half(self):
+        job = self.job("half")
+        cached = {"cache_folder": str(job.folder / "entries")}
+        self.train(job, "cache", "cache", **cached)
+        self.train(job, "whole", csv_path=None, **cached, **TWICE)
         return job.run(jobs.alone)
 
     @cached_property

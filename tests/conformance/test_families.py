@@ -169,8 +169,16 @@ def test_a_lora_holds_only_adapters_and_merges_at_a_strength(case, tmp_path):
 
 @slow
 @every_diffusion_family
-def test_a_lora_resumes_bit_for_bit(case):
+def test_a_lora_resumes_bit_for_bit_from_the_cache_alone(case):
     assert_identical(case.alone / "lora-resumed", case.alone / "lora", first=MIDWAY + 1)
+
+
+@slow
+@every_diffusion_family_in_time
+def test_a_cache_in_half_precision_changes_the_loss_by_under_a_thousandth(case):
+    change = np.abs(np.divide(logged(case.half / "whole", "loss"), logged(case.alone / "whole", "loss")) - 1).max()
+    print(f"{case.name}: the loss changes by at most {change:.1e}")
+    assert 0 < change < 1e-3
 
 
 @slow

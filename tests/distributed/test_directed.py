@@ -28,7 +28,7 @@ SHARED = {"sequence_parallel_shards": 2}
 class Runs:
     def __init__(self, folder):
         self.folder, self.table = folder, write_directed(folder)
-        self.cached = {"cache_folder": str(folder / "cache")}
+        self.cached = {"cache_folder": str(folder / "cache"), "cache_dtype": "fp32"}
         (folder / "prompts.csv").write_text("\n".join(ROWS[:2]))
 
     def job(self, name):

@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.data.batching import Batcher, Cursor
+from mindone_opensora.data.cache_files import CacheFiles
+from mindone_opensora.data.cache_store import shard_rows
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics
@@ -99,10 +101,14 @@ def test_sequence_parallel_sampling_with_a_reference(four_ranks, one_process, na
     assert [len(four_ranks.report(name, rank)["result"]) for rank in range(4)] == [1, 0, 0, 0]
 
 
+def entries_of(cache):
+    return sorted(number for rows in shard_rows(CacheFiles(cache)).values() for number in rows["number"].tolist())
+
+
 def test_ranks_divide_the_filling_of_a_cache(under_mpirun, one_process, cached):
     shares = [under_mpirun.report("cache", rank)["result"]["latents_written"] for rank in range(2)]
     assert min(shares) > 0 and sum(shares) == one_process.report("cache")["result"]["latents_written"]
-    entries, expected = ({p.name for p in f.rglob("*.safetensors")} for f in (under_mpirun / "cache", *cached.values()))
+    entries, expected = (entries_of(folder) for folder in (under_mpirun / "cache", *cached.values()))
     assert entries == expected
 
 

@@ -109,7 +109,7 @@ def test_a_prompt_and_seed_give_one_image_whatever_the_batch(trained, tmp_path):
 def test_cached_training_has_the_same_losses_and_loads_no_encoder_and_saves_before_previews(
     trained, tmp_path, capsys, monkeypatch
 ):
-    cached = [*TINY, "--cache_folder", tmp_path / "cache"]
+    cached = [*TINY, "--cache_folder", tmp_path / "cache", "--cache_dtype", "fp32"]
     assert run("cache", *cached, "--decode", 2) == 0
     assert mindone_opensora.read_clip(tmp_path / "cache/decoded/000.mp4").shape == (17, 24, 40, 3)
     assert "a red corner on grey, clip 0" in (tmp_path / "cache/decoded/000.txt").read_text()

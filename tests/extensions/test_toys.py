@@ -59,7 +59,8 @@ def data(tmp_path_factory):
 def guided(data, tmp_path_factory):
     job, table = Job(tmp_path_factory.mktemp("guided"), ["no_zeros"]), str(data / "table.csv")
     own = TOY | {"family": "guided-toy", "csv_path": table}
-    cached, midway = own | {"cache_folder": str(job.folder / "cache")}, checkpoint_path(job.folder / "whole", MIDWAY)
+    cached = own | {"cache_folder": str(job.folder / "cache"), "cache_dtype": "fp32"}
+    midway = checkpoint_path(job.folder / "whole", MIDWAY)
     job.add("whole", "train", own | {"val_csv_path": table, "val_batches": 1, "num_eval_timesteps": 1})
     job.add("resumed", "train", own | {"resume": str(midway)})
     job.add("filled", "cache", cached)

@@ -100,7 +100,7 @@ def test_a_run_goes_on_as_it_would_have(moved, name, script):
     """Those that have a cache read the stored one, and add nothing to it."""
     cached = sorted(moved.glob("*cache/*/*/*.safetensors"))
     script("train", "", *continuation(name, "continued"))
-    assert cached == sorted(moved.glob("*cache/*/*/*.safetensors"))
+    assert cached == sorted(moved.glob("*cache/*/*/*.safetensors")) and not list(moved.glob("*cache/shards/*"))
     if name == recipe.EVALUATED:
         last = next(moved.glob(f"continued/checkpoints/*{recipe.LAST_STEP}/ema-00000.safetensors"))
         now, before = load_file(last), load_file(moved / "continued-ema.safetensors")
@@ -171,4 +171,4 @@ def test_a_stored_lora_is_evaluated_as_it_was(moved, script):
 def test_a_new_run_adds_what_it_needs_to_a_stored_cache(moved, script):
     before = set(moved.glob("cache/*/*/*.safetensors"))
     script("train", "--train_steps 1 --output_path new --compile_cache False", *recipe.run_options("opensora-v1-2"))
-    assert before < set(moved.glob("cache/*/*/*.safetensors"))
+    assert before == set(moved.glob("cache/*/*/*.safetensors")) and list(moved.glob("cache/shards/*.data"))

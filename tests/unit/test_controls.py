@@ -100,7 +100,7 @@ def test_a_clip_that_is_its_own_masked_control_is_hidden_under_the_mask(tmp_path
 
 
 def test_a_cached_batch_of_mixed_rows_draws_what_an_uncached_one_does(tmp_path):
-    settings = SIZE | {"batch_size": 2, "views_per_clip": 1}
+    settings = SIZE | {"batch_size": 2, "views_per_clip": 1, "cache_dtype": "fp32"}
     objective, dataset, data = opened(csv_path=write_directed(tmp_path, [ROWS[0], ROWS[3], ROWS[5]]), **settings)
     model, cache = objective.model, Cache(tmp_path / "cache")
     fill_cache(dataset, data, cache, text=None, video=Encoder("vae", {}, model.vae.moments, model.control.encode))

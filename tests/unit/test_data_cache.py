@@ -32,7 +32,7 @@ class Project:
         self.folder, self.cache = folder, Cache(folder / "cache")
         table = write_table(folder, [20, 20, 20], "path,text,num_frames,height,width", ",20,48,64")
         self.options = {"csv_path": table, "image_size": (16, 24), "num_frames": 5, "num_parallel_workers": 1}
-        self.options["views_per_clip"] = 1
+        self.options |= {"views_per_clip": 1, "cache_dtype": "fp32"}
         self.text, self.video = Encoder("t5", {"channels": 2}, embed), Encoder("vae", {}, compress)
 
     @property
@@ -51,6 +51,9 @@ class Project:
         updates = itertools.islice(Batcher(*self.data, 0, 1).updates(Cursor()), count)
         with Loader(*self.data, 0, self.cache if cached else None) as loader:
             return list(loader.load(update.micro_batches[0] for update in updates))
+
+    def shards(self):
+        return sorted(self.cache.files.on_disk.glob("shards/*.data"))
 
     def edit_table(self, old, new):
         (self.folder / "table.csv").write_text((self.folder / "table.csv").read_text().replace(old, new))
@@ -92,7 +95,7 @@ def swap_clip_keeping_its_time(project):
         (lambda project: project.options.update(frame_stride=2), (0, 3)),
         (lambda project: project.options.update(transform_name="center"), (0, 3)),
         (lambda project: project.options.update(views_per_clip=3), (0, 6)),
-        (lambda project: os.truncate(next(project.cache.folder.glob("latent/*/*")), 300), (0, 1)),
+        (lambda project: os.truncate(project.shards()[0], project.shards()[0].stat().st_size - 1), (0, 1)),
     ],
 )
 def test_a_change_is_noticed_and_only_its_entries_are_redone(project, change, redone):
@@ -140,11 +143,12 @@ def test_a_clip_that_changes_during_a_fill_is_not_stored_under_its_old_content(p
 
 def test_a_changed_byte_is_never_served_and_is_rebuilt(project):
     project.fill()
-    entry = next(project.cache.folder.glob("text/*/*"))
-    entry.write_bytes(entry.read_bytes()[:-1] + b"\x01")
+    (shard,) = project.shards()
+    shard.write_bytes(shard.read_bytes().replace(embed(["clip 1"])[0].tobytes(), embed(["clip 7"])[0].tobytes()))
     with pytest.raises(UserError, match="damaged"):
         project.batches(3, cached=True)
     assert project.fill() == (1, 0)
+    assert len(project.batches(3, cached=True)) == 3
 
 
 def test_ranks_share_the_work(project):
@@ -155,13 +159,13 @@ def test_ranks_share_the_work(project):
     project.check()
 
 
-def test_text_alone_can_be_cached_and_forty_tokens_take_under_700_kb(project):
+def test_text_alone_can_be_cached_and_forty_tokens_take_under_350_kb(project):
     with pytest.raises(UserError, match="holds no cache"):
         project.check()
     project.text, project.video = Encoder("t5", {}, lambda texts: [np.ones((40, 4096), np.float32)] * len(texts)), None
     project.fill()
     assert project.cache.encoder_record("latent") is None
-    assert max(path.stat().st_size for path in project.cache.folder.glob("text/*/*")) < 700_000
+    assert project.shards()[0].stat().st_size < 3 * 350_000
     (batch,) = project.batches(1, cached=True)
     assert (batch.text[0].shape, batch.pixels.shape, batch.moments) == ((40, 4096), (1, 5, 16, 24, 3), None)
 
@@ -170,7 +174,8 @@ def test_values_that_are_not_finite_are_not_stored(project):
     project.video = Encoder("vae", {}, lambda pixels: compress(pixels) + np.inf)
     with pytest.raises(UserError, match=r"0\.mp4.*not finite"):
         project.fill()
-    assert not list(project.cache.folder.glob("latent/*/*"))
+    with pytest.raises(UserError, match=r"latents of '0\.mp4', '1\.mp4', '2\.mp4' are"):
+        project.check()
 
 
 def test_entries_show_what_training_is_fed(project):

@@ -11,6 +11,7 @@ from mindone_opensora import UserError, read_clip
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Contents, Encoder
 from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache_store import shard_rows
 from mindone_opensora.data.columns import parse_cut
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.media import container
@@ -128,13 +129,13 @@ def test_the_cache_tells_ranges_apart_keeps_other_keys_and_is_pruned(table, tmp_
     assert [view.moments[0, 0, 0] for view in cache.entries(*ranged)][:2] == [0, 24]
     assert len(next(Contents(cache, *plain).views())[2].view) == 5, "the key of a whole file has changed"
 
-    (tmp_path / "cache/latent/notes.safetensors").write_text("mine")
+    (tmp_path / "cache/shards/notes.data").write_text("mine")
     assert cache.prune(*ranged)[0] == 0 and cache.prune(*plain)[0] == 4
     cache.check(*plain)
     (tmp_path / "a.mkv").unlink()
     with pytest.raises(UserError, match="Nothing was deleted"):
         cache.prune(*plain)
-    assert len(list(cache.folder.rglob("*.safetensors"))) == 3
+    assert sum(map(len, shard_rows(cache.files).values())) == 2 and (tmp_path / "cache/shards/notes.data").exists()
 
 
 def test_a_table_with_other_ranges_is_other_data(table):

@@ -207,6 +207,7 @@ def test_cached_uncached_and_resumed_runs_draw_the_same_captions(tmp_path):
         "caption_prefix": "art: ",
         "caption_separator": "|",
         "num_repeats": 20,
+        "cache_dtype": "fp32",
     }
     data = config_of(csv_path=str(tmp_path / "t.jsonl"), video_folder=".", **options).data
     filled(data, tmp_path / "cache")

@@ -25,6 +25,7 @@ from mindone_opensora.data.controls import refuse_unread
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Preserved
 from mindone_opensora.data.old_caches import OldTexts, in_old_files
+from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.layers.int8 import quantise, warn_if_slow
@@ -69,7 +70,7 @@ class Denoising(Objective):
         self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
-        self._exchange = ONE_RANK
+        self._exchange, self._claims = ONE_RANK, True
         self._embeddings = Embeddings(self.model, self.seed)
 
     @cached_property
@@ -107,8 +108,12 @@ class Denoising(Objective):
     def with_companions(self, dataset: Dataset, data: DataConfig) -> Dataset:
         columns = [column for condition in self.model.conditions for column in condition.columns]
         refuse_unread(dataset, data, columns, self.model.name)
-        found = [condition.companions(dataset, data) for condition in self.model.conditions]
-        return dataclasses.replace(dataset, companions={name: each[name] for each in found for name in each})
+        if not isinstance(dataset, RecordedDataset):  # which has its companions already
+            found = [condition.companions(dataset, data) for condition in self.model.conditions]
+            dataset = dataclasses.replace(dataset, companions={name: each[name] for each in found for name in each})
+        for condition in self.model.conditions:
+            condition.expect(dataset, data)
+        return dataset
 
     @property
     def varies_shapes(self) -> bool:
@@ -135,7 +140,7 @@ class Denoising(Objective):
 
     def store(self, dataset: Dataset, world: Group) -> None:
         self.keep_starts(world)  # before a cache takes hours to fill
-        fill_before_training(self.model, dataset, self.config, world)
+        self.cache, self._claims = fill_before_training(self.model, dataset, self.config, world), world.rank == 0
 
     def use_stored(self) -> None:
         for start in self.starts.values():
@@ -143,7 +148,8 @@ class Denoising(Objective):
 
     def check_inputs(self, dataset: Dataset) -> None:
         model, config = self.model, self.config
-        self.cache = open_cache(model, dataset, config) if config.data.cache_folder else None
+        if config.data.cache_folder and not self.cache:
+            self.cache = open_cache(model, dataset, config, self._claims)
         encodes = bool(self.validates or self.previews)
         if not encodes and in_old_files(config.data, "text") and (model.text.is_random or not self.start.weights):
             model.text.channels = OldTexts(dataset.names, config.data).text(0).shape[1]

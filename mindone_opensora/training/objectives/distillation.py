@@ -137,7 +137,7 @@ class Distillation(Denoising):
 
     @cached_property
     def texts(self) -> StoredTexts:
-        return StoredTexts(self.model, Path(self.config.data.cache_folder or self._output) / "prompts", self.config)
+        return StoredTexts(self.model, f"{self.config.data.cache_folder or self._output}/prompts", self.config)
 
     def store(self, dataset: Dataset, world: Group) -> None:
         assert isinstance(dataset, PromptSet)

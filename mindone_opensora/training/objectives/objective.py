@@ -17,9 +17,9 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache
+from mindone_opensora.data.cache_tables import training_set
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import BatchSource, LoadedBatch, Loader
-from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.layers.parameter import ParameterSet, Trainable
 from mindone_opensora.parallel.topology import Group
 from mindone_opensora.planning.card_model import CardModel
@@ -195,5 +195,5 @@ def open_objective(config: TrainConfig, resumed: Fields | None = None) -> Object
 
 def open_training_set(config: TrainConfig) -> Dataset:
     own = OBJECTIVES[config.objective].training_set
-    dataset: Dataset = pkgutil.resolve_name(own)(config) if own else load_training_set(config)
+    dataset: Dataset = pkgutil.resolve_name(own)(config) if own else training_set(config)
     return dataset
