@@ -62,8 +62,8 @@ def rank_chart(edges: Sequence[int], shares: np.ndarray, named: Sequence[int]) -
     darkest = max(rows.max(), _DARKEST_SHARE)
     mesh = axes.pcolormesh(np.array(edges) - 0.5, bounds, rows, cmap="Reds", vmin=0, vmax=darkest, rasterized=True)
     figure.colorbar(mesh, format=PercentFormatter(1, 0), label="delay, of an update's time")
-    for rank in named[:1]:
-        axes.annotate(f"rank {rank}", (0.01, rank), xycoords=("axes fraction", "data"), va="center", bbox={"fc": "w"})
+    for rank in named:  # beside the rows, which it must not hide
+        axes.annotate(f"◀ {rank}", (1, rank), xycoords=("axes fraction", "data"), va="center", weight="bold")
     axes.set(xlabel="step", ylabel="rank")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))

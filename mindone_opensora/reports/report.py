@@ -65,10 +65,10 @@ def _ranks(delays: Delays) -> dict[str, Any] | None:
     recent = delays.recent()
     now = recent.stragglers()
     earlier = [each for each in delays.whole.stragglers() if each.rank not in {other.rank for other in now}]
-    drawn = rank_chart(*delays.grid(), [each.rank for each in (*now, *earlier)])
+    drawn = rank_chart(*delays.grid(), [each.rank for each in (*now, *earlier)][:1])
     return {
-        "stragglers": [(each, f"the last {recent.updates:,}") for each in now]
-        + [(each, f"all {delays.whole.updates:,}") for each in earlier],
+        "stragglers": [(each, "holds", f"the last {recent.updates:,}") for each in now]
+        + [(each, "held", f"all {delays.whole.updates:,}") for each in earlier],
         "rows": [(each.rank, f"{each.slowest_in:.1%}", f"{each.cost:.1%}") for each in delays.whole.ranking()[:8]],
         "charts": {"Delay that each rank caused": embedded(drawn, "image/svg+xml")},
     }

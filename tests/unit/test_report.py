@@ -127,7 +127,7 @@ def write_delays(folder, ranks, updates, slow=lambda step: None):
 def test_a_straggler_is_named_before_the_first_chart(tmp_path, ranks, updates, slow, named):
     page = report.report(write_delays(tmp_path, ranks, updates, slow))
     opening = Page(page).texts[: Page(page).texts.index("Training")]
-    assert sorted(int(text.split()[1]) for text in opening if "holds the others up" in text) == named
+    assert sorted(int(text.split()[1]) for text in opening if " the others up" in text) == named
     assert ("No rank stands out" in page.read_text()) == (not named)
 
 
