@@ -115,6 +115,7 @@ def test_it_trains(case):
     assert logged(whole, "step") == list(range(1, STEPS + 1)) and not any(logged(whole, "skipped"))
     assert all(norm > 0 for norm in logged(whole, "grad_norm") if norm is not None)
     assert np.abs(state_of(whole, STEPS)["weights"] - state_of(whole, MIDWAY)["weights"]).max() > 5 * TOLERANCE
+    assert min(logged(whole, "tokens_per_s")) > 0 and all(logged(whole, "tflops")) == case.is_diffusion
     # An update logs its last batch's bucket. An earlier batch of images shows in its count of samples.
     assert not case.is_diffusion or len(set(zip(logged(whole, "bucket"), logged(whole, "samples"), strict=True))) >= 3
 

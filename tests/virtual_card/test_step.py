@@ -10,6 +10,7 @@ from tests.virtual_card.cards import ON_THE_CARD, assert_follows, on_card, probe
 pytestmark = ON_THE_CARD
 TINY = "opensora-v1-2/tiny"
 ONE_SHAPE = ["--image_size", 32, 32, "--num_frames", 5, "--depth", 1, "--train_steps", 4, "--ema_decay", 0.5]
+ONE_SHAPE += ["--ckpt_save_steps", 2]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,18 @@ def test_it_follows_the_cpu(runs):
 def test_the_average_takes_every_update_although_its_copy_runs_beside_the_next_pass(runs):
     card, cpu = (state_of(runs[0] / name, 4) for name in ("card", "cpu"))
     assert relative_error(card["weights"] - card["ema"], cpu["weights"] - cpu["ema"]) < 0.1
+
+
+def test_a_checkpoint_that_is_written_beside_the_next_updates_holds_its_own_step(runs):
+    card, cpu, later = (state_of(runs[0] / name, step) for name, step in (("card", 2), ("cpu", 2), ("cpu", 4)))
+    assert relative_error(card["exp_avg"], cpu["exp_avg"]) < 0.1 < relative_error(card["exp_avg"], later["exp_avg"])
+    assert relative_error(card["weights"] - card["ema"], cpu["weights"] - cpu["ema"]) < 0.1
+
+
+def test_the_log_has_the_cards_own_memory_and_no_utilisation_of_a_card_that_is_not_described(runs):
+    on_the_card, on_the_cpu = (logged(runs[0] / name, "peak_gib") for name in ("card", "cpu"))
+    assert 0 < min(on_the_card) <= max(on_the_card) < min(on_the_cpu)
+    assert set(logged(runs[0] / "card", "utilisation")) == {None} and "No utilisation is logged" in runs[1]
 
 
 def test_the_host_waits_for_the_card_after_the_gradients_and_launches_the_whole_update_without_waiting(runs):
