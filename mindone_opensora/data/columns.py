@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -164,6 +165,7 @@ def has_paths(header: Sequence[str], wanted: Wanted) -> bool:
     return any(plain_name(name) in names for name in header)
 
 
+@lru_cache(1 << 10)  # each sample of a shard has the same keys
 def names_a_caption(name: str) -> bool:
     return plain_name(name) in chain(*_CAPTION_NAMES)
 

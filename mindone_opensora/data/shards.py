@@ -25,7 +25,7 @@ from mindone_opensora.base.stored_files import file_stamp
 from mindone_opensora.base.tar_index import UNPACK, Index, index_of
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.data.columns import DETAILS, DIRECTIONS, FAULT, MissingColumn, Wanted, names_a_caption, plain_name
-from mindone_opensora.data.folders import IMAGE_SUFFIX, MEDIA_SUFFIX, is_of_kind
+from mindone_opensora.data.folders import MEDIA_SUFFIX, is_of_kind
 from mindone_opensora.data.records import Rows, record_rows, renamed_files
 from mindone_opensora.data.text_files import InMemory, printable, read_caption
 
@@ -35,6 +35,8 @@ MAX_SHARDS = 100_000
 _PACKED = re.compile(r"\.(tgz|tar\.(gz|bz2|xz|zst))$", re.I)
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _BESIDE_A_CLIP = {name for _, names in (*DETAILS, *DIRECTIONS) for name in names}
+_MEDIA_MEMBER = re.compile(rf"(?:^|/)[^./][^/]*(?:{MEDIA_SUFFIX.pattern})\Z", re.I)
+_MOST_DOTS = 16
 _CLIP = "the clip's member"  # a key that no sample's JSON has
 
 
@@ -79,19 +81,29 @@ def named_shards(pattern: Place) -> Shards:
     return Shards(root.resolve(), [relative_name(shard, root) for shard in shards])
 
 
+def _captioned_key(name: str, index: Index, endings: tuple[str, ...]) -> str | None:
+    for _ in range(_MOST_DOTS):
+        for ending in endings:
+            if name + ending in index.members:
+                return name
+        name, dot, field = name.rpartition(".")
+        if not dot or "/" in field:
+            break
+    return None
+
+
 def _samples(index: Index, endings: tuple[str, ...]) -> dict[str, dict[str, str]]:
     """Return each key's images and videos, by their fields. A key may have dots, if a text of that name shows it."""
     samples: dict[str, dict[str, str]] = {}
     for name in sorted(index.members):
-        stem, suffix = posixpath.splitext(name)
-        if not MEDIA_SUFFIX.fullmatch(suffix) or posixpath.basename(name)[0] == ".":
+        if not _MEDIA_MEMBER.search(name):
             continue
-        keys, (first, last) = [name, stem], posixpath.splitext(stem)
-        while (shorter := posixpath.splitext(keys[-1])[0]) != keys[-1]:
-            keys.append(shorter)
-        captioned = (key for key in keys if any(key + ending in index.members for ending in endings))
-        key = next(captioned, first if plain_name(last[1:]) in _BESIDE_A_CLIP else stem)
-        samples.setdefault(key, {})[name[len(key) + 1 :] or suffix[1:]] = name
+        stem, _, suffix = name.rpartition(".")
+        key = _captioned_key(name, index, endings)
+        if key is None:
+            first, last = posixpath.splitext(stem)
+            key = first if plain_name(last[1:]) in _BESIDE_A_CLIP else stem
+        samples.setdefault(key, {})[name[len(key) + 1 :] or suffix] = name
     return samples
 
 
@@ -134,7 +146,9 @@ class _Reader:
             return next((name for field, name in fields.items() if column in (field, field.rpartition(".")[0])), "")
         own = [name for field, name in fields.items() if plain_name(field.rpartition(".")[0]) not in _BESIDE_A_CLIP]
         own = [name for name in own if is_of_kind(name, self.wanted.media)]
-        return min(own, key=lambda name: (bool(IMAGE_SUFFIX.fullmatch(Path(name).suffix)), len(name)), default="")
+        return (
+            own[0] if len(own) == 1 else min(own, key=lambda name: (is_of_kind(name, "images"), len(name)), default="")
+        )
 
     def records(self, shard: str, index: Index) -> Iterator[tuple[str, dict[str, Any], str | None]]:
         """Yield each sample's key and cells, and the reason against it."""
@@ -172,7 +186,7 @@ def shard_rows(shards: Shards, wanted: Wanted, encoding: str | None) -> Rows:
     has_clips = None
     for label, row in record_rows(records(), wanted._replace(video_column=_CLIP), shards.root):
         shard, index, fault = sources.popleft()
-        extras, files = renamed_files(row.extras, partial(_within, shard), label)
+        extras, files = renamed_files(row.extras, partial(_within, shard), label) if row.extras else ({}, set())
         for name in sorted(file[len(shard) + 1 :] for file in files if file):
             if not isinstance(index.members.get(name), list):
                 fault = fault or f"it names {without_credentials(name)}, which is no plain file of its shard"

@@ -57,6 +57,8 @@ def _opened(path: Place | InMemory) -> Iterator[io.BufferedReader]:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a table cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -124,6 +126,9 @@ def read_lines(path: Place | InMemory, encoding: str | None, longest: int = MAX_
 
 
 def read_caption(path: Place | InMemory, encoding: str | None) -> str:
+    text = path.data.decode("utf-8", __name__).rstrip("\r\n") if isinstance(path, InMemory) and not encoding else ""
+    if text and text.isprintable():
+        return text.strip()  # one line of UTF-8, as nearly all of a million are
     return "".join(read_lines(path, encoding)).strip()
 
 
