@@ -144,6 +144,7 @@ class _Relay(BaseHTTPRequestHandler):
             return
         if isinstance(fault, int):  # some servers quote the request
             data = f"<Error><Code>Refused</Code><Message>{self.headers['Authorization']}</Message></Error>".encode()
+            data = b"" if fault == 404 else data  # as from a gateway that has no server
             number, headers = fault, [("Content-Length", str(len(data)))]
         else:
             behind = http.client.HTTPConnection("127.0.0.1", proxy.behind)

@@ -76,6 +76,10 @@ def in_threads(work: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _missing(address: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such object", address)
+
+
 def _passing_cause(error: Exception, address: str, link: Connection) -> str:
     """Name a failure that waiting may cure, and raise any other. A server's own words may quote a key."""
     import aiohttp
@@ -86,10 +90,11 @@ def _passing_cause(error: Exception, address: str, link: Connection) -> str:
         number = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         code = str(cause.response.get("Error", {}).get("Code", ""))
         answer = f"HTTP {number}" + (f" {code}" if code.isalpha() else "")
-        if (number >= 500 and number != 501) or number in (200, 408, 429) or code in _PASSING_CODES:
+        if code == "NoSuchKey":
+            raise _missing(address) from None
+        is_gateways = number == 404 and not code.isalpha()  # which has no server behind it for now
+        if (number >= 500 and number != 501) or number in (200, 408, 429) or code in _PASSING_CODES or is_gateways:
             return answer
-        if number == 404 and code != "NoSuchBucket":
-            raise FileNotFoundError(errno.ENOENT, "No such object", address) from None
         if number == 416:
             raise EOFError from None
         remedy = "Check the address, AWS_ENDPOINT_URL, AWS_DEFAULT_REGION, and the credentials and their rights."
@@ -134,8 +139,18 @@ def _status(size: int, tag: str) -> Status:
 
 def status(address: str) -> Status:
     bucket, key = bucket_and_key(address)
-    reply = _patiently(address, lambda files: files.call_s3("head_object", Bucket=bucket, Key=key))
-    return _status(reply["ContentLength"], reply["ETag"])
+
+    def ask(files: Any) -> Status:
+        with suppress(FileNotFoundError):
+            reply = files.call_s3("head_object", Bucket=bucket, Key=key)
+            return _status(reply["ContentLength"], reply["ETag"])
+        # That answer has no body, so only another can tell a missing object from a missing bucket or server.
+        for each in files.call_s3("list_objects", Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", []):
+            if each["Key"] == key:
+                return _status(each["Size"], each["ETag"])
+        raise _missing(address)
+
+    return _patiently(address, ask)
 
 
 def _get(address: str, stamp: str | None = None, **part: str) -> bytes:

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from mindone_opensora.base.errors import UserError
 
-_OBS_HOST = re.compile(r"obs\.([a-z0-9-]+)\..+")  # with its region; private regions have domains of their own
+# With its region. Private regions have domains of their own.
+_OBS_HOST = re.compile(r"obs\.(?:([a-z]+-[a-z0-9-]+)\..+|myhuaweicloud\.com)")
 _SILENCE = 30  # seconds, after which a request is made again
 _CONNECTIONS = 32
 _connecting = threading.Lock()
@@ -23,6 +24,8 @@ class Connection(NamedTuple):
 
 
 def connection() -> Connection:
+    # Else botocore would ask a link-local address for credentials, which most clusters must not or cannot reach.
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     with _connecting:
         return _connect(tuple(sorted(each for each in os.environ.items() if each[0].startswith("AWS_"))))
 
@@ -49,8 +52,6 @@ def _connect(_environment: tuple) -> Connection:
         raise UserError(f"Reading s3:// addresses needs s3fs ({error}).", "Install the `s3` extra.") from None
     for library in ("botocore", "aiobotocore", "s3fs"):  # their debugging lines hold keys and tokens
         logging.getLogger(library).setLevel(logging.WARNING)
-    # Else botocore would ask a link-local address for credentials, which most clusters must not or cannot reach.
-    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     settings: dict[str, Any] = {
         "connect_timeout": _SILENCE,
         "read_timeout": _SILENCE,
@@ -62,9 +63,9 @@ def _connect(_environment: tuple) -> Connection:
     }
     try:
         session = AioSession()
-        endpoint = _endpoint(session.get_scoped_config())
+        endpoint = _endpoint(profile := session.get_scoped_config())
         if obs := _OBS_HOST.fullmatch(urlsplit(endpoint or "").hostname or ""):
-            settings |= {"s3": {"addressing_style": "virtual"}}
+            settings |= {"s3": {"addressing_style": (profile.get("s3") or {}).get("addressing_style", "virtual")}}
             settings |= {"region_name": session.get_config_variable("region") or obs[1]}
         # OBS's parallel file systems and SeaweedFS can repeat a page of a listing whose names are encoded.
         session.unregister("before-parameter-build.s3.ListObjects", set_list_objects_encoding_type_url)
@@ -79,4 +80,4 @@ def _connect(_environment: tuple) -> Connection:
             f"The settings for object storage cannot be used ({type(error).__name__}).",
             "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE and the files in ~/.aws.",
         ) from None
-    return Connection(files, endpoint or "AWS", is_anonymous)
+    return Connection(files, endpoint or str(urlsplit(files.s3.meta.endpoint_url).hostname), is_anonymous)

@@ -14,7 +14,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import stamp, value_digest
 from mindone_opensora.base.local_cache import kept_copy
 from mindone_opensora.base.places import Member, Place, RemotePath, Stored, is_file
-from mindone_opensora.base.tar_index import members_of, unwatched
+from mindone_opensora.base.tar_index import Members, members_of, unwatched
 
 _BLOCK = 16 << 20
 _LISTED_FOR_ONE = 200  # names that a server lists in about the time of a request for one
@@ -39,16 +39,16 @@ def file_stamp(place: Place) -> str | None:
     return status.stamp if (status := place.status()) else None
 
 
-def _extent_in(member: Member, version: str, progress: Callable[[], None] = unwatched) -> _Extent | None:
-    span = members_of(member.shard, version, progress).get(member.inner)
-    return _Extent(member.shard, version, span[0], span[1]) if isinstance(span, list) else None
+def _extents_in(member: Member, version: str, members: Members) -> dict[str, _Extent]:
+    span = members.get(member.inner)
+    return {"": _Extent(member.shard, version, span[0], span[1])} if isinstance(span, list) else {}
 
 
 def _extents(file: RemotePath | Member, progress: Callable[[], None] = unwatched) -> dict[str, _Extent]:
     """Return a file's under the name "", or those of a folder's files. It is empty for what does not exist."""
     if isinstance(file, Member):
         if version := file_stamp(file.shard):
-            return {"": extent} if (extent := _extent_in(file, version, progress)) else {}
+            return _extents_in(file, version, members_of(file.shard, version, progress))
         if isinstance(file.shard, Path):
             return {}
         file = file.shard / file.inner  # a folder may be named like a shard
@@ -74,11 +74,10 @@ def stamp_of(file: Stored) -> str | None:
 
 def _stamps_in(home: Place, files: Sequence[RemotePath | Member]) -> dict[Stored, str | None]:
     """Return those that one look at their shard or folder tells."""
-    if members := [file for file in files if isinstance(file, Member)]:
-        version = file_stamp(home)
-        found = {member: _extent_in(member, version) for member in members} if version else {}
-        return {member: _stamp_from({"": extent} if extent else {}) for member, extent in found.items()}
-    if len(files) < _WORTH_LISTING:
+    if (packed := [file for file in files if isinstance(file, Member)]) and (version := file_stamp(home)):
+        members = members_of(home, version)
+        return {file: _stamp_from(_extents_in(file, version, members)) for file in packed}
+    if packed or len(files) < _WORTH_LISTING:
         return {}
     listed = dict(islice(remote.listed(str(home), recursive=False), _LISTED_FOR_ONE * len(files)))
     statuses = ((file, listed.get(file.name)) for file in files if isinstance(file, RemotePath))

@@ -41,8 +41,9 @@ def test_objects_are_written_listed_read_and_deleted(stored, tmp_path):
 
 
 def test_a_missing_bucket_is_no_empty_folder(storage):
-    with pytest.raises(remote.StorageError, match="s3://absent/a"):
-        remote.list_files("s3://absent/a")
+    for ask in (remote.list_files, remote.status, remote.read_bytes):
+        with pytest.raises(remote.StorageError, match="s3://absent/a"):
+            ask("s3://absent/a")
 
 
 def test_parts_of_two_versions_are_not_mixed(stored, tmp_path):
@@ -54,11 +55,12 @@ def test_parts_of_two_versions_are_not_mixed(stored, tmp_path):
 
 
 def test_faults_that_pass_are_waited_out(stored, proxy, tmp_path):
-    for fault in (500, 503, 429, "drop", "cut"):
+    for fault in (500, 503, 429, 404, "drop", "cut"):
         faults = itertools.cycle([fault, None])
         proxy.fault = lambda *_, faults=faults: next(faults)
         assert remote.read_range(stored, 5, 50_000) == DATA[5:50_005]
         assert list(remote.list_files(stored.rpartition("/")[0]).values()) == [len(DATA)]
+        assert remote.status(stored).size == len(DATA)
         remote.upload(tmp_path / "a", stored)
 
 

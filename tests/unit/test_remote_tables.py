@@ -171,7 +171,7 @@ def test_a_wait_for_the_server_is_named_and_is_no_hung_decoder(places, proxy, tm
     assert "Waiting for the storage" in caplog.text and "Trying once more" not in caplog.text
 
 
-@pytest.mark.parametrize(("fault", "error"), [("drop", remote.StorageAway), (403, remote.StorageError)])
+@pytest.mark.parametrize(("fault", "error"), [(404, remote.StorageAway), (403, remote.StorageError)])
 def test_a_server_that_stays_away_makes_no_bad_clips(places, proxy, tmp_path, monkeypatch, fault, error):
     monkeypatch.setenv(remote.TIMEOUT, "0.5")
     dataset, data = sized_table(places, tmp_path, ["shards/part-000.tar/0.mp4", "clips/1.mp4", "clips/absent.mp4"])
