@@ -1,20 +1,25 @@
 """`prepare` under launch.sh writes the tables of one process."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.distributed.hosts import on_hosts, two_hosts
+from tests.distributed.hosts import by_mpirun, on_hosts, two_hosts
 from tests.distributed.jobs import HANG_SECONDS, LAUNCH, alone, environment, output_of, started, wait_until
 from tests.unit.test_prepare_ranks import mixed_footage, written
 
 pytestmark = pytest.mark.slow
+RESTARTS = ["--max_restarts=2"]
 
 # Short pieces, so that short footage is divided. While `hold` exists, a rank starts no more than three of them.
 PROGRAM = """
 import itertools, os, sys, time
+from pathlib import Path
+from mindone_opensora.base.files import write_text
 from mindone_opensora.cli.main import main
 from mindone_opensora.preparation import analysis, pieces
 
@@ -24,7 +29,7 @@ def noting(pool, name, function, *arguments):
     if function is analysis.measure:
         rank = os.environ.get("MS_NODE_ID", "0")
         if next(calls) == 3 and os.path.exists("hold"):
-            open(f"held{rank}", "w").close()
+            write_text(Path(f"held{rank}"), str(os.getpid()))
             time.sleep(3000)
         with open(f"pieces{rank}", "a") as file:
             print(name, arguments[0].first, file=file)
@@ -85,26 +90,68 @@ def test_two_hosts_write_one_hosts_tables(folder, one_host):
     assert all(sum("long" in piece for piece in share) >= 6 for share in shares)
 
 
-def kill_midway(host, processes, folder, kill):
-    """Returns the scores that were stored by then."""
+def wait_midway(processes, folder):
+    """The scores that are stored by then."""
     wait_until(lambda: len(list(folder.glob("held*"))) == 2 and len(scores(folder)) >= 4, processes, folder)
     (folder / "hold").unlink()
-    done = scores(folder)
-    kill(host)
-    return done
+    return scores(folder)
 
 
-@pytest.mark.parametrize("killed", [0, pytest.param(1, marks=pytest.mark.long)])
+def assert_finished(folder, one_host, done):
+    assert_same_output(folder, one_host)
+    assert done.items() <= scores(folder).items()
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("prepare-again")
+@pytest.mark.parametrize("killed", [0, 1])
 def test_after_a_host_is_killed_the_same_command_goes_on(folder, one_host, killed):
     (folder / "hold").touch()
     with two_hosts() as hosts:
         with started(on_hosts(hosts)(command(folder)), folder) as processes:
-            done = kill_midway(hosts[killed], processes, folder, lambda host: host.kill_everything())
+            done = wait_midway(processes, folder)
+            hosts[killed].kill_everything()
             assert all(process.wait(HANG_SECONDS) for process in processes), output_of(folder)
         assert not list(folder.glob("out/*.csv"))
         assert statuses(on_hosts(hosts), folder) == [0, 0], output_of(folder)
-    assert_same_output(folder, one_host)
-    assert done.items() <= scores(folder).items()
+    assert_finished(folder, one_host, done)
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("prepare-restarts")
+@pytest.mark.parametrize("killed", [1])
+def test_with_max_restarts_a_host_that_was_killed_joins_again(folder, one_host, killed):
+    """A cluster starts that host's command again. The other host is left alone."""
+    (folder / "hold").touch()
+    with two_hosts() as hosts:
+        commands = on_hosts(hosts, options=RESTARTS)(command(folder))
+        with started(commands, folder) as processes:
+            done = wait_midway(processes, folder)
+            hosts[killed].kill_everything()
+            processes[killed].wait()
+            with started([commands[killed]], folder) as again:
+                ended = [process.wait(HANG_SECONDS) for process in (*again, processes[1 - killed])]
+    assert ended == [0, 0], output_of(folder)
+    assert_finished(folder, one_host, done)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "killed"),
+    [
+        ("msrun", 0),
+        pytest.param("msrun", 1, marks=[pytest.mark.long, pytest.mark.xdist_group("prepare-restarts")]),
+        pytest.param("mpirun", 0, marks=[pytest.mark.long, pytest.mark.xdist_group("prepare-restarts")]),
+    ],
+)
+def test_with_max_restarts_a_killed_rank_needs_no_command(folder, one_host, launcher, killed):
+    (folder / "hold").touch()
+    with two_hosts() as hosts:
+        launch = on_hosts(hosts, options=RESTARTS) if launcher == "msrun" else by_mpirun(hosts, folder, RESTARTS)
+        with started(launch(command(folder)), folder) as processes:
+            done = wait_midway(processes, folder)
+            os.kill(int((folder / f"held{killed}").read_text()), signal.SIGKILL)
+            assert not any(process.wait(HANG_SECONDS) for process in processes), output_of(folder)
+    assert_finished(folder, one_host, done)
 
 
 def test_under_mpirun_an_error_of_the_second_rank_ends_all_with_its_message(folder):

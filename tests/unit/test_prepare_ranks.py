@@ -68,7 +68,7 @@ def written(out):
     """All that `prepare` leaves, but for the scores, which hold clock times, and the order of the digests."""
     files = {path.name: path.read_bytes() for path in out.iterdir() if path.name != "analysis"}
     files["digests.jsonl"] = sorted(files["digests.jsonl"].splitlines())
-    return files | {"analysis": sorted(path.relative_to(out) for path in out.glob("analysis/*/*"))}
+    return files | {"analysis": sorted(path.relative_to(out) for path in out.glob("analysis/*/[!.]*"))}
 
 
 def mixed_footage(folder):
