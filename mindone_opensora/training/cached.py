@@ -74,10 +74,16 @@ class _Maker(NamedTuple):
             "source": self.main.source,
             "contents": self.contents_digest(cache),
             "architecture": loading.describe_architecture(self.main.architecture),
+            "helpers": [loading.describe_architecture(each.architecture) for each in self.encoders[1:]],
             "settings": self.settings,
             "precision": kernels.resolve_precision(self.main.precision),
         }
         return Encoder(value_digest([info["contents"], info["settings"], info["precision"]]), info, encode, conditions)
+
+    def assume(self, info: Fields, cache: Cache) -> None:
+        """Give the encoders the recorded architectures, so that their weights need not be there."""
+        for encoder, fields in zip(self.encoders, [info["architecture"], *info.get("helpers", [])], strict=False):
+            encoder.assume(fields, str(cache.files))
 
     def difference(self, info: Fields, cache: Cache) -> str | None:
         main = self.main
@@ -106,9 +112,14 @@ def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig,
                     f"The cache {cache.files} was made by a {maker.main.title} with {difference}.",
                     f"Run `cache` with this config, or give --{maker.main.option} as it was then.",
                 )
-            maker.main.assume(info["architecture"], str(cache.files))
+            maker.assume(info, cache)
     cache.check(dataset, config.data, claims)
     return cache
+
+
+def assume_video_encoders(model: DiffusionModel, cache: Cache) -> None:
+    if record := cache.encoder_record("latent"):
+        _Maker.of(model, "latent").assume(record[1], cache)
 
 
 def encode_conditions(model: DiffusionModel, media: Batch) -> Batch:
