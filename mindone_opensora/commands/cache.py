@@ -19,7 +19,7 @@ from mindone_opensora.modeling.autoencoder import draw_latents
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job
-from mindone_opensora.training.cached import fill
+from mindone_opensora.training.cached import fill, survey_together
 from mindone_opensora.training.objectives.denoising import Denoising
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,11 @@ def cache(config: DiffusionConfig, decode: int = 0, prune: bool = False) -> Fill
         warn_of_caption_losses(dataset, config)
     objective = Denoising(config)
     model, dataset = objective.model, objective.with_companions(dataset, data)
-    with Exchange(world).fail_together():
-        summary = fill(model, dataset, config, world)
-    for rank, share in enumerate(Exchange(world).texts(str(summary))):
+    exchange = Exchange(world)
+    survey = survey_together(dataset, config, exchange)
+    with exchange.fail_together():
+        summary = fill(model, dataset, config, world, survey=survey)
+    for rank, share in enumerate(exchange.texts(str(summary))):
         log.info("%s%s", f"Rank {rank}: " if world.size > 1 else "", share)
     if prune and world.rank == 0:
         if lacks_files(dataset):

@@ -20,7 +20,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache_claims import Claim, DamagedClaim, arrays_of, claimed_entries, read_claim, write_claim
 from mindone_opensora.data.cache_entries import KEY_VERSION, CacheKey
 from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_footage import CLIPS, Footage, Survey
+from mindone_opensora.data.cache_footage import CLIPS, Survey
 from mindone_opensora.data.cache_pruning import delete_unclaimed
 from mindone_opensora.data.cache_store import Store
 from mindone_opensora.data.captions import has_words_at_risk
@@ -185,7 +185,12 @@ class Contents:
     """The entries that one data set and config call for, under the cache's present encoders."""
 
     def __init__(
-        self, cache: Cache, dataset: Dataset, config: DataConfig, encoders: tuple[str, str] | None = None
+        self,
+        cache: Cache,
+        dataset: Dataset,
+        config: DataConfig,
+        encoders: tuple[str, str] | None = None,
+        survey: Survey | None = None,
     ) -> None:
         self.cache, self.files, self.dataset, self.config = cache, cache.files, dataset, config
         self.text_encoder, self.latent_encoder = encoders or map(cache.encoder_digest, ("text", "latent"))
@@ -202,16 +207,12 @@ class Contents:
         self.survey: Survey | None = None  # unless the table is a recorded one
         self._recorded: Inventory | None
         if isinstance(dataset, RecordedDataset):
-            self._recorded = dataset.inventory
+            self._recorded, self.footage = dataset.inventory, dataset.inventory.footage
         else:
             clips = self.drawable.tolist() if self.latent_encoder else []
-            self.survey = Survey(dataset, clips, config, self.files.on_disk)
+            self.survey = survey or Survey(dataset, clips, config, self.files.on_disk)
             self._recorded = self._claimed_inventory(self.survey)
-        self.footage: Footage = self._recorded.footage if self._recorded else self._read_footage()
-
-    def _read_footage(self) -> Footage:
-        assert self.survey
-        return self.survey.read()
+            self.footage = self._recorded.footage if self._recorded else self.survey.footage
 
     @cached_property
     def store(self) -> Store:

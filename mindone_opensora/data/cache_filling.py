@@ -16,7 +16,6 @@ from mindone_opensora.data.cache_entries import CacheKey, Entry
 from mindone_opensora.data.cache_footage import Survey
 from mindone_opensora.data.cache_store import ShardWriter, Store
 from mindone_opensora.data.dataset import Dataset
-from mindone_opensora.data.items import Items
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, read_window
 from mindone_opensora.data.workers import WorkerPool, in_order
@@ -148,12 +147,6 @@ class _Filling:
             self.summary.latents_written += 1
 
 
-def _read_own_files(dataset: Dataset, config: DataConfig, cache: Cache, rank: int, ranks: int) -> None:
-    """Every rank needs the digests of all files. Each works out its share first, and then finds the others'."""
-    own = np.array_split(Items(dataset, config).drawable(), ranks)[rank].tolist()
-    Survey(dataset, own, config, cache.files.on_disk).read()
-
-
 def fill_cache(
     dataset: Dataset,
     config: DataConfig,
@@ -164,6 +157,7 @@ def fill_cache(
     rank: int = 0,
     ranks: int = 1,
     verifies: bool = True,
+    survey: Survey | None = None,
 ) -> FillSummary:
     """Write this rank's share of the entries that are missing, or, if it `verifies` each, damaged.
 
@@ -171,9 +165,7 @@ def fill_cache(
     """
     if not (text or video):
         raise UserError("There is nothing to cache.", "Ask for embeddings, latents or both.")
-    if video and ranks > 1:
-        _read_own_files(dataset, config, cache, rank, ranks)
-    contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""))
+    contents = Contents(cache, dataset, config, (text.digest if text else "", video.digest if video else ""), survey)
     contents.require_some_footage()
     if rank == 0:
         contents.claim()

@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,9 +82,18 @@ class Survey:
                     memo.put(address, when, digest)
         return digests
 
-    def read(self) -> Footage:
-        """A file is read only if it has changed since any job on this cache read it."""
-        digests = {name: self._digests(self._files[name], stamps) for name, stamps in self._stamps.items()}
-        is_corrected = self._clips and self._config.data_rules > 1
-        found = file_corrections(self._dataset, self._clips, self._config, self._folder) if is_corrected else {}
-        return Footage(digests, found)
+    def read(self, clips: list[int]) -> Footage:
+        """A file is read only if it has changed since a job on this cache read it."""
+        digests = {
+            name: self._digests(self._files[name], {clip: stamps[clip] for clip in clips if clip in stamps})
+            for name, stamps in self._stamps.items()
+        }
+        is_corrected = clips and self._config.data_rules > 1
+        return Footage(
+            digests, file_corrections(self._dataset, clips, self._config, self._folder) if is_corrected else {}
+        )
+
+    @cached_property
+    def footage(self) -> Footage:
+        """Ranks that have divided the reading set it."""
+        return self.read(self._clips)

@@ -17,15 +17,19 @@ from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
 from mindone_opensora.data.cache_claims import predates_claims
 from mindone_opensora.data.cache_filling import FillSummary, fill_cache, fill_texts, is_share_of
+from mindone_opensora.data.cache_footage import Footage, Survey
 from mindone_opensora.data.cache_store import Store
 from mindone_opensora.data.cache_tables import cache_of
 from mindone_opensora.data.dataset import Dataset
+from mindone_opensora.data.items import Items
 from mindone_opensora.data.memo import FileMemo
 from mindone_opensora.data.old_caches import in_old_files
 from mindone_opensora.modeling import loading
 from mindone_opensora.modeling.diffusion import DiffusionModel
 from mindone_opensora.modeling.encoders import FrozenEncoder
+from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import Group
+from mindone_opensora.parallel.watchdog import SharedError
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.hubs import is_hub_name
 
@@ -126,8 +130,34 @@ def encode_conditions(model: DiffusionModel, media: Batch) -> Batch:
     return {name: rows for condition in model.conditions for name, rows in condition.encode(media).items()}
 
 
+def survey_together(dataset: Dataset, config: DiffusionConfig, exchange: Exchange) -> Survey | None:
+    """Every rank needs the digests of all files, and reads only its share of them."""
+    data, ranks, rank = config.data, exchange.group.size, exchange.group.rank
+    if ranks == 1 or in_old_files(data, "latent"):
+        return None
+    with exchange.fail_together():
+        clips = Items(dataset, data).drawable()
+        shares = np.array_split(clips, ranks)
+        survey = Survey(dataset, clips.tolist(), data, cache_of(config).files.on_disk)
+        own = survey.read(shares[rank].tolist())
+    if len(set(exchange.texts(dataset.digest))) > 1:
+        raise SharedError("The ranks found different clips or captions.", "Check that all nodes read the same files.")
+    for digests in own.digests.values():
+        padded = np.pad(digests[shares[rank]], ((0, len(shares[0]) - len(shares[rank])), (0, 0)))
+        for share, found in zip(shares, exchange.arrays(padded), strict=True):
+            digests[share] = found[: len(share)]
+    corrections = exchange.gather(list(own.corrections.items()))
+    survey.footage = Footage(own.digests, {clip: names for found in corrections for clip, names in found})
+    return survey
+
+
 def fill(
-    model: DiffusionModel, dataset: Dataset, config: DiffusionConfig, world: Group, verifies: bool = True
+    model: DiffusionModel,
+    dataset: Dataset,
+    config: DiffusionConfig,
+    world: Group,
+    verifies: bool = True,
+    survey: Survey | None = None,
 ) -> FillSummary:
     """Write this rank's share of what is missing."""
 
@@ -141,7 +171,15 @@ def fill(
     if not in_old_files(config.data, "latent"):
         video = _Maker.of(model, "latent").for_cache(cache, encode_video, partial(encode_conditions, model))
     return fill_cache(
-        dataset, config.data, cache, text=text, video=video, rank=world.rank, ranks=world.size, verifies=verifies
+        dataset,
+        config.data,
+        cache,
+        text=text,
+        video=video,
+        rank=world.rank,
+        ranks=world.size,
+        verifies=verifies,
+        survey=survey,
     )
 
 
