@@ -25,8 +25,8 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.cache import Contents
-from mindone_opensora.data.cache_entries import Entry
-from mindone_opensora.data.cache_tables import with_recorded_table
+from mindone_opensora.data.cache.entries import Entry
+from mindone_opensora.data.cache.tables import with_recorded_table
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import load_training_set
 from mindone_opensora.parallel.topology import ALONE, Group, Topology
@@ -75,10 +75,10 @@ def write_made_up(dataset: Dataset, config: Any, cache: Any, *, text: Any, video
     latents = Entry(video.encode(np.zeros((1, 5, 16, 16, 3), np.uint8))[0], {"fps": 16.0, "source_frames": 20})
     with ExitStack() as stack:
         writers = [stack.enter_context(contents.store.writer()) for _ in range(RANKS)]
-        writers[0].write(contents.text_key(""), embedding)
-        for clip, _, key in contents.views():
+        writers[0].write(contents.keys.text_key(""), embedding)
+        for clip, _, key in contents.keys.views():
             writers[clip % RANKS].write(key, latents)
-            writers[clip % RANKS].write(contents.text_key(dataset.caption(clip)), embedding)
+            writers[clip % RANKS].write(contents.keys.text_key(dataset.caption(clip)), embedding)
 
 
 def make(folder: Path, clips: int) -> None:
@@ -89,7 +89,7 @@ def make(folder: Path, clips: int) -> None:
     dataset = MadeUp(**{field.name: getattr(table, field.name) for field in fields(table)})
     with (
         patch.object(cached, "fill_cache", write_made_up),
-        patch("mindone_opensora.data.cache_footage.file_corrections", return_value={}),
+        patch("mindone_opensora.data.cache.footage.file_corrections", return_value={}),
     ):
         cached.fill(Denoising(config).model, dataset, config, ALONE)
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, Update
-from mindone_opensora.data.cache_entries import CacheKey, Entry, pack
+from mindone_opensora.data.cache.entries import CacheKey, Entry, pack
 from mindone_opensora.data.costs import DIVIDED_ATTENTION
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.inspection import load_dataset

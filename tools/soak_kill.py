@@ -35,7 +35,7 @@ sys.path.insert(0, str(ROOT))
 from tests.flags import overridden  # noqa: E402
 
 PHASES = {
-    "caching": "mindone_opensora.data.cache_store:ShardWriter.append",
+    "caching": "mindone_opensora.data.cache.store:ShardWriter.append",
     "step": "mindone_opensora.training.loop:Trainer.train_once",
     "save": "mindone_opensora.training.loop:Trainer.save",
     "writing": "mindone_opensora.training.checkpoint:write_share",

@@ -49,7 +49,7 @@ def _require_folders(config: Section) -> None:
 def _with_recorded_table(config: Any) -> Any:
     if not (isinstance(config, TrainConfig) and (config.data.cache_folder or config.data.use_recorded_table)):
         return config
-    from mindone_opensora.data.cache_tables import with_recorded_table
+    from mindone_opensora.data.cache.tables import with_recorded_table
 
     return with_recorded_table(config)
 

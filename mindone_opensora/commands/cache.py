@@ -10,8 +10,8 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import ParallelConfig
 from mindone_opensora.data.cache import lacks_files
-from mindone_opensora.data.cache_filling import FillSummary
-from mindone_opensora.data.cache_tables import cache_of
+from mindone_opensora.data.cache.filling import FillSummary
+from mindone_opensora.data.cache.tables import cache_of
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.losses import load_training_set, require_most_of_each_table, warn_of_caption_losses
 from mindone_opensora.media.write import write_numbered

@@ -10,7 +10,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import Batcher, describe_shares
-from mindone_opensora.data.cache import distinct_captions
+from mindone_opensora.data.cache.keys import distinct_captions
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.windows import Shape

@@ -7,7 +7,7 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.commands.diagnosis import kernel_trial
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.config.stored import as_it_began
-from mindone_opensora.data.cache_tables import with_recorded_table
+from mindone_opensora.data.cache.tables import with_recorded_table
 from mindone_opensora.parallel.exchange import Exchange
 from mindone_opensora.parallel.topology import join
 from mindone_opensora.parallel.watchdog import failure_ends_the_job

@@ -13,8 +13,8 @@ from mindone_opensora.conditioning.given_files import fitted_frames
 from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.sampling import ConditioningConfig
+from mindone_opensora.data.cache.recorded import RecordedDataset
 from mindone_opensora.data.dataset import Companion, Dataset
-from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.table import locate
 from mindone_opensora.data.text_files import filled_lines
 from mindone_opensora.data.windows import View

@@ -16,12 +16,12 @@ from mindone_opensora.base.rng import generator
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache, Contents, open_stores
+from mindone_opensora.data.cache.recorded import RecordedDataset
 from mindone_opensora.data.columns import USUAL
 from mindone_opensora.data.dataset import Dataset, stacked
 from mindone_opensora.data.items import ANY_START, Items
 from mindone_opensora.data.losses import spare_clips
 from mindone_opensora.data.old_caches import OldTexts
-from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, Window, covers_clips, last_start, read_window, view_of, window_starts
 from mindone_opensora.data.workers import WorkerPool, in_order

@@ -14,12 +14,13 @@ from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import file_digest, stamp, value_digest
 from mindone_opensora.base.remote import StorageError
 from mindone_opensora.config.diffusion import DiffusionConfig
-from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
-from mindone_opensora.data.cache_claims import predates_claims
-from mindone_opensora.data.cache_filling import FillSummary, fill_cache, fill_texts, is_share_of
-from mindone_opensora.data.cache_footage import Footage, Survey
-from mindone_opensora.data.cache_store import Store
-from mindone_opensora.data.cache_tables import cache_of
+from mindone_opensora.data.cache import Cache, Encoder
+from mindone_opensora.data.cache.claims import predates_claims
+from mindone_opensora.data.cache.filling import FillSummary, fill_cache, fill_texts, is_share_of
+from mindone_opensora.data.cache.footage import Footage, Survey
+from mindone_opensora.data.cache.keys import TextNeeds
+from mindone_opensora.data.cache.store import Store
+from mindone_opensora.data.cache.tables import cache_of
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.memo import FileMemo
@@ -218,7 +219,7 @@ class StoredTexts:
 
     def fill(self, texts: Iterable[str], world: Group) -> None:
         """Write this rank's share of what is missing, and leave no encoder on the card."""
-        keys = (self._cache.text_key(text, self._encoder.digest) for text in dict.fromkeys(texts))
+        keys = (self._cache.needs.key(text, self._encoder.digest) for text in dict.fromkeys(texts))
         store = Store(self._cache.files, may_round=False)
         due = [key for key in keys if is_share_of(world.rank, world.size, key) and store.read(key) is None]
         with store.writer() as writer:
@@ -231,7 +232,7 @@ class StoredTexts:
         return Store(self._cache.files, may_round=False)
 
     def read(self, text: str) -> np.ndarray:
-        if entry := self._filled.read(self._cache.text_key(text, self._encoder.digest)):
+        if entry := self._filled.read(self._cache.needs.key(text, self._encoder.digest)):
             return entry.values
         raise UserError(
             f"In {self._cache.files}, the embedding of {text[:60]!r} is missing or damaged.",

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.data.batching import Batcher, Cursor
-from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_store import shard_rows
+from mindone_opensora.data.cache.files import CacheFiles
+from mindone_opensora.data.cache.store import shard_rows
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.families.opensora.options import OpenSoraConfig
 from mindone_opensora.training.metrics import VALIDATION_FILE, read_metrics

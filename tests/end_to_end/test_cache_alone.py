@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mindone_opensora.base import remote
-from mindone_opensora.data.cache_files import CacheFiles
+from mindone_opensora.data.cache.files import CacheFiles
 from mindone_opensora.training.loop import Trainer
 from tests.distributed.jobs import STEPS, assert_identical
 from tests.made_clips import write_table

@@ -7,7 +7,7 @@ import pytest
 
 from mindone_opensora import UserError
 from mindone_opensora.data.cache import Contents
-from mindone_opensora.data.cache_entries import pack
+from mindone_opensora.data.cache.entries import pack
 from tests.unit.test_data_cache import Project
 
 
@@ -73,7 +73,10 @@ def test_a_recorded_table_keeps_its_entries_when_its_file_is_gone_until_its_clai
 def into_format_1(jobs, with_claims):
     """Each entry in a file of its own, and each claim a list of their names."""
     folder, contents = jobs[0].cache.files.on_disk, [Contents(job.cache, *job.data) for job in jobs]
-    stored = [{key: c.store.read(key) for key in (*c.text_keys(), *(key for *_, key in c.views()))} for c in contents]
+    stored = [
+        {key: c.store.read(key) for key in (*c.keys.text_keys(), *(key for *_, key in c.keys.views()))}
+        for c in contents
+    ]
     for name in ("shards", "claims"):
         shutil.rmtree(folder / name)
     for job, entries in zip(jobs, stored, strict=True):
@@ -112,7 +115,7 @@ def test_a_job_goes_on_reading_while_another_prunes(jobs):
     first, second = jobs
     into_format_1(jobs, with_claims=False)
     running = Contents(second.cache, *second.data)
-    views = [(clip, view) for clip, view, _ in running.views()]
+    views = [(clip, view) for clip, view, _ in running.keys.views()]
     before = [running.window(*each).values.tobytes() for each in views]
     prune(first)
     assert not list(first.folder.glob("cache/*/*/*.safetensors"))

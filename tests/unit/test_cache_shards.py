@@ -7,10 +7,10 @@ import pytest
 from ml_dtypes import bfloat16
 
 from mindone_opensora import UserError
-from mindone_opensora.data import cache_store
-from mindone_opensora.data.cache_entries import CacheKey, Entry, pack, unpack
-from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_store import Store
+from mindone_opensora.data.cache import store as cache_store
+from mindone_opensora.data.cache.entries import CacheKey, Entry, pack, unpack
+from mindone_opensora.data.cache.files import CacheFiles
+from mindone_opensora.data.cache.store import Store
 from tests.unit.test_data_cache import Project, compress
 
 NORMAL = np.random.default_rng(0).standard_normal(4000).astype(np.float32)

@@ -9,7 +9,7 @@ from PIL import Image
 from mindone_opensora import UserError
 from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.columns import Directions
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.table import read_table

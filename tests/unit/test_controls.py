@@ -15,7 +15,7 @@ from mindone_opensora.config.buckets import BatchShape
 from mindone_opensora.config.load import Layer, resolve
 from mindone_opensora.config.sampling import SampleConfig
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.diffusion.process import RectifiedFlow
 from mindone_opensora.families.wan.autoencoder import WanAutoencoder
 from mindone_opensora.media.transforms import normalise

@@ -11,7 +11,7 @@ from mindone_opensora import UserError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import Loader
 from tests.made_clips import numbered_frames, write_table, write_video

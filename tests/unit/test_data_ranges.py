@@ -10,8 +10,8 @@ from PIL import Image
 from mindone_opensora import UserError, read_clip
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import Cache, Contents, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
-from mindone_opensora.data.cache_store import shard_rows
+from mindone_opensora.data.cache.filling import fill_cache
+from mindone_opensora.data.cache.store import shard_rows
 from mindone_opensora.data.columns import parse_cut
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.media import container
@@ -127,7 +127,7 @@ def test_the_cache_tells_ranges_apart_keeps_other_keys_and_is_pruned(table, tmp_
     summary = fill_cache(*ranged, cache, **encoders)
     assert (summary.latents_written, summary.latents_kept) == (2, 1)
     assert [view.moments[0, 0, 0] for view in cache.entries(*ranged)][:2] == [0, 24]
-    assert len(next(Contents(cache, *plain).views())[2].view) == 5, "the key of a whole file has changed"
+    assert len(next(Contents(cache, *plain).keys.views())[2].view) == 5, "the key of a whole file has changed"
 
     (tmp_path / "cache/shards/notes.data").write_text("mine")
     assert cache.prune(*ranged)[0] == 0 and cache.prune(*plain)[0] == 4

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.media.video import open_clip

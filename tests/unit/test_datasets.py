@@ -14,7 +14,7 @@ from mindone_opensora.config.schema import ValidationConfig
 from mindone_opensora.config.stored import stored_config
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.loader import Loader

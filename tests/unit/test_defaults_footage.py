@@ -15,7 +15,7 @@ from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import Batcher, Cursor, MicroBatch
 from mindone_opensora.data.buckets import Buckets
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.loader import Loader

@@ -12,8 +12,9 @@ from mindone_opensora.config.encoders import TextConfig
 from mindone_opensora.config.schema import OptimizerConfig
 from mindone_opensora.config.stored import as_it_began, stored_config
 from mindone_opensora.data.batching import MicroBatch
-from mindone_opensora.data.cache import Cache, Encoder, TextNeeds
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache import Cache, Encoder
+from mindone_opensora.data.cache.filling import fill_cache
+from mindone_opensora.data.cache.keys import TextNeeds
 from mindone_opensora.data.captions import clean_caption, has_words_at_risk
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import LoadedBatch

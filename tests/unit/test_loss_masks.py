@@ -8,7 +8,7 @@ from mindone_opensora import UserError
 from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache, Encoder
-from mindone_opensora.data.cache_filling import fill_cache
+from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.inspection import load_dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.training.objectives.denoising import Denoising

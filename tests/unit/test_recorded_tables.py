@@ -10,8 +10,8 @@ from mindone_opensora import UserError
 from mindone_opensora.config.load import Layer, read_layers, resolve_training
 from mindone_opensora.data.batching import Batcher, Cursor
 from mindone_opensora.data.cache import Encoder
-from mindone_opensora.data.cache_filling import fill_cache
-from mindone_opensora.data.cache_tables import cache_of, training_set, with_recorded_table
+from mindone_opensora.data.cache.filling import fill_cache
+from mindone_opensora.data.cache.tables import cache_of, training_set, with_recorded_table
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import Loader
 from mindone_opensora.training.objectives.denoising import Denoising
@@ -184,7 +184,7 @@ def test_with_the_footage_at_hand_no_key_is_worked_out_again_and_a_new_clip_is_s
     site.fill()
     _, dataset, config = site.opened(csv_path=site.table)
     with monkeypatch.context() as patch:
-        patch.setattr("mindone_opensora.data.cache.Contents.views", None)
+        patch.setattr("mindone_opensora.data.cache.keys.Keys.views", None)
         patch.setattr(Dataset, "content_digest", None)
         cache_of(config).check(dataset, config.data)
     write_video(site.footage / "1.mp4", numbered_frames(20, first=9))

@@ -21,11 +21,11 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.cache.recorded import RecordedDataset
 from mindone_opensora.data.controls import refuse_unread
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import LoadedBatch, Preserved
 from mindone_opensora.data.old_caches import OldTexts, in_old_files
-from mindone_opensora.data.recorded import RecordedDataset
 from mindone_opensora.data.windows import Shape
 from mindone_opensora.diffusion.loss import DenoisingLoss, loss_inputs
 from mindone_opensora.layers.int8 import quantise, warn_if_slow

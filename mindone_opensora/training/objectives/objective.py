@@ -17,7 +17,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.schema import TrainConfig
 from mindone_opensora.data.batching import MicroBatch
 from mindone_opensora.data.cache import Cache
-from mindone_opensora.data.cache_tables import training_set
+from mindone_opensora.data.cache.tables import training_set
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import BatchSource, LoadedBatch, Loader
 from mindone_opensora.layers.parameter import ParameterSet, Trainable

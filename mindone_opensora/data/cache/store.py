@@ -16,8 +16,8 @@ import numpy as np
 
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk
-from mindone_opensora.data.cache_entries import CacheKey, Entry, Packed, number_of, pack, unpack
-from mindone_opensora.data.cache_files import CacheFiles
+from mindone_opensora.data.cache.entries import CacheKey, Entry, Packed, number_of, pack, unpack
+from mindone_opensora.data.cache.files import CacheFiles
 
 SHARDS = "shards"
 SHARD_BYTES = 16 << 30  # so that a million clips of 480p make about a thousand files

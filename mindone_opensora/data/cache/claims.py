@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindone_opensora.base.errors import UserError
-from mindone_opensora.data.cache_entries import number_of
-from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_store import loose_files
+from mindone_opensora.data.cache.entries import number_of
+from mindone_opensora.data.cache.files import CacheFiles
+from mindone_opensora.data.cache.store import loose_files
 from mindone_opensora.data.text_files import printable
 
 log = logging.getLogger(__name__)

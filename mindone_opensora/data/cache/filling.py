@@ -12,9 +12,9 @@ from mindone_opensora.base.errors import UserError, overflow_remedy
 from mindone_opensora.base.waiting import SLOW_BAR
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import REFILL, UNREADABLE, Cache, Contents, Encoder
-from mindone_opensora.data.cache_entries import CacheKey, Entry
-from mindone_opensora.data.cache_footage import Survey
-from mindone_opensora.data.cache_store import ShardWriter, Store
+from mindone_opensora.data.cache.entries import CacheKey, Entry
+from mindone_opensora.data.cache.footage import Survey
+from mindone_opensora.data.cache.store import ShardWriter, Store
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, read_window
@@ -81,7 +81,7 @@ class _Filling:
         return is_share_of(self._rank, self._ranks, key)
 
     def texts(self, encoder: Encoder) -> None:
-        keys = list(filter(self._is_own, self.contents.text_keys()))
+        keys = list(filter(self._is_own, self.contents.keys.text_keys()))
         due = _lacking(self.contents.store, keys, self._verifies)
         self.summary.texts_kept, self.summary.texts_written = len(keys) - len(due), len(due)
         fill_texts(self.writer, due, encoder)
@@ -89,12 +89,12 @@ class _Filling:
     def clips(self, encoder: Encoder) -> None:
         contents, config = self.contents, self.contents.config
         latents, pictures = {}, {}
-        for clip, view, key in tqdm(contents.views(), "Listing entries", **SLOW_BAR):
+        for clip, view, key in tqdm(contents.keys.views(), "Listing entries", **SLOW_BAR):
             if key is None:
                 self.summary.failures[self.dataset.name(clip)] = UNREADABLE
             elif self._is_own(key):
                 latents[key] = (clip, view)
-            if (key := contents.picture_key(clip, view)) and self._is_own(key):
+            if (key := contents.keys.picture_key(clip, view)) and self._is_own(key):
                 pictures[key] = (clip, view)
         with WorkerPool(config.num_parallel_workers, config.decode_timeout) as pool:
             self._latents(latents, encoder, pool)

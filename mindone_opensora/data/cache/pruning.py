@@ -8,9 +8,9 @@ import numpy as np
 from tqdm import tqdm
 
 from mindone_opensora.base.waiting import SLOW_BAR
-from mindone_opensora.data.cache_entries import Packed, metadata_of
-from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_store import ShardWriter, loose_files, shard_rows
+from mindone_opensora.data.cache.entries import Packed, metadata_of
+from mindone_opensora.data.cache.files import CacheFiles
+from mindone_opensora.data.cache.store import ShardWriter, loose_files, shard_rows
 
 _FILES_AT_A_TIME = 5_000  # of format 1, which stay until their shard is whole
 

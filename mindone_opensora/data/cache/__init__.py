@@ -2,33 +2,31 @@
 
 import hashlib
 import json
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from mindone_opensora.base.errors import UserError, listing
 from mindone_opensora.base.files import value_digest
 from mindone_opensora.base.places import as_place
-from mindone_opensora.base.waiting import SLOW_BAR, doing
+from mindone_opensora.base.waiting import doing
 from mindone_opensora.config.data import DataConfig
-from mindone_opensora.data.cache_claims import Claim, DamagedClaim, arrays_of, claimed_entries, read_claim, write_claim
-from mindone_opensora.data.cache_entries import KEY_VERSION, CacheKey
-from mindone_opensora.data.cache_files import CacheFiles
-from mindone_opensora.data.cache_footage import CLIPS, Survey
-from mindone_opensora.data.cache_pruning import delete_unclaimed
-from mindone_opensora.data.cache_store import Store
-from mindone_opensora.data.captions import has_words_at_risk
+from mindone_opensora.data.cache.claims import Claim, DamagedClaim, arrays_of, claimed_entries, read_claim, write_claim
+from mindone_opensora.data.cache.entries import KEY_VERSION
+from mindone_opensora.data.cache.files import CacheFiles
+from mindone_opensora.data.cache.footage import CLIPS, Survey
+from mindone_opensora.data.cache.keys import Keys, TextNeeds, pictured
+from mindone_opensora.data.cache.pruning import delete_unclaimed
+from mindone_opensora.data.cache.recorded import Inventory, RecordedDataset, inventory_of, reading_options, to_arrays
+from mindone_opensora.data.cache.store import Store
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.items import Items
 from mindone_opensora.data.old_caches import OLD_FOLDERS, OldLatents, OldTexts, in_old_files
-from mindone_opensora.data.recorded import Inventory, Needed, RecordedDataset, inventory_of, reading_options, to_arrays
-from mindone_opensora.data.windows import Shape, View, Window, view_of
+from mindone_opensora.data.windows import Shape, View, Window
 from mindone_opensora.media.source import BadClip
 
 CACHE_VERSION = 2
@@ -43,13 +41,6 @@ _CLAIMED_BY = {
     *("max_views_per_clip", "data_rules", "video_backend", "image_column", "side_multiple"),
 }
 _UNCLAIMED_OPTIONS = ("num_repeats", "loss_weight")  # of those that a dataset has besides
-
-
-class TextNeeds(NamedTuple):
-    """What a job needs of the embeddings, besides their encoder."""
-
-    keeps_words: bool = False
-    drops_captions: bool = False  # for the empty text
 
 
 class Encoder(NamedTuple):
@@ -101,10 +92,6 @@ class Cache:
         with self.files.writing(f"{kind}.json") as path:
             path.write_text(json.dumps(record, indent=2) + "\n")
 
-    def text_key(self, caption: str, encoder: str) -> CacheKey:
-        differs = self.needs.keeps_words and has_words_at_risk(caption)
-        return CacheKey("text", caption, encoder, ("all words",) if differs else ())
-
     def empty_text(self) -> np.ndarray:
         """Call it after `check`."""
         assert self._checked
@@ -143,7 +130,7 @@ class Cache:
         contents = Contents(self, dataset, config)
         if not contents.latent_encoder:
             raise UserError(f"The cache {self.files} holds no latents.", REFILL)
-        for clip, view, _ in contents.views():
+        for clip, view, _ in contents.keys.views():
             window = contents.window(clip, view)
             if not isinstance(window, BadClip):
                 name, caption, conditions = dataset.name(clip), dataset.caption(clip), window.conditions or {}
@@ -155,30 +142,9 @@ def lacks_files(dataset: Dataset) -> bool:
     return any("exist" in reason for _, reason in dataset.rejected)
 
 
-def _captions_of(items: Items, clip: int) -> Iterator[str]:
-    for caption in items.dataset.captions_of(clip):
-        yield caption
-        if (as_class := items.dataset.class_caption(clip, caption, items.config)) is not None:
-            yield as_class
-
-
-def distinct_captions(items: Items) -> dict[str, int]:
-    """Return each caption that training can draw, with one of its clips."""
-    return {caption: clip for clip in items.drawable().tolist() for caption in _captions_of(items, clip)}
-
-
 def claiming_options(config: DataConfig) -> dict[str, Any]:
     own = set(config.changed_options())
     return config.model_dump(mode="json", include=_CLAIMED_BY | own - set(_UNCLAIMED_OPTIONS))
-
-
-def _needed(keys: Iterable[tuple[CacheKey | None, int]]) -> Needed:
-    numbers, clips = array("Q"), array("i")
-    for key, clip in tqdm(keys, "Listing entries", **SLOW_BAR):
-        if key:
-            numbers.append(key.number)
-            clips.append(clip)
-    return Needed(np.array(numbers, np.uint64), np.array(clips, np.int32))
 
 
 class Contents:
@@ -203,7 +169,6 @@ class Contents:
                 )
         self.items = Items(dataset, config)
         self.drawable = self.items.drawable()
-        self._views: dict[tuple[int, bytes], list[View]] = {}  # by dataset and size
         self.survey: Survey | None = None  # unless the table is a recorded one
         self._recorded: Inventory | None
         if isinstance(dataset, RecordedDataset):
@@ -213,6 +178,7 @@ class Contents:
             self.survey = survey or Survey(dataset, clips, config, self.files.on_disk)
             self._recorded = self._claimed_inventory(self.survey)
             self.footage = self._recorded.footage if self._recorded else self.survey.footage
+        self.keys = Keys(self.items, self.footage, self.text_encoder, self.latent_encoder, cache.needs)
 
     @cached_property
     def store(self) -> Store:
@@ -225,7 +191,7 @@ class Contents:
         configs = [part.config for part in self.items.parts]
         options = [claiming_options(config) for config in configs]
         further: list[Any] = [[config.csv_path for config in configs[1:]], options[1:]] if options[1:] else []
-        further += [*self._pictured, *(config.trigger_word for config in configs if config.trigger_word)]
+        further += [*pictured(self.dataset), *(config.trigger_word for config in configs if config.trigger_word)]
         table = str(as_place(str(configs[0].csv_path)).resolve())
         settings = [options[0], self.cache.needs, self.text_encoder, self.latent_encoder, *further]
         return table, value_digest([table, settings])[:16]
@@ -258,15 +224,7 @@ class Contents:
 
     @cached_property
     def inventory(self) -> Inventory:
-        if self._recorded:
-            return self._recorded
-        pictures = ((self.picture_key(clip, view), clip) for clip, view, _ in (self.views() if self._pictured else ()))
-        needed = {
-            "embeddings": _needed(self.text_keys().items()),
-            "latents": _needed((key, clip) for clip, _, key in self.views()),
-            "pictures": _needed(pictures),
-        }
-        return Inventory(self.footage, self.drawable, needed)
+        return self._recorded or self.keys.inventory()
 
     def claim(self) -> None:
         """Record the table and its entries, unless the cache has that record already."""
@@ -299,83 +257,23 @@ class Contents:
         if self.text_encoder and self.cache.needs.drops_captions:
             self.empty_text()
 
-    def is_within_record(self) -> bool:
-        """Whether other options than the recorded ones need no further entries. Clips of one size need the same."""
-        if not np.isin(self.drawable, self.inventory.drawable).all():
-            return False
-        keys: list[tuple[CacheKey | None, int]] = []
-        for clip, *_ in self.items.alike():
-            keys += [(self.latent_key(clip, view), clip) for view in self._views_of(clip)]
-            keys += [(self.text_key(caption), clip) for caption in _captions_of(self.items, clip)]
-        return bool(np.isin(_needed(keys).numbers, self.inventory.numbers()).all())
-
-    def text_key(self, caption: str) -> CacheKey:
-        return self.cache.text_key(caption, self.text_encoder)
-
-    def text_keys(self) -> dict[CacheKey, int]:
-        """Return each with one of its clips, or with -1."""
-        if not self.text_encoder:
-            return {}
-        empty = {"": -1} if self.cache.needs.drops_captions else {}
-        return {self.text_key(caption): clip for caption, clip in (empty | distinct_captions(self.items)).items()}
-
-    @cached_property
-    def _pictured(self) -> list[str]:
-        """The companions that no encoder can stand in for, so that their pixels are stored."""
-        return [name for name, each in self.dataset.companions.items() if not each.is_cached]
-
-    def _key(self, kind: str, clip: int, view: View, encoder: str, cached: bool) -> CacheKey | None:
-        fields: tuple = (view.shape, view.start, view.stride, view.transform, view.backend)
-        if clip in self.dataset.cuts:
-            fields = (*fields, view.fps, self.dataset.cuts[clip])
-        elif view.fps:
-            fields = (*fields, view.fps)
-        if view.source_fps:
-            fields = (*fields, "source_fps", view.source_fps)
-        # An entry without them may hold the pixels as they are stored.
-        fields = (*fields, *self.footage.corrections.get(clip, ()))
-        for name, each in self.dataset.companions.items():
-            if each.is_cached == cached:
-                fields = (*fields, name, self.footage.digest(name, clip) if each.clips.names[clip] else "white")
-        digest = self.footage.digest(CLIPS, clip)
-        return CacheKey(kind, digest, encoder, fields) if digest else None
-
-    def latent_key(self, clip: int, view: View) -> CacheKey | None:
-        return self._key("latent", clip, view, self.latent_encoder, cached=True)
-
-    def picture_key(self, clip: int, view: View) -> CacheKey | None:
-        return self._key("pictures", clip, view, "", cached=False) if self._pictured else None
-
-    def _views_of(self, clip: int) -> list[View]:
-        """Of a clip that can be drawn."""
-        kind = (self.dataset.part_number(clip), self.dataset.sizes[clip].tobytes())
-        if kind not in self._views:
-            config, windows = self.dataset.options_of(clip, self.config), self.items.windows(clip)
-            self._views[kind] = [view_of(config, shape, start, config.frame_stride) for shape, start in windows]
-        return self._views[kind]
-
-    def views(self) -> Iterator[tuple[int, View, CacheKey | None]]:
-        for clip in self.drawable.tolist() if self.latent_encoder else []:
-            for view in self._views_of(clip):
-                yield clip, view, self.latent_key(clip, view)
-
     def stale(self, kind: str, clips: list[int]) -> UserError:
         names = listing([repr(self.dataset.name(clip)) for clip in clips], 5)
         return UserError(f"In the cache {self.files}, the {kind} of {names} are missing, stale or damaged.", REFILL)
 
     def empty_text(self) -> np.ndarray:
-        if not (entry := self.store.read(self.text_key(""))):
+        if not (entry := self.store.read(self.keys.text_key(""))):
             raise UserError(f"The cache {self.files} lacks the empty caption, for class_dropout_prob.", REFILL)
         return entry.values
 
     def text(self, clip: int, caption: str) -> np.ndarray:
-        entry = self.store.read(self.text_key(caption))
+        entry = self.store.read(self.keys.text_key(caption))
         if entry is None:
             raise self.stale("embeddings", [clip])
         return entry.values
 
     def window(self, clip: int, view: View) -> Window | BadClip:
-        key = self.latent_key(clip, view)
+        key = self.keys.latent_key(clip, view)
         if key is None:
             return BadClip(self.dataset.name(clip), UNREADABLE)
         entry = self.store.read(key)
@@ -386,7 +284,7 @@ class Contents:
         return Window(entry.values, **entry.facts, conditions=entry.extras)
 
     def pictures(self, clip: int, view: View) -> dict[str, np.ndarray]:
-        if (key := self.picture_key(clip, view)) is None:
+        if (key := self.keys.picture_key(clip, view)) is None:
             return {}
         if (entry := self.store.read(key)) is None:
             raise self.stale("pictures", [clip])

@@ -11,8 +11,8 @@ import numpy as np
 from mindone_opensora.base.places import as_place
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.section import Trait
-from mindone_opensora.data.cache_claims import ENTRY_KINDS, Arrays, Claim
-from mindone_opensora.data.cache_footage import CLIPS, Footage
+from mindone_opensora.data.cache.claims import ENTRY_KINDS, Arrays, Claim
+from mindone_opensora.data.cache.footage import CLIPS, Footage
 from mindone_opensora.data.columns import Details, Directions
 from mindone_opensora.data.dataset import Companion, Dataset, Part
 from mindone_opensora.data.inspection import part_settings

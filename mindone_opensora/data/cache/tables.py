@@ -10,11 +10,12 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig
 from mindone_opensora.config.load import Layer, flat_settings, resolve
 from mindone_opensora.config.schema import TrainConfig
-from mindone_opensora.data.cache import REFILL, WITHOUT_FOOTAGE, Cache, Contents, TextNeeds, claiming_options
-from mindone_opensora.data.cache_claims import Claim, all_claims, arrays_of
+from mindone_opensora.data.cache import REFILL, WITHOUT_FOOTAGE, Cache, Contents, claiming_options
+from mindone_opensora.data.cache.claims import Claim, all_claims, arrays_of
+from mindone_opensora.data.cache.keys import TextNeeds
+from mindone_opensora.data.cache.recorded import RecordedDataset, from_arrays, reading_options
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.losses import load_training_set
-from mindone_opensora.data.recorded import RecordedDataset, from_arrays, reading_options
 from mindone_opensora.data.table import table_exists
 from mindone_opensora.data.text_files import printable
 
@@ -107,7 +108,7 @@ def _open_recorded(cache: Cache, config: DataConfig) -> RecordedDataset:
             with doing(f"Reading the table in {cache.files}"), arrays_of(cache.files, claim) as arrays:
                 dataset = from_arrays(arrays, claim, config)
             differences = [text for pair in zip(windows, claim.windows, strict=True) for text in _differences(*pair)]
-            if not differences or Contents(cache, dataset, config).is_within_record():
+            if not differences or Contents(cache, dataset, config).keys.are_within(dataset.inventory):
                 when = f"{datetime.fromtimestamp(claim.written):%Y-%m-%d %H:%M}"
                 log.info("Training on %s as the cache recorded it on %s.", printable(claim.table), when)
                 return dataset
