@@ -4,14 +4,18 @@ import itertools
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mindone_opensora.base import remote
+from mindone_opensora.data.cache import Cache, store
+from mindone_opensora.data.cache.entries import CacheKey, Entry
 from mindone_opensora.data.cache.files import CacheFiles
 from mindone_opensora.training.loop import Trainer
 from tests.distributed.jobs import STEPS, assert_identical
 from tests.made_clips import write_table
 from tests.object_storage import KEY, SECRET
+from tests.unit.test_data_cache import Project
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +57,15 @@ def test_the_run_is_the_same_from_a_copy_and_from_a_storage_server_that_restarts
 
     error = script("train", TRAINING, *given[2:4], *alone[:2], "--output_path", tmp_path / "none", status=2).err
     assert "table.csv does not exist" in error
+
+
+def test_a_shard_that_a_killed_job_never_uploaded_is_not_encoded_again(storage, tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    project.cache = Cache(storage.new_folder())
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "_publish", lambda *_: None)
+        assert project.fill() == (3, 3)
+    with store.ShardWriter(project.cache.files) as living:
+        living.write(CacheKey("text", "of another job", "t5"), Entry(np.ones(4), {}))
+        assert project.fill() == (0, 0) and len(project.cache.files.sizes("shards")) == 2
+    project.check()

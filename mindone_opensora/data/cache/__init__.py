@@ -1,4 +1,4 @@
-"""The cache of prompt embeddings and VAE posteriors, and what a data set needs from it."""
+"""The cache of prompt embeddings and VAE posteriors, and what a table needs from it."""
 
 import hashlib
 import json

@@ -89,7 +89,7 @@ def arrays_of(files: CacheFiles, claim: Claim) -> Iterator[Arrays]:
 
 def predates_claims(files: CacheFiles) -> bool:
     """Whether a release that kept no claims has filled this cache."""
-    is_filled = any(files.read(f"{kind}.json") for kind in ("text", "latent"))
+    is_filled = any(files.sizes(kind) for kind in ("text", "latent"))
     return files.read(_UNCLAIMED) is not None or (is_filled and not files.sizes(_CLAIMS))
 
 

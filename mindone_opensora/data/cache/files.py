@@ -67,14 +67,6 @@ class CacheFiles:
                 "Check its path, make room, and run `cache` again to continue.",
             ) from error
 
-    def publish(self, name: str) -> None:
-        """Put a file that was written to `on_disk` into its place."""
-        if self.is_remote:
-            try:
-                remote.upload(self.on_disk / name, self / name)
-            finally:
-                (self.on_disk / name).unlink(missing_ok=True)
-
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a path to write to. The file appears whole or not at all."""

@@ -14,7 +14,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.cache import REFILL, UNREADABLE, Cache, Contents, Encoder
 from mindone_opensora.data.cache.entries import CacheKey, Entry
 from mindone_opensora.data.cache.footage import Survey
-from mindone_opensora.data.cache.store import ShardWriter, Store
+from mindone_opensora.data.cache.store import ShardWriter, Store, publish_leftovers
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.text_files import printable
 from mindone_opensora.data.windows import View, read_window
@@ -173,6 +173,7 @@ def fill_cache(
         for kind, encoder in (("text", text), ("latent", video)):
             if encoder:
                 cache.record_encoder(kind, encoder)
+    publish_leftovers(cache.files)
     with contents.store.writer() as writer:
         filling = _Filling(contents, writer, rank, ranks, verifies)
         if text:

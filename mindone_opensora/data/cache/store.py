@@ -4,16 +4,19 @@
 only grow, so a kill tears at most the last entry. Format 1 had a file for each entry, and those are read too.
 """
 
+import fcntl
 import re
 import threading
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from mindone_opensora.base import remote
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import flush_to_disk
 from mindone_opensora.data.cache.entries import CacheKey, Entry, Packed, number_of, pack, unpack
@@ -21,18 +24,36 @@ from mindone_opensora.data.cache.files import CacheFiles
 
 SHARDS = "shards"
 SHARD_BYTES = 16 << 30  # so that a million clips of 480p make about a thousand files
-REMOTE_SHARD_BYTES = 2 << 30  # each rank keeps one on its disk until it is full, and a kill loses that one
+REMOTE_SHARD_BYTES = 2 << 30  # each rank keeps one on its disk until it is full
 _HEADING, _VERSION = b"cache shard ", b"0002"
 _ROW = np.dtype([("number", "<u8"), ("start", "<u8"), ("length", "<u8"), ("is_rounded", "?"), ("is_failure", "?")])
 _LOOSE = re.compile(r"(?:text|latent)/[0-9a-f]{2}/([0-9a-f]{64})\.safetensors")
 _READERS = 8
 
 
+def _publish(files: CacheFiles, index: Path) -> None:
+    """Put a finished shard into its place. The index goes last, so that it names no entry that is not there."""
+    paths = (index.with_suffix(".data"), index)
+    for path in paths:
+        flush_to_disk(path)
+        if files.is_remote:
+            remote.upload(path, files / f"{SHARDS}/{path.name}")
+    for path in reversed(paths) if files.is_remote else ():
+        path.unlink()
+
+
+def publish_leftovers(files: CacheFiles) -> None:
+    """Upload the shards that killed jobs left on this host. A living writer holds the lock of its index."""
+    for path in sorted((files.on_disk / SHARDS).glob("*.index")) if files.is_remote else ():
+        with files.changing(), suppress(BlockingIOError, FileNotFoundError), path.open("r+b") as index:
+            fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _publish(files, path)
+
+
 class ShardWriter:
     def __init__(self, files: CacheFiles, may_round: bool = False) -> None:
         self._files, self._may_round = files, may_round
         self._limit = REMOTE_SHARD_BYTES if files.is_remote else SHARD_BYTES
-        self._open = ExitStack()
         self._shard: tuple[BinaryIO, BinaryIO] | None = None
 
     def __enter__(self) -> "ShardWriter":
@@ -42,24 +63,19 @@ class ShardWriter:
         self._finish()
 
     def _begin(self) -> tuple[BinaryIO, BinaryIO]:
-        stem = f"{SHARDS}/{uuid.uuid4().hex}"
-        (self._files.on_disk / SHARDS).mkdir(parents=True, exist_ok=True)
-        # They close in the other order, so that no index is published before its entries.
-        index, data = self._new_file(f"{stem}.index"), self._new_file(f"{stem}.data")
+        path = self._files.on_disk / SHARDS / f"{uuid.uuid4().hex}.index"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        index = path.open("xb")
+        if self._files.is_remote:
+            fcntl.flock(index, fcntl.LOCK_EX)
         index.write(_HEADING + _VERSION)
-        return data, index
-
-    def _new_file(self, name: str) -> BinaryIO:
-        path = self._files.on_disk / name
-        file = path.open("xb")
-        self._open.callback(self._files.publish, name)
-        self._open.callback(flush_to_disk, path)
-        return self._open.enter_context(file)
+        return path.with_suffix(".data").open("xb"), index
 
     def _finish(self) -> None:
-        self._shard = None
-        with self._files.changing():
-            self._open.close()
+        if self._shard:
+            (data, index), self._shard = self._shard, None
+            with self._files.changing(), data, index:
+                _publish(self._files, Path(index.name))
 
     def write(self, key: CacheKey, entry: Entry) -> None:
         self.append(key.number, pack(key, entry, self._may_round))
