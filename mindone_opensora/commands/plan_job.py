@@ -32,10 +32,11 @@ def _views(items: Items) -> Counter[Shape]:
 
 def _cache_bytes(model: DiffusionModel, items: Items, has_latents: bool) -> int:
     space, most = model.vae.space, model.architecture.model_max_length
-    size = 0
+    size, of_a_float = 0, 2 if items.config.cache_dtype == "half" else 4
     for shape, count in _views(items).items() if has_latents else ():
-        moments = 4 * 2 * space.channels * math.prod(space.latent_size(*shape))  # the mean and the deviation
-        size += count * (moments + sum(each.encoded_bytes(BatchShape(1, *shape)) for each in model.conditions))
+        moments = of_a_float * 2 * space.channels * math.prod(space.latent_size(*shape))  # the mean and the deviation
+        given = sum(each.encoded_bytes(BatchShape(1, *shape), of_a_float) for each in model.conditions)
+        size += count * (moments + given)
     captions = distinct_captions(items)
     if model.text.settings.get("attends_to_padding"):
         tokens = most * len(captions)
@@ -43,7 +44,7 @@ def _cache_bytes(model: DiffusionModel, items: Items, has_latents: bool) -> int:
         tokens = sum(
             min(len(caption.encode(errors="replace")) // _CHARACTERS_IN_A_TOKEN + 1, most) for caption in captions
         )
-    return size + 4 * tokens * model.architecture.caption_channels
+    return size + of_a_float * tokens * model.architecture.caption_channels
 
 
 def _epoch_seconds(summary: dict[str, Any], times: DenoiserTime, setup: Setup, replicas: int) -> float:

@@ -161,10 +161,10 @@ class ControlVideo(ContinuingCondition):
             _REFERENCES: (shape.samples, channels, self.most_references, *size),
         }
 
-    def encoded_bytes(self, shape: BatchShape) -> int:
+    def encoded_bytes(self, shape: BatchShape, of_a_float: int) -> int:
         values = {name: math.prod(size) for name, size in self.encoded_shapes(shape).items()}
         controls = 1 if self._makes_none else len(self.made)
-        return controls * (4 * values[_LATENTS] + values[_MASKS]) + 4 * values[_REFERENCES]
+        return controls * (of_a_float * values[_LATENTS] + values[_MASKS]) + of_a_float * values[_REFERENCES]
 
     def pictures(self, encoded: Batch, frames: int, number: int) -> list[np.ndarray]:
         """The control, its mask and the references. Samples take turns in showing their made controls."""

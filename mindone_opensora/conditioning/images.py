@@ -81,7 +81,7 @@ def _listed_image(view: View) -> View:
 
 
 class NoisedImage(StartImage):
-    """The input `image` is one latent frame. Training noises its pixels, so no cache can hold it."""
+    """The input `image` is one latent frame. Training noises its pixels, so a cache holds those."""
 
     runs_the_vae = True
 
@@ -108,6 +108,9 @@ class NoisedImage(StartImage):
 
     def made_up_companions(self, shape: BatchShape, pixels_of: Callable[[BatchShape], np.ndarray]) -> Batch:
         return {"start_image": pixels_of(shape._replace(frames=1))}
+
+    def encoded_bytes(self, shape: BatchShape, of_a_float: int) -> int:
+        return 3 * shape.samples * shape.height * shape.width
 
     def for_training(self, given: Batch, drawn: Batch, rng: np.random.Generator) -> Batch:
         images = normalise(given["start_image"] if "start_image" in given else given["pixels"][:, :1])

@@ -59,8 +59,8 @@ class Condition:
     def encoded_shapes(self, shape: BatchShape) -> dict[str, tuple[int, ...]]:
         return {}
 
-    def encoded_bytes(self, shape: BatchShape) -> int:
-        return 4 * sum(map(math.prod, self.encoded_shapes(shape).values()))
+    def encoded_bytes(self, shape: BatchShape, of_a_float: int) -> int:
+        return of_a_float * sum(map(math.prod, self.encoded_shapes(shape).values()))
 
     def pictures(self, encoded: Batch, frames: int, number: int) -> list[np.ndarray]:
         """Return clips that show what the cache holds of one sample, to stand beside that sample's own."""

@@ -224,6 +224,6 @@ def test_plan_takes_the_job_from_the_table(script, tmp_path):
     )
     assert job["checkpoint_bytes"] == pytest.approx(16 * 1.21e9, 0.03)
     windows = 2  # of 51 frames, which cover 60
-    assert job["estimated_cache_bytes"] == pytest.approx(64 * 4 * (windows * 8 * 15 * 30 * 53 + 5 * 4096), 0.02)
+    assert job["estimated_cache_bytes"] == pytest.approx(64 * 2 * (windows * 8 * 15 * 30 * 53 + 5 * 4096), 0.02)
     assert "absent.csv" in script("plan", f"{line} --csv_path absent.csv").err
     assert "card-hours" in script("plan", f"{line} --csv_path", tmp_path / "t.csv").out

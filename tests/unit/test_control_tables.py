@@ -175,4 +175,4 @@ def test_plan_counts_a_tables_references_and_made_controls(tmp_path, script):
     )
     windows, latents = 2, 3 * 60 * 104
     assert made[0] == given[0] < with_three[0] - 1
-    assert made[1] - given[1] == windows * 4 * latents * (32 * 4 + 64)
+    assert made[1] - given[1] == windows * 4 * latents * (32 * 2 + 64)
