@@ -18,7 +18,7 @@ from mindone_opensora.training import checkpoint, saving, snapshot
 from mindone_opensora.training.metrics import FILE, read_metrics
 from mindone_opensora.training.saving import Saver, State
 from mindone_opensora.weights import run
-from tests.plain_runs import results, saved_steps, train_plainly
+from tests.plain_runs import HELD_OUT_LOSSES, results, saved_steps, train_plainly
 
 HANG_SECONDS = 60  # only so that a deadlock ends
 FULL = OSError(28, "No space left on device")
@@ -203,7 +203,7 @@ def test_a_second_ctrl_c_gives_the_save_up(tmp_path, disk):
         saver.save({"step": 1}, {"net": Step()}, keep=1)
         threading.Thread(target=lambda: saver._given_up.wait(HANG_SECONDS) and disk.answers.set()).start()
         raise KeyboardInterrupt
-    assert not saved_steps(tmp_path)
+    assert not any(tmp_path.rglob("*.safetensors"))
 
 
 @pytest.fixture
@@ -222,9 +222,11 @@ def slowest_disk(disk, monkeypatch):
 VALIDATED = {"val_csv_path": "held-out.csv", "val_steps": 2, "train_steps": 8, "ckpt_max_keep": 1}
 
 
-def test_a_worse_validation_does_not_beat_a_best_one_that_is_still_being_written(tmp_path, slowest_disk):
+@pytest.mark.usefixtures("slowest_disk")
+def test_a_worse_validation_does_not_beat_a_best_one_that_is_still_being_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(HELD_OUT_LOSSES, 2, 1.0)
     train_plainly(tmp_path / "run", **VALIDATED)
-    assert results(tmp_path / "run")["best"][1] == "step-00000006" and saved_steps(tmp_path / "run") == [6, 8]
+    assert results(tmp_path / "run")["best"][1] == "step-00000002" and saved_steps(tmp_path / "run") == [2, 8]
 
 
 @pytest.mark.parametrize(
