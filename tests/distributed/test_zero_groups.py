@@ -20,12 +20,11 @@ LAYER = {"one_layer": True, "gradient_accumulation_steps": 2}
 ALONE = LAYER | {"gradient_accumulation_steps": 8}
 VALIDATED = {"val_csv_path": str(TABLE), "val_steps": 2, "val_batches": 1, "ckpt_max_keep": 9}
 VARIANTS = {
-    "stage1": GROUPS | {"zero_stage": 1},
     "stage2": GROUPS | {"zero_stage": 2},
     "stage3": GROUPS | {"zero_stage": 3} | VALIDATED,
     "offloaded": GROUPS | {"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True},
-    "groups-of-one": {"zero_group_size": 1, "zero_stage": 3},
 }
+FURTHER = {"stage1": GROUPS | {"zero_stage": 1}, "groups-of-one": {"zero_group_size": 1, "zero_stage": 3}}
 
 
 def midway(folder):
@@ -40,13 +39,22 @@ def alone(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def grouped(tmp_path_factory, alone):
+def grouped(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("grouped"))
     for name, settings in VARIANTS.items():
         job.train(name, **LAYER, **settings)
     job.train("continued", resume=midway(job.folder / "stage3"), **LAYER, **VARIANTS["stage3"])
+    with two_hosts() as hosts:
+        return job.run(on_hosts(hosts, 2))
+
+
+@pytest.fixture(scope="module")
+def further(tmp_path_factory, alone, grouped):
+    job = Job(tmp_path_factory.mktemp("further"))
+    for name, settings in FURTHER.items():
+        job.train(name, **LAYER, **settings)
     job.train("from-alone", resume=midway(alone), **LAYER, **GROUPS, zero_stage=3)
-    job.train("one-group", resume=midway(job.folder / "stage3"), **LAYER, zero_stage=3)
+    job.train("one-group", resume=midway(grouped / "stage3"), **LAYER, zero_stage=3)
     fault = {"kind": "infinite_batch", "rank": 3, "at": [3]}
     job.train("skip", fault, **LAYER, **VARIANTS["stage2"])
     with two_hosts() as hosts:
@@ -85,18 +93,22 @@ def test_it_resumes_bit_for_bit(grouped):
     assert_identical(grouped / "continued", grouped / "stage3", first=MIDWAY + 1)
 
 
-def test_a_resume_may_change_the_groups_and_the_ranks(grouped, alone, tmp_path):
+@pytest.mark.long
+def test_a_resume_may_change_the_groups_and_the_ranks(grouped, further, alone, tmp_path):
     job = Job(tmp_path)
     job.train("to-alone", resume=midway(grouped / "stage3"), **ALONE)
-    for folder in (job.run(jobs.alone) / "to-alone", grouped / "from-alone", grouped / "one-group"):
+    for folder in (job.run(jobs.alone) / "to-alone", further / "from-alone", further / "one-group"):
         assert_equivalent(folder, alone, first=MIDWAY + 1)
-    assert "zero_group_size was 2 and is None" in grouped.said("one-group")
+    assert "zero_group_size was 2 and is None" in further.said("one-group")
 
 
-def test_an_overflow_on_one_host_makes_both_skip_the_update(grouped):
-    assert [bool(each) for each in jobs.logged(grouped / "skip", "skipped")] == [False, True, False, False, False]
+@pytest.mark.long
+def test_an_overflow_on_one_host_makes_both_skip_the_update(further):
+    assert [bool(each) for each in jobs.logged(further / "skip", "skipped")] == [False, True, False, False, False]
 
 
-def test_it_says_that_stage_1_has_nothing_to_keep_in_a_group(grouped):
-    assert "zero_group_size has no effect" in grouped.said("stage1")
-    assert "no effect" not in grouped.said("stage2")
+@pytest.mark.long
+@pytest.mark.parametrize("variant", FURTHER)
+def test_groups_that_split_nothing_make_the_same_run_and_stage_1_says_so(further, alone, variant):
+    assert_equivalent(further / variant, alone)
+    assert ("zero_group_size has no effect" in further.said(variant)) == (variant == "stage1")
