@@ -99,7 +99,9 @@ def test_an_upload_that_fails_leaves_the_old_object(stored, proxy, monkeypatch, 
     assert remote.read_bytes(stored) == DATA
     proxy.fault = lambda *_: None
     remote.upload(tmp_path / "a", stored)
-    assert remote.status(stored).size == 101 << 20
+    (listed,) = dict(remote.listed(stored.rpartition("/")[0])).values()
+    assert listed == remote.status(stored) and listed.size == 101 << 20
+    assert remote.read_range(stored, 1, 3, listed.stamp) == DATA[1:4]
 
 
 def test_a_restart_is_waited_out_aloud(stored, storage, monkeypatch, caplog):

@@ -18,7 +18,7 @@ from mindone_opensora.data.loss_masks import loss_masks
 from mindone_opensora.data.table import read_table, table_exists
 from tests.made_clips import numbered_frames, write_video
 from tests.made_shards import pack, write_tar
-from tests.unit.test_datasets import fill_folder
+from tests.unit.test_datasets import fill_folder, filled
 from tests.unit.test_loss_masks import batch_of, save_mask
 from tests.unit.test_shards import SIZE, first_epoch
 
@@ -95,6 +95,12 @@ def test_datasets_and_their_masks_may_lie_in_different_places(places):
     assert not batch.failures and (batch.conditions["loss_mask"][..., 0] == 0).mean() == 0.25
 
 
+def test_a_cache_that_is_filled_from_shards_in_a_bucket_serves_their_folder(places, tmp_path):
+    disk, bucket = places
+    written = [filled(DataConfig(csv_path=path, **SIZE), tmp_path) for path in (f"{bucket}/shards", f"{disk}/clips")]
+    assert written[0][0] == 3 and written[0][1] > 3 and written[1] == (0, 0)
+
+
 def test_only_what_lies_under_the_named_folder_is_opened(places, proxy, storage, tmp_path, script):
     disk, bucket = places
     inside = storage.new_folder()
@@ -146,6 +152,7 @@ def test_a_folders_captions_and_sizes_are_remembered_until_they_change(storage, 
     before = load_dataset(data)
     proxy.requests.clear()
     assert load_dataset(data).digest == before.digest and len(proxy.requests) < 15
+    assert before.stamps(range(30)) == list(map(before.stamp, range(30)))
     (tmp_path / "new").write_text("changed")
     remote.upload(tmp_path / "new", f"{data.csv_path}/0.txt")
     remote.upload(write_video(tmp_path / "new.mp4", numbered_frames(6)), f"{data.csv_path}/0.png")

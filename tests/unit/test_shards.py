@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mindone_opensora import UserError
-from mindone_opensora.base import local_cache, tar_index
+from mindone_opensora.base import local_cache, stored_files, tar_index
 from mindone_opensora.config.data import DataConfig
 from mindone_opensora.data.controls import control_files
 from mindone_opensora.data.inspection import load_dataset
@@ -52,11 +52,13 @@ def first_epoch(csv_path, **settings):
         return dataset, [(each.captions, each.pixels.tobytes(), each.failures) for each in loader.load(planned)]
 
 
-def test_shards_give_the_batches_and_digests_of_their_folder(tmp_path):
+def test_shards_give_the_batches_and_digests_of_their_folder(tmp_path, monkeypatch):
     fill_folder(tmp_path / "clips", [9, 11, 30, 7, 14], "clip {}")
     (loose, expected), (packed, found) = map(first_epoch, ("clips", pack("clips", tmp_path, 2)))
     assert found == expected and len(found) == 5
     assert packed.names[2:4] == ["part-001.tar/2.mp4", "part-001.tar/3.mp4"]
+    monkeypatch.setattr(stored_files, "_BLOCK", 500)
+    monkeypatch.setenv(local_cache.FOLDER, str(tmp_path / "empty"))
     digests = list(map(packed.content_digest, range(5)))
     assert digests == list(map(loose.content_digest, range(5))) and len(set(digests)) == 5
     assert packed.stamps(range(5)) == list(map(packed.stamp, range(5))) and all(packed.stamps(range(5)))
