@@ -157,6 +157,19 @@ def test_no_attempt_begins_before_a_host_that_was_cut_off_has_ended_the_last(lau
     assert cluster.restarts()
 
 
+@pytest.mark.parametrize("aftermath", [{}, {"is_gone": True, "was_asked_to_stop": True}])
+def test_a_hang_or_mindspores_sigterm_after_a_short_outage_brings_a_restart_every_time(aftermath):
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.works(2, expected_seconds=None)
+        cluster.run(2)
+        cluster.cut_off = {1}
+        assert cluster.run(50) is None
+        cluster.cut_off = set()
+        cluster.set(2, **aftermath)
+        assert cluster.run(70) is not None and cluster.restarts()
+
+
 def test_a_node_that_stays_away_ends_the_job_and_a_new_one_may_take_its_place():
     for is_replaced in (False, True):
         cluster = Cluster()

@@ -93,13 +93,15 @@ class Hub:
                 return False
             self._fail(Failure(f"Node {report.node} has been started anew."))
         self._nodes[report.node], self._heard_at[report.node] = report, self._now
-        self._is_stopping |= report.is_stopping or report.status in _STOPPED  # mpirun's is that of the first to end
+        was_signalled = report.status in _STOPPED  # mpirun's status is that of the first rank to end
+        self._is_stopping |= report.is_stopping or (was_signalled and not self.attempt.roll.had_outage)
         return True
 
     def _hear_rank(self, report: RankReport) -> bool:
         if all(node.node_id != report.node_id for node in self._nodes.values()):
             return False
         if report.attempt == self.attempt.number:
+            report.was_asked_to_stop &= not self.attempt.roll.had_outage
             self.attempt.roll.hear(report)
             # When one rank ends, mpirun at once sends the others the signal that would ask them to stop.
             may_follow = self.rules.launcher == "mpirun" and report.was_asked_to_stop and not report.pulse.outcome
@@ -114,7 +116,7 @@ class Hub:
         """The first failure is the cause, unless word of a user's mistake has only been slower than its effects."""
         attempt, first = self.attempt, self.attempt.failure
         if attempt.action == "run":
-            attempt.failure = failure
+            attempt.failure = failure._replace(likeness=None) if attempt.roll.had_outage else failure
             self._is_stopping |= failure.is_a_stop
             self._turn_to("wait")
         elif failure.would_repeat and first and first.likeness and not first.stacks and attempt.action != "leave":
@@ -136,7 +138,9 @@ class Hub:
         asked = [report for report in roll.reports if report.was_asked_to_stop]
         attempt.asked_seconds += seconds * bool(asked)
         self._is_stopping |= attempt.asked_seconds > _SHORT_WAIT or (bool(asked) and rules.launcher == "msrun")
-        if rules.stuck_after and (failure := verdict.judge(roll.ranks.values(), rules.ranks, rules.stuck_after)):
+        failure = verdict.judge(roll.ranks.values(), rules.ranks, rules.stuck_after)
+        failure = failure or verdict.judge_after_outage(roll.living, roll.since_outage, rules.stuck_after)
+        if failure and rules.stuck_after:
             self._fail(failure)
         elif failed := [node for node, status in statuses.items() if status]:
             attempt.broken_seconds += seconds

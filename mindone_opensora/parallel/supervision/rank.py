@@ -27,7 +27,8 @@ def start_watcher() -> None:
     if not contact or os.environ.get(pulse.FOLDER_VARIABLE):
         return
     if contact.stuck_after:
-        os.environ.setdefault("MS_NODE_TIMEOUT", str(max(_SCHEDULER_PATIENCE * contact.stuck_after, 300)))
+        for name in ("MS_NODE_TIMEOUT", "MS_HEARTBEAT_RETRY_TIMEOUT"):  # for a rank, and a rank's for the scheduler
+            os.environ.setdefault(name, str(max(_SCHEDULER_PATIENCE * contact.stuck_after, 300)))
     rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("MS_NODE_ID")
     if os.environ.get("MS_ROLE") == "MS_SCHED" or not rank:
         return

@@ -1,6 +1,7 @@
 """The newest report on each rank of an attempt, and for how long each has been stopped or out of reach."""
 
 import logging
+import math
 from collections.abc import Collection
 
 from mindone_opensora.base.errors import listing
@@ -20,6 +21,7 @@ class Roll:
         self._unheard_seconds: dict[int, float] = {}
         self._stepping_seconds = self._told_of_wait = 0.0
         self._has_counted = False
+        self.since_outage = math.inf  # seconds since a host was last out of reach
 
     @property
     def reports(self) -> list[RankReport]:
@@ -32,6 +34,11 @@ class Roll:
     @property
     def heard(self) -> list[RankReport]:
         return [report for report in self.living if self._unheard_seconds[report.rank] < SILENT_SECONDS]
+
+    @property
+    def had_outage(self) -> bool:
+        """Lately. MindSpore may then end ranks by SIGTERM, or leave them waiting for good."""
+        return self.since_outage < 10 * max(self.stuck_after, _MINUTE)
 
     def hear(self, report: RankReport) -> None:
         self.ranks.setdefault(report.rank, Seen(report)).report = report
@@ -49,6 +56,8 @@ class Roll:
             )
             seen.lost_seconds = 0 if is_reachable else seen.lost_seconds + counted
             seen.stopped_seconds = seen.stopped_seconds + counted if seen.report.is_stopped else 0
+        is_out = any(self.ranks[report.rank].lost_seconds > 2 * SILENT_SECONDS for report in self.living)
+        self.since_outage = 0 if is_out else self.since_outage + seconds
         self._stepping_seconds += seconds * any(
             seen.report.pulse.usual_seconds is not None for seen in self.ranks.values()
         )

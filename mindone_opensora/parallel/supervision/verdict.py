@@ -115,6 +115,15 @@ def judge(ranks: Collection[Seen], count: int, stuck_after: int) -> Failure | No
     return Failure(text, "all wait", (reports[0].rank,))
 
 
+def judge_after_outage(reports: Collection[RankReport], seconds: float, stuck_after: int) -> Failure | None:
+    """Contact has been back for so many `seconds`. A step of unknown length is now no excuse."""
+    if reports and seconds >= stuck_after:
+        in_steps = all(report.pulse.usual_seconds is not None and not report.work for report in reports)
+        if in_steps and all(report.quiet_seconds > seconds for report in reports):
+            return Failure(f"A host was out of reach, and no rank has moved in the {seconds:.0f} s since it returned.")
+    return None
+
+
 def failure_of(report: RankReport) -> Failure | None:
     """Of a rank that has ended."""
     pulse, name = report.pulse, named([report])
