@@ -1,15 +1,20 @@
-"""The command line, in which the last rank meets a mishap: `mishaps.py FOLDER ATTEMPT:STEP:NAME,... COMMAND ...`."""
+"""The command line, in which the last rank meets a mishap: `mishaps.py FOLDER ATTEMPT:STEP:NAME,... COMMAND ...`.
+
+A step of `sample` is one of that rank's samples.
+"""
 
 import ctypes
 import os
 import signal
 import sys
 import time
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
 from mindone_opensora.cli.main import main
 from mindone_opensora.parallel.supervision.messages import Contact
+from mindone_opensora.sampling.generation import Generation
 from mindone_opensora.training.loop import Trainer
 from mindone_opensora.training.step import TrainStep
 from mindone_opensora.weights.run import list_checkpoints
@@ -33,12 +38,12 @@ def hang_in_native_code(_):
         ctypes.PyDLL(None).pause()  # with Python's lock held
 
 
-def lose_the_link(folder):
-    while not (folder / "link-is-down").exists():
+def wait_for_the_test(folder):
+    while not (folder / "go-on").exists():
         time.sleep(0.05)
 
 
-MISHAPS = {each.__name__: each for each in (kill, freeze, spin_in_python, hang_in_native_code, lose_the_link)}
+MISHAPS = {each.__name__: each for each in (kill, freeze, spin_in_python, hang_in_native_code, wait_for_the_test)}
 
 
 def run(folder, plan, arguments):
@@ -61,7 +66,15 @@ def run(folder, plan, arguments):
             MISHAPS[name](folder)
         return accumulate(*arguments)
 
+    videos, samples = Generation.videos, count(1)
+
+    def sampling_after_the_mishap(*arguments):
+        if os.environ["MS_NODE_ID"] == "1" and (name := due.get(next(samples))):
+            MISHAPS[name](folder)
+        return videos(*arguments)
+
     with (
+        patch.object(Generation, "videos", sampling_after_the_mishap),
         patch.object(Trainer, "train_once", noting_the_trainer),
         patch.object(TrainStep, "accumulate", after_the_mishap),
     ):

@@ -1,7 +1,10 @@
 """On two hosts, under default limits, a job that meets a mishap ends in the undisturbed run's checksums."""
 
+import os
 import re
+import signal
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -39,10 +42,16 @@ def said(folder):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
+def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     with network.two_hosts() as hosts, started(network.on_hosts(hosts)(training(folder)), folder) as processes:
-        return result_of(processes, folder)
+        result_of(processes, folder)
+    return folder
+
+
+@pytest.fixture
+def undisturbed(trained):
+    return result_of([], trained)
 
 
 def wait_for_its_name(processes, folder, mishap):
@@ -54,9 +63,9 @@ def wait_for_its_name(processes, folder, mishap):
 
 
 def cut_the_link(hosts, processes, folder, seconds):
-    wait_until((folder / "lose_the_link.began").exists, processes, folder)
+    wait_until((folder / "wait_for_the_test.began").exists, processes, folder)
     hosts[1].set_link("down")
-    (folder / "link-is-down").touch()
+    (folder / "go-on").touch()
     time.sleep(seconds)
     hosts[1].set_link("up")
 
@@ -85,15 +94,42 @@ def test_a_rank_that_hangs_in_python_and_one_that_hangs_in_native_code(hosts, tm
 @pytest.mark.xdist_group("recovery-of-a-link")
 def test_a_link_that_is_down_for_a_minute(hosts, tmp_path, undisturbed):
     launch = network.on_hosts(hosts, options=RESTARTS)
-    with started(launch(training(tmp_path, "0:4:lose_the_link")), tmp_path) as processes:
+    with started(launch(training(tmp_path, "0:4:wait_for_the_test")), tmp_path) as processes:
         cut_the_link(hosts, processes, tmp_path, 60)
         assert result_of(processes, tmp_path) == undisturbed
+
+
+@pytest.mark.xdist_group("suspension")
+def test_a_job_that_is_suspended_as_a_whole_goes_on(hosts, tmp_path, undisturbed):
+    def send(number):
+        for process in hosts[0].processes() + hosts[1].processes():
+            with suppress(ProcessLookupError):
+                os.kill(process, number)
+
+    with started(network.on_hosts(hosts)(training(tmp_path, "0:4:wait_for_the_test")), tmp_path) as processes:
+        wait_until((tmp_path / "wait_for_the_test.began").exists, processes, tmp_path)
+        send(signal.SIGSTOP)
+        (tmp_path / "go-on").touch()
+        time.sleep(80)
+        send(signal.SIGCONT)
+        assert result_of(processes, tmp_path) == undisturbed
+
+
+@pytest.mark.xdist_group("recovery-of-ranks")
+def test_sampling_makes_the_rest_after_a_rank_is_killed(hosts, tmp_path, trained):
+    command = ["python", "-m", "tests.distributed.mishaps", str(tmp_path), "0:2:kill", "sample", "--device_target=CPU"]
+    command += [f"--ckpt_path={trained}/run", f"--output_path={tmp_path}/samples", "--sampling_steps=2"]
+    command += ["--image_size", "24", "24", "--num_frames=1", "--save_format=png", "--captions", *"abcd"]
+    with started(network.on_hosts(hosts, options=RESTARTS)(command), tmp_path) as processes:
+        assert not any(process.wait(HANG_SECONDS) for process in processes), output_of(tmp_path)
+    assert "Restart 1 of 3" in said(tmp_path) and "making the rest" in said(tmp_path)
+    assert len(list(tmp_path.glob("samples/*.png"))) == 4
 
 
 @pytest.mark.xdist_group("recovery-under-mpirun")
 def test_under_mpirun_a_longer_cut_and_a_killed_rank(hosts, tmp_path, undisturbed):
     launch = network.by_mpirun(hosts, tmp_path, RESTARTS)
-    with started(launch(training(tmp_path, "0:4:lose_the_link,1:6:kill")), tmp_path) as processes:
+    with started(launch(training(tmp_path, "0:4:wait_for_the_test,1:6:kill")), tmp_path) as processes:
         cut_the_link(hosts, processes, tmp_path, 90)
         assert result_of(processes, tmp_path) == undisturbed
     assert "Restart 2 of 3" in said(tmp_path) and "Restart 3" not in said(tmp_path)
