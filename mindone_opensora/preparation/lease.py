@@ -32,8 +32,8 @@ def holding(output: Path) -> Iterator[Callable[[], None]]:
 
     with lock_folder(output):
         try:
-            with doing(f"Waiting up to {LEASE_SECONDS:g} s to see whether the last job in {output} still runs"):
-                lease.acquire(timeout=1.2 * LEASE_SECONDS, poll_interval=LEASE_SECONDS / _RENEWALS)
+            with doing(f"Waiting a minute or so to see whether the last job in {output} still runs"):
+                lease.acquire(timeout=1.5 * LEASE_SECONDS, poll_interval=LEASE_SECONDS / _RENEWALS)
         except Timeout:
             raise UserError(f"Another job is writing to {output}.", "Stop it, or choose another output_path.") from None
         try:

@@ -182,6 +182,23 @@ def test_a_rank_that_fails_calls_the_others_off(tmp_path):
         assert not worker.is_alive()
 
 
+def test_a_long_stage_names_the_ranks_that_are_still_at_work(tmp_path, monkeypatch):
+    said = threading.Event()
+    monkeypatch.setattr(team, "_PROGRESS_SECONDS", 0)
+    expected = "Working: 1 of 2. At work: rank 0."
+    monkeypatch.setattr(team.log, "info", lambda text, *values: text % values == expected and said.set())
+    monkeypatch.setattr(contents, "stamp", lambda path: path.name == "quick" or said.wait(HANG_SECONDS))
+
+    def work(rank, gather):
+        ranks = team.Team(tmp_path, rank, gather)
+        if rank:
+            return ranks.follow()
+        with ranks.leading():
+            ranks.each("Working", contents._status, [tmp_path / "slow", tmp_path / "quick"])
+
+    assert on_ranks(2, work) == [None] * 2 and said.is_set()
+
+
 def test_the_limit_on_clips_holds_for_all_ranks_together(out, monkeypatch):
     monkeypatch.setattr(cutting, "MAX_CLIPS", 4)
     assert ["more than 4 clips" in str(error) for error in prepared(2, out)] == [True] * 2
