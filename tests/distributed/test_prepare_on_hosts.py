@@ -119,18 +119,17 @@ def test_after_a_host_is_killed_the_same_command_goes_on(folder, one_host, kille
 
 @pytest.mark.long
 @pytest.mark.xdist_group("prepare-restarts")
-@pytest.mark.parametrize("killed", [1])
-def test_with_max_restarts_a_host_that_was_killed_joins_again(folder, one_host, killed):
-    """A cluster starts that host's command again. The other host is left alone."""
+def test_with_max_restarts_a_second_host_that_was_killed_joins_again(folder, one_host):
+    """A cluster starts that host's command again. The first host is left alone."""
     (folder / "hold").touch()
     with two_hosts() as hosts:
         commands = on_hosts(hosts, options=RESTARTS)(command(folder))
         with started(commands, folder) as processes:
             done = wait_midway(processes, folder)
-            hosts[killed].kill_everything()
-            processes[killed].wait()
-            with started([commands[killed]], folder) as again:
-                ended = [process.wait(HANG_SECONDS) for process in (*again, processes[1 - killed])]
+            hosts[1].kill_everything()
+            processes[1].wait()
+            with started(commands[1:], folder) as again:
+                ended = [process.wait(HANG_SECONDS) for process in (*again, processes[0])]
     assert ended == [0, 0], output_of(folder)
     assert_finished(folder, one_host, done)
 

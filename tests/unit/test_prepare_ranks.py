@@ -29,7 +29,14 @@ HANG_SECONDS = 600  # only so that a deadlock ends
 
 
 @pytest.fixture(autouse=True)
-def frequent_meetings(monkeypatch):
+def ranks_as_threads(monkeypatch):
+    lock = threading.Lock()
+
+    def load(folder):  # NumPy parses a header with `ast`, which two threads of Python 3.11.7 cannot do at once
+        with lock:
+            return analysis.load(folder)
+
+    monkeypatch.setattr(cutting, "load", load)
     monkeypatch.setattr(team, "_MEETING_SECONDS", 0.02)
 
 
