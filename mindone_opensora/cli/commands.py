@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from mindone_opensora.base.addresses import is_address
 from mindone_opensora.base.errors import UserError
 from mindone_opensora.base.files import require_folder
 from mindone_opensora.base.host import without_collection
@@ -38,6 +39,13 @@ from mindone_opensora.config.section import Section
 from mindone_opensora.config.tools import DecodeConfig, DoctorConfig, EvaluateConfig, ReconstructConfig
 
 Command = Callable[[Parser, Sequence[str]], int | None]
+
+
+def _local_path(text: str) -> Path:
+    """An address is not shown, since it may hold credentials."""
+    if is_address(text):
+        raise UserError("An address stands where this command needs a local path.", "Copy or mount the files.")
+    return Path(text)
 
 
 def _require_folders(config: Section) -> None:
@@ -143,11 +151,11 @@ def reconstruct(parser: Parser, arguments: Sequence[str]) -> None:
 def report(parser: Parser, arguments: Sequence[str]) -> None:
     """Write one page about a run: loss, speed, validation, skipped clips and previews. Several are overlaid."""
     parser.add_argument(
-        "runs", nargs="+", metavar="OUT", type=Path, help="A run's output_path. It may still be training."
+        "runs", nargs="+", metavar="OUT", type=_local_path, help="A run's output_path. It may still be training."
     )
     parser.add_argument(
         "--output_path",
-        type=Path,
+        type=_local_path,
         metavar="FILE",
         help="By default OUT/report.html, or comparison.html in the first run.",
     )
@@ -166,7 +174,7 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
         "runs",
         nargs="+",
         metavar="RUN",
-        type=Path,
+        type=_local_path,
         help="A run's output_path, or one checkpoint; with int8 or sparsity, any model.",
     )
     config, others = parse_config(parser, arguments, lambda layers: EvaluateConfig)
@@ -179,7 +187,9 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
 
 def prepare(parser: Parser, arguments: Sequence[str]) -> None:
     """Turn raw videos and images into tables of captioned clips, cut at scene changes."""
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="Footage, subfolders included. It is only read.")
+    parser.add_argument(
+        "folder", metavar="FOLDER", type=_local_path, help="Footage, subfolders included. It is only read."
+    )
     parser.epilog = f"Given a training config, -c makes the clips suit its lengths and sizes.\n\n{parser.epilog}"
     training, arguments = split_training_config(arguments)
     config, others = parse_config(parser, arguments, lambda layers: PrepareConfig)
@@ -248,8 +258,10 @@ def download(parser: Parser, arguments: Sequence[str]) -> None:
 def convert(parser: Parser, arguments: Sequence[str]) -> None:
     """Convert weights between PyTorch, MindSpore and safetensors, or export a training run."""
     parser.add_argument("source", metavar="SRC", help="A weight file or folder, a training run, or a hub name.")
-    parser.add_argument("target", metavar="DST", type=Path, help="The folder or file to write.")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="A config.json, for what shapes cannot tell.")
+    parser.add_argument("target", metavar="DST", type=_local_path, help="The folder or file to write.")
+    parser.add_argument(
+        "--config", type=_local_path, metavar="FILE", help="A config.json, for what shapes cannot tell."
+    )
     parser.add_argument("--to", choices=("safetensors", "ckpt", "pth"), help="By default DST's suffix decides.")
     parser.add_argument(
         "--layout",
@@ -276,10 +288,14 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
 def plan(parser: Parser, arguments: Sequence[str]) -> None:
     """Estimate each bucket's memory and time on a card, and find the cheapest settings that fit."""
     parser.add_argument("--cards", type=int, default=8, metavar="N", help="Cards in the job. [%(default)s]")
-    parser.add_argument("--write_buckets", type=Path, metavar="FILE", help="Write a config with batches of like cost.")
+    parser.add_argument(
+        "--write_buckets", type=_local_path, metavar="FILE", help="Write a config with batches of like cost."
+    )
     kinds = "a2, a3-560t, a3-752t, 950-84gb or 950-112gb"
     parser.add_argument("--card", default="a2", metavar="KIND", help=f"The hardware: {kinds}. [%(default)s]")
-    parser.add_argument("--card_constants", type=Path, metavar="FILE", help="What `bench --json` printed on your card.")
+    parser.add_argument(
+        "--card_constants", type=_local_path, metavar="FILE", help="What `bench --json` printed on your card."
+    )
     parser.add_argument("--dry_run", action="store_true", help="Confirm with the Ascend compiler; takes minutes.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object instead of a report.")
     parser.epilog = f"With --ckpt_path, it plans what `distill` would do with these flags.\n\n{parser.epilog}"

@@ -73,3 +73,11 @@ def test_faulty_settings_are_refused_and_not_shown(environment, tmp_path):
             s3.connection()
         assert "hunter2" not in str(caught.value)
         environment("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+
+
+@pytest.mark.parametrize("line", ["prepare {} --output_path out", "convert weights {}", "report {}", "scan {}"])
+def test_no_command_shows_the_credentials_of_an_address(line, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command, _, arguments = line.format("s3://key:secret@bucket/clips").partition(" ")
+    error = script(command, arguments, status=2).err
+    assert "address" in error and "secret" not in error and not list(tmp_path.iterdir())
