@@ -122,9 +122,10 @@ def open_cache(model: DiffusionModel, dataset: Dataset, config: DiffusionConfig,
     return cache
 
 
-def assume_video_encoders(model: DiffusionModel, cache: Cache) -> None:
-    if record := cache.encoder_record("latent"):
-        _Maker.of(model, "latent").assume(record[1], cache)
+def assume_encoders(model: DiffusionModel, cache: Cache) -> None:
+    for kind in ("text", "latent"):
+        if record := cache.encoder_record(kind):
+            _Maker.of(model, kind).assume(record[1], cache)
 
 
 def encode_conditions(model: DiffusionModel, media: Batch) -> Batch:

@@ -38,6 +38,7 @@ def test_the_run_is_the_same_from_a_copy_and_from_a_storage_server_that_restarts
     alone = ["--model_path", second / "wan", "--cache_folder"]
     script("train", TRAINING, *alone, second / "cache", "--output_path", tmp_path / "copied")
     assert_identical(tmp_path / "copied", tmp_path / "usual")
+    assert "of 3 clips" in script("plan", "-c", tmp_path / "copied/config.yaml", "--device_target", "Ascend").out
 
     faults, train_once = itertools.cycle([None, 0.2, None, 503, None, "cut", None, "drop"]), Trainer.train_once
     proxy.fault = lambda method, path: next(faults)

@@ -14,6 +14,7 @@ from mindone_opensora.data.cache.filling import fill_cache
 from mindone_opensora.data.cache.tables import cache_of, training_set, with_recorded_table
 from mindone_opensora.data.dataset import Dataset
 from mindone_opensora.data.loader import Loader
+from mindone_opensora.modeling.loading import describe_architecture
 from mindone_opensora.training.objectives.denoising import Denoising
 from tests.made_clips import numbered_frames, write_table, write_video
 from tests.unit.test_data_cache import compress, embed
@@ -45,9 +46,11 @@ class Site:
         return objective, objective.with_companions(training_set(config), config.data), config
 
     def fill(self, **settings):
-        _, dataset, config = self.opened(**settings or {"csv_path": self.table})
-        masks = Encoder("vae", {}, compress, lambda media: {n: compress(v) for n, v in media.items() if n != "pixels"})
-        fill_cache(dataset, config.data, cache_of(config), text=Encoder("t5", {}, embed), video=masks)
+        objective, dataset, config = self.opened(**settings or {"csv_path": self.table})
+        encoders = objective.model.text, objective.model.vae
+        t5, vae = ({"architecture": describe_architecture(each.architecture)} for each in encoders)
+        video = Encoder("vae", vae, compress, lambda media: {n: compress(v) for n, v in media.items() if n != "pixels"})
+        fill_cache(dataset, config.data, cache_of(config), text=Encoder("t5", t5, embed), video=video)
 
     def run(self, **settings):
         """All that a run is given."""

@@ -33,7 +33,7 @@ from mindone_opensora.modeling.request import SampleBatch, SampleRequest, Sample
 from mindone_opensora.sampling.generator import open_generator
 from mindone_opensora.sampling.sampler import LatentSampler, noise_source
 from mindone_opensora.sampling.settings import settings_of
-from mindone_opensora.training.cached import assume_video_encoders
+from mindone_opensora.training.cached import assume_encoders
 from mindone_opensora.training.objectives.denoising import Denoising
 from mindone_opensora.weights.formats import Fields
 from mindone_opensora.weights.store import Weights
@@ -96,7 +96,7 @@ def training_runs(config: DiffusionConfig, resumed: Fields | None) -> tuple[int,
     # Of the encoders it needs only the sizes, and the machine may lack their weights.
     model.text.channels = model.architecture.caption_channels
     if config.data.cache_folder:
-        assume_video_encoders(model, Cache(config.data.cache_folder))
+        assume_encoders(model, Cache(config.data.cache_folder))
     model.fit_to_encoders()
     objective.forget_start_loras()
     model.architecture = job.shallow(model.architecture, 1)

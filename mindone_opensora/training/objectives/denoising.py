@@ -21,6 +21,7 @@ from mindone_opensora.config.data import DataConfig
 from mindone_opensora.config.diffusion import DiffusionConfig, LoraConfig
 from mindone_opensora.config.few_steps import FewSteps
 from mindone_opensora.config.schema import TrainConfig
+from mindone_opensora.data.cache import Cache
 from mindone_opensora.data.cache.recorded import RecordedDataset
 from mindone_opensora.data.controls import refuse_unread
 from mindone_opensora.data.dataset import Dataset
@@ -43,7 +44,7 @@ from mindone_opensora.planning.memory import DenoiserMemory, MemoryModel, as_on_
 from mindone_opensora.planning.seconds import DenoiserTime
 from mindone_opensora.planning.setup import Passes
 from mindone_opensora.sampling.few_steps import brought_by
-from mindone_opensora.training.cached import encode_conditions, fill_before_training, open_cache
+from mindone_opensora.training.cached import assume_encoders, encode_conditions, fill_before_training, open_cache
 from mindone_opensora.training.objectives.adapting import Layout, adapted, layout_of
 from mindone_opensora.training.objectives.embeddings import Embeddings, made_up_captions
 from mindone_opensora.training.objectives.objective import Frozen, Networks, Objective, Trained, blank_pixels
@@ -67,6 +68,8 @@ class Denoising(Objective):
         self.model: DiffusionModel = pkgutil.resolve_name(FAMILIES[config.family].opener)(config, self.start)
         self.loss_mask = LossMask(self.model.vae)
         self.model.conditions = [*self.model.conditions, self.loss_mask]
+        if config.data.use_recorded_table and config.data.cache_folder:  # so that `plan` needs no encoders either
+            assume_encoders(self.model, Cache(config.data.cache_folder))
         self.validates = bool(config.validation.val_csv_path)
         self.previews: Previews | None = None
         self._runs_the_vae = any(condition.runs_the_vae for condition in self.model.conditions)
