@@ -13,7 +13,7 @@ from tests.distributed import hosts as network
 from tests.distributed import jobs
 from tests.distributed.jobs import HANG_SECONDS, logged, output_of, started, wait_until
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 STEPS = 8
 RESTARTS = ["--max_restarts=3"]
 
