@@ -60,6 +60,7 @@ class ShardingConfig(ParallelConfig):
         "Split the gradients and weights only among this many neighbouring ranks, such as a node's; by default all.",
         Trait.NOTED,
         ge=1,
+        le=65_536,
     )
     offload_optimizer: bool = option(
         False, "Keep master weights and moments in host memory, and update them there.", Trait.NOTED
