@@ -41,9 +41,13 @@ def train(output, start=None, steps=1, while_caching=lambda: None, **changes):
     settings |= {"image_size": (32, 32), "num_frames": 1, "train_steps": steps, "resume": "auto", "ckpt_max_keep": 1}
     settings |= {"device_target": "CPU", "offload_optimizer": True, "use_ema": True, "lora_rank": 2}
     layers = [Layer("The test", settings | changes)]
+
+    def fill(*_):
+        while_caching()
+
     with (
         patch.object(Trainer, "run", _save_at_once),
-        patch.object(denoising, "fill_before_training", lambda *_: while_caching()),
+        patch.object(denoising, "fill_before_training", fill),
         patch.object(denoising, "open_cache", lambda *_: None),
     ):
         return training.train(resolve_training(layers))

@@ -137,7 +137,9 @@ def test_a_cache_holds_the_empty_caption_for_a_job_that_drops_captions(tmp_path)
     with pytest.raises(UserError, match="lacks the empty caption"):
         dropping.check(dataset, data)
     assert fill_cache(dataset, data, dropping, text=text, video=None).texts_written == 1
-    assert plain.prune(dataset, data)[0] == 0 and dropping.empty_text().tolist() == [[0, 0]]
+    assert plain.prune(dataset, data)[0] == 0
+    dropping.check(dataset, data)
+    assert dropping.empty_text().tolist() == [[0, 0]]
 
 
 def test_cogvideox_1_5_trains_on_image_latents_of_the_size_that_sampling_gives(monkeypatch):
