@@ -232,3 +232,12 @@ def test_a_rank_that_hangs_after_its_error_ends_the_job():
     cluster = Cluster()
     cluster.works(1, outcome="failed", error="RuntimeError.", usual_seconds=None)
     assert cluster.run(120) and "Rank 1 (process 1 on host0) failed: RuntimeError." in cluster.news
+
+
+@pytest.mark.parametrize(("outcome", "seconds"), [("stopped", 600), ("", 30)])
+def test_after_a_stop_others_may_finish_a_save_unless_the_signal_killed_a_rank(outcome, seconds):
+    cluster = Cluster()
+    cluster.works(3, work="Saving a checkpoint")
+    cluster.set(0, is_gone=True, was_asked_to_stop=True, outcome=outcome)
+    cluster.run(1)
+    assert cluster.run(3000) == pytest.approx(seconds, abs=3)

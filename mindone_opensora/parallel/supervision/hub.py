@@ -158,7 +158,8 @@ class Hub:
         have_ended = len(self._statuses()) == len(self._nodes)
         if failure and (failure.would_repeat or failure.is_a_stop):
             may_save = failure.is_a_stop and any(report.work and report.pulse.checkpoints for report in roll.heard)
-            return not have_ended and (attempt.seconds < _ORDERLY_SECONDS or may_save)
+            may_save &= all(report.pulse.outcome for report in roll.reports if report.is_gone)  # it needs every rank
+            return not have_ended and attempt.seconds < max(_ORDERLY_SECONDS, may_save * self.rules.host_timeout)
         if failure and failure.stacks:
             return attempt.seconds < _SHORT_WAIT and not all(report.stack for report in self._shown())
         is_ending = self.rules.launcher == "mpirun" and bool(failure and failure.likeness)  # its status is needed
