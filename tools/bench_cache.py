@@ -10,7 +10,7 @@ import hashlib
 import multiprocessing
 import resource
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields
@@ -42,8 +42,8 @@ SIZES = {"bucket_config": None, "image_size": [16, 16], "num_frames": 5, "views_
 class MadeUp(Dataset):
     """Clips without files."""
 
-    def stamp(self, clip: int) -> str:
-        return "made up"
+    def stamps(self, clips: Sequence[int]) -> list[str | None]:
+        return ["made up"] * len(clips)
 
     def content_digest(self, clip: int) -> str:
         return hashlib.sha256(self.names[clip].encode()).hexdigest()
